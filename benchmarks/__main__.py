@@ -1,0 +1,110 @@
+"""The command line: runs sections, prints their tables and keeps their results as JSON."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import tempfile
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+import click
+
+from benchmarks.harness import BUILD, RESULTS, Bench
+from benchmarks.results import Result, markdown
+
+# Each is a module here whose `run(bench)` yields results, and whose docstring gives the method.
+SECTIONS = (
+    "basics",
+    "sampling",
+    "scaling",
+    "pixels",
+    "checkpoints",
+    "writes",
+    "memory",
+    "kills",
+    "adapter",
+    "compat",
+    "distributed",
+)
+PACKAGES = ("replaydb", "numpy", "stable-baselines3", "cpprb", "tianshou", "torchrl", "torch")
+
+
+def describe_machine() -> dict[str, Any]:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    installed = {
+        package.name.lower().replace("_", "-"): package for package in importlib.metadata.distributions()
+    }
+    return {
+        "cpu": model[1] if model else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "memory_gb": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e9),
+        "python": platform.python_version(),
+        **{name: installed[name].version for name in PACKAGES if name in installed},
+    }
+
+
+def run_section(name: str, quick: bool, only: frozenset[str]) -> tuple[list[Result], bool]:
+    """Prints one section's table. Returns its results, and whether it ran to the end."""
+    results: list[Result] = []
+    start = time.perf_counter()
+    finished = False
+    with tempfile.TemporaryDirectory(prefix="scratch-", dir=BUILD) as scratch:
+        try:
+            module = importlib.import_module(f"benchmarks.{name}")
+            click.echo(f"\n## {name}: {(module.__doc__ or '').strip().splitlines()[0]}\n")
+            results.extend(
+                result for result in module.run(Bench(Path(scratch), quick, only)) if result.values
+            )
+            finished = True
+        except Exception:
+            traceback.print_exc()
+        gc.collect()
+    if results:
+        click.echo(markdown(results))
+    click.echo(f"\n({name} {'took' if finished else 'FAILED after'} {time.perf_counter() - start:.0f} s)")
+    return results, finished
+
+
+@click.command()
+@click.argument("sections", nargs=-1, type=click.Choice(SECTIONS))
+@click.option("--quick", is_flag=True, help="Small sizes, to check that it works. The figures mean little.")
+@click.option("--only", default="", metavar="NAMES", help="Contenders to run, such as replaydb,numpy.")
+def main(sections: tuple[str, ...], quick: bool, only: str) -> None:
+    """Run the benchmarks: all sections, or those named.
+
+    Results go to build/benchmarks/results.json, replacing those of the same sections. A run with --quick
+    or --only goes to partial.json beside it.
+    """
+    BUILD.mkdir(parents=True, exist_ok=True)
+    contenders = frozenset(name.strip().lower() for name in only.split(",") if name.strip())
+    output = BUILD / "partial.json" if quick or contenders else RESULTS
+    machine = describe_machine()
+    click.echo(", ".join(f"{key} {value}" for key, value in machine.items()))
+    failed, missed = [], []
+    for name in sections or SECTIONS:
+        results, finished = run_section(name, quick, contenders)
+        missed += [f"{name}: {r.title}" for r in results if any(v.met is False for v in r.verdicts())]
+        if not finished:
+            failed.append(name)
+            continue
+        kept = json.loads(output.read_text())["sections"] if output.exists() else {}
+        kept[name] = [result.as_json() for result in results]
+        output.write_text(json.dumps({"machine": machine, "sections": kept}, indent=1))
+    click.echo(f"\nRows that missed a target: {len(missed)}" + "".join(f"\n- {title}" for title in missed))
+    if quick:
+        click.echo("The targets are set for the full sizes, not for --quick.")
+    if failed:
+        raise click.ClickException(f"These sections failed: {', '.join(failed)}")
+    click.echo(f"Results: {output}")
+
+
+if __name__ == "__main__":
+    main()
