@@ -1,0 +1,27 @@
+"""The known formats, and which of them a source is in."""
+
+from pathlib import Path
+
+from replaydb.formats._source import FormatError, Importer
+
+_ALL: list[Importer] = []
+
+IMPORTERS = {importer.name: importer for importer in _ALL}
+
+
+def find_importer(source: Path, format: str | None) -> Importer:
+    """The importer named `format`, or the only one that recognises `source`."""
+    if format is not None and format not in IMPORTERS:
+        raise FormatError(f"Unknown format {format!r}. The formats are: {', '.join(IMPORTERS)}.")
+    candidates = _ALL if format is None else [IMPORTERS[format]]
+    matches = [importer for importer in candidates if importer.detect(source)]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        names = ", ".join(importer.name for importer in matches)
+        raise FormatError(f"{source} holds files of several formats ({names}). Choose one with format=.")
+    if (source / "replaydb.json").is_file():
+        raise FormatError(f"{source} is already a replaydb store. Open it with replaydb.open().")
+    looked_for = "".join(f"\n  {importer.name}: {importer.looks_for}" for importer in candidates)
+    verdict = "in no known format" if format is None else f"not in the format {format!r}"
+    raise FormatError(f"{source} is {verdict}. Looked for:{looked_for}")

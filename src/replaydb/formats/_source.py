@@ -1,0 +1,88 @@
+"""What an importer is: it recognises a source, and reads it as a stream of blocks."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaydb.errors import ReplayError
+from replaydb.schema import Field
+
+# Importers aim for blocks of about this size, so that memory stays flat.
+BLOCK_BYTES = 16 << 20
+
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
+
+
+class FormatError(ReplayError, ValueError):
+    """A source is in no known format, or breaks the rules of its format."""
+
+
+class SourceWarning(UserWarning):
+    """The import went on, but something about the source is doubtful or lost."""
+
+
+class SkippedFileWarning(SourceWarning):
+    """A file of the source could not be used. The message starts with its path."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """Consecutive rows, as `Buffer.extend` takes them.
+
+    `marks` has a uint8 per row: 0, `BEGINS` where an episode starts, or `GAP` where the row does not
+    follow the one before it in its stream.
+    """
+
+    rows: Mapping[str, Any]
+    count: int
+    partition: Any = 0
+    stream: Any = 0
+    marks: NDArray[np.uint8] | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    """An opened source. `blocks` is read once, oldest first; `rows` only sizes the progress bar."""
+
+    blocks: Iterable[Block]
+    rows: int | None = None
+    capacity: int | None = None
+    partition_capacity: int | None = None
+    fields: Mapping[str, Field] = field(default_factory=dict)
+    meta: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Importer:
+    """One format. `open(path, **options)` takes `name` too, if a source can hold several buffers."""
+
+    name: str
+    looks_for: str
+    detect: Callable[[Path], bool]
+    open: Callable[..., AbstractContextManager[Source]]
+
+
+def warn(message: str, category: type[SourceWarning] = SourceWarning) -> None:
+    """Warns at the line that called replaydb."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and (
+        frame.f_code.co_filename.startswith(_PACKAGE) or frame.f_globals.get("__name__") == "contextlib"
+    ):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def warn_skipped(path: str | os.PathLike[str], reason: object) -> None:
+    warn(f"{os.fspath(path)} was skipped: {reason}", SkippedFileWarning)
+
+
+def rows_per_block(row_bytes: int) -> int:
+    return max(1, BLOCK_BYTES // max(1, row_bytes))
