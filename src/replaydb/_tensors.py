@@ -1,0 +1,64 @@
+"""Turns one NumPy array into a PyTorch tensor or a JAX array, without changing its values unnoticed."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaydb._extras import require
+
+_WIDEST_ITEMSIZE = {"b": 1, "i": 8, "u": 8, "f": 8, "c": 16}
+
+
+def to_torch(array: NDArray[Any], device: Any = None, *, non_blocking: bool = False) -> Any:
+    """Returns a tensor of the array's dtype and shape. On the CPU it shares the array's memory.
+
+    With `non_blocking`, a copy to a CUDA device goes through pinned memory and returns before it has ended.
+    """
+    torch = require("torch", "torch")
+    array = _plain_numbers(array, "PyTorch")
+    if not (array.flags.writeable and array.flags.aligned and array.flags.c_contiguous):
+        array = array.copy()  # Tensors cannot be read-only, nor have negative or fractional strides.
+    tensor = torch.from_numpy(array)
+    if device is None:
+        return tensor
+    device = torch.device(device)
+    if non_blocking and device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def to_jax(array: NDArray[Any]) -> Any:
+    """Returns a JAX array on the default device. On the CPU, JAX may share the array's memory.
+
+    Unless `jax_enable_x64` is set, JAX holds 64-bit numbers in 32 bits. Floats are then rounded;
+    a number that does not fit is a `ValueError`, where JAX would wrap it around or make it infinite.
+    """
+    jax = require("jax", "jax")
+    array = _plain_numbers(array, "JAX")
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    return jax.device_put(array if dtype == array.dtype else _narrow(array, dtype))
+
+
+def _plain_numbers(array: NDArray[Any], framework: str) -> NDArray[Any]:
+    """Returns `array` with a dtype that both frameworks know: a number in the machine's byte order."""
+    array = np.asarray(array)
+    dtype = array.dtype
+    if not 0 < dtype.itemsize <= _WIDEST_ITEMSIZE.get(dtype.kind, 0):
+        raise TypeError(f"{framework} has no dtype like {dtype}. Leave this field out with fields=[...].")
+    if not dtype.isnative:
+        array = array.astype(dtype.newbyteorder("="))
+    # NumPy has two 64-bit unsigned types that compare equal, and PyTorch takes only one.
+    return array.view(np.uint64) if dtype.char == "Q" else array
+
+
+def _narrow(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    with np.errstate(over="ignore"):
+        narrow = array.astype(dtype)
+    changed = narrow != array if dtype.kind in "iu" else np.isfinite(narrow) != np.isfinite(array)
+    if changed.any():
+        raise ValueError(
+            f"JAX would narrow {array.dtype} to {dtype}, which cannot hold {array[changed][0]}. "
+            'Call jax.config.update("jax_enable_x64", True), or leave this field out with fields=[...].'
+        )
+    return narrow
