@@ -26,6 +26,7 @@ SECTIONS = (
     "sampling",
     "scaling",
     "pixels",
+    "sizes",
     "checkpoints",
     "writes",
     "memory",

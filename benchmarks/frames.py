@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import io
 import os
+import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -53,17 +56,41 @@ class Recording:
         return np.arange(steps // streams * streams).reshape(streams, -1).T
 
 
-def load(name: str) -> Recording:
-    """The recording of one of GAMES or SCENES. The first call records it, which takes a minute or so."""
+def record(name: str) -> Path:
+    """The cached file for one of GAMES or SCENES. The first call records it, which takes a minute or two."""
     file = BUILD / "frames" / f"{name}.npz.zst"
     if not file.exists():
+        print(f"Recording {name}, once only...", file=sys.stderr)
         packed = in_new_process(_record, name)
         file.parent.mkdir(parents=True, exist_ok=True)
         unfinished = file.with_suffix(f".{os.getpid()}")
         unfinished.write_bytes(packed)
         unfinished.replace(file)
-    with np.load(io.BytesIO(zstandard.decompress(file.read_bytes()))) as arrays:
+    return file
+
+
+def load(name: str) -> Recording:
+    with np.load(io.BytesIO(zstandard.decompress(record(name).read_bytes()))) as arrays:
         return Recording(**arrays)
+
+
+def recorded_games(count: int | None = None) -> tuple[str, ...]:
+    """The first `count` GAMES, recording those that are missing side by side."""
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        list(pool.map(record, GAMES[:count]))
+    return GAMES[:count]
+
+
+def renderable_scenes() -> list[str]:
+    """The SCENES that can be recorded here. MuJoCo needs an OpenGL driver, such as Mesa's EGL."""
+    names = []
+    for name in SCENES:
+        try:
+            record(name)
+            names.append(name)
+        except CannotRender as error:
+            print(f"Left out: {error}\n")
+    return names
 
 
 def _record(name: str) -> bytes:

@@ -9,7 +9,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -38,6 +38,10 @@ class Bench:
         """The entries that `--only` lets through."""
         return {name: value for name, value in contenders.items() if self.wants(name)}
 
+    def for_all(self) -> Bench:
+        """Without the `--only` filter, for columns that are variants of a contender already chosen."""
+        return replace(self, only=frozenset())
+
     def path(self) -> Path:
         """A path that does not exist yet."""
         return self.scratch / str(next(self._serial))
@@ -52,9 +56,11 @@ class Bench:
                 figures[name].append(trials[name]())
         return {name: statistics.median(values) for name, values in figures.items()}
 
-    def per_call(self, calls: Mapping[str, Callable[[], object]], rounds: int = 9) -> dict[str, float]:
-        """Median seconds per call, each round giving every contender the same slice of time."""
-        time_slice = self.size(0.06, 0.005)
+    def per_call(
+        self, calls: Mapping[str, Callable[[], object]], rounds: int = 9, turn: float = 0.06
+    ) -> dict[str, float]:
+        """Median seconds per call, each round giving every contender about `turn` seconds."""
+        time_slice = self.size(turn, 0.005)
 
         def trial(call: Callable[[], object]) -> Callable[[], float]:
             call()

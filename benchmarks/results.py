@@ -8,7 +8,16 @@ from typing import Any
 
 OURS = "replaydb"
 LIBRARIES = ("sb3", "cpprb", "tianshou", "torchrl")
-LABELS = {"numpy": "NumPy", "sb3": "SB3", "tianshou": "Tianshou", "torchrl": "TorchRL", "floor": "Floor"}
+LABELS = {
+    "views": "NumPy (views)",
+    "memmap": "np.memmap",
+    "mapped": "TorchRL (mapped)",
+    "numpy": "NumPy",
+    "sb3": "SB3",
+    "tianshou": "Tianshou",
+    "torchrl": "TorchRL",
+    "floor": "Floor",
+}
 
 
 @dataclass(frozen=True)
@@ -95,7 +104,7 @@ def markdown(results: Iterable[Result]) -> str:
     """One table with a column for each contender, followed by the rows' notes."""
     results = list(results)
     seen = dict.fromkeys(name for result in results for name in result.values)
-    known = [name for name in (OURS, "numpy", *LIBRARIES) if name in seen]
+    known = [name for name in (OURS, "numpy", "views", *LIBRARIES) if name in seen]
     names = known + sorted((name for name in seen if name not in known), key=lambda name: name == "floor")
     lines = [["", *map(label, names), "Ratio and target"], ["---", *["--:"] * len(names), "---"]]
     outcome = {True: ": met", False: ": **missed**", None: ""}
