@@ -67,17 +67,22 @@ def build(source: Source, path: Path | None = None, *, fields: Mapping[str, Fiel
         save_on_close=None if path is None else False,
     )
     try:
-        with tqdm(total=source.rows, desc="Importing", unit=" rows", disable=None, leave=False) as progress:
-            for block in source.blocks:
-                if block.count:
-                    buffer._extend_marked(
-                        block.rows, stream=block.stream, partition=block.partition, marks=block.marks
-                    )
-                    progress.update(block.count)
+        fill(buffer, source)
     except BaseException:
         buffer.close()
         raise
     return buffer
+
+
+def fill(buffer: Buffer, source: Source) -> None:
+    """Appends the rows of `source`, with a progress bar on a terminal."""
+    with tqdm(total=source.rows, desc="Importing", unit=" rows", disable=None, leave=False) as progress:
+        for block in source.blocks:
+            if block.count:
+                buffer._extend_marked(
+                    block.rows, stream=block.stream, partition=block.partition, marks=block.marks
+                )
+                progress.update(block.count)
 
 
 def _check_options(importer: Importer, options: Mapping[str, Any]) -> None:

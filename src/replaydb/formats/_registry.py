@@ -2,9 +2,16 @@
 
 from pathlib import Path
 
+from replaydb.formats import _hdf5_items, _mtrl, _multi_agent, _multi_env, _replay_memory
 from replaydb.formats._source import FormatError, Importer
 
-_ALL: list[Importer] = []
+_ALL: list[Importer] = [
+    _hdf5_items.IMPORTER,
+    _mtrl.IMPORTER,
+    _multi_agent.IMPORTER,
+    _multi_env.IMPORTER,
+    _replay_memory.IMPORTER,
+]
 
 IMPORTERS = {importer.name: importer for importer in _ALL}
 

@@ -50,7 +50,10 @@ class Block:
 
 @dataclass(frozen=True)
 class Source:
-    """An opened source. `blocks` is read once, oldest first; `rows` only sizes the progress bar."""
+    """An opened source. `blocks` is read once, oldest first; `rows` only sizes the progress bar.
+
+    `first_slot` is where a ring held its oldest row.
+    """
 
     blocks: Iterable[Block]
     rows: int | None = None
@@ -58,6 +61,7 @@ class Source:
     partition_capacity: int | None = None
     fields: Mapping[str, Field] = field(default_factory=dict)
     meta: Mapping[str, Any] | None = None
+    first_slot: int = 0
 
 
 @dataclass(frozen=True)

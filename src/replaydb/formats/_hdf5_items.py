@@ -1,0 +1,194 @@
+"""Reads `hdf5-items`: an HDF5 file of tensors per ring slot, and one pickle of every slot's scalars."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replaydb._extras import require
+from replaydb._kernels import GAP
+from replaydb.formats._inference import Column, block_rows
+from replaydb.formats._files import load_pickle, matching, scanning, times_survive
+from replaydb.formats._source import Block, FormatError, Importer, Source, warn, warn_skipped
+from replaydb.formats._unpickle import DamagedFileError
+
+TENSOR_KEYS = ("image", "pcd", "image_init", "pcd_init")
+SCALAR_KEYS = ("type", "action", "reward", "move_flag", "score")
+SCALARS = "scalar_data.pkl"
+ITEMS = "tensor_data"
+
+_ITEM = re.compile(r"tensor_data-(0|[1-9][0-9]*)\.hdf5")
+_UNREADABLE = (OSError, KeyError, ValueError, TypeError, RuntimeError)
+_MAX_GZIP_RATIO = 1100
+
+
+@contextmanager
+def open_source(root: Path, *, trust_times: bool = True, tensors_only: bool = False) -> Iterator[Source]:
+    """Opens the folder that was the buffer's `root_dir`.
+
+    Args:
+        trust_times: Skip items whose modification times show that they were rewritten after the last dump.
+        tensors_only: Leave the scalars out and read every item, in the order of its modification time.
+    """
+    if not tensors_only:
+        yield read(root, read_scalars(root), trust_times=trust_times)
+        return
+    files = _item_files(root)
+    slots = sorted(files)
+    if trust_times and files and times_survive(files.values()):
+        slots.sort(key=lambda slot: files[slot].stat().st_mtime_ns)
+    yield _source({slot: files[slot] for slot in slots}, {}, max(files, default=0) + 1, None, opaque=False)
+
+
+def read_scalars(root: Path) -> dict[str, Any]:
+    """The dict that `dump` wrote."""
+    path = root / SCALARS
+    try:
+        scalars = load_pickle(path)
+        counts = ("length", "max_length", "point")
+        if not (
+            isinstance(scalars, dict)
+            and all(isinstance(scalars.get(key), list) for key in SCALAR_KEYS)
+            and all(isinstance(scalars.get(key), int | np.integer) for key in counts)
+        ):
+            raise DamagedFileError("it is not the dict that dump() writes")
+        length, max_length, point = (int(scalars[key]) for key in counts)
+        if not (0 <= point < max_length and 0 <= length <= max_length):
+            raise DamagedFileError("its length, max_length and point contradict each other")
+        if any(len(scalars[key]) < length for key in SCALAR_KEYS):
+            raise DamagedFileError("it has fewer scalars than items")
+    except (DamagedFileError, FileNotFoundError) as error:
+        reason = "it is missing" if isinstance(error, FileNotFoundError) else error
+        raise FormatError(
+            f"{path} cannot be read: {reason}. It held the only copy of the scalars. "
+            "To get the tensors without them, use import_from(..., tensors_only=True)."
+        ) from error
+    return scalars | {"length": length, "max_length": max_length, "point": point}
+
+
+def read(root: Path, scalars: dict[str, Any], *, trust_times: bool = True, opaque: bool = False) -> Source:
+    """The items that belong to `scalars`. With `opaque`, every value stays as it is, in an object field."""
+    length, capacity, point = scalars["length"], scalars["max_length"], scalars["point"]
+    if length and not (root / ITEMS).is_dir():
+        raise FormatError(f"{root} has no {ITEMS} folder, so its {length} items have no tensors.")
+    if any(len(scalars[key]) > length for key in SCALAR_KEYS):
+        warn(f"{root} has more scalars than items: a save_data failed, and later scalars may be shifted.")
+    files = _item_files(root)
+    rewritten = _rewritten(files, root / SCALARS, point, capacity) if trust_times else set()
+    first = point if length == capacity else 0
+    usable = {}
+    for slot in (*range(first, length), *range(first)):
+        if slot not in files:
+            warn_skipped(root / ITEMS / f"tensor_data-{slot}.hdf5", "it is missing")
+        elif slot in rewritten:
+            warn_skipped(files[slot], "it was rewritten after the last dump, so its scalars are lost")
+        else:
+            usable[slot] = files[slot]
+    for slot in sorted(slot for slot in files if slot >= length):
+        warn_skipped(files[slot], "it was added after the last dump, so its scalars are lost")
+    source = _source(usable, {key: scalars[key] for key in SCALAR_KEYS}, capacity, capacity, opaque=opaque)
+    if length and not source.rows:
+        raise FormatError(
+            f"None of the {length} items in {root} can be used. If a copy changed their modification "
+            "times, use import_from(..., trust_times=False)."
+        )
+    return source
+
+
+def _item_files(root: Path) -> dict[int, Path]:
+    return {int(match[1]): path for path, match in matching(root / ITEMS, _ITEM)}
+
+
+def _rewritten(files: Mapping[int, Path], dump: Path, point: int, capacity: int) -> set[int]:
+    """The slots written after the dump, if the times show what only the writer would have done."""
+    dumped = dump.stat().st_mtime_ns
+    times = {slot: path.stat().st_mtime_ns for slot, path in files.items() if slot < capacity}
+    later = {slot for slot, time in times.items() if time > dumped}
+    if not later or not times_survive([dump, *files.values()]):
+        return set()
+    # The writer goes on from `point`, or from 0 if it was started afresh on a used folder.
+    for start in (point, 0):
+        run = [(start + step) % capacity for step in range(len(later))]
+        if set(run) == later:
+            if len(run) == capacity:  # A whole lap or more may have stopped anywhere.
+                if sum(times[a] > times[b] for a, b in pairwise([*run, start])) <= 1:
+                    return later
+            elif all(times[a] <= times[b] for a, b in pairwise(run)):
+                return later
+    warn(
+        f"The modification times in {dump.parent} look like a copy's, so items that were rewritten "
+        "after the last dump cannot be told from the rest. All are kept."
+    )
+    return set()
+
+
+def _source(
+    files: dict[int, Path], scalars: dict[str, list[Any]], ring: int, capacity: int | None, *, opaque: bool
+) -> Source:
+    columns = {key: Column(opaque=opaque, promote=False) for key in TENSOR_KEYS}
+    readable = {}
+    for slot, path in scanning(files.items()):
+        if kinds := _read_item(path, lambda dataset: (dataset.shape, dataset.dtype)):
+            readable[slot] = path
+            for key, kind in kinds.items():
+                columns[key].observe_array(*kind)
+    for key, values in scalars.items():
+        columns[key] = Column(opaque=opaque)
+        columns[key].observe(values[slot] for slot in readable)
+    declared = (column.fields(key, mutable=key in scalars) for key, column in columns.items())
+    return Source(
+        _blocks(readable, scalars, columns, ring),
+        rows=len(readable),
+        capacity=capacity,
+        fields={name: field for fields in declared for name, field in fields.items()} if readable else {},
+        first_slot=next(iter(readable), 0),
+    )
+
+
+def _read_item(path: Path, take: Callable[[Any], Any]) -> dict[str, Any] | None:
+    """`take` of each of the four datasets, or None and a warning."""
+    h5py = require("h5py", "hdf5")
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            item = {}
+            for key in TENSOR_KEYS:
+                # Links and external storage would read files outside the folder.
+                dataset = file[key] if isinstance(file.get(key, getlink=True), h5py.HardLink) else None
+                if not isinstance(dataset, h5py.Dataset) or dataset.is_virtual or dataset.external:
+                    raise ValueError(f"it has no dataset {key!r}")
+                if not dataset.shape or dataset.nbytes > _MAX_GZIP_RATIO * path.stat().st_size:
+                    raise ValueError(f"{key!r} does not hold the array that it describes")
+                item[key] = take(dataset)
+            return item
+    except _UNREADABLE as error:
+        warn_skipped(path, f"it cannot be read ({error})")
+        return None
+
+
+def _blocks(
+    files: dict[int, Path], scalars: dict[str, list[Any]], columns: dict[str, Column], ring: int
+) -> Iterator[Block]:
+    slots = list(files)
+    step = block_rows(columns)
+    previous = None
+    for start in range(0, len(slots), step):
+        items, marks = [], []
+        for slot in slots[start : start + step]:
+            if item := _read_item(files[slot], lambda dataset: dataset[()]):
+                items.append(item | {key: values[slot] for key, values in scalars.items()})
+                marks.append(0 if previous is None or slot == (previous + 1) % ring else GAP)
+                previous = slot
+        rows = {key: column.pack([item[key] for item in items]) for key, column in columns.items()}
+        yield Block(rows, len(items), marks=np.array(marks, np.uint8))
+
+
+IMPORTER = Importer(
+    "hdf5-items",
+    f"{SCALARS} and {ITEMS}/tensor_data-<slot>.hdf5",
+    lambda path: (path / SCALARS).is_file() or bool(_item_files(path)),
+    open_source,
+)
