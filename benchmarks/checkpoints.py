@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 import replaydb as rdb
-from benchmarks.contenders import SAVING, Contender, filled
+from benchmarks.contenders import SAVING, Contender, filled, with_best_threads
 from benchmarks.data import EPISODE, ROW_BYTES, Rows, steps_of, transitions
 from benchmarks.harness import Bench, seconds
 from benchmarks.probes import plain_copy, remove, sync, write_noise
@@ -34,6 +34,8 @@ STALL = 200e-6
 def run(bench: Bench) -> Iterator[Result]:
     rows = transitions(bench.size(1_000_000, 20_000))
     buffers = {name: filled(kind, rows, bench.path()) for name, kind in bench.select(SAVING).items()}
+    if "torchrl" in buffers:
+        with_best_threads(buffers["torchrl"].save)()  # The choice stays in force, for its loads too.
     yield from saves(bench, buffers, rows)
     for buffer in buffers.values():
         buffer.close()
@@ -63,7 +65,8 @@ def saves(bench: Bench, buffers: dict[str, Contender], rows: Rows) -> Iterator[R
     if ours := buffers.get("replaydb"):
         ours.save()
     trials = {name: functools.partial(save, name) for name in buffers}
-    blocking = bench.medians({**trials, "floor": lambda: disk_floor(bench, count // 100 * ROW_BYTES)}, 3)
+    trials["floor"] = lambda: disk_floor(bench, count // 100 * ROW_BYTES)
+    blocking = bench.medians(trials, patience=3)
     yield Result("Save, blocking", "s", blocking, [Ratio(LIBRARIES)])
     if ours:
         peers = {name: value for name, value in blocking.items() if name not in ("replaydb", "floor")}
@@ -155,5 +158,5 @@ def loads(bench: Bench, buffers: dict[str, Contender], count: int) -> Iterator[R
         lazy["mapped"], whole["mapped"] = whole["mapped"], timed("mapped", load_and_read)
     whole["floor"] = functools.partial(seconds, plain_copy(count * ROW_BYTES))
     targets = [Ratio([*LIBRARIES, "mapped"], 2), Ratio(["numpy"])]
-    yield Result("Load, reading every byte", "s", bench.medians(whole), targets)
+    yield Result("Load, reading every byte", "s", bench.medians(whole, rounds=7, patience=3), targets)
     yield Result("Load, reading no rows (verify=False)", "s", bench.medians(lazy), [Ratio(["mapped"])])

@@ -8,6 +8,7 @@ from __future__ import annotations
 import logging
 import os
 import pickle
+import statistics
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ import numpy as np
 import replaydb as rdb
 from benchmarks.baselines import PackedRing, Ring
 from benchmarks.data import Rows, steps_of, transitions
+from benchmarks.harness import seconds
 
 
 class Contender:
@@ -254,7 +256,10 @@ class Torchrl(Contender):
         self.buffer.extend(self.batch(rows))
 
     def adder(self, rows: Rows) -> Callable[[], None]:
-        return call_on_each(self.buffer.add, list(self.batch(rows).unbind(0)))
+        return with_best_threads(call_on_each(self.buffer.add, list(self.batch(rows).unbind(0))))
+
+    def sampler(self, count: int) -> Callable[[], object]:
+        return with_best_threads(super().sampler(count))
 
     def save(self) -> None:
         self.buffer.dumps(self.path)
@@ -273,6 +278,22 @@ class TorchrlMapped(Torchrl):
 
     def storage(self) -> Any:
         return self.data.LazyMemmapStorage(self.capacity, scratch_dir=self.path / "storage", existsok=True)
+
+
+def with_best_threads(call: Callable[[], Any]) -> Callable[[], Any]:
+    """A call that uses PyTorch, on one thread or on every core, whichever turns out to be quicker for it."""
+    import torch
+
+    def on(threads: int) -> Callable[[], Any]:
+        def run() -> Any:
+            if torch.get_num_threads() != threads:
+                torch.set_num_threads(threads)
+            return call()
+
+        return run
+
+    choices = on(1), on(len(os.sched_getaffinity(0)))
+    return min(choices, key=lambda run: statistics.median(seconds(run) for _ in range(5)))
 
 
 def call_on_each(function: Callable[[Any], object], items: list[Any]) -> Callable[[], None]:

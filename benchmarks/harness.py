@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import itertools
+import math
 import multiprocessing
 import statistics
 import time
@@ -46,14 +47,20 @@ class Bench:
         """A path that does not exist yet."""
         return self.scratch / str(next(self._serial))
 
-    def medians(self, trials: Mapping[str, Callable[[], float]], rounds: int = 5) -> dict[str, float]:
-        """The median of what each trial returns. Each round starts with a different contender."""
+    def medians(
+        self, trials: Mapping[str, Callable[[], float]], rounds: int = 5, patience: float = math.inf
+    ) -> dict[str, float]:
+        """The median of what each trial returns. Each round starts with a different contender.
+
+        A contender whose figures add up to more than `patience` sits out the remaining rounds.
+        """
         names = list(self.select(trials))
         figures: dict[str, list[float]] = {name: [] for name in names}
         for turn in range(self.size(rounds, min(rounds, 2))):
             for place in range(len(names)):
                 name = names[(turn + place) % len(names)]
-                figures[name].append(trials[name]())
+                if sum(figures[name]) <= patience:
+                    figures[name].append(trials[name]())
         return {name: statistics.median(values) for name, values in figures.items()}
 
     def per_call(

@@ -11,10 +11,10 @@ from __future__ import annotations
 
 import collections
 import multiprocessing
+import os
 import random
 import time
-from collections.abc import Iterator
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -25,14 +25,13 @@ from benchmarks.harness import Bench, in_new_process, seconds
 from benchmarks.probes import remove
 from benchmarks.results import AtMost, Result
 
+ROWS = 20_000
 INTACT, UNREADABLE, WRONG = 0, 10, 11
 
 
 def run(bench: Bench) -> Iterator[Result]:
-    kills, rows = bench.size(20, 3), bench.size(50_000, 10_000)
-    outcomes = {
-        name: in_new_process(kill_saves, name, rows, kills, bench.path()) for name in bench.select(SAVING)
-    }
+    kills = bench.size(20, 3)
+    outcomes = in_new_process(kill_each, list(bench.select(SAVING)), kills, bench.path())
     for outcome, title, targets in (
         (INTACT, "intact", []),
         (UNREADABLE, "cannot be loaded", [AtMost(0)]),
@@ -42,44 +41,60 @@ def run(bench: Bench) -> Iterator[Result]:
         yield Result(f"Of {kills} kills: {title}", "", values, targets, higher_is_better=outcome == INTACT)
 
 
-def kill_saves(name: str, rows: int, kills: int, folder: Path) -> collections.Counter[int]:
-    """This process only imports the library and forks, so that no child inherits its threads or locks."""
-    context, rng = multiprocessing.get_context("fork"), random.Random(0)
-    versions = [transitions(rows, seed=seed) for seed in (1, 2)]
-    loader = SAVING[name](rows, folder / "buffer")
+def kill_each(names: list[str], kills: int, folder: Path) -> dict[str, collections.Counter[int]]:
+    os.environ["OMP_NUM_THREADS"] = "1"  # PyTorch's thread pool does not survive a fork.
+    versions = [transitions(ROWS, seed=seed) for seed in (1, 2)]
+    return {name: kill_saves(SAVING[name], versions, kills, folder) for name in names}
+
+
+def kill_saves(
+    kind: type[Contender], versions: list[Rows], kills: int, folder: Path
+) -> collections.Counter[int]:
+    context, rng, path = multiprocessing.get_context("fork"), random.Random(0), folder / "buffer"
+
+    def outcome() -> int:
+        checker = context.Process(target=check, args=(kind(ROWS, path), versions))
+        checker.start()
+        checker.join()
+        return checker.exitcode if checker.exitcode in (INTACT, WRONG) else UNREADABLE
+
+    # A run with no kill times the save, and shows that the check passes when nothing went wrong.
+    folder.mkdir()
+    duration = save_twice(kind, versions, path, lambda event: None)
+    if outcome() != INTACT:
+        raise AssertionError(f"{kind.__name__} did not load what it saved")
+    remove(folder)
+
     outcomes: collections.Counter[int] = collections.Counter()
     while outcomes.total() < kills:
         folder.mkdir()
         ours, theirs = context.Pipe(duplex=False)
-        child = context.Process(target=save_twice, args=(type(loader), versions, folder / "buffer", theirs))
+        child = context.Process(target=save_twice, args=(kind, versions, path, theirs.send))
         child.start()
         theirs.close()
-        # The second save may be the slower, so the range goes beyond the first one's time.
-        time.sleep(rng.uniform(0, 1.5 * ours.recv()))
+        ours.recv()
+        time.sleep(rng.uniform(0, 1.2 * duration))
         child.kill()
         child.join()
         try:
             ours.recv()
         except EOFError:
-            checker = context.Process(target=check, args=(loader, versions))
-            checker.start()
-            checker.join()
-            outcomes[checker.exitcode if checker.exitcode in (INTACT, WRONG) else UNREADABLE] += 1
+            outcomes[outcome()] += 1
         ours.close()
         remove(folder)
     return outcomes
 
 
-def save_twice(kind: type[Contender], versions: list[Rows], path: Path, pipe: Connection) -> None:
+def save_twice(kind: type[Contender], versions: list[Rows], path: Path, tell: Callable[[str], None]) -> float:
+    """Returns how long the second save took."""
     contender = filled(kind, versions[0], path)
-    contender.save()  # Warms the code up, so that the timed save is like the one to be killed.
-    contender.fill(versions[0])
-    duration = seconds(contender.save)
-    contender.fill(versions[1])
-    pipe.send(duration)
     contender.save()
-    pipe.send("saved")
-    time.sleep(60)
+    contender.fill(versions[1])
+    tell("saving")
+    duration = seconds(contender.save)
+    tell("saved")
+    contender.close()
+    return duration
 
 
 def check(loader: Contender, versions: list[Rows]) -> None:

@@ -17,6 +17,7 @@ import numpy as np
 
 import replaydb as rdb
 from benchmarks import frames
+from benchmarks.contenders import with_best_threads
 from benchmarks.harness import Bench
 from benchmarks.pixel_contenders import OTHERS, Calls, declaration, for_replaydb
 from benchmarks.probes import plain_copy
@@ -55,6 +56,8 @@ def measure(
 
         step_bytes = 2 * recording.rows(0)["obs"].nbytes
         samples = {key: functools.partial(call.sample, batch) for key, call in calls.items()}
+        for key in samples.keys() & {"sb3", "torchrl"}:
+            samples[key] = with_best_threads(samples[key])
         if "numpy" in samples:
             samples["views"] = functools.partial(samples["numpy"], views=True)
         sample = bench.for_all().per_call({**samples, "floor": plain_copy(batch * step_bytes)}, rounds=7)

@@ -27,6 +27,7 @@ from benchmarks.contenders import (
     Torchrl,
     call_on_each,
     filled,
+    with_best_threads,
 )
 from benchmarks.data import ROW_BYTES, Rows, transitions
 from benchmarks.harness import Bench
@@ -81,7 +82,9 @@ def prioritized(bench: Bench, rows: Rows, stack: contextlib.ExitStack) -> Iterat
         else:
             torchrl, tensor = filled(Torchrl, rows, bench.path(), sampler=sampler).buffer, torch.tensor(new)
             torchrl.update_priority(torch.tensor(every), torch.tensor(initial))
-            calls["torchrl"] = lambda: torchrl.update_priority(torchrl.sample(256, True)[1]["index"], tensor)
+            calls["torchrl"] = with_best_threads(
+                lambda: torchrl.update_priority(torchrl.sample(256, True)[1]["index"], tensor)
+            )
     peers = ["cpprb", "tianshou"] + ([] if note else ["torchrl"])
     targets = [Ratio(peers, 4), Ratio(["numpy"])]
     yield Result("Prioritized sample and update of 256", "s", bench.per_call(calls), targets, note=note)
@@ -146,7 +149,7 @@ def vector_step(bench: Bench, rows: Rows, stack: contextlib.ExitStack) -> Iterat
             calls[name] = call_on_each(vector.add, [peer.batch(step) for step in steps])
         elif name == "torchrl":
             peer = filled(kind, rows, bench.path())
-            calls[name] = call_on_each(peer.buffer.extend, [peer.batch(step) for step in steps])
+            calls[name] = with_best_threads(call_on_each(peer.buffer.extend, [*map(peer.batch, steps)]))
         elif name == "replaydb":
             ours = stack.enter_context(filled(kind, rows, bench.path()).buffer)
             calls[name] = call_on_each(functools.partial(ours.extend, stream=streams), steps)
