@@ -1,0 +1,35 @@
+"""Compiles the Cython kernels. Everything else is declared in pyproject.toml."""
+
+import os
+from pathlib import Path
+
+import numpy
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+KERNELS = Path("src/replaydb/_kernels")
+JOBS = os.cpu_count() or 1
+
+extensions = [
+    Extension(
+        f"replaydb._kernels.{source.stem}",
+        [str(source)],
+        include_dirs=[numpy.get_include(), str(KERNELS)],
+        depends=[str(KERNELS / "native.h")],
+        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
+        # No fused multiply-add: the same seed must draw the same rows on every CPU.
+        extra_compile_args=["-O3", "-g0", "-ffp-contract=off"],
+    )
+    for source in sorted(KERNELS.glob("*.pyx"))
+]
+
+if __name__ == "__main__":
+    setup(
+        ext_modules=cythonize(
+            extensions,
+            build_dir="build/cython",
+            include_path=["src"],
+            compiler_directives={"language_level": 3, "cdivision": True, "auto_pickle": False},
+        ),
+        options={"build_ext": {"parallel": JOBS}},
+    )

@@ -1,0 +1,9 @@
+"""The per-row loops. Nothing here knows about files; callers hold the table's lock."""
+
+# These mirror native.pxd, and are part of the file format.
+ROW_BITS = 46
+STEP_BITS = 4
+BEGINS = 1
+GAP = 2
+ENDS = 4
+TERMINATED = 8

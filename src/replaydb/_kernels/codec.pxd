@@ -1,0 +1,27 @@
+# A heap blob is 8-aligned: u32 payload size, u32 `argument << CODEC_BITS | codec`, the payload.
+cdef enum:
+    HEADER = 8
+    CODEC_BITS = 4
+    MAX_ARGUMENT = (1 << 28) - 1
+    MAX_VALUE = 1 << 30
+
+cdef enum Codec:
+    RAW = 0
+    SPARSE = 1  # The words that differ from a raw key frame, `argument` words back.
+    ZSTD = 2
+    ZSTD_PLANES = 3  # Zstandard of byte planes `argument` apart, each as differences.
+    ZSTD_XOR = 4  # Zstandard of the XOR with a key frame, `argument` words back.
+
+cdef Py_ssize_t encode_sparse(
+    char* target, const char* frame, const char* key, Py_ssize_t size, Py_ssize_t budget
+) noexcept nogil
+cdef bint patch_sparse(char* frame, Py_ssize_t size, const char* patch, Py_ssize_t patch_size) noexcept nogil
+cdef void to_planes(char* target, const char* source, Py_ssize_t size, Py_ssize_t stride) noexcept nogil
+cdef void from_planes(char* target, const char* source, Py_ssize_t size, Py_ssize_t stride) noexcept nogil
+cdef void xor(char* target, const char* a, const char* b, Py_ssize_t size) noexcept nogil
+cdef void split_frames(
+    char* target, const char* value, Py_ssize_t outer, Py_ssize_t frames, Py_ssize_t inner
+) noexcept nogil
+cdef void join_frames(
+    char* value, const char* source, Py_ssize_t outer, Py_ssize_t frames, Py_ssize_t inner
+) noexcept nogil

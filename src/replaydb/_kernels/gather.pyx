@@ -1,0 +1,159 @@
+"""Copies rows out, into arrays that the caller owns."""
+
+cimport numpy as cnp
+from cpython.ref cimport Py_INCREF
+from libc.stdint cimport int64_t
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy, memset
+
+from .arrays cimport int64s
+from .heap_reader cimport read_heap_columns
+from .layout cimport FIXED, MAX_DIMS, Column, Layout
+from .log cimport find
+from .memory cimport Span, read_ahead
+from .native cimport copy, prefetch, row_of
+from .partition cimport Partition
+from .side cimport cell
+from .table cimport Table, holder
+
+cnp.import_array()
+
+cdef extern from "numpy/arrayobject.h":
+    object PyArray_Empty(int ndim, const cnp.npy_intp* shape, cnp.dtype dtype, int fortran)
+
+cdef enum:
+    AHEAD = 12  # Rows between asking for a row and copying it.
+    LONG_COPY = 1 << 20  # Bytes worth the cost of letting other threads run.
+    MAX_ID_DIMS = 16
+
+
+cdef struct Output:
+    char* data
+    Py_ssize_t offset, size
+
+
+def gather(Table table not None, list columns not None, cnp.ndarray ids, bint pad=False, bint check=False):
+    """Each column's values for `ids`, in its shape; flat lists for ragged and object columns.
+
+    With `pad`, an id of -1 gives zeros. With `check`, unverified blocks of any kind are verified.
+    """
+    cdef const int64_t* row_ids = int64s(ids)
+    cdef Py_ssize_t count = cnp.PyArray_SIZE(ids), packed_count = 0, mutable_count = 0
+    cdef Layout layout = table.layout
+    cdef Column column
+    cdef list results = [], heap_columns = None, heap_results = None
+    if cnp.PyArray_NDIM(ids) > MAX_ID_DIMS:
+        raise ValueError(f"ids may have at most {MAX_ID_DIMS} axes")
+    cdef Span* records = <Span*>malloc(count * sizeof(Span) + 2 * len(columns) * sizeof(Output) + 1)
+    if records == NULL:
+        raise MemoryError
+    cdef Output* packed = <Output*>(records + count)
+    cdef Output* mutable = packed + len(columns)
+    try:
+        for column in columns:
+            if layout is None or column is not layout.columns[column.index]:
+                raise ValueError("the column is not one of this table's")
+            result = allocate(column, ids) if column.kind == FIXED else [None] * count
+            results.append(result)
+            if column.in_heap:
+                if heap_columns is None:
+                    heap_columns, heap_results = [], []
+                heap_columns.append(column)
+                heap_results.append(result)
+                check |= column.compress or column.kind != FIXED
+            elif column.mutable_offset >= 0:
+                mutable[mutable_count] = Output(cnp.PyArray_BYTES(result), column.mutable_offset, column.size)
+                mutable_count += 1
+            else:
+                packed[packed_count] = Output(cnp.PyArray_BYTES(result), column.offset, column.size)
+                packed_count += 1
+
+        locate(table, row_ids, count, records, pad, check)
+        if count == 0:
+            return results
+        if table.arena.has_files and (packed_count or heap_columns):
+            read_ahead(records, count)
+        copy_out(records, count, packed, packed_count, layout.width)
+        if heap_columns:
+            read_heap_columns(table, heap_columns, heap_results, row_ids, records, count, check)
+        if mutable_count:
+            locate_mutable(table, row_ids, count, records)
+            copy_out(records, count, mutable, mutable_count, layout.mutable_width)
+        return results
+    finally:
+        free(records)
+
+
+cdef cnp.ndarray allocate(Column column, cnp.ndarray ids):
+    cdef cnp.npy_intp[MAX_DIMS + MAX_ID_DIMS] shape
+    cdef int lead = cnp.PyArray_NDIM(ids)
+    if lead:
+        memcpy(shape, cnp.PyArray_DIMS(ids), lead * sizeof(cnp.npy_intp))
+    memcpy(shape + lead, column.shape, column.ndim * sizeof(cnp.npy_intp))
+    Py_INCREF(column.dtype)  # NumPy takes this reference.
+    return PyArray_Empty(lead + column.ndim, shape, column.dtype, 0)
+
+
+cdef int locate(Table table, const int64_t* ids, Py_ssize_t count, Span* records, bint pad, bint check) except -1:
+    cdef Py_ssize_t i, width = table.layout.width if table.layout is not None else 0
+    cdef void* partition
+    cdef const char* record
+    for i in range(count):
+        partition = holder(table, ids[i])
+        if partition == NULL:
+            if not (pad and ids[i] == -1):
+                raise KeyError(f"no row has id {ids[i]}: it was evicted, or never added")
+            records[i] = Span(NULL, 0)
+            continue
+        record = find((<Partition>partition).rows, row_of(ids[i]) * width, width)
+        if record == NULL or (check and (<Partition>partition).rows.guarded):
+            record = (<Partition>partition).rows.checked(row_of(ids[i]) * width, width)
+        prefetch(record + width // 2)
+        records[i] = Span(record, width)
+    return 0
+
+
+cdef void locate_mutable(Table table, const int64_t* ids, Py_ssize_t count, Span* records) noexcept:
+    cdef Py_ssize_t i
+    for i in range(count):
+        if records[i].data != NULL:
+            records[i].data = cell((<Partition>holder(table, ids[i])).mutable, row_of(ids[i]))
+
+
+cdef void copy_out(
+    const Span* records, Py_ssize_t count, const Output* outputs, Py_ssize_t output_count, Py_ssize_t width
+) noexcept:
+    cdef Py_ssize_t k, low = width, high = 0
+    for k in range(output_count):
+        low, high = min(low, outputs[k].offset), max(high, outputs[k].offset + outputs[k].size)
+    if high <= low:
+        return
+    if count * (high - low) < LONG_COPY:
+        copy_records(records, count, outputs, output_count, low, min(high, low + 512))
+    else:
+        with nogil:
+            copy_records(records, count, outputs, output_count, low, min(high, low + 512))
+
+
+cdef void copy_records(
+    const Span* records, Py_ssize_t count, const Output* outputs, Py_ssize_t output_count,
+    Py_ssize_t low, Py_ssize_t high,
+) noexcept nogil:
+    cdef Py_ssize_t i, k, at, size
+    cdef const char* record
+    for i in range(-AHEAD, count):
+        if i + AHEAD < count and records[i + AHEAD].data != NULL:
+            record, at = records[i + AHEAD].data, low
+            while at < high - 1:
+                prefetch(record + at)
+                at += 64
+            prefetch(record + high - 1)
+        if i < 0:
+            continue
+        record = records[i].data
+        for k in range(output_count):
+            size = outputs[k].size
+            if record == NULL:
+                memset(outputs[k].data + i * size, 0, size)
+            else:
+                copy(outputs[k].data + i * size, record + outputs[k].offset, size)

@@ -1,0 +1,79 @@
+cimport cython
+cimport numpy as cnp
+from cpython.ref cimport PyObject
+from libc.stdint cimport uint64_t
+
+cdef enum:
+    MAX_DIMS = 32
+
+cdef enum Kind:
+    FIXED = 0
+    RAGGED = 1
+    OBJECT = 2
+
+
+@cython.final
+cdef class Column:
+    cdef readonly str name
+    cdef cnp.dtype dtype
+    cdef Kind kind
+    cdef int index, ndim, ragged_dims
+    cdef cnp.npy_intp shape[MAX_DIMS]  # -1 where ragged.
+    cdef Py_ssize_t size  # Bytes in a fixed value.
+    cdef Py_ssize_t offset  # In the row record, of the value or of its heap references; or -1.
+    cdef Py_ssize_t mutable_offset  # In the mutable record, of the value or of its heap offset; or -1.
+    cdef bint in_heap, is_next, is_paired
+    cdef int compress, family  # Columns of one family (x and next_x) share frames; -1 for none.
+    cdef Py_ssize_t frames, frame_size, outer  # A value is `outer` runs of `frames` interleaved parts.
+    cdef Py_ssize_t pixel_size  # The distance at which bytes resemble each other.
+    cdef object convert, decode
+
+
+@cython.final
+cdef class Node:
+    cdef str name
+    cdef dict positions
+    cdef list children, seen_keys, seen_children
+
+
+cdef struct Copy:
+    int column
+    Py_ssize_t offset, size
+
+
+cdef struct Pair:
+    int current, following
+    Py_ssize_t offset, size
+
+
+cdef struct Flag:
+    int column, kind
+    Py_ssize_t agent, offset, size
+    uint64_t mask
+
+
+# One field's values in a call: `size` bytes a row from `data`, or a list of byte strings.
+cdef struct Value:
+    const char* data
+    Py_ssize_t size
+    PyObject* owner
+
+
+@cython.final
+cdef class Layout:
+    cdef readonly object plan
+    cdef readonly list columns
+    cdef readonly Py_ssize_t width, mutable_width
+    cdef readonly bint has_pairs
+    cdef Node root
+    cdef list heap_current, heap_following, mutable_columns
+    cdef Copy* copies
+    cdef Pair* pairs
+    cdef Flag* flags
+    cdef int copy_count, pair_count, flag_count, families
+    cdef Py_ssize_t pair_bytes, most_frames
+    cdef bint has_heap
+
+
+cdef inline Py_ssize_t align8(Py_ssize_t size) noexcept nogil:
+    return (size + 7) & ~7

@@ -1,0 +1,52 @@
+cimport cython
+
+
+cdef class Region:
+    cdef char* data
+    cdef readonly Py_ssize_t size
+
+
+@cython.final
+cdef class Arena:
+    cdef readonly Py_ssize_t log_bytes, side_bytes, max_block, log_limit, side_limit
+    cdef public Py_ssize_t alarm
+    cdef readonly bint has_files
+    cdef bytes scratch_template
+    cdef char* spare
+    cdef Py_ssize_t spare_size
+
+    cdef Block log_block(self, Py_ssize_t held, Py_ssize_t needed)
+    cdef Block side_block(self, Py_ssize_t size)
+    cdef Block _allocate(self, Py_ssize_t size, bint in_file, bint for_log)
+
+
+@cython.final
+@cython.no_gc
+cdef class Block(Region):
+    cdef Arena arena
+    cdef bint mapped, in_file, for_log
+
+
+@cython.final
+@cython.no_gc
+cdef class Mapping(Region):
+    cdef object __weakref__
+
+
+@cython.final
+cdef class Piece(Region):
+    cdef Mapping mapping
+    cdef bytearray unchecked
+    cdef Py_ssize_t block_bytes
+    cdef object check_block
+
+    cdef int check(self, const char* start, Py_ssize_t size) except -1
+
+
+cdef struct Span:
+    const char* data
+    Py_ssize_t size
+
+
+cdef void read_ahead(const Span* spans, Py_ssize_t count) noexcept
+cdef int grow(void* pointer, Py_ssize_t old_bytes, Py_ssize_t new_bytes) except -1

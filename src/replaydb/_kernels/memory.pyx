@@ -1,0 +1,249 @@
+"""Where bytes live: private blocks, scratch files and mapped segment files.
+
+A region is freed when its last reference goes, so a checkpoint thread can hold on to bytes that the
+buffer has since evicted.
+"""
+
+import os
+
+cimport cython
+from cpython.buffer cimport PyBuffer_FillInfo
+from libc.errno cimport errno
+from libc.stdint cimport int64_t, uintptr_t
+from libc.stdlib cimport free, realloc
+from libc.string cimport memset
+from posix.mman cimport (
+    MADV_NORMAL,
+    MADV_RANDOM,
+    MADV_WILLNEED,
+    MAP_ANON,
+    MAP_FAILED,
+    MAP_PRIVATE,
+    MAP_SHARED,
+    PROT_READ,
+    PROT_WRITE,
+    madvise,
+    mmap,
+    munmap,
+)
+from posix.stdlib cimport mkstemp, posix_memalign
+from posix.unistd cimport close, unlink
+
+from .native cimport allocate_file, nanoseconds, populate, prefer_huge_pages, touch
+
+cdef enum:
+    HUGE_PAGE = 2 << 20
+    SMALLEST_BLOCK = 512
+    SMALLEST_MAPPING = 1 << 20  # Less comes from malloc: a process may hold only so many mappings.
+    LARGEST_SCRATCH_BLOCK = 256 << 20
+    DISK_READ_NANOSECONDS = 25000  # Longer than a few cache misses, shorter than any disk.
+
+cdef uintptr_t PAGE = os.sysconf("SC_PAGE_SIZE")
+
+
+cdef class Region:
+    """Bytes at a fixed address, seen from Python as a read-only buffer."""
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        PyBuffer_FillInfo(view, self, self.data, self.size, 1, flags)
+
+
+@cython.final
+@cython.no_gc
+cdef class Block(Region):
+    def __dealloc__(self):
+        if self.data == NULL:
+            return
+        if self.for_log:
+            self.arena.log_bytes -= self.size
+        elif not self.in_file:
+            self.arena.side_bytes -= self.size
+        if not self.mapped:
+            free(self.data)
+        elif self.for_log and not self.in_file and self.size <= self.arena.max_block:
+            # A full buffer frees a block for each that it needs: reuse saves the page faults.
+            if self.arena.spare != NULL:
+                munmap(self.arena.spare, self.arena.spare_size)
+            self.arena.spare, self.arena.spare_size = self.data, self.size
+        else:
+            munmap(self.data, self.size)
+
+
+@cython.final
+cdef class Arena:
+    """Hands out and counts one buffer's blocks. Past the limits they are files in `scratch`, if given."""
+
+    def __cinit__(self, max_block, log_limit=0, side_limit=0, scratch=None):
+        self.max_block, self.log_limit, self.side_limit = max_block, log_limit, side_limit
+        self.alarm = 1 << 62
+        self.has_files = scratch is not None
+        if scratch:
+            self.scratch_template = os.fsencode(os.path.join(scratch, "scratch-XXXXXX"))
+
+    def __dealloc__(self):
+        if self.spare != NULL:
+            munmap(self.spare, self.spare_size)
+
+    cdef Block log_block(self, Py_ssize_t held, Py_ssize_t needed):
+        """Blocks grow with what the log holds, so that small partitions stay small."""
+        cdef bint in_file = self.scratch_template is not None and self.log_bytes > self.log_limit
+        cdef Py_ssize_t size = max(held // 8, SMALLEST_BLOCK)
+        if held >= 2 * HUGE_PAGE:
+            size = max(size // HUGE_PAGE, 1) * HUGE_PAGE
+        size = min(size, LARGEST_SCRATCH_BLOCK if in_file else self.max_block)
+        if needed > size // 8:
+            size = max(size // needed, 1) * needed
+        return self._allocate(size, in_file and size >= SMALLEST_MAPPING, True)
+
+    cdef Block side_block(self, Py_ssize_t size):
+        """A block of zeros, aligned to a cache line."""
+        cdef bint in_file = self.scratch_template is not None and self.side_bytes + size > self.side_limit
+        size = max(size, 1)
+        in_file = in_file and size >= min(self.side_limit, SMALLEST_MAPPING)
+        cdef Block block = self._allocate(size, in_file, False)
+        if not block.mapped:
+            memset(block.data, 0, size)
+        return block
+
+    cdef Block _allocate(self, Py_ssize_t size, bint in_file, bint for_log):
+        cdef Block block = Block.__new__(Block)
+        cdef void* data = NULL
+        block.arena, block.size, block.in_file, block.for_log = self, size, in_file, for_log
+        block.mapped = in_file or size >= HUGE_PAGE
+        if in_file:
+            data = map_scratch_file(self.scratch_template, size)
+        elif not block.mapped:
+            if posix_memalign(&data, 64, size):
+                raise MemoryError
+        elif for_log and self.spare != NULL and self.spare_size == size:
+            data, self.spare = self.spare, NULL
+        else:
+            data = map_huge_pages(size)
+        block.data = <char*>data
+        if for_log:
+            self.log_bytes += size
+        elif not in_file:
+            self.side_bytes += size
+        return block
+
+
+cdef void* map_huge_pages(Py_ssize_t size) except NULL:
+    cdef size_t length = (size + PAGE - 1) // PAGE * PAGE
+    cdef char* found = <char*>mmap(
+        NULL, length + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0
+    )
+    if found == <char*>MAP_FAILED:
+        raise MemoryError(f"no memory for {size:,} more bytes; a buffer with a path can outgrow RAM")
+    cdef size_t lead = -<uintptr_t>found % HUGE_PAGE
+    if lead:
+        munmap(found, lead)
+    munmap(found + lead + length, HUGE_PAGE - lead)
+    prefer_huge_pages(found + lead, length)
+    return found + lead
+
+
+cdef void* map_scratch_file(bytes template, Py_ssize_t size) except NULL:
+    cdef bytearray name = bytearray(template)
+    cdef void* data = MAP_FAILED
+    cdef int fd = mkstemp(name), code = errno
+    if fd >= 0:
+        unlink(name)
+        code = allocate_file(fd, size)
+        if code == 0:
+            data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)
+            code = errno
+        close(fd)
+    if data == MAP_FAILED:
+        raise OSError(code, os.strerror(code), os.fsdecode(template))
+    return data
+
+
+@cython.final
+@cython.no_gc
+cdef class Mapping(Region):
+    """A file mapped read-only. Unlike `mmap.mmap` it keeps no descriptor open."""
+
+    def __cinit__(self, int fd, Py_ssize_t size):
+        cdef void* data = mmap(NULL, size, PROT_READ, MAP_SHARED, fd, 0)
+        if data == MAP_FAILED:
+            raise OSError(errno, os.strerror(errno))
+        self.data, self.size = <char*>data, size
+        madvise(data, size, MADV_RANDOM)
+
+    def __dealloc__(self):
+        if self.data != NULL:
+            munmap(self.data, self.size)
+
+    def load(self, Py_ssize_t offset, Py_ssize_t size, bint read_ahead):
+        """Maps a range's pages in. An unreadable sector is an `OSError` and not a signal."""
+        if not 0 <= offset <= offset + size <= self.size:
+            raise ValueError("range outside the mapping")
+        cdef Py_ssize_t lead = offset % PAGE
+        cdef int code
+        with nogil:
+            if read_ahead:
+                madvise(self.data, self.size, MADV_NORMAL)
+            code = populate(self.data + offset - lead, lead + size)
+            if read_ahead:
+                madvise(self.data, self.size, MADV_RANDOM)
+        if code:
+            raise OSError(code, os.strerror(code))
+
+
+@cython.final
+cdef class Piece(Region):
+    """Part of a mapping. With `check_block(i)`, each block is checked before it is first used."""
+
+    def __cinit__(
+        self, Mapping mapping not None, Py_ssize_t offset, Py_ssize_t size, block_bytes=1, check_block=None
+    ):
+        if not 0 <= offset <= offset + size <= mapping.size or block_bytes < 1:
+            raise ValueError("range outside the mapping")
+        self.mapping, self.data, self.size = mapping, mapping.data + offset, size
+        self.block_bytes, self.check_block = block_bytes, check_block
+        if check_block is not None:
+            self.unchecked = bytearray(b"\x01") * (size // block_bytes + 1)
+
+    cdef int check(self, const char* start, Py_ssize_t size) except -1:
+        cdef Py_ssize_t block, offset = start - self.data
+        if self.unchecked is not None and size:
+            for block in range(offset // self.block_bytes, (offset + size - 1) // self.block_bytes + 1):
+                if self.unchecked[block]:
+                    self.check_block(block)
+                    self.unchecked[block] = 0
+        return 0
+
+
+cdef void read_ahead(const Span* spans, Py_ssize_t count) noexcept:
+    """If any of a batch is on disk, asks for all of it at once.
+
+    Asking costs a system call per span, which a warm batch should not pay. So touch the spans, and
+    start asking when a touch takes as long as a disk read.
+    """
+    cdef Py_ssize_t i, done = 0, stop
+    cdef int64_t before = nanoseconds(), after
+    cdef uintptr_t lead
+    while done < count:
+        stop = min(count, done + min(done + 1, 16))
+        for i in range(done, stop):
+            if spans[i].size:
+                touch(spans[i].data + spans[i].size // 2)
+        after = nanoseconds()
+        if after - before > DISK_READ_NANOSECONDS:
+            with nogil:
+                for i in range(count):
+                    if spans[i].size:
+                        lead = <uintptr_t>spans[i].data % PAGE
+                        madvise(<void*>(spans[i].data - lead), lead + spans[i].size, MADV_WILLNEED)
+            return
+        before, done = after, stop
+
+
+cdef int grow(void* pointer, Py_ssize_t old_bytes, Py_ssize_t new_bytes) except -1:
+    """Reallocates the array that `pointer` points to, and zeroes the new part."""
+    cdef char* grown = <char*>realloc((<void**>pointer)[0], max(new_bytes, 1))
+    if grown == NULL:
+        raise MemoryError
+    memset(grown + old_bytes, 0, new_bytes - old_bytes)
+    (<void**>pointer)[0] = grown
+    return 0

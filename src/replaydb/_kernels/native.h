@@ -1,0 +1,94 @@
+/* The few things that Cython cannot say: compiler builtins and what differs between platforms. */
+#pragma once
+#include <errno.h>
+#include <fcntl.h>
+#include <stdint.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+#define rdb_prefetch(address) __builtin_prefetch((address), 0)
+#define rdb_lowest_bit(word) __builtin_ctzll(word)
+
+static inline uint64_t rdb_load64(const char *from) { uint64_t v; memcpy(&v, from, 8); return v; }
+static inline uint32_t rdb_load32(const char *from) { uint32_t v; memcpy(&v, from, 4); return v; }
+static inline void rdb_store64(char *to, uint64_t v) { memcpy(to, &v, 8); }
+static inline void rdb_store32(char *to, uint32_t v) { memcpy(to, &v, 4); }
+
+/* memcpy without the call, for the short values that most rows are made of. */
+static inline __attribute__((always_inline)) void rdb_copy(char *to, const char *from, size_t size) {
+    if (size >= 16) {
+        if (size > 256) { memcpy(to, from, size); return; }
+        size_t at = 0;
+        for (; at + 16 < size; at += 16) {
+            memcpy(to + at, from + at, 16);
+            __asm__ volatile("");  /* Or the compiler turns the loop back into a call. */
+        }
+        memcpy(to + size - 16, from + size - 16, 16);
+    } else if (size >= 8) {
+        memcpy(to, from, 8);
+        memcpy(to + size - 8, from + size - 8, 8);
+    } else if (size >= 4) {
+        memcpy(to, from, 4);
+        memcpy(to + size - 4, from + size - 4, 4);
+    } else if (size) {
+        to[0] = from[0];
+        to[size / 2] = from[size / 2];
+        to[size - 1] = from[size - 1];
+    }
+}
+
+typedef uint64_t rdb_pair __attribute__((vector_size(16), aligned(1), may_alias));
+
+static inline __attribute__((always_inline)) int rdb_equal(const char *a, const char *b, size_t size) {
+    if (size < 16 || size > 256) return memcmp(a, b, size) == 0;
+    rdb_pair differ = *(const rdb_pair *)(a + size - 16) ^ *(const rdb_pair *)(b + size - 16);
+    for (size_t at = 0; at + 16 < size; at += 16)
+        differ |= *(const rdb_pair *)(a + at) ^ *(const rdb_pair *)(b + at);
+    return (differ[0] | differ[1]) == 0;
+}
+
+static inline uint64_t rdb_multiply_high(uint64_t a, uint64_t b) {
+    return (uint64_t)(((unsigned __int128)a * b) >> 64);
+}
+
+static inline int64_t rdb_nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
+
+static inline void rdb_touch(const char *address) { (void)*(const volatile char *)address; }
+
+static inline void rdb_prefer_huge_pages(void *address, size_t size) {
+#ifdef MADV_HUGEPAGE
+    madvise(address, size, MADV_HUGEPAGE);
+#endif
+}
+
+/* Maps pages in, and returns the errno where touching them would have been a SIGBUS. */
+static inline int rdb_populate(void *address, size_t size) {
+#ifdef __linux__
+    /* 22 is MADV_POPULATE_READ, which kernels before 5.14 refuse with EINVAL. */
+    if (madvise(address, size, 22) != 0 && (errno == EFAULT || errno == EIO)) return EIO;
+#endif
+    return 0;
+}
+
+/* Gives a file real blocks, so that writing through a mapping cannot find the disk full. */
+static inline int rdb_allocate_file(int fd, off_t size) {
+#ifdef __linux__
+    int code;
+    while ((code = posix_fallocate(fd, 0, size)) == EINTR) {}
+    return code;
+#else
+    static const char zeros[65536];
+    for (off_t at = 0; at < size;) {
+        ssize_t written = pwrite(fd, zeros, sizeof zeros, at);
+        if (written < 0) return errno;
+        at += written;
+    }
+    return 0;
+#endif
+}

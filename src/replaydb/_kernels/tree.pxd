@@ -1,0 +1,53 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from .memory cimport Arena, Block
+
+cdef enum:
+    FAN = 8  # Children per node: one cache line of float64.
+    MAX_LEVELS = 18
+    MAX_STALE = 32
+
+
+@cython.final
+cdef class Tree:
+    cdef Block leaves, nodes
+    cdef double* levels[MAX_LEVELS]  # From the leaves, at 0, to the root, at `depth`.
+    cdef int depth, stale_count
+    cdef int64_t slots, positive
+    cdef int64_t stale[MAX_STALE]
+    cdef bint takes_max
+
+    cdef void refresh(self) noexcept
+    cdef void rebuild(self) noexcept
+
+
+cdef struct Descent:
+    double** levels
+    int level
+    int64_t node
+    double target
+
+
+cdef Tree new_tree(Arena arena, int64_t slots, Block leaves, bint takes_max)
+cdef void descend(Descent* descents, Py_ssize_t count) noexcept nogil
+
+
+cdef inline void set_leaf(Tree tree, int64_t slot, double value) noexcept:
+    """Ancestors are brought up to date when the root is next needed, once for each run of neighbours."""
+    cdef int64_t parent = slot // FAN
+    cdef int n = tree.stale_count
+    tree.positive += (value > 0) - (tree.levels[0][slot] > 0)
+    tree.levels[0][slot] = value
+    if (n and tree.stale[n - 1] == parent) or (n > 1 and tree.stale[n - 2] == parent):
+        return
+    tree.stale[n] = parent
+    tree.stale_count = n + 1
+    if n + 1 == MAX_STALE:
+        tree.refresh()
+
+
+cdef inline double root(Tree tree) noexcept:
+    if tree.stale_count:
+        tree.refresh()
+    return tree.levels[tree.depth][0]
