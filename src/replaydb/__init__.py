@@ -1,0 +1,45 @@
+"""An embedded replay buffer for reinforcement learning: crash-safe, exact on resume, larger than RAM."""
+
+from replaydb.batch import Batch
+from replaydb.buffer import Buffer, Loader, open
+from replaydb.errors import (
+    CapacityError,
+    CorruptionError,
+    LockedError,
+    NotEnoughRows,
+    ReplayError,
+    SchemaError,
+    StateError,
+    StoreError,
+)
+from replaydb.sampling.episodes import Episode
+from replaydb.sampling.hindsight import Hindsight
+from replaydb.sampling.nstep import NStep
+from replaydb.sampling.prioritized import Prioritized
+from replaydb.sampling.window import Window
+from replaydb.schema import Field
+from replaydb.store.checkpoint import Checkpoint
+
+__version__ = "1.0.0"
+
+__all__ = [
+    "Batch",
+    "Buffer",
+    "CapacityError",
+    "Checkpoint",
+    "CorruptionError",
+    "Episode",
+    "Field",
+    "Hindsight",
+    "Loader",
+    "LockedError",
+    "NStep",
+    "NotEnoughRows",
+    "Prioritized",
+    "ReplayError",
+    "SchemaError",
+    "StateError",
+    "StoreError",
+    "Window",
+    "open",
+]

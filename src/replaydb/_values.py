@@ -1,0 +1,139 @@
+"""Turns what users pass into arrays of a field's dtype and shape, or says why it cannot."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaydb.errors import SchemaError
+
+Shape = tuple[int | None, ...]
+
+
+def number_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The one native spelling of a number or bool dtype."""
+    if dtype.kind not in "biufc":
+        raise TypeError(f"dtype {dtype} is not a number, bool or object dtype")
+    return np.dtype(dtype.name)
+
+
+def is_python_number(value: object) -> bool:
+    """True for a plain number, or a list of them: values that have no dtype of their own."""
+    if isinstance(value, list | tuple):
+        return all(map(is_python_number, value))
+    return isinstance(value, int | float) and not isinstance(value, np.generic)
+
+
+def from_tensor(value: Any) -> NDArray[Any]:
+    """An array for a NumPy, torch or JAX value. bfloat16, which NumPy lacks, becomes float32."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu().resolve_conj().resolve_neg()
+        value = (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
+    array = np.asarray(value)
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+
+def as_array(value: Any, name: str) -> NDArray[Any]:
+    try:
+        if isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
+            value = [from_tensor(item) for item in value]
+        array = from_tensor(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        try:
+            shapes = [np.shape(item) for item in value]
+            other = next(shape for shape in shapes if shape != shapes[0])
+        except (ValueError, TypeError, RuntimeError, StopIteration):
+            raise SchemaError(f"field {name!r} cannot be made into an array: {error}") from None
+        raise SchemaError(
+            f"field {name!r} mixes shapes {shapes[0]} and {other}.{_ragged_advice(name, shapes[0], other)}"
+        ) from None
+    if array.dtype.kind not in "biufc":
+        what = "a dict" if isinstance(value, Mapping) else f"{type(value).__name__} (dtype {array.dtype})"
+        raise SchemaError(
+            f"field {name!r} must be numbers or bools that fit in 64 bits, not {what}. "
+            f"For other data, declare fields={{{name!r}: rdb.Field(dtype=object)}}"
+        )
+    return array
+
+
+def as_rows(value: Any, name: str) -> Any:
+    """Checks that a value given to `extend` has a first axis."""
+    if (
+        isinstance(value, str | bytes | Mapping)
+        or not hasattr(value, "__len__")
+        or not getattr(value, "ndim", 1)
+    ):
+        raise SchemaError(
+            f"field {name!r} needs one value per row, on its first axis or in a list, not a single "
+            f"{type(value).__name__}. For one row, use add()"
+        )
+    return value
+
+
+def _ragged_advice(name: str, expected: Shape, found: Shape) -> str:
+    if len(expected) != len(found):
+        return ""
+    varying = tuple(a if a == b else None for a, b in zip(expected, found, strict=True))
+    return f" If its length varies by row, declare fields={{{name!r}: rdb.Field(shape={varying})}}"
+
+
+def conform(value: Any, name: str, shape: Shape, dtype: np.dtype[Any], many: bool = False) -> NDArray[Any]:
+    """A C-contiguous array of exactly this dtype and shape, with a leading axis if `many`."""
+    array = as_array(as_rows(value, name) if many else value, name)
+    if array.shape == (0,) and (many or None in shape):  # An empty list says nothing about the other axes.
+        array = array.reshape([0] * many + [n or 0 for n in shape])
+    found = array.shape[many:]
+    if len(found) != len(shape) or any(n not in (None, m) for n, m in zip(shape, found, strict=True)):
+        raise SchemaError(
+            f"field {name!r} has shape {shape}, but was given {'rows of ' * many}shape {found}."
+            + _ragged_advice(name, shape, found)
+        )
+    if array.dtype != dtype:
+        array = _cast(array, name, dtype)
+    return np.require(array, requirements="CA").view(dtype)
+
+
+def _cast(array: NDArray[Any], name: str, dtype: np.dtype[Any]) -> NDArray[Any]:
+    if array.dtype.kind in "fc" and dtype.kind in (array.dtype.kind, "c"):
+        return array.astype(dtype)
+    real = array if dtype.kind == "c" else array.real
+    with np.errstate(all="ignore"):
+        cast = real.astype(dtype)
+        if array.dtype.kind == "c" and dtype.kind == "f":
+            kept = array.imag == 0
+        else:
+            kept = (cast == array) & (cast.real.astype(array.dtype) == array)
+    if not np.all(kept):
+        raise SchemaError(
+            f"field {name!r} has dtype {dtype}, which cannot hold the value {array[~kept].flat[0]}. "
+            f"Convert it, or declare a dtype that can, as in fields={{{name!r}: rdb.Field(dtype={str(array.dtype)!r})}}"
+        )
+    return cast
+
+
+def as_ids(ids: Any) -> NDArray[np.int64]:
+    """A private int64 copy."""
+    array = ids if type(ids) is np.ndarray else from_tensor(ids)
+    if array.dtype.kind not in "iu" and array.size:
+        raise ValueError(f"ids must be integers, such as batch.ids, not {array.dtype} values")
+    return array.astype(np.int64, "C").view(np.int64)
+
+
+def as_count(value: Any, name: str, least: int = 1) -> int:
+    """A whole number, which may be written as a float such as 1e6."""
+    if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    if not least <= value < 1 << 62 or value != int(value):
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return int(value)
+
+
+def as_real(value: Any, name: str, most: float = float("inf")) -> float:
+    """A finite float from 0 to `most`."""
+    if isinstance(value, str | bytes) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not (0 <= float(value) <= most and np.isfinite(float(value))):
+        bound = "and not negative" if most == float("inf") else f"and between 0 and {most:g}"
+        raise ValueError(f"{name} must be finite {bound}, not {value!r}")
+    return float(value)

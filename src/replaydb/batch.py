@@ -1,0 +1,180 @@
+"""What reading returns."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaydb import _tensors
+from replaydb._kernels import ROW_BITS
+
+__all__ = ["Batch"]
+
+_CONVERTED = ("weights", "probabilities", "discount", "mask", "first")
+
+
+class Batch(Mapping[str, Any]):
+    """Fields by name, nested as they were written. The caller owns the arrays.
+
+    A ragged or object field is a list. `batch["obs/camera"]` is short for `batch["obs"]["camera"]`.
+
+    Attributes:
+        ids: Each row's id (int64); for windows, that of its first step.
+        discount: With `NStep`: gamma^k for the k steps taken, or 0 if the episode terminated.
+        mask: With `Window`: false on padding.
+        first: With `Window`: true on the steps that begin an episode.
+        step_ids: With `Window`: every step's id, and -1 on padding.
+        lengths: After `padded()`: the true lengths of each ragged field, by flat name.
+    """
+
+    __slots__ = (
+        "_fields", "_names", "_probabilities", "_ragged", "_weights",
+        "discount", "first", "ids", "lengths", "mask", "step_ids",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        fields: dict[str, Any],
+        ids: NDArray[np.int64],
+        names: Sequence[int | str] = (0,),
+        probabilities: Any = 1.0,
+        weights: Any = None,
+        ragged: Mapping[str, tuple[tuple[int | None, ...], np.dtype[Any]]] | None = None,
+    ) -> None:
+        """Buffers make batches; the arguments are not public."""
+        self._fields = fields
+        self.ids = ids
+        self._names = names
+        self._probabilities = probabilities
+        self._weights = weights
+        self._ragged = ragged
+        self.discount: Any = None
+        self.mask: Any = None
+        self.first: Any = None
+        self.step_ids: Any = None
+        self.lengths: dict[str, Any] | None = None
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return self._fields[name]
+        except KeyError:
+            flat = dict(_flattened(self._fields))
+            if name in flat:
+                return flat[name]
+            raise KeyError(f"the batch has no field {name!r}; it has {list(self._fields)}") from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        """The number of fields, as for any mapping. `len(batch.ids)` is the number of rows."""
+        return len(self._fields)
+
+    def __repr__(self) -> str:
+        described = (
+            f"{name}: list" if isinstance(value, list) else f"{name}: {value.dtype}{list(value.shape)}"
+            for name, value in _flattened(self._fields)
+            if isinstance(value, list) or hasattr(value, "dtype")
+        )
+        return f"<Batch of {self.ids.size} rows: {', '.join(described)}>"
+
+    # Most training loops never read these three, so they are made on first use.
+
+    @property
+    def partitions(self) -> NDArray[Any]:
+        """Each row's partition: int64 if all the buffer's are named by ints, or else objects."""
+        numbered = all(isinstance(name, int) for name in self._names)
+        return np.array(self._names, np.int64 if numbered else object)[self.ids >> ROW_BITS]
+
+    @property
+    def weights(self) -> Any:
+        """Importance weights (float32), the largest of them 1. All ones without priorities."""
+        if self._weights is None:
+            self._weights = np.ones(self.ids.shape, np.float32)
+        return self._weights
+
+    @property
+    def probabilities(self) -> Any:
+        """Each row's chance per draw (float64)."""
+        if isinstance(self._probabilities, float):
+            self._probabilities = np.full(self.ids.shape, self._probabilities)
+        return self._probabilities
+
+    def padded(self) -> "Batch":
+        """A batch whose ragged fields are zero-padded arrays, with their true lengths in `lengths`.
+
+        Where several axes vary, the lengths have a last axis with one entry for each.
+        """
+        lengths = dict(self.lengths or {})
+        lead = self.ids.shape if self.step_ids is None else self.step_ids.shape
+
+        def pad(name: str, value: Any) -> Any:
+            if not self._ragged or name not in self._ragged:
+                return value
+            value, lengths[name] = _padded(value, lead, *self._ragged[name])
+            return value
+
+        batch = self._copy(_mapped(self._fields, pad))
+        batch.lengths, batch._ragged = lengths, None
+        return batch
+
+    def torch(self, device: Any = None) -> "Batch":
+        """The same with torch tensors, which on the CPU share the arrays' memory. Ids stay NumPy arrays."""
+        return self._converted(lambda array: _tensors.to_torch(array, device))
+
+    def jax(self) -> "Batch":
+        """The same with JAX arrays. Ids stay NumPy arrays."""
+        return self._converted(_tensors.to_jax)
+
+    def _copy(self, fields: dict[str, Any]) -> "Batch":
+        batch = Batch(fields, self.ids)
+        for name in set(self.__slots__) - {"_fields"}:
+            setattr(batch, name, getattr(self, name))
+        return batch
+
+    def _converted(self, convert: Callable[[Any], Any]) -> "Batch":
+        def each(value: Any) -> Any:
+            return [each(item) for item in value] if isinstance(value, list) else convert(value)
+
+        def field(name: str, value: Any) -> Any:
+            return each(value) if isinstance(value, np.ndarray) or name in (self._ragged or ()) else value
+
+        batch = self._copy(_mapped(self._fields, field))
+        for name in _CONVERTED:
+            if isinstance(value := getattr(self, name), np.ndarray):
+                setattr(batch, name if name in self.__slots__ else f"_{name}", convert(value))
+        batch.lengths = self.lengths and _mapped(self.lengths, field)
+        return batch
+
+
+def _flattened(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in fields.items():
+        yield prefix + key, value
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}/")
+
+
+def _mapped(fields: dict[str, Any], change: Callable[[str, Any], Any], prefix: str = "") -> dict[str, Any]:
+    return {
+        key: _mapped(value, change, f"{prefix}{key}/")
+        if isinstance(value, dict)
+        else change(prefix + key, value)
+        for key, value in fields.items()
+    }
+
+
+def _padded(
+    values: Any, lead: tuple[int, ...], shape: tuple[int | None, ...], dtype: np.dtype[Any]
+) -> tuple[NDArray[Any], NDArray[np.int64]]:
+    items = [values]
+    for _ in lead:
+        items = [item for group in items for item in group]
+    shapes = np.array([item.shape for item in items], np.int64).reshape(len(items), len(shape))
+    longest = [shapes[:, axis].max(initial=0) if n is None else n for axis, n in enumerate(shape)]
+    padded = np.zeros((len(items), *longest), dtype)
+    for row, item in zip(padded, items, strict=True):
+        row[tuple(map(slice, item.shape))] = item
+    varying = [axis for axis, n in enumerate(shape) if n is None]
+    lengths = shapes[:, varying].reshape(lead if len(varying) == 1 else (*lead, len(varying)))
+    return padded.reshape(*lead, *longest), lengths

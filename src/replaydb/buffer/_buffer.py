@@ -1,0 +1,369 @@
+"""`Buffer` and `open`: rows, with a store behind them."""
+
+import inspect
+import logging
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+from replaydb._values import as_count
+from replaydb.buffer import _options, _transfer
+from replaydb.buffer._loader import Loader, forget_batches_ahead
+from replaydb.buffer._options import Stored
+from replaydb.buffer._rows import Rows
+from replaydb.errors import StateError
+from replaydb.sampling.prioritized import Prioritized
+from replaydb.schema import Field
+from replaydb.store import loading
+from replaydb.store.backing import Backing
+from replaydb.store.checkpoint import Checkpoint, encode_meta
+from replaydb.store.contents import Contents, Snapshot
+from replaydb.store.copying import Copier
+from replaydb.store.directory import SEGMENTS, Directory
+from replaydb.store.manifest import Identity
+
+logger = logging.getLogger("replaydb")
+
+PathLike = str | os.PathLike[str]
+
+_FORKED = (
+    "this buffer belongs to the process that made it, and cannot be used in a forked child. Pass "
+    "buf.share() to other processes, or open the store there with rdb.open(path, readonly=True)"
+)
+
+
+def _local(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise TypeError(f"a store's path is a non-empty str or a Path, not {path!r}")
+    return Path(path).expanduser().resolve()
+
+
+class Buffer(Rows):
+    """A replay buffer. With a `path`, the same line both starts a run and resumes it.
+
+    Every call is safe from several threads, and one that raises changes nothing.
+
+    Args:
+        capacity: The most rows held, over all streams and partitions. None keeps everything.
+        path: The store's directory, which is opened at its newest checkpoint or created. None is memory only.
+        fields: What the first row cannot tell, as `{"obs": rdb.Field(...)}`.
+        sampler: `rdb.Prioritized(...)`. Without one, every row is equally likely.
+        partition_capacity: A limit for every partition; or limits by name, which also exempt those partitions
+            from making room for others.
+        seed: For a new buffer. A store's own random state wins over it.
+        keep: How many unpinned checkpoints to keep; None keeps all. A new store keeps 3.
+        save_on_close: Whether `close` checkpoints unsaved changes. By default it does, unless the latest
+            checkpoint has meta.
+        verify: Check every byte on opening.
+        mirror: An fsspec URL to which checkpoints are uploaded, and from which an empty `path` resumes.
+    """
+
+    def __init__(
+        self,
+        capacity: float | None,
+        path: PathLike | None = None,
+        *,
+        fields: Mapping[str, Field] | None = None,
+        sampler: Prioritized | None = None,
+        partition_capacity: int | Mapping[Any, int] | None = None,
+        seed: int | None = None,
+        keep: int | Stored | None = Stored.STORED,
+        save_on_close: bool | None = None,
+        verify: bool = True,
+        mirror: str | None = None,
+    ) -> None:
+        options = _options.checked_options(capacity, fields, sampler, partition_capacity, keep)
+        fresh = Contents(options)
+        fresh.reseed(seed)
+        if path is None:
+            fresh.configure(options)
+            self._start(fresh, None, False, save_on_close)
+            return
+        directory = Directory(_local(path), writable=True, create=Identity(fresh.store_id, options))
+        try:
+            loaded = loading.load(directory, None, verify, directory.path / SEGMENTS)
+            contents = loaded.contents
+            options = _options.reconciled(contents, options, keep is not Stored.STORED and keep is not ...)
+            if options != contents.options:
+                contents.configure(options, sampler_changed=options.sampler != contents.options.sampler)
+                contents.table.version += 1
+            if loaded.manifest is None:
+                contents.drawer = fresh.drawer
+            self._start(contents, Backing(directory, loaded, writable=True), False, save_on_close)
+        except BaseException:
+            directory.close()
+            raise
+
+    def _start(
+        self, contents: Contents, backing: Backing | None, readonly: bool, save_on_close: bool | None
+    ) -> None:
+        self._hold(contents)
+        self._backing, self._save_on_close = backing, save_on_close
+        self._copier, self._copying = Copier(), threading.RLock()
+        self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
+        if readonly:
+            self._table.write_refusal = "the buffer is read-only: open it without readonly=True to change it"
+        else:
+            self._lock.refusal_after_fork = _FORKED
+
+    def _make_room(self) -> None:
+        if self._backing is not None:
+            self._backing.make_room()
+
+    @property
+    def path(self) -> Path | None:
+        return self._backing.directory.path if self._backing else None
+
+    @property
+    def readonly(self) -> bool:
+        return self._table.write_refusal is not None
+
+    @property
+    def closed(self) -> bool:
+        return self._lock.refusal is not None
+
+    @property
+    def meta(self) -> Any:
+        """The meta of the checkpoint that was loaded or written last; `{}` if there is none."""
+        latest = self._backing and self._backing.saved.checkpoint
+        return latest.meta if latest else {}
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        """The kept checkpoints, oldest first."""
+        return self._backing.kept() if self._backing else []
+
+    def __repr__(self) -> str:
+        parts = [f"{len(self):,} of {self.capacity:,} rows" if self.capacity else f"{len(self):,} rows"]
+        if len(self._table.partitions) > 1:
+            parts.append(f"{len(self._table.partitions):,} partitions")
+        described = [
+            f"{name}: {field.dtype}{list(field.shape or ()) or ''}" for name, field in self.fields.items()
+        ]
+        parts += [*described[:12], *["..."] * (len(described) > 12)]
+        parts += ["prioritized"] * bool(self.sampler) + [f"at {self.path}" if self.path else "in memory"]
+        parts += ["read-only"] * self.readonly + ["closed"] * self.closed
+        return f"<Buffer: {', '.join(parts)}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self.readonly or self._backing is None:
+            raise TypeError(
+                "a writable Buffer cannot be pickled or copied. Use buf.share() for other processes, and "
+                "buf.checkpoint() or buf.save(path) to keep it"
+            )
+        latest = self._backing.saved.checkpoint
+        return _reopen, (self.path, latest and latest.number)
+
+    def stats(self) -> dict[str, Any]:
+        """Counts and sizes. `added`, `evicted`, `episodes` and `cuts` run from the buffer's first row."""
+        with self._lock:
+            table = self._table
+            added = sum(partition.end for partition in table.partitions)
+            logs = [log for p in table.partitions for log in (p.rows, p.steps, p.heap.log)]
+            side_width = 8 * table.prioritized + (table.layout.mutable_width if table.layout else 0)
+            counts = {
+                "rows": table.size,
+                "capacity": self.capacity,
+                "added": added,
+                "evicted": added - table.size,
+                "partitions": len(self.partitions),
+                "streams": sum(len(partition.streams) for partition in table.partitions),
+                "episodes": table.episodes,
+                "cuts": table.cuts,
+                "data_bytes": sum(log.end - log.start for log in logs) + side_width * table.size,
+                "memory_bytes": table.arena.log_bytes + table.arena.side_bytes,
+            }
+        disk_bytes = self._backing.directory.disk_bytes() if self._backing else 0
+        return counts | {"disk_bytes": disk_bytes, "checkpoints": len(self.checkpoints)}
+
+    def loader(
+        self, batch_size: int, *, prefetch: int = 2, device: Any = None, **sample_options: Any
+    ) -> Loader:
+        """An endless iterator that samples `prefetch` batches ahead, as torch tensors if `device` is given."""
+        inspect.signature(self.sample).bind(batch_size, **sample_options)
+        loader = Loader(
+            self,
+            as_count(batch_size, "batch_size"),
+            as_count(prefetch, "prefetch", 0),
+            device,
+            sample_options,
+        )
+        with self._lock:
+            self._loaders.add(loader)
+        return loader
+
+    def _snapshot(self) -> Snapshot:
+        forget_batches_ahead(list(self._loaders))
+        if self._backing is not None:
+            self._backing.take_placements()
+        return self._contents.snapshot()
+
+    def _writable_backing(self) -> Backing:
+        self._table.check_writable()
+        if self._backing is None:
+            raise StateError("a buffer without a path has no checkpoints: give it one, or use buf.save(path)")
+        return self._backing
+
+    def checkpoint(self, meta: Any = None, *, pin: bool = False) -> Checkpoint:
+        """Saves the rows, episodes, priorities, random state and `meta` in one commit, durable on return.
+
+        `meta` is plain data, arrays included. A pinned checkpoint is kept until `unpin`, whatever `keep` says.
+        """
+        return self._checkpoint(encode_meta(meta), pin)
+
+    def _checkpoint(self, meta: bytes | None, pin: bool) -> Checkpoint:
+        with self._lock:
+            backing = self._writable_backing()
+        backing.wait()
+        return self._begin_checkpoint(meta, pin).result()
+
+    def checkpoint_async(self, meta: Any = None, *, pin: bool = False) -> Future[Checkpoint]:
+        """Like `checkpoint`, of the state as of this call, but written while training goes on.
+
+        A failure is raised by the future and, if nobody asked it, by the next checkpoint or `close`.
+        """
+        return self._begin_checkpoint(encode_meta(meta), pin)
+
+    def _begin_checkpoint(self, meta: bytes | None, pin: bool) -> Future[Checkpoint]:
+        with self._lock:
+            backing = self._writable_backing()
+            backing.raise_unobserved_failure()
+            return backing.checkpoint(self._snapshot(), meta, bool(pin))
+
+    def unpin(self, number: int) -> None:
+        """Lets `keep` apply to a pinned checkpoint again."""
+        with self._lock:
+            self._writable_backing().set_pinned(as_count(number, "a checkpoint's number"), False)
+
+    def save(
+        self,
+        path: PathLike,
+        *,
+        rows: int | None = None,
+        meta: Any = None,
+        overwrite: bool = False,
+        pin: bool = False,
+    ) -> Checkpoint:
+        """Writes a self-contained copy, as a new checkpoint of the store at `path`. Only what it lacks is written.
+
+        Args:
+            rows: Save a random subset of this many rows, or all if there are fewer.
+            meta: By default, this buffer's `meta` if no row has changed since that was saved.
+            overwrite: Allow `path` to hold another buffer's store, whose checkpoints then age out.
+        """
+        target, encoded = _local(path), encode_meta(meta)
+        with self._copying:
+            if rows is not None:
+                return self._save_subset(target, as_count(rows, "rows", 0), meta, overwrite, pin)
+            with self._lock:
+                saved = self._backing and self._backing.saved
+                if meta is None and saved and saved.version == self._table.version:
+                    encoded = saved.meta
+                snapshot = None if target == self.path and not self.readonly else self._snapshot()
+            if snapshot is None:
+                return self._checkpoint(encoded, pin)
+            try:
+                return self._copier.save(target, snapshot, encoded, bool(pin), overwrite)
+            finally:
+                snapshot.logs.clear()
+
+    def _save_subset(self, target: Path, rows: int, meta: Any, overwrite: bool, pin: bool) -> Checkpoint:
+        with ExitStack() as stack:
+            stack.enter_context(self._lock)
+            staging = None
+            if self.path is not None:  # The subset too may be larger than memory.
+                beside = next(parent for parent in target.parents if parent.is_dir())
+                staging = stack.enter_context(tempfile.TemporaryDirectory(prefix=".replaydb-", dir=beside))
+            subset = stack.enter_context(Buffer(None, staging, sampler=self.sampler, save_on_close=False))
+            _transfer.copy_subset(self, subset, rows)
+            return subset.save(target, meta=meta, overwrite=overwrite, pin=pin)
+
+    def merge(self, other: "Buffer | PathLike") -> None:
+        """Appends another buffer's or store's rows, to partitions of the same names and in episodes of their own."""
+        if other is self:
+            raise ValueError("a buffer cannot be merged into itself")
+        with ExitStack() as stack:
+            if not isinstance(other, Buffer):
+                other = stack.enter_context(open(other, readonly=True))
+            for buffer in sorted((self, other), key=id):  # One order, so that two merges cannot deadlock.
+                stack.enter_context(buffer._lock)
+            self._table.check_writable()
+            _transfer.merge(self, other)
+
+    def close(self, *, save: bool | None = None) -> None:
+        """Finishes checkpoints in flight, saves unsaved changes as `save_on_close` says, and frees the store.
+
+        If that last checkpoint fails, the buffer stays open: make room and close again, or pass `save=False`.
+        """
+        try:
+            self._lock.__enter__()
+        except StateError:
+            return
+        try:
+            backing = self._backing
+            if backing is not None:
+                backing.wait()
+                if not self.readonly:
+                    self._save_unsaved(backing, self._save_on_close if save is None else save)
+            self._lock.refusal = "the buffer is closed" + (f": open {self.path} again" if backing else "")
+            self._contents.close()
+            if backing is not None:
+                backing.close(writable=not self.readonly)
+                backing.raise_unobserved_failure()
+        finally:
+            self._lock.__exit__(None, None, None)
+
+    def _save_unsaved(self, backing: Backing, save: bool | None) -> None:
+        saved = backing.saved
+        if saved.version == self._table.version:
+            return
+        if save or (save is None and saved.meta is None):
+            backing.checkpoint(self._snapshot(), saved.meta, False).result()
+        elif save is None:
+            logger.warning(
+                "closing %s without the %d rows added, and any updates made, since its last checkpoint: they "
+                "would not match the meta saved with it. Pass save_on_close=True to keep them",
+                self.path, sum(partition.end for partition in self._table.partitions) - saved.added,
+            )  # fmt: skip
+
+    def __enter__(self) -> Self:
+        with self._lock:
+            return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self.close()
+        finally:
+            self.close(save=False)
+
+
+def open(
+    path: PathLike, *, checkpoint: int | None = None, readonly: bool = False, verify: bool = True
+) -> Buffer:
+    """Opens an existing store, at its newest intact checkpoint or the one with the given number.
+
+    Args:
+        readonly: Takes no lock and writes nothing, so it works beside a live writer.
+        verify: Check every byte now. Without it, only the manifest, the file sizes and the journals are
+            checked now, and compressed and variable values as they are read.
+    """
+    number = None if checkpoint is None else as_count(checkpoint, "a checkpoint's number", 0)
+    directory = Directory(_local(path), writable=not readonly)
+    try:
+        loaded = loading.load(directory, number, verify, "" if readonly else directory.path / SEGMENTS)
+        buffer = Buffer.__new__(Buffer)
+        buffer._start(loaded.contents, Backing(directory, loaded, writable=not readonly), readonly, None)
+    except BaseException:
+        directory.close()
+        raise
+    return buffer
+
+
+def _reopen(path: Path, number: int | None) -> Buffer:
+    return open(path, checkpoint=number, readonly=True, verify=False)

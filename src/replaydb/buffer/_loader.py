@@ -1,0 +1,110 @@
+"""Sampling ahead, without giving up repeatable runs or exact resuming."""
+
+import threading
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Self
+
+from replaydb import _tensors
+from replaydb.batch import Batch
+from replaydb.buffer._rows import Rows
+from replaydb.store.manifest import RandomState
+
+__all__ = ["Loader"]
+
+
+@dataclass
+class _Ahead:
+    batch: Future[Batch]
+    before: RandomState
+    after: RandomState
+
+
+class Loader:
+    """An endless iterator of batches, made by `Buffer.loader`.
+
+    `next` returns only once the background thread holds the buffer's lock, so the batches drawn ahead come
+    before any later call, whatever the timing. A checkpoint drops them and takes their random numbers back;
+    from there on this loader and a new one on the reopened store give the same batches.
+    """
+
+    def __init__(
+        self, buffer: Rows, batch_size: int, prefetch: int, device: Any, options: dict[str, Any]
+    ) -> None:
+        self._buffer, self._batch_size, self._options = buffer, batch_size, options
+        self._prefetch, self._device = prefetch, device
+        self._ahead: deque[_Ahead] = deque()  # Guarded by the buffer's lock.
+        self._thread = ThreadPoolExecutor(1, "replaydb-loader")
+        self._closed = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        if self._closed:
+            raise StopIteration
+        with self._buffer._lock:
+            ready = self._ahead.popleft().batch if self._ahead else None
+            drawn = None if ready else self._buffer.sample(self._batch_size, **self._options)
+        if self._prefetch:
+            locked = threading.Event()
+            self._thread.submit(self._draw_ahead, locked)
+            locked.wait()
+        return ready.result() if ready else self._moved(drawn)
+
+    def _moved(self, batch: Any) -> Batch:
+        if self._device is None:
+            return batch  # type: ignore[no-any-return]
+        return Batch._converted(
+            batch, lambda array: _tensors.to_torch(array, self._device, non_blocking=True)
+        )
+
+    def _draw_ahead(self, locked: threading.Event) -> None:
+        """A draw that fails is left for `next` to repeat, and so to report or to find put right."""
+        contents, drawn = self._buffer._contents, []
+        try:
+            with self._buffer._lock:
+                locked.set()
+                while len(self._ahead) < self._prefetch:
+                    before = contents.random_state
+                    batch = self._buffer.sample(self._batch_size, **self._options)
+                    self._ahead.append(_Ahead(Future(), before, contents.random_state))
+                    drawn.append((self._ahead[-1].batch, batch))
+        finally:
+            locked.set()
+            for future, batch in drawn:
+                try:
+                    future.set_result(self._moved(batch))
+                except Exception as error:
+                    future.set_exception(error)
+
+    def _rewind(self) -> bool:
+        """Takes back the newest batch drawn ahead, if nothing has been drawn since. Hold the lock."""
+        contents = self._buffer._contents
+        if not self._ahead or self._ahead[-1].after != contents.random_state:
+            return False
+        contents.random_state = self._ahead.pop().before
+        return True
+
+    def close(self) -> None:
+        """Ends the iteration and stops the thread."""
+        self._closed = True
+        self._thread.shutdown()
+        if not self._buffer._lock.refusal:
+            with self._buffer._lock:
+                forget_batches_ahead([self])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def forget_batches_ahead(loaders: list[Loader]) -> None:
+    """Hold the buffer's lock."""
+    while any(loader._rewind() for loader in loaders):
+        pass
+    for loader in loaders:
+        loader._ahead.clear()

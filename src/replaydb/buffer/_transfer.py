@@ -1,0 +1,143 @@
+"""Copies rows between buffers, with their episodes' boundaries."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from replaydb._kernels import BEGINS, GAP, STEP_BITS
+from replaydb._kernels.partition import Partition
+from replaydb.buffer._rows import Rows
+from replaydb.errors import CapacityError, SchemaError
+from replaydb.sampling.episodes import live_ids, step_words
+from replaydb.schema import Schema, is_object, is_ragged, value_bytes
+from replaydb.store.manifest import declared_records
+
+_BATCH_BYTES = 16 << 20
+_VARIABLE_BATCH_ROWS = 256
+
+
+def batch_rows(schema: Schema) -> int:
+    """How many rows to move at once."""
+    rows = max(_BATCH_BYTES // max(sum(map(value_bytes, schema.fields)), 1), 1)
+    return min(
+        rows, _VARIABLE_BATCH_ROWS if any(is_object(f) or is_ragged(f) for f in schema.fields) else 65536
+    )
+
+
+def marks_of(words: NDArray[np.uint32], kept: NDArray[np.bool_]) -> NDArray[np.uint8]:
+    """The kept rows' marks: a gap before each whose stream's previous row is not kept."""
+    order = np.argsort(words >> STEP_BITS, kind="stable")
+    streams = words[order] >> STEP_BITS
+    follows = np.zeros(len(words), bool)
+    follows[order[1:]] = (streams[1:] == streams[:-1]) & kept[order[:-1]]
+    return np.where(follows, words & (BEGINS | GAP), BEGINS | GAP).astype(np.uint8)[kept]
+
+
+def copy_rows(
+    source: Rows,
+    target: Rows,
+    partition: Partition,
+    kept: NDArray[np.bool_] | None = None,
+    stream_prefix: str | None = None,
+    words: NDArray[np.uint32] | None = None,
+) -> Iterator[int]:
+    """Appends a partition's rows, or those `kept`, yielding each batch's size. Hold the source's lock."""
+    words = step_words(partition) if words is None else words
+    kept = np.ones(len(words), bool) if kept is None else kept
+    ids, marks, streams = live_ids(partition)[kept], marks_of(words, kept), words[kept] >> STEP_BITS
+    names: Any = {
+        index: partition.streams.names[index] if stream_prefix is None else f"{stream_prefix}{index}"
+        for index in np.unique(streams).tolist()
+    }
+    step = batch_rows(source._table.layout.plan.schema) if source._table.layout else 1
+    for start in range(0, len(ids), step):
+        part = slice(start, start + step)
+        target._extend_marked(
+            source._reader.get(ids[part], None, check=True)._fields,
+            stream=[names[index] for index in streams[part].tolist()],
+            partition=partition.name,
+            priority=source.priorities(ids[part]) if source.sampler and target.sampler else None,
+            marks=marks[part],
+        )
+        yield len(ids[part])
+    for name in names.values():
+        target.end_episode(name, partition.name, gap=True)
+
+
+def adopt_fields(source: Rows, target: Rows) -> None:
+    """A target with no fields yet takes the source's, but for those that it has declared."""
+    options = target._contents.options
+    if target._table.layout is None:
+        declared = {
+            name: record
+            for name, record in declared_records(source.fields).items()
+            if not any(
+                name.removeprefix("next_").startswith(f"{own}/") or own in (name, name.removeprefix("next_"))
+                for own in options.declared
+            )
+        }
+        target._contents.options = replace(options, declared=declared | options.declared)
+
+
+def copy_subset(source: Rows, target: Rows, rows: int) -> None:
+    """Fills an empty buffer with a random subset, and makes it a copy in every other way."""
+    contents = source._contents
+    generator = np.random.Generator(contents.drawer.generator.bit_generator.jumped())  # type: ignore[attr-defined]
+    kept = np.zeros(len(source), bool)
+    kept[generator.choice(len(source), min(rows, len(source)), replace=False, shuffle=False)] = True
+    adopt_fields(source, target)
+    for partition in source._table.partitions:
+        own, kept = kept[: len(partition)], kept[len(partition) :]
+        for _ in copy_rows(source, target, partition, own):
+            pass
+    target._contents.configure(contents.options, sampler_changed=False)
+    target._contents.store_id, target._contents.random_state = contents.store_id, contents.random_state
+
+
+def merge(target: Rows, source: Rows) -> None:
+    """Hold both locks."""
+    if source._table.layout is None or not len(source):
+        return
+    _check_fits(target, source)
+    options = target._contents.options
+    adopt_fields(source, target)
+    # Streams of their own keep the rows apart from the target's episodes, past and future.
+    prefix = f"merged-{sum(partition.end for partition in target._table.partitions)}-"
+    try:
+        for partition in source._table.partitions:
+            for _ in copy_rows(source, target, partition, stream_prefix=prefix):
+                pass
+    finally:
+        target._contents.options = options
+
+
+def _check_fits(target: Rows, source: Rows) -> None:
+    """Everything that could stop the merge halfway, but for a full disk."""
+    ours, theirs = target.fields, source.fields
+    if ours and ours.keys() != theirs.keys():
+        raise SchemaError(f"cannot merge rows with fields {list(theirs)} into a buffer with {list(ours)}")
+    for name, field in ours.items():
+        other, shape, other_shape = theirs[name], field.shape or (), theirs[name].shape or ()
+        fits = len(shape) == len(other_shape) and all(
+            a in (None, b) for a, b in zip(shape, other_shape, strict=True)
+        )
+        exact = np.can_cast(other.dtype, field.dtype) and (
+            other.dtype.kind not in "iu" or other.dtype.itemsize < 8
+        )
+        casts = field.dtype == other.dtype or field.dtype.kind == other.dtype.kind == "f" or exact
+        if not fits or not casts or is_object(field) != is_object(other):
+            raise SchemaError(
+                f"cannot merge: field {name!r} is {field} here, but {other} in the other buffer"
+            )
+    limits = target.partition_capacity
+    if isinstance(limits, dict) and sum(limits.values()) == target.capacity:
+        held, coming = target.partitions, source.partitions
+        fills = all(held.get(name, 0) + coming.get(name, 0) >= limit for name, limit in limits.items())
+        if fills and (homeless := [name for name in coming if name not in limits]):
+            raise CapacityError(
+                f"no room for partition {homeless[0]!r}: the partitions named in partition_capacity would "
+                "hold every row. Raise the capacity with resize()"
+            )

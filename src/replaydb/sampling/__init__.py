@@ -1,0 +1,1 @@
+"""Which ids to read (samplers, partitions, mixes), and what to build around them (views)."""

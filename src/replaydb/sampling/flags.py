@@ -1,0 +1,24 @@
+"""Reads `terminated`, `truncated` and `done` as one pair of booleans per agent."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaydb.store.plan import DONE_ALONE, TERMINATED_FLAG, TRUNCATED_FLAG, Plan
+
+
+def flag_columns(plan: Plan) -> list[int]:
+    return sorted({cell.column for cell in plan.flags})
+
+
+def endings(
+    plan: Plan, values: dict[int, Any], lead: tuple[int, ...]
+) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """(ended, terminated), each `[*lead, agents]`, from the flag columns' values by column index."""
+    raised = np.zeros((DONE_ALONE + 1, *lead, max(len(plan.agents), 1)), bool)
+    for cell in plan.flags:
+        raised[cell.kind, ..., cell.agent] = values[cell.column].reshape(*lead, -1)[
+            ..., cell.offset // cell.size
+        ]
+    return raised.any(axis=0), raised[TERMINATED_FLAG] | (raised[DONE_ALONE] > raised[TRUNCATED_FLAG])

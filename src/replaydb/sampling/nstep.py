@@ -1,0 +1,156 @@
+"""N-step returns."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaydb._kernels.gather import gather
+from replaydb._kernels.links import discounted_sums, follow
+from replaydb._kernels.table import Table
+from replaydb._values import as_count, as_real
+from replaydb.errors import SchemaError
+from replaydb.sampling.flags import endings, flag_columns
+from replaydb.sampling.selection import Selection
+from replaydb.sampling.view import Built, View
+from replaydb.schema import current_of
+from replaydb.store.plan import FLAG_NAMES
+
+__all__ = ["NStep"]
+
+Ids = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class NStep(View):
+    """`reward` becomes r(t) + gamma·r(t+1) + ... over k ≤ n steps, to the episode's end or its newest row.
+
+    `next_*` and the flags come from the last of those steps. `batch.discount` is gamma^k, or 0 if the episode
+    terminated. With flags per agent, each agent stops at its own end, and `discount` is `[batch, agents]`.
+    """
+
+    n: int
+    gamma: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "n", as_count(self.n, "n"))
+        object.__setattr__(self, "gamma", as_real(self.gamma, "gamma", 1))
+
+    def _check(self, selection: Selection) -> None:
+        if NStep not in selection.cache:
+            selection.cache[NStep] = _Roles(self, selection)
+
+    def _is_multi_step(self) -> bool:
+        return self.n > 1
+
+    def _build(self, table: Table, selection: Selection, ids: Ids, generator: np.random.Generator) -> Built:
+        roles: _Roles = selection.cache[NStep]
+        step_ids, last_ids, lengths, _ = follow(table, ids, min(self.n, table.size), False, False)
+        values = roles.read(table, roles.current, ids)
+        rewards = roles.read(table, roles.rewards, step_ids)
+        if selection.plan.agents:
+            lengths, terminated = self._per_agent(table, selection, step_ids, lengths, rewards, values)
+        else:
+            values |= roles.read(table, roles.following, last_ids)
+            terminated = endings(selection.plan, values, ids.shape)[1][:, 0]
+            values |= {index: self._summed(reward) for index, reward in rewards.items()}
+        discount = _powers(self.gamma, step_ids.shape[1], roles.dtype).take(lengths)
+        discount[terminated] = 0
+        return Built([values[index] for index in selection.indexes], ids.shape, {"discount": discount})
+
+    def _summed(self, rewards: NDArray[Any]) -> NDArray[Any]:
+        dtype = _sum_dtype(rewards.dtype)
+        return discounted_sums(np.ascontiguousarray(rewards, dtype), self.gamma)
+
+    def _per_agent(
+        self, table: Table, selection: Selection, step_ids: Ids, lengths: Ids,
+        rewards: dict[int, Any], values: dict[int, Any],
+    ) -> tuple[Ids, NDArray[np.bool_]]:  # fmt: skip
+        """Fills in `values`. Returns each agent's number of steps, and whether it terminated."""
+        roles: _Roles = selection.cache[NStep]
+        rows, steps = np.arange(len(step_ids)), np.arange(step_ids.shape[1])
+        ended, terminated = endings(selection.plan, roles.read(table, roles.flags, step_ids), step_ids.shape)
+        ended[rows, lengths - 1] = True
+        last = ended.argmax(axis=1)
+        terminated = np.take_along_axis(terminated, last[:, None], axis=1)[:, 0]
+        own_last_ids = np.take_along_axis(step_ids, last, axis=1)
+        counted = steps[:, None] <= last[:, None, :]
+
+        only = roles.only_agent
+        common_last_ids = step_ids[rows, lengths - 1] if only is None else own_last_ids[:, only].copy()
+        for index in roles.following:
+            owner = roles.owner[index]
+            last_ids = own_last_ids[:, owner].copy() if isinstance(owner, int) else common_last_ids
+            values |= roles.read(table, [index], last_ids)
+            for agent in range(last.shape[1]) if owner == _AXIS and only is None else ():
+                early = np.flatnonzero(own_last_ids[:, agent] != common_last_ids)
+                own = roles.read(table, [index], own_last_ids[early, agent])[index]
+                for row, value in zip(early, own, strict=True):
+                    values[index][row][agent] = value[agent]
+        for index, reward in rewards.items():
+            owner = roles.owner[index] if roles.owner[index] is not None else only
+            if owner is None:  # One reward for the team: each agent collects it until its own end.
+                reward = reward if reward.shape[2:] == (1,) else reward[:, :, None]
+            mask = counted[..., owner] if isinstance(owner, int) else counted
+            mask = mask.reshape(mask.shape + (1,) * (reward.ndim - mask.ndim))
+            values[index] = self._summed(np.where(mask, reward, np.zeros((), reward.dtype)))
+        if only is None:
+            return last + 1, terminated
+        return last[:, only] + 1, terminated[:, only]
+
+
+_AXIS = "axis"
+
+
+class _Roles:
+    """The step that each selected column is read from, and the agent that it belongs to."""
+
+    def __init__(self, view: NStep, selection: Selection) -> None:
+        schema, plan = selection.schema, selection.plan
+        self._columns = selection.layout.columns
+        rewards = selection.require(view, "reward")
+        if any(schema.fields[index].dtype.kind == "c" for index in rewards):
+            raise SchemaError("NStep needs a real 'reward', not a complex one")
+        self.dtype = _sum_dtype(schema.fields[rewards[0]].dtype)
+        self.flags = flag_columns(plan)
+        self.rewards = [index for index in selection.indexes if index in rewards]
+        self.following = self.flags + [
+            index
+            for index in selection.indexes
+            if index not in self.flags
+            and (current_of(schema.paths[index]) or schema.paths[index][0] in FLAG_NAMES)
+            and index not in rewards
+        ]
+        self.current = [i for i in selection.indexes if i not in self.following and i not in self.rewards]
+
+        # An agent's position among the flags; _AXIS for a field with all of them; None for one of no agent.
+        self.owner: dict[int, int | str | None] = {}
+        by_position = plan.agents == [(str(i),) for i in range(len(plan.agents))] and all(
+            len(schema.paths[index]) == 1 for index in self.flags
+        )
+        for index in self.following + self.rewards:
+            field, keys = schema.fields[index], schema.paths[index][1:]
+            named = (i for i, agent in enumerate(plan.agents) if keys[: len(agent)] == agent)
+            has_axis = by_position and field.shape and field.shape[0] == len(plan.agents)
+            self.owner[index] = None if field.shared else _AXIS if has_axis else next(named, None)
+        self.only_agent: int | None = None
+        if isinstance(selection.agent, int) and by_position and plan.agents:
+            if not -len(plan.agents) <= selection.agent < len(plan.agents):
+                raise SchemaError(f"unknown agent {selection.agent}: the flags are for {len(plan.agents)}")
+            self.only_agent = selection.agent % len(plan.agents)
+        elif (selection.agent,) in plan.agents:
+            self.only_agent = plan.agents.index((str(selection.agent),))
+
+    def read(self, table: Table, indexes: list[int], ids: Ids) -> dict[int, Any]:
+        return dict(zip(indexes, gather(table, [self._columns[i] for i in indexes], ids, True), strict=False))
+
+
+def _sum_dtype(dtype: np.dtype[Any]) -> type[np.floating[Any]]:
+    return np.float64 if dtype.kind == "f" and dtype.itemsize > 4 else np.float32
+
+
+@lru_cache(16)
+def _powers(gamma: float, n: int, dtype: type[np.floating[Any]]) -> NDArray[Any]:
+    return (gamma ** np.arange(n + 1.0)).astype(dtype)

@@ -1,0 +1,151 @@
+"""Which columns a read needs, given `fields=` and `agent=`, and how their values nest in the batch."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from replaydb._kernels.layout import Layout
+from replaydb.errors import SchemaError
+from replaydb.schema import Path, Schema, Tree, is_object, is_ragged, leaves, value_bytes
+
+Agent = int | str | None
+
+
+def checked_request(fields: Any, agent: Any) -> tuple[tuple[str, ...] | None, Agent]:
+    """`fields=` and `agent=` in a form that can be a dict key."""
+    if fields is not None:
+        if not isinstance(fields, Iterable):
+            raise TypeError(f"fields is a list of names, not {fields!r}")
+        fields = (fields,) if isinstance(fields, str) else tuple(fields)
+        if not all(isinstance(name, str) for name in fields):
+            raise TypeError(f"fields is a list of names, not {fields!r}")
+    if agent is not None and not isinstance(agent, str):
+        if isinstance(agent, bool) or not hasattr(agent, "__index__"):
+            raise TypeError(f"agent is an index or a name, not {agent!r}")
+        agent = operator.index(agent)
+    return fields, agent
+
+
+class Selection:
+    def __init__(self, layout: Layout, fields: tuple[str, ...] | None, agent: Agent) -> None:
+        self.layout, self.plan, self.agent = layout, layout.plan, agent
+        self.schema = schema = layout.plan.schema
+        tree = schema.tree if fields is None else _pruned(schema, fields)
+        if isinstance(agent, str):
+            tree = _of_named_agent(schema, tree, agent)
+        self.tree = tree
+        found = list(leaves(tree))
+        self.indexes: list[int] = [index for _, index in found]
+        self.columns = [layout.columns[index] for index in self.indexes]
+        self.position = {index: position for position, index in enumerate(self.indexes)}
+        self._sliced = _with_agent_axis(schema, self.indexes, agent) if isinstance(agent, int) else []
+        self._lists = [p for p, i in enumerate(self.indexes) if _is_list(schema, i)]
+        self._keys = list(tree) if all(isinstance(child, int) for child in tree.values()) else None
+        self.ragged = {
+            "/".join(path): ((field.shape or ())[position in self._sliced :], field.dtype)
+            for position, (path, index) in enumerate(found)
+            if is_ragged(field := schema.fields[index])
+        }
+        self.cache: dict[object, Any] = {}  # For views, which work out once what they need.
+
+    def assemble(self, values: list[Any], lead: tuple[int, ...]) -> dict[str, Any]:
+        """`values` has one entry per column, gathered for ids of shape `lead`."""
+        for position in self._sliced:
+            if position in self._lists:
+                values[position] = [item[self.agent] for item in values[position]]
+            else:
+                values[position] = values[position].take(self.agent, axis=len(lead))
+        for position in self._lists:
+            values[position] = _nested(values[position], lead)
+        if self._keys is not None:
+            return dict(zip(self._keys, values, strict=False))
+        return self._filled(self.tree, values)
+
+    def _filled(self, tree: Tree, values: list[Any]) -> dict[str, Any]:
+        return {
+            key: self._filled(child, values) if isinstance(child, dict) else values[self.position[child]]
+            for key, child in tree.items()
+        }
+
+    def require(self, view: object, name: str) -> list[int]:
+        """The columns of a top-level field that a view cannot do without."""
+        indexes = self.schema.under(name)
+        if not indexes or not all(value_bytes(self.schema.fields[index]) for index in indexes):
+            raise SchemaError(
+                f"{type(view).__name__} needs a field {name!r} of numbers with a fixed shape; "
+                f"the buffer has {self.schema.names}"
+            )
+        return indexes
+
+
+def _is_list(schema: Schema, index: int) -> bool:
+    return is_object(schema.fields[index]) or is_ragged(schema.fields[index])
+
+
+def _nested(items: list[Any], lead: tuple[int, ...]) -> Any:
+    if len(lead) == 1:
+        return items
+    return np.fromiter(items, object, len(items)).reshape(lead).tolist()
+
+
+def _pruned(schema: Schema, fields: tuple[str, ...]) -> Tree:
+    found: set[str] = set()
+
+    def prune(tree: Tree, prefix: Path, wanted: bool) -> Tree:
+        kept: Tree = {}
+        for key, child in tree.items():
+            name = "/".join((*prefix, key))
+            found.add(name)
+            whole = wanted or name in fields
+            if isinstance(child, dict):
+                child = prune(child, (*prefix, key), whole)
+            if whole or (isinstance(child, dict) and child):
+                kept[key] = child
+        return kept
+
+    tree = prune(schema.tree, (), False)
+    if unknown := [name for name in fields if name not in found]:
+        raise SchemaError(f"unknown field {unknown[0]!r}; the buffer has {schema.names}")
+    return tree
+
+
+def _of_named_agent(schema: Schema, tree: Tree, agent: str) -> Tree:
+    by_agent = {
+        key: child
+        for key, child in schema.tree.items()
+        if isinstance(child, dict) and not all(schema.fields[index].shared for index in schema.under(key))
+    }
+    if not by_agent:
+        raise SchemaError(
+            f"unknown agent {agent!r}: no field is a dict by agent name. For arrays, pass an index"
+        )
+    chosen: Tree = {}
+    for key, child in tree.items():
+        if key in by_agent and agent not in by_agent[key]:
+            raise SchemaError(
+                f"unknown agent {agent!r}: field {key!r} has {list(by_agent[key])}. "
+                "If that field is not by agent, declare it with Field(shared=True)"
+            )
+        if key not in by_agent:
+            chosen[key] = child
+        elif isinstance(child, dict) and agent in child:
+            chosen[key] = child[agent]
+    return chosen
+
+
+def _with_agent_axis(schema: Schema, indexes: list[int], agent: int) -> list[int]:
+    if not any(field.shape and not field.shared for field in schema.fields):
+        raise SchemaError(f"unknown agent {agent}: no field has an agent axis")
+    positions = []
+    for position, index in enumerate(indexes):
+        field = schema.fields[index]
+        if field.shape and not field.shared:
+            if field.shape[0] is None or not -field.shape[0] <= agent < field.shape[0]:
+                raise SchemaError(
+                    f"unknown agent {agent}: field {schema.names[index]!r} has shape {field.shape}. "
+                    "If that field has no agent axis, declare it with Field(shared=True)"
+                )
+            positions.append(position)
+    return positions

@@ -1,0 +1,267 @@
+"""Fields: what users declare, and how the first row settles the rest."""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from replaydb._values import as_array, as_rows, is_python_number, number_dtype
+from replaydb.errors import SchemaError
+
+__all__ = ["Field"]
+
+MAX_FIELDS = 4096
+MAX_NESTING = 16
+MAX_NAME = 256
+MAX_AXES = 32
+MAX_FRAMES = 4096
+MAX_VALUE_BYTES = 1 << 30
+MAX_ROW_BYTES = 1 << 32
+
+Path: TypeAlias = tuple[str, ...]
+# Dicts nested as the rows are, with each field's position in `Schema.fields` at the leaves.
+Tree: TypeAlias = dict[str, "int | Tree"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Field:
+    """What the first row cannot tell about a field.
+
+    Attributes:
+        shape: One row's shape. `None` within it is a length that varies by row.
+        dtype: A NumPy number or bool dtype; or `object`, for plain Python data.
+        mutable: `Buffer.update` may change it.
+        stack_axis: This axis is a stack of frames, and equal frames are stored once.
+        stack_size: How many frames are joined along that axis, if not one per index.
+        compress: Lossless. `True` favours speed, and `"small"` size.
+        shared: It has no agent axis, so `agent=` leaves it whole.
+    """
+
+    shape: tuple[int | None, ...] | None = None
+    dtype: Any = None
+    mutable: bool = False
+    stack_axis: int | None = None
+    stack_size: int | None = None
+    compress: bool | Literal["small"] = False
+    shared: bool = False
+
+    def __post_init__(self) -> None:
+        try:
+            if self.shape is not None:
+                lengths = self.shape if np.iterable(self.shape) else [self.shape]
+                self._set("shape", tuple(None if n is None else operator.index(n) for n in lengths))  # type: ignore[arg-type]
+            if self.dtype is not None:
+                dtype = np.dtype(self.dtype)
+                self._set("dtype", dtype if dtype.kind == "O" else number_dtype(dtype))
+            for name in ("stack_axis", "stack_size"):
+                if getattr(self, name) is not None:
+                    self._set(name, operator.index(getattr(self, name)))
+        except (TypeError, ValueError, SyntaxError) as error:
+            raise SchemaError(f"bad Field: {error}") from None
+        for name in ("mutable", "shared"):
+            self._set(name, bool(getattr(self, name)))
+        if self.compress not in (False, True, "small"):
+            raise SchemaError(f'compress is True, False or "small", not {self.compress!r}')
+        self._set("compress", "small" if self.compress == "small" else bool(self.compress))
+        if any(n is not None and n < 0 for n in self.shape or ()):
+            raise SchemaError(f"shape {self.shape} has a negative length; write None for one that varies")
+        if self.stack_size is not None and (self.stack_axis is None or self.stack_size < 1):
+            raise SchemaError("stack_size is a positive number of frames, and needs a stack_axis")
+        if is_object(self) and self.shape:
+            raise SchemaError("a field with dtype=object has no shape")
+        if self.stack_axis is not None and (is_object(self) or is_ragged(self)):
+            raise SchemaError("stack_axis needs a fixed shape, not a ragged or object field")
+
+    def _set(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+
+    def __repr__(self) -> str:
+        given = [(f.name, getattr(self, f.name)) for f in dataclasses.fields(self)]
+        shown = [(k, str(v) if k == "dtype" else v) for k, v in given if v is not None and v is not False]
+        return f"Field({', '.join(f'{name}={value!r}' for name, value in shown)})"
+
+
+def is_object(field: Field) -> bool:
+    return field.dtype is not None and bool(field.dtype.hasobject)
+
+
+def is_ragged(field: Field) -> bool:
+    return None in (field.shape or ())
+
+
+def value_bytes(field: Field) -> int:
+    """The size of a resolved field's value; 0 where it varies."""
+    if is_object(field) or is_ragged(field):
+        return 0
+    return math.prod(n or 0 for n in field.shape or ()) * int(field.dtype.itemsize)
+
+
+def current_of(path: Path) -> Path | None:
+    """`obs/camera` for `next_obs/camera`; None for a path with no `next_` in it."""
+    for depth, key in enumerate(path):
+        if key.startswith("next_"):
+            return (*path[:depth], key.removeprefix("next_"), *path[depth + 1 :])
+    return None
+
+
+class Schema:
+    """A buffer's resolved fields, in order, and how they nest."""
+
+    def __init__(self, tree: Tree, fields: list[Field]) -> None:
+        found = list(leaves(tree))
+        if [index for _, index in found] != list(range(len(fields))):
+            raise SchemaError("the fields do not match their nesting")
+        if not 0 < len(fields) <= MAX_FIELDS:
+            raise SchemaError(f"a row needs between 1 and {MAX_FIELDS:,} fields, not {len(fields):,}")
+        self.tree = tree
+        self.paths = [path for path, _ in found]
+        self.names = ["/".join(path) for path in self.paths]
+        self.fields = [_resolved(name, field) for name, field in zip(self.names, fields, strict=True)]
+        if len(set(self.names)) < len(self.names):
+            twice = next(name for name in self.names if self.names.count(name) > 1)
+            raise SchemaError(f"two fields are both called {twice!r}: rename one")
+        if sum(map(value_bytes, self.fields)) > MAX_ROW_BYTES:
+            raise SchemaError(f"a row may take at most {MAX_ROW_BYTES >> 30} GiB")
+
+    def by_name(self) -> dict[str, Field]:
+        return dict(zip(self.names, self.fields, strict=True))
+
+    def under(self, key: str) -> list[int]:
+        """The positions of a top-level field's leaves."""
+        return [index for index, path in enumerate(self.paths) if path[0] == key]
+
+
+def leaves(tree: Mapping[str, Any], prefix: Path = ()) -> Iterator[tuple[Path, Any]]:
+    for key, child in tree.items():
+        path = _checked_path(prefix, key)
+        if isinstance(child, dict):
+            yield from leaves(child, path)
+        else:
+            yield path, child
+
+
+def _checked_path(prefix: Path, key: object) -> Path:
+    if not isinstance(key, str):
+        where = f" in {'/'.join(prefix)!r}" if prefix else ""
+        raise SchemaError(f"the key {key!r}{where} is not a str: convert it, or declare Field(dtype=object)")
+    if len(key) > MAX_NAME or any("\ud800" <= letter <= "\udfff" for letter in key):
+        raise SchemaError(
+            f"the field name {key[:40]!r} is not valid Unicode of at most {MAX_NAME} characters"
+        )
+    if len(prefix) == MAX_NESTING:
+        raise SchemaError(f"field {'/'.join(prefix)!r} nests dicts more than {MAX_NESTING} deep")
+    return (*prefix, str.__str__(key))
+
+
+def _resolved(name: str, field: Field) -> Field:
+    if field.shape is None or field.dtype is None:
+        raise SchemaError(f"field {name!r} has no shape or dtype")
+    extent = math.prod(n or 1 for n in field.shape) * field.dtype.itemsize
+    if len(field.shape) > MAX_AXES or extent > MAX_VALUE_BYTES:
+        raise SchemaError(
+            f"field {name!r} has shape {field.shape}, but a value may have at most {MAX_AXES} axes and "
+            f"{MAX_VALUE_BYTES >> 30} GiB. For many rows at once, use extend()"
+        )
+    if field.stack_axis is None:
+        return field
+    if not -len(field.shape) <= field.stack_axis < len(field.shape):
+        raise SchemaError(f"field {name!r} has shape {field.shape}, so no stack_axis {field.stack_axis}")
+    axis = field.stack_axis % len(field.shape)
+    length = field.shape[axis] or 0
+    frames = field.stack_size or length
+    if not 0 < frames <= MAX_FRAMES or length % frames:
+        raise SchemaError(
+            f"axis {axis} of field {name!r} has length {length}, which is not a stack of {frames} equal "
+            f"frames (at most {MAX_FRAMES:,}): check stack_axis and stack_size"
+        )
+    return dataclasses.replace(field, stack_axis=axis, stack_size=frames)
+
+
+def checked_declarations(fields: Mapping[str, Any] | None) -> dict[str, Field]:
+    """Flat names for what the user passed as `fields=`, which may nest."""
+    if fields is None:
+        return {}
+    if not isinstance(fields, Mapping):
+        raise SchemaError(f"fields maps names to rdb.Field(...), and cannot be a {type(fields).__name__}")
+    declared = {"/".join(path): field for path, field in leaves(fields)}
+    for name, field in declared.items():
+        if not isinstance(field, Field):
+            raise SchemaError(f"fields[{name!r}] must be an rdb.Field(...), not {field!r}")
+    return declared
+
+
+def _declaration(declared: Mapping[str, Field], path: Path) -> tuple[str | None, Field]:
+    """The nearest declaration: a field's own, its dict's, or that of the field that it follows."""
+    for depth in range(len(path), 0, -1):
+        for candidate in (path[:depth], current_of(path[:depth])):
+            if candidate and (name := "/".join(candidate)) in declared:
+                return name, declared[name]
+    return None, Field()
+
+
+def infer(row: Mapping[str, Any], declared: Mapping[str, Field], many: bool) -> Schema | None:
+    """The schema of a first row, or of the first of many; None if there are none."""
+    examples: list[tuple[Path, Field, Any]] = []
+    seen: set[str | None] = set()
+
+    def walk(node: Mapping[str, Any], prefix: Path) -> Tree:
+        tree: Tree = {}
+        for key, value in node.items():
+            path = _checked_path(prefix, key)
+            source, field = _declaration(declared, path)
+            seen.update((source, "/".join(path)))
+            if isinstance(value, Mapping) and not is_object(field):
+                tree[path[-1]] = walk(value, path)
+            elif len(examples) == MAX_FIELDS:
+                raise SchemaError(f"a row may have at most {MAX_FIELDS:,} fields")
+            else:
+                tree[path[-1]] = len(examples)
+                examples.append((path, field, value))
+        return tree
+
+    tree = walk(row, ())
+    if absent := [name for name in declared if name not in seen]:
+        raise SchemaError(f"missing field {absent[0]!r}: it is declared, but the first row has {list(row)}")
+    if many and examples:
+        lengths = {"/".join(path): len(as_rows(value, "/".join(path))) for path, _, value in examples}
+        if not any(lengths.values()):
+            return None
+        if not all(lengths.values()):
+            raise SchemaError(f"the fields have different numbers of rows: {lengths}")
+    return Schema(tree, [_completed(path, field, value, many) for path, field, value in examples])
+
+
+def _completed(path: Path, field: Field, value: Any, many: bool) -> Field:
+    if is_object(field):
+        return dataclasses.replace(field, shape=())
+    name = "/".join(path)
+    if many and is_ragged(field):
+        value, many = next((item for item in value if len(np.atleast_1d(item))), value[0]), False
+    array = as_array(value, name)
+    dtype = np.float32 if path[0] == "reward" and is_python_number(value) else array.dtype
+    return dataclasses.replace(
+        field,
+        shape=array.shape[many:] if field.shape is None else field.shape,
+        dtype=dtype if field.dtype is None else field.dtype,
+    )
+
+
+def check_agrees(schema: Schema, declared: Mapping[str, Field]) -> None:
+    """Declarations given on reopening must not contradict the store's."""
+    seen = {"/".join(path[:depth]) for path in schema.paths for depth in range(1, len(path) + 1)}
+    for path, name, stored in zip(schema.paths, schema.names, schema.fields, strict=True):
+        source, field = _declaration(declared, path)
+        if source is None:
+            continue
+        seen.add(source)
+        given = {key: value for key, value in vars(field).items() if value is not None and value is not False}
+        if _resolved(name, dataclasses.replace(stored, **given)) != stored:
+            raise SchemaError(
+                f"field {name!r} is declared as {field}, but the store has {stored}. "
+                "Leave the declaration out, or merge() this store into a new one"
+            )
+    if absent := [name for name in declared if name not in seen]:
+        raise SchemaError(f"field {absent[0]!r} is declared, but the store has only {schema.names}")

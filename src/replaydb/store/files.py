@@ -1,0 +1,117 @@
+"""Every operation that changes or reads a store's files, so that tests can fail each in turn."""
+
+import errno
+import fcntl
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from replaydb._kernels.memory import Mapping
+
+TEMPORARY = ".tmp"
+
+_MAX_BUFFERS = 1024  # IOV_MAX on Linux and macOS.
+
+Bytes = bytes | memoryview
+
+
+@contextmanager
+def _opened(path: Path, flags: int) -> Iterator[int]:
+    fd = os.open(path, flags | os.O_NONBLOCK, 0o666)  # Or a pipe in a file's place would hang.
+    try:
+        yield fd
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+    finally:
+        os.close(fd)
+
+
+def write_at(path: Path, offset: int, parts: Sequence[Bytes]) -> None:
+    """Creates the file if need be. Uses `write`, so that a full disk is an exception."""
+    views = [memoryview(part) for part in parts if len(part)]
+    with _opened(path, os.O_WRONLY | os.O_CREAT) as fd:
+        done = 0
+        while done < len(views):
+            written = os.pwritev(fd, views[done : done + _MAX_BUFFERS], offset)
+            if written == 0:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            offset += written
+            while done < len(views) and written >= len(views[done]):
+                written -= len(views[done])
+                done += 1
+            if written:
+                views[done] = views[done][written:]
+
+
+def truncate(path: Path, size: int) -> None:
+    os.truncate(path, size)
+
+
+def sync(path: Path) -> None:
+    """Makes a file's bytes, or a directory's entries, durable."""
+    with _opened(path, os.O_RDONLY) as fd:
+        if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync leaves data in the drive's cache.
+            with suppress(OSError):
+                fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+                return
+        try:
+            os.fsync(fd)
+        except OSError as error:
+            if error.errno != errno.EINVAL or not path.is_dir():  # Some mounts cannot sync a directory.
+                raise
+
+
+def rename(source: Path, target: Path) -> None:
+    os.replace(source, target)
+
+
+def remove(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def make_directory(path: Path) -> None:
+    """Durably, with any missing parents."""
+    if not path.parent.is_dir():
+        make_directory(path.parent)
+    with suppress(FileExistsError):
+        os.mkdir(path)
+    with suppress(PermissionError):  # A parent that we may enter but not list.
+        sync(path.parent)
+
+
+def publish(path: Path, data: bytes) -> None:
+    """Puts a whole, durable file in place at once."""
+    temporary = path.with_name(path.name + TEMPORARY)
+    try:
+        remove(temporary)
+        write_at(temporary, 0, [data])
+        sync(temporary)
+        rename(temporary, path)
+    except OSError:
+        with suppress(OSError):
+            remove(temporary)
+        raise
+    sync(path.parent)
+
+
+def names_in(path: Path) -> list[str]:
+    try:
+        return os.listdir(path)
+    except FileNotFoundError:
+        return []
+
+
+def read(path: Path, most: int) -> bytes:
+    """At most the first `most` bytes."""
+    with _opened(path, os.O_RDONLY) as fd, open(fd, "rb", closefd=False) as file:
+        return file.read(min(most, os.fstat(fd).st_size))
+
+
+def map_file(path: Path, size: int | None = None) -> Mapping | None:
+    """None for an empty file. A `size` beyond the end leaves room for a file that is still growing."""
+    with _opened(path, os.O_RDONLY) as fd:
+        size = os.fstat(fd).st_size if size is None else size
+        return Mapping(fd, size) if size else None

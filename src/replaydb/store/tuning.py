@@ -1,0 +1,20 @@
+"""Sizes that trade memory, files and writes against each other. None is part of the file format."""
+
+MAX_BLOCK_BYTES = 4 << 20
+"""The largest block of private memory that a log takes at once."""
+
+SPILL_BYTES = 192 << 20
+"""With a path, rows in private memory beyond this are written out and mapped."""
+
+SIDE_BYTES = 128 << 20
+"""With a path, priorities, mutable fields and indexes beyond this live in scratch files."""
+
+MIN_SEGMENT_BYTES = 32 << 20
+MAX_SEGMENT_BYTES = 1 << 30
+"""Between these, a segment file grows to an eighth of the live data, so that eviction frees whole files."""
+
+SMALL_SEGMENT_BYTES = 256 << 10
+"""Smaller segments are merged, as far as the write budget allows."""
+
+MAX_SEGMENTS = 8192
+"""Beyond this many, segments are merged whatever it costs: each needs one of about 65,530 mappings."""
