@@ -12,6 +12,7 @@ from replaydb.errors import (
     StateError,
     StoreError,
 )
+from replaydb.formats import import_from
 from replaydb.sampling.episodes import Episode
 from replaydb.sampling.hindsight import Hindsight
 from replaydb.sampling.nstep import NStep
@@ -41,5 +42,6 @@ __all__ = [
     "StateError",
     "StoreError",
     "Window",
+    "import_from",
     "open",
 ]
