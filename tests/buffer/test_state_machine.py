@@ -1,0 +1,333 @@
+"""Random lives of a buffer, held to the model and to a twin that was never closed.
+
+The model says what is right. The twin, in memory only, takes the same successful calls and must give the very
+same batches, however often the buffer was checkpointed, reopened, rolled back or refused a call.
+"""
+
+import contextlib
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+import replaydb as rdb
+from tests.buffer import checks
+from tests.buffer.support import TINY, assert_same, examples, tuned, whole
+from tests.buffer.worlds import AGENTS, nest, worlds
+from tests.model import Model, Refused
+
+pytestmark = [pytest.mark.filterwarnings("ignore:.*cut"), pytest.mark.timeout(0)]
+
+PRIORITIES = [0.0, 0.01, 1.0, 2.5, 7.0, 1e6]
+TUNINGS = [TINY, TINY | {"MAX_BLOCK_BYTES": 4096, "SPILL_BYTES": 16384}, {}]
+SAMPLERS = [None, rdb.Prioritized(), rdb.Prioritized(alpha=1, beta=1, eps=0)]
+
+seeds = st.integers(0, 2**32).map(np.random.default_rng)
+
+
+def pick(rng, options):
+    return options[rng.integers(len(options))]
+
+
+@dataclass
+class Saved:
+    """What a checkpoint must bring back."""
+
+    model: Model
+    calls: list
+    meta: dict
+    pinned: bool
+
+
+class BufferMachine(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.cleanup = contextlib.ExitStack()
+        self.path = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory())) / "store"
+
+    def teardown(self):
+        self.cleanup.close()
+
+    @initialize(
+        world=worlds,
+        capacity=st.sampled_from([13, 7, 40, 1, 2, None]),
+        limits=st.sampled_from([None, None, 5, {"demo": 1}, {"demo": 4, 7: 3}]),
+        sampler=st.sampled_from(SAMPLERS),
+        partitions=st.sampled_from([[0], [7, 0], [0, "demo", 7, "7"]]),
+        streams=st.sampled_from([[0], [0, 1], [3, "left", 0, -1]]),
+        keep=st.sampled_from([3, 1, None]),
+        sizes=st.sampled_from(TUNINGS),
+        rng=seeds,
+    )
+    def create(self, world, capacity, limits, sampler, partitions, streams, keep, sizes, rng):
+        self.cleanup.enter_context(tuned(sizes))
+        if capacity is not None and isinstance(limits, dict):
+            capacity = max(capacity, sum(limits.values()))
+        self.world, self.partitions, self.streams, self.keep = world, partitions, streams, keep
+        options = {"fields": world.fields(), "sampler": sampler, "partition_capacity": limits, "seed": 5}
+        self.new_twin = lambda: rdb.Buffer(capacity, **options)
+        self.buf, self.twin = rdb.Buffer(capacity, self.path, keep=keep, **options), self.new_twin()
+        self.cleanup.callback(lambda: self.buf.close())
+        self.model = Model(capacity, limits, sampler, world.mutable())
+        self.calls, self.saved, self.pending, self.readers = [], {}, [], []
+        self.meta, self.last_number, self.unsaved = {}, 0, False
+        self.extend(rng, count=9)
+        self.checkpoint(with_meta=False, pin=False, wait=True)
+
+    def call(self, action):
+        """Makes a call on the buffer and on its twin, which must answer alike."""
+        result = action(self.buf)
+        assert_same(*(whole(r) if isinstance(r, rdb.Batch) else r for r in (result, action(self.twin))))
+        self.calls.append(action)
+        return result
+
+    def change(self, action, model_action, error=rdb.CapacityError):
+        """Changes the model and the buffers, or sees both refuse. Returns both answers."""
+        model = self.model.copy()
+        try:
+            expected = model_action(model)
+        except Refused:
+            with pytest.raises(error):
+                action(self.buf)
+            return None, None
+        self.model = model
+        return self.call(action), expected
+
+    def new_rows(self, rng, count, one_place=False):
+        newest = {key: row.values for key, row in self.model.newest.items()}
+        with_priority = self.model.sampler is not None and rng.random() < 0.5
+        rows = []
+        for _ in range(count):
+            if not (rows and one_place):
+                partition, stream = pick(rng, self.partitions), pick(rng, self.streams)
+            values = newest[partition, stream] = self.world.step(rng, newest.get((partition, stream)))
+            rows.append((values, stream, partition, pick(rng, PRIORITIES) if with_priority else None))
+        return rows
+
+    def some_ids(self, rng):
+        """Live and evicted ids, with repeats."""
+        added = [
+            index << 46 | number
+            for index, name in enumerate(self.model.rows)
+            for number in range(self.model.added[name])[-len(self.model.rows[name]) - 2 :]
+        ]
+        return rng.choice(added, rng.integers(1, 9))
+
+    # Writing
+
+    @rule(rng=seeds, count=st.integers(1, 6))
+    def add(self, rng, count):
+        for row in self.new_rows(rng, count):
+            options = dict(zip(("stream", "partition", "priority"), row[1:], strict=True))
+            row_id, expected = self.change(
+                lambda buf, row=row, options=options: buf.add(nest(row[0]), **options),
+                lambda model, row=row: model.extend([row])[0],
+            )
+            assert row_id == expected
+            self.unsaved |= row_id is not None
+
+    @rule(rng=seeds, count=st.sampled_from([4, 1, 9, 17, 45]))
+    def extend(self, rng, count):
+        one_place = rng.random() < 0.4
+        rows = self.new_rows(rng, count, one_place)
+        values, streams, partitions, priorities = map(list, zip(*rows, strict=True))
+        columns = self.world.columns(values)
+        options = {
+            "stream": streams[0] if one_place else streams,
+            "partition": partitions[0] if one_place else partitions,
+            "priority": None if priorities[0] is None else np.array(priorities),
+        }
+        ids, expected = self.change(lambda buf: buf.extend(columns, **options), lambda m: m.extend(rows))
+        if expected is not None:
+            assert ids.tolist() == expected
+            self.unsaved = True
+
+    @rule(rng=seeds, gap=st.booleans())
+    def end_episode(self, rng, gap):
+        place = pick(rng, self.streams), pick(rng, self.partitions)
+        self.change(lambda buf: buf.end_episode(*place, gap=gap), lambda m: m.end_episode(*place, gap=gap))
+
+    @precondition(lambda self: self.world.mutable() and self.model.added)
+    @rule(rng=seeds)
+    def update(self, rng):
+        ids, names = np.unique(self.some_ids(rng)), {pick(rng, self.world.mutable()) for _ in range(2)}
+        rows = [{name: row[name] for name in sorted(names)} for row in (self.world.step(rng) for _ in ids)]
+        columns = self.world.columns(rows)
+        changed, expected = self.change(
+            lambda buf: buf.update(ids, **columns),
+            lambda model: sum(model.update(i, **row) for i, row in zip(ids, rows, strict=True)),
+        )
+        assert changed == expected
+        self.unsaved |= changed > 0
+
+    @precondition(lambda self: self.model.sampler and self.model.added)
+    @rule(rng=seeds)
+    def update_priorities(self, rng):
+        ids = self.some_ids(rng)
+        priorities = rng.choice(PRIORITIES, len(ids))
+        changed, live = self.change(
+            lambda buf: buf.update_priorities(ids, priorities),
+            lambda model: [i for i, p in zip(ids, priorities, strict=True) if model.update_priority(i, p)],
+        )
+        assert changed == len(live)
+        self.unsaved |= changed > 0
+
+    @rule(rng=seeds)
+    def resize_or_clear(self, rng):
+        before = len(self.buf)
+        if rng.random() < 0.25:
+            self.change(lambda buf: buf.clear(), lambda model: model.clear())
+        else:
+            capacity = pick(rng, [1, 3, 8, 20, 70, None])
+            self.change(lambda buf: buf.resize(capacity), lambda model: model.resize(capacity), ValueError)
+        self.unsaved |= len(self.buf) != before
+
+    @precondition(lambda self: self.model.added)
+    @rule(rng=seeds)
+    def refuse_a_row(self, rng):
+        rows = [values for values, *_ in self.new_rows(rng, 3)]
+        with pytest.raises(rdb.SchemaError, match="reward"):
+            self.buf.add(nest(rows[0] | {"reward": np.zeros(9)}), stream="new", partition="new")
+        with pytest.raises(rdb.SchemaError, match="reward"):
+            self.buf.extend(self.world.columns(rows) | {"reward": np.zeros((3, 9))}, partition="new")
+
+    # Reading
+
+    def sample_options(self, rng):
+        views = [
+            None,
+            rdb.NStep(int(rng.integers(1, 5)), 0.5),
+            rdb.Window(int(rng.integers(1, 5)), cross_episodes=rng.random() < 0.5),
+            rdb.Window(int(rng.integers(1, 5)), pad=True, cross_episodes=rng.random() < 0.5),
+        ]
+        if self.world.observation == "goal":
+            can_terminate = self.world.flags and rng.random() < 0.5
+            hindsight = rdb.Hindsight(
+                checks.goal_reward,
+                strategy=pick(rng, ["future", "final", "episode"]),
+                ratio=1.0,
+                terminated_fn=checks.goal_reached if can_terminate else None,
+            )
+            views += [hindsight] * 2
+        shares = {name: pick(rng, [1, 2, 0.3]) for name in self.partitions[: rng.integers(1, 4)]}
+        options = {"replace": rng.random() < 0.7, "view": pick(rng, views)}
+        options |= pick(
+            rng, [{}, {"partition": pick(rng, self.partitions)}, {"mix": "equal"}, {"mix": shares}]
+        )
+        if self.model.sampler and rng.random() < 0.3:
+            options["beta"] = pick(rng, [0, 0.7])
+        if self.world.observation == "agents" and rng.random() < 0.5:
+            options["agent"] = int(rng.integers(AGENTS))
+        if not isinstance(options["view"], rdb.Hindsight) and rng.random() < 0.25:
+            options["fields"] = [pick(rng, ["obs", "reward", *self.world.flags, *self.world.extras])]
+        return options
+
+    def sample(self, rng):
+        options, size = self.sample_options(rng), pick(rng, [1, 2, 5, 12])
+        window = options["view"] if isinstance(options["view"], rdb.Window) else None
+        try:
+            pools = self.model.pools(options.get("partition"), options.get("mix"), window)
+        except Refused:
+            with pytest.raises(rdb.NotEnoughRows):
+                self.buf.sample(size, **options)
+            return
+        room = [(np.count_nonzero(list(pool.values())), *checks.share_bounds(s, size)) for s, pool in pools]
+        if not options["replace"] and any(rows < fewest for rows, fewest, _ in room):
+            with pytest.raises(rdb.NotEnoughRows):
+                self.buf.sample(size, **options)
+        elif options["replace"] or all(rows >= most for rows, _, most in room):
+            batch = self.call(lambda buf: buf.sample(size, **options))
+            checks.check_draw(batch, self.model, pools, size, options)
+            checks.check_rows(batch, self.model, self.world, options)
+
+    @precondition(lambda self: self.model.live())
+    @rule(size=st.integers(1, 9))
+    def epoch(self, size):
+        ids = self.call(lambda buf: np.concatenate([batch.ids for batch in buf.epoch(size)]))
+        assert sorted(ids) == [row.id for row in self.model.live()]
+
+    # Checkpoints
+
+    def remember(self, meta, pinned):
+        self.last_number += 1
+        self.saved[self.last_number] = Saved(self.model.copy(), list(self.calls), meta, pinned)
+        self.meta, self.unsaved = meta, False
+        unpinned = [number for number, saved in self.saved.items() if not saved.pinned]
+        for number in unpinned[: -self.keep] if self.keep else ():
+            del self.saved[number]
+
+    def finish_checkpoints(self):
+        while self.pending:
+            future, number = self.pending.pop()
+            assert future.result().number == number
+
+    @rule(with_meta=st.booleans(), pin=st.sampled_from([False, False, True]), wait=st.booleans())
+    def checkpoint(self, with_meta, pin, wait):
+        meta = {"calls": len(self.calls)} if with_meta else None
+        self.remember(meta or {}, pin)
+        if wait:
+            assert self.buf.checkpoint(meta, pin=pin).number == self.last_number
+        else:
+            self.pending.append((self.buf.checkpoint_async(meta, pin=pin), self.last_number))
+
+    @rule(rng=seeds, older=st.booleans())
+    def reopen(self, rng, older):
+        self.buf.close()
+        self.finish_checkpoints()
+        with rdb.open(self.path, readonly=True) as store:
+            closing_saved = store.checkpoints[-1].number > self.last_number
+        if self.meta or self.unsaved:
+            assert closing_saved == (not self.meta)
+        if closing_saved:
+            self.remember({}, pinned=False)
+
+        number = pick(rng, list(self.saved)) if older else self.last_number
+        self.buf = rdb.open(self.path, checkpoint=number if older else None, verify=rng.random() < 0.5)
+        saved = self.saved[number]
+        assert self.buf.meta == saved.meta
+        self.model, self.calls, self.meta, self.unsaved = (
+            saved.model.copy(),
+            list(saved.calls),
+            saved.meta,
+            False,
+        )
+        for partition, stream in self.model.cut_by_reopening():
+            self.model.end_episode(stream, partition)
+            self.calls.append(lambda buf, place=(stream, partition): buf.end_episode(*place))
+        self.twin = self.new_twin()
+        for action in self.calls:
+            action(self.twin)
+
+    @rule(rng=seeds)
+    def read_beside_the_writer(self, rng):
+        """A reader keeps its rows, whatever the writer has evicted or deleted since it opened."""
+        self.finish_checkpoints()
+        kept = [(number, saved.meta, saved.pinned) for number, saved in self.saved.items()]
+        assert [(c.number, c.meta, c.pinned) for c in self.buf.checkpoints] == kept
+        number = pick(rng, list(self.saved))
+        reader = self.cleanup.enter_context(rdb.open(self.path, checkpoint=number, readonly=True))
+        self.readers = [*self.readers[-1:], (reader, self.saved[number].model)]
+        for reader, model in self.readers:
+            checks.check_contents(reader, model)
+
+    @rule()
+    def save_a_copy(self):
+        copy = self.path.with_name("copy")
+        self.buf.save(copy)
+        with rdb.open(copy, readonly=True) as saved:
+            checks.check_contents(saved, self.model)
+
+    @invariant()
+    def agrees_with_the_model(self):
+        checks.check_contents(self.buf, self.model)
+        rng = np.random.default_rng([len(self.calls), self.last_number, *self.model.added.values()])
+        for _ in range(3):
+            self.sample(rng)
+
+
+TestBufferMachine = BufferMachine.TestCase
+TestBufferMachine.settings = examples(100, stateful_step_count=30)

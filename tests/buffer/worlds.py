@@ -1,0 +1,154 @@
+"""Made-up environments for the state machine: every kind of field, in any combination."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from hypothesis import strategies as st
+
+import replaydb as rdb
+
+AGENTS = 3
+
+# Each kind of observation, and what must be declared about it.
+OBSERVATIONS = {
+    "unpaired": {},
+    "vector": {},
+    "large": {},
+    "mutable": {"obs": {"mutable": True}},
+    "stack": {"obs": {"stack_axis": 0}},
+    "compressed stack": {"obs": {"stack_axis": 1, "stack_size": 3, "compress": True}},
+    "cloud": {"obs": {"shape": (None, 2)}},
+    "goal": {"obs/camera": {"stack_axis": 0, "compress": True}},
+    "agents": {},
+}
+EXTRAS = {
+    "latent": {"mutable": True},
+    "image": {"compress": True},
+    "points": {"shape": (None, 3)},
+    "memory": {"shape": (None,), "mutable": True},
+    "info": {"dtype": object},
+    "note": {"dtype": object, "mutable": True},
+}
+FLAG_SETS = [
+    ("terminated", "truncated"),
+    ("done",),
+    ("done", "truncated"),
+    ("terminated", "truncated", "done"),
+    (),
+]
+
+
+def flatten(fields, prefix=""):
+    flat = {}
+    for key, value in fields.items():
+        flat |= flatten(value, f"{prefix}{key}/") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat
+
+
+def nest(flat):
+    nested = {}
+    for name, value in flat.items():
+        parent, _, key = name.rpartition("/")
+        (nested.setdefault(parent, {}) if parent else nested)[key] = value
+    return nested
+
+
+def _frame(rng, shape):
+    """Noise, a blank, or a nearly blank frame: each suits another codec."""
+    frame = rng.integers(256, size=shape, dtype=np.uint8)
+    return frame * (rng.random(shape) < rng.choice([0, 0.03, 0.03, 1]))
+
+
+def _push(stack, frame, axis, rng):
+    """The stack after one more frame. A new stack is padded with zeros or with that frame."""
+    older = [frame * np.uint8(rng.integers(2))] * 2 if stack is None else np.split(stack, 3, axis)[1:]
+    return np.concatenate([*older, frame], axis)
+
+
+@dataclass(frozen=True)
+class World:
+    observation: str
+    flags: tuple
+    extras: tuple
+    mutable_reward: bool
+    end_chance: float
+
+    def _declared(self):
+        shared = {"shared": True} if self.observation == "agents" else {}
+        declared = OBSERVATIONS[self.observation] | {name: EXTRAS[name] | shared for name in self.extras}
+        return declared | ({"reward": {"mutable": True}} if self.mutable_reward else {})
+
+    def fields(self):
+        return {name: rdb.Field(**options) for name, options in self._declared().items()}
+
+    def mutable(self):
+        names = [name for name, options in self._declared().items() if options.get("mutable")]
+        return names + (["next_obs"] if "obs" in names else [])
+
+    def is_list(self, name):
+        options = self._declared().get(name.removeprefix("next_"), {})
+        return "shape" in options or "dtype" in options
+
+    def columns(self, rows):
+        """Flat rows as the argument of `extend` or `update`."""
+        lists = {name: [row[name] for row in rows] for name in rows[0]}
+        return nest({name: items if self.is_list(name) else np.array(items) for name, items in lists.items()})
+
+    def step(self, rng, previous=None):
+        """The flat row after `previous`. Now and then the environment resets without saying so."""
+        obs = {k.removeprefix("next_"): v for k, v in (previous or {}).items() if k.startswith("next_")}
+        over = previous and np.all(np.any([previous[flag] for flag in self.flags], axis=0))
+        if not obs or rng.random() < (0.8 if over else self.end_chance / 2):
+            obs = self._observe(rng, {})
+        row = dict(obs)
+        if self.observation != "unpaired":
+            row |= {"next_" + name: value for name, value in self._observe(rng, obs).items()}
+        shape = (AGENTS,) if self.observation == "agents" else ()
+        row["reward"] = rng.integers(-8, 9, shape).astype(np.float32)
+        chance = (self.end_chance * (3 if shape else 1)) / max(len(self.flags), 1)
+        row |= {flag: np.bool_(rng.random(shape) < chance) for flag in self.flags}
+        return row | {name: self._extra(rng, name) for name in self.extras}
+
+    def _observe(self, rng, obs):
+        match self.observation:
+            case "unpaired" | "vector":
+                return {"obs": rng.integers(4, size=3).astype(np.float32)}
+            case "large" | "mutable":
+                return {"obs": rng.integers(1000, size=160, dtype=np.int32)}
+            case "stack":
+                return {"obs": _push(obs.get("obs"), _frame(rng, (1, 9, 11)), 0, rng)}
+            case "compressed stack":
+                return {"obs": _push(obs.get("obs"), _frame(rng, (15, 14)), 1, rng)}
+            case "cloud":
+                return {"obs": rng.random((rng.choice([0, 1, 3, 50]), 2))}
+            case "agents":
+                return {"obs": rng.integers(1000, size=(AGENTS, 2), dtype=np.int16)}
+        return {
+            "obs/camera": _push(obs.get("obs/camera"), _frame(rng, (1, 8, 16)), 0, rng),
+            "obs/achieved_goal": rng.integers(5, size=2).astype(np.float32),
+            "obs/desired_goal": obs.get("obs/desired_goal", rng.integers(5, size=2).astype(np.float32)),
+        }
+
+    def _extra(self, rng, name):
+        match name:
+            case "latent":
+                return rng.random(5).astype(np.float16)
+            case "image":
+                return _frame(rng, (10, 10, 3))
+            case "points":
+                return rng.random((rng.choice([0, 2, 7, 40]), 3), np.float32)
+            case "memory":
+                return rng.integers(100, size=rng.integers(6))
+        number = int(rng.integers(300))
+        return [None, number, "é" * number, {"a": [0.5, (b"x", True)]}, np.arange(number % 4)][number % 5]
+
+
+worlds = st.builds(
+    World,
+    observation=st.sampled_from(list(OBSERVATIONS)),
+    flags=st.sampled_from(FLAG_SETS),
+    extras=st.lists(st.sampled_from(list(EXTRAS)), unique=True).map(tuple),
+    mutable_reward=st.booleans(),
+    end_chance=st.sampled_from([0.1, 0.3, 0.02]),
+)

@@ -1,0 +1,220 @@
+"""The slow, obvious replay buffer that `Buffer` is held to.
+
+It keeps Python lists of rows and draws nothing: it says which rows are live, what chance each has, and what
+a view of each holds. Fields go by flat name, such as "obs/camera".
+"""
+
+import copy
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+FLAGS = ("terminated", "truncated", "done")
+PARTITION_SHIFT = 46
+
+
+class Refused(Exception):
+    """The real buffer must refuse this call too."""
+
+
+@dataclass(frozen=True)
+class Row:
+    id: int
+    partition: int | str
+    stream: int | str
+    values: dict
+    priority: float
+    begins: bool  # the first step of an episode
+    after_gap: bool  # does not follow the stream's previous row in time
+
+
+def ended(values):
+    """Whether the step ends the episode: one bool, or one for each agent."""
+    result = np.False_
+    for flag in FLAGS:
+        result = result | values.get(flag, False)
+    return result
+
+
+def terminated(values):
+    if "terminated" in values:
+        return values["terminated"]
+    return np.logical_and(values.get("done", False), np.logical_not(values.get("truncated", False)))
+
+
+class Model:
+    def __init__(self, capacity, partition_capacity=None, sampler=None, mutable=()):
+        self.capacity = capacity
+        self.partition_capacity = partition_capacity
+        self.sampler = sampler
+        self.mutable = set(mutable)
+        self.rows = {}  # partition -> live rows, oldest first; partitions in order of first use
+        self.added = {}  # partition -> rows ever added
+        self.newest = {}  # (partition, stream) -> its last row, live or not
+        self.marks = {}  # (partition, stream) -> "cut" or "gap", for its next row
+
+    def copy(self):
+        other = copy.copy(self)
+        other.rows = {name: list(rows) for name, rows in self.rows.items()}
+        other.added, other.newest, other.marks = dict(self.added), dict(self.newest), dict(self.marks)
+        return other
+
+    def live(self):
+        return [row for rows in self.rows.values() for row in rows]
+
+    def sizes(self):
+        return {name: len(rows) for name, rows in self.rows.items() if rows}
+
+    def find(self, row_id):
+        return next((row for row in self.live() if row.id == row_id), None)
+
+    # Writing
+
+    def extend(self, rows):
+        """Adds (values, stream, partition, priority) tuples in order, and returns their ids."""
+        highest = max((row.priority for row in self.live()), default=1.0)
+        return [
+            self._add(values, stream, partition, highest if priority is None else priority)
+            for values, stream, partition, priority in rows
+        ]
+
+    def _add(self, values, stream, partition, priority):
+        self._make_room(partition)
+        rows = self.rows.setdefault(partition, [])
+        number = self.added.get(partition, 0)
+        previous = self.newest.get((partition, stream))
+        mark = self.marks.pop((partition, stream), None)
+        begins = (
+            previous is None
+            or mark is not None
+            or bool(np.all(ended(previous.values)))
+            or any(not np.array_equal(values[x], previous.values["next_" + x]) for x in self._pairs(values))
+        )
+        row_id = list(self.rows).index(partition) << PARTITION_SHIFT | number
+        row = Row(row_id, partition, stream, values, priority, begins, after_gap=mark == "gap")
+        rows.append(row)
+        self.added[partition] = number + 1
+        self.newest[partition, stream] = row
+        return row_id
+
+    def _pairs(self, values):
+        return [name for name in values if "next_" + name in values and name not in self.mutable]
+
+    def _exempt(self):
+        return self.partition_capacity if isinstance(self.partition_capacity, dict) else {}
+
+    def _make_room(self, partition):
+        limit = self.partition_capacity
+        if isinstance(limit, dict):
+            limit = limit.get(partition)
+        if len(self.rows.get(partition, ())) == limit:
+            del self.rows[partition][0]
+        elif len(self.live()) == self.capacity:
+            self._evict_from_largest(writing=partition)
+
+    def _evict_from_largest(self, writing=None):
+        sizes = {name: size for name, size in self.sizes().items() if name not in self._exempt()}
+        if not sizes:
+            raise Refused
+        largest = [name for name, size in sizes.items() if size == max(sizes.values())]
+        del self.rows[writing if writing in largest else largest[0]][0]
+
+    def end_episode(self, stream, partition, gap=False):
+        if (partition, stream) in self.newest and self.marks.get((partition, stream)) != "gap":
+            self.marks[partition, stream] = "gap" if gap else "cut"
+
+    def cut_by_reopening(self):
+        """The (partition, stream) pairs whose episodes a reopening cuts."""
+        return [key for key, row in self.newest.items() if not self._pairs(row.values)]
+
+    def update(self, row_id, **values):
+        return self._rewrite(row_id, lambda row: replace(row, values=row.values | values))
+
+    def update_priority(self, row_id, priority):
+        return self._rewrite(row_id, lambda row: replace(row, priority=priority))
+
+    def _rewrite(self, row_id, change):
+        for rows in self.rows.values():
+            for position, row in enumerate(rows):
+                if row.id == row_id:
+                    rows[position] = change(row)
+                    return True
+        return False
+
+    def clear(self):
+        self.rows = {name: [] for name in self.rows}
+        self.newest, self.marks = {}, {}
+
+    def resize(self, capacity):
+        if capacity is not None and sum(self._exempt().values()) > capacity:
+            raise Refused
+        self.capacity = capacity
+        while capacity is not None and len(self.live()) > capacity:
+            self._evict_from_largest()
+
+    # Reading
+
+    def episodes(self):
+        episodes, running = [], {}
+        for row in self.live():
+            key = row.partition, row.stream
+            if row.begins or key not in running:
+                running[key] = []
+                episodes.append(running[key])
+            running[key].append(row)
+        return episodes
+
+    def steps_from(self, start, cross_episodes=False):
+        """The row and all that follow it, to the end of its episode or, when crossing, to a gap."""
+        steps = [start]
+        for row in self.rows[start.partition]:
+            if row.stream == start.stream and row.id > start.id:
+                if row.after_gap or (row.begins and not cross_episodes):
+                    break
+                steps.append(row)
+        return steps
+
+    def masses(self, partition, window=None):
+        """id -> unnormalised chance, for each row of the partition that may start the view."""
+        starts = self.rows.get(partition, [])
+        if window is not None and not window.pad:
+            starts = [r for r in starts if len(self.steps_from(r, window.cross_episodes)) >= window.length]
+        if self.sampler is None:
+            return {row.id: 1.0 for row in starts}
+        return {row.id: (row.priority + self.sampler.eps) ** self.sampler.alpha for row in starts}
+
+    def pools(self, partition=None, mix=None, window=None):
+        """What a batch is drawn from: a list of (share of the batch, id -> mass)."""
+        masses = {name: self.masses(name, window) for name in self.rows}
+        if partition is not None:
+            pools = [(1.0, masses.get(partition, {}))]
+        elif mix is None:
+            pools = [(1.0, {i: mass for pool in masses.values() for i, mass in pool.items()})]
+        elif mix == "equal":
+            drawable = [pool for pool in masses.values() if any(pool.values())]
+            pools = [(1 / len(drawable), pool) for pool in drawable]
+        else:
+            pools = [(share / sum(mix.values()), masses.get(name, {})) for name, share in mix.items()]
+        if not pools or not all(any(pool.values()) for _, pool in pools):
+            raise Refused
+        return pools
+
+    def n_step(self, start, n, gamma):
+        """The row's n-step fields, and its discount."""
+        steps = [row.values for row in self.steps_from(start)[:n]]
+        values = copy.deepcopy(start.values)
+        from_last = [name for name in values if name.startswith("next_") or name in FLAGS]
+        values |= {name: copy.deepcopy(steps[-1][name]) for name in from_last}
+        reward, discount = np.zeros_like(values["reward"]), np.zeros(np.shape(ended(values)))
+        for agent in np.ndindex(discount.shape):  # once, with an empty index, if the flags are not per agent
+            k = next((i + 1 for i, step in enumerate(steps) if ended(step)[agent]), len(steps))
+            reward[agent] = sum(gamma**i * steps[i]["reward"][agent] for i in range(k))
+            discount[agent] = 0 if np.asarray(terminated(steps[k - 1]))[agent].any() else gamma**k
+            for name in from_last if agent else ():
+                values[name][agent] = steps[k - 1][name][agent]
+        return values | {"reward": reward}, discount
+
+    def hindsight_goals(self, start, strategy):
+        episode = next(rows for rows in self.episodes() if start.id in [row.id for row in rows])
+        sources = {"future": self.steps_from(start), "final": episode[-1:], "episode": episode}[strategy]
+        return [row.values["next_obs/achieved_goal"] for row in sources]
