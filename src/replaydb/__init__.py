@@ -12,7 +12,7 @@ from replaydb.errors import (
     StateError,
     StoreError,
 )
-from replaydb.formats import import_from
+from replaydb.formats import export_to, import_from
 from replaydb.sampling.episodes import Episode
 from replaydb.sampling.hindsight import Hindsight
 from replaydb.sampling.nstep import NStep
@@ -42,6 +42,7 @@ __all__ = [
     "StateError",
     "StoreError",
     "Window",
+    "export_to",
     "import_from",
     "open",
 ]

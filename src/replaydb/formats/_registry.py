@@ -2,10 +2,13 @@
 
 from pathlib import Path
 
-from replaydb.formats import _hdf5_items, _mtrl, _multi_agent, _multi_env, _replay_memory
+from replaydb.formats import _d4rl, _hdf5_items, _minari, _mtrl, _multi_agent, _multi_env, _npz, _replay_memory
 from replaydb.formats._source import FormatError, Importer
 
 _ALL: list[Importer] = [
+    _d4rl.IMPORTER,
+    _minari.IMPORTER,
+    _npz.IMPORTER,
     _hdf5_items.IMPORTER,
     _mtrl.IMPORTER,
     _multi_agent.IMPORTER,

@@ -1,0 +1,118 @@
+"""Writes a buffer or a store as a dataset that other programs read."""
+
+import inspect
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from replaydb.buffer import Buffer
+from replaydb.buffer import open as open_store
+from replaydb.formats import _d4rl, _minari_export, _npz
+from replaydb.formats._selection import Exporter, Selection
+from replaydb.formats._source import FormatError
+
+EXPORTERS = {each.name: each for each in (_d4rl.EXPORTER, _minari_export.EXPORTER, _npz.EXPORTER)}
+
+
+def export_to(
+    source: Buffer | str | os.PathLike[str],
+    dest: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    partition: int | str | None = None,
+    fields: Sequence[str] | None = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> int:
+    """Writes rows as a dataset, one whole episode after another, and returns how many.
+
+    `dest` appears only if the export succeeds. Other threads' calls on the buffer wait until it is done.
+
+    Args:
+        source: A buffer, or the path or URL of a store, which is opened read-only.
+        dest: The local file to write, or for Minari the dataset's folder.
+        format: "d4rl", "minari" or "npz". By default it follows from how `dest` ends: `.hdf5` or `.h5`,
+            a version such as `-v0`, or `.npz`.
+        partition: Exports only this one.
+        fields: Exports only these, by top-level or flat name.
+        overwrite: Replaces an existing file. A folder is never replaced.
+        options: For Minari, `env` (an environment or its id, for the spaces and the spec) and `dataset_id`.
+    """
+    if "://" in os.fspath(dest):
+        raise ValueError(f"Cannot export straight to {dest}. Export to a local path, then copy that.")
+    target = Path(dest).resolve()
+    exporter = _find_exporter(target, format)
+    known = list(inspect.signature(exporter.write).parameters)[3:]
+    if unknown := [option for option in options if option not in known]:
+        hint = f"Its options are: {', '.join(known)}." if known else "Leave it out."
+        raise ValueError(f"The format {exporter.name!r} has no option {unknown[0]!r}. {hint}")
+    _check_free(target, exporter, overwrite)
+    with ExitStack() as stack:
+        buf = source if isinstance(source, Buffer) else stack.enter_context(open_store(source, readonly=True))
+        stack.enter_context(buf._lock)
+        selection = Selection(buf, partition, fields)
+        layout = "{l_bar}{bar}| {elapsed}<{remaining}"
+        total = len(selection.ids) * len(selection.fields)
+        bar = stack.enter_context(
+            tqdm(None, "Exporting", total, leave=False, disable=None, bar_format=layout)
+        )
+        selection.advance = bar.update
+        with staged_beside(target) as staging:
+            exporter.write(selection, staging, target, **options)
+        return len(selection.ids)
+
+
+@contextmanager
+def staged_beside(target: Path) -> Iterator[Path]:
+    """Yields an unused path. What is made there becomes `target` on success, and is removed otherwise."""
+    anchor = next(folder for folder in target.parents if folder.exists())
+    if not anchor.is_dir():
+        raise NotADirectoryError(f"{target} cannot be created, because {anchor} is a file.")
+    if not os.access(anchor, os.W_OK):
+        raise PermissionError(f"{target} cannot be created, because {anchor} is not writable.")
+    staging = anchor / f".replaydb-{uuid.uuid4().hex}"
+    try:
+        yield staging
+        for file in filter(Path.is_file, (staging, *staging.rglob("*"))):
+            with file.open("rb") as written:
+                os.fsync(written.fileno())
+        target.parent.mkdir(parents=True, exist_ok=True)
+        staging.replace(target)
+    finally:
+        if staging.is_dir():
+            shutil.rmtree(staging, ignore_errors=True)
+        else:
+            staging.unlink(missing_ok=True)
+
+
+def _find_exporter(target: Path, format: str | None) -> Exporter:
+    if format is None:
+        format = next((name for name, exporter in EXPORTERS.items() if exporter.claims(target)), None)
+    if format is None:
+        raise FormatError(
+            f"The name {target.name!r} does not tell the format. End it in .npz, in .hdf5 (d4rl) or in a "
+            "version such as -v0 (minari), or pass format (--format)."
+        )
+    if format not in EXPORTERS:
+        raise FormatError(f"Cannot export to the format {format!r}. The formats are: {', '.join(EXPORTERS)}.")
+    return EXPORTERS[format]
+
+
+def _check_free(target: Path, exporter: Exporter, overwrite: bool) -> None:
+    if not target.exists():
+        return
+    if exporter.is_folder:
+        if not target.is_dir() or any(target.iterdir()):
+            raise FileExistsError(
+                f"{target} already exists and is not an empty folder. Export to a new path."
+            )
+    elif not target.is_file():
+        raise FileExistsError(f"{target} exists and is not a plain file. Give the name of a file to write.")
+    elif not overwrite:
+        raise FileExistsError(f"{target} already exists. Choose a new path, or pass overwrite (--overwrite).")

@@ -1,0 +1,204 @@
+"""Reads Minari datasets, in any of Minari's storage formats, an episode at a time."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from replaydb._extras import require
+from replaydb._kernels import BEGINS, GAP
+from replaydb.formats._columns import find_roles, nest, renamed, top
+from replaydb.formats._source import Block, FormatError, Importer, Source, warn
+from replaydb.formats._steps import role_names
+from replaydb.formats._table import plain
+from replaydb.schema import Field
+
+PARTITION_KEY = "replaydb_partition"
+
+_FLAGS = ("terminations", "truncations")
+_PARTS = ("observations", "actions", "rewards", *_FLAGS, "infos")
+
+# Whether an array has an entry for the final observation too, the shape of an entry, and the dtype.
+_Layout = tuple[bool, tuple[int, ...], np.dtype[Any]]
+
+
+def is_minari_file(path: Path) -> bool:
+    return path.name in ("main_data.hdf5", "metadata.json") and _is_data_folder(path.parent)
+
+
+def _is_data_folder(path: Path) -> bool:
+    return (path / "metadata.json").is_file() and (
+        (path / "main_data.hdf5").is_file() or (path / "0").is_dir()
+    )
+
+
+def _data_folder(path: Path) -> Path | None:
+    if path.is_file():
+        return path.parent if is_minari_file(path) else None
+    return next(filter(_is_data_folder, (path / "data", path)), None)
+
+
+@contextmanager
+def _open(path: Path, *, standard_names: bool = False) -> Iterator[Source]:
+    folder = _data_folder(path) or path
+    storage_type = require("minari.dataset.minari_storage", "minari").MinariStorage
+    with _reading(folder):
+        metadata = storage_type.read_raw_metadata(folder)
+        if "observation_space" not in metadata or "action_space" not in metadata:
+            # Minari would find them by making the environment, which runs whatever code the dataset names.
+            raise FormatError(
+                f"{folder / 'metadata.json'} lacks observation_space or action_space. Add them, "
+                "as minari.serialization.serialize_space gives them."
+            )
+        storage = storage_type.read(folder)
+        notes = list(storage.get_episode_metadata(range(storage.total_episodes)))
+    layouts, rows = _survey(folder, storage, notes)
+    names = role_names(find_roles([*layouts, "next_observations"])) if standard_names else {}
+    texts = [name for name, (_, _, dtype) in layouts.items() if dtype.kind == "O"]
+    texts += ["next_" + name for name in texts if layouts[name][0]]
+    kept: list[dict[str, Any]] = []  # filled as the episodes are read
+    yield Source(
+        _blocks(folder, storage, notes, layouts, names, kept),
+        rows=rows,
+        fields={renamed(name, names): Field(dtype=object) for name in texts},
+        meta={"minari": {"metadata": metadata, "episodes": kept}},
+    )
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except FormatError:
+        raise
+    except (AssertionError, AttributeError, IndexError, KeyError, OSError, TypeError, ValueError) as error:
+        raise FormatError(f"Minari cannot read {folder}: {type(error).__name__}: {error}") from error
+
+
+def _episodes(folder: Path, storage: Any, count: int) -> Iterator[dict[str, Any]]:
+    """Each episode's arrays by flat name. Text and other objects are lists."""
+    with _reading(folder):
+        if storage.FORMAT == "hdf5":
+            episodes = storage.get_episodes(range(count))
+        else:  # asked for several, Minari's Arrow reader takes a long episode's second half for the next one
+            episodes = (next(iter(storage.get_episodes([number]))) for number in range(count))
+        for episode in episodes:
+            yield dict(_leaves({part: episode[part] for part in _PARTS if episode[part] is not None}, ""))
+
+
+def _leaves(tree: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    items = (
+        tree.items() if isinstance(tree, Mapping) else ((f"_index_{i}", item) for i, item in enumerate(tree))
+    )
+    for key, value in items:
+        if isinstance(value, Mapping | tuple):
+            yield from _leaves(value, f"{prefix}{key}/")
+        else:
+            yield prefix + key, plain(value)
+
+
+def _layout(values: Any, steps: int) -> _Layout | None:
+    is_array = isinstance(values, np.ndarray) and values.ndim > 0
+    if not (is_array or isinstance(values, list)) or len(values) not in (steps, steps + 1):
+        return None
+    return (
+        len(values) > steps,
+        values.shape[1:] if is_array else (),
+        values.dtype if is_array else np.dtype(object),
+    )
+
+
+def _merged(a: _Layout | None, b: _Layout | None) -> _Layout | None:
+    """Episodes may differ in dtype: one whose rewards were all Python ints holds int64."""
+    if a is None or b is None or a[:2] != b[:2] or (a[2].kind == "O") != (b[2].kind == "O"):
+        return None
+    return a[0], a[1], np.promote_types(a[2], b[2])
+
+
+def _survey(folder: Path, storage: Any, notes: list[dict[str, Any]]) -> tuple[dict[str, _Layout], int]:
+    """The arrays that every episode has in one shape, which become the fields; and the number of steps."""
+    layouts: dict[str, _Layout | None] = {}
+    rows = 0
+    episodes = _episodes(folder, storage, len(notes))
+    for number, episode in enumerate(tqdm(episodes, "Checking", len(notes), leave=False, disable=None)):
+        steps = len(episode["rewards"])
+        if steps != notes[number].get("total_steps", steps):
+            raise FormatError(
+                f"Minari reads {steps:,} of the {notes[number]['total_steps']:,} steps of episode {number} "
+                f"in {folder}."
+            )
+        for name in {**layouts, **episode} if steps else ():
+            layout = _layout(episode.get(name), steps)
+            layout = layouts[name] = _merged(layouts.get(name), layout) if rows else layout
+            if top(name) != "infos" and (layout is None or layout[0] != (top(name) == "observations")):
+                raise FormatError(
+                    f"{name!r} of episode {number} in {folder} does not fit the episode's {steps:,} steps, "
+                    "or differs in shape from the episodes before it."
+                )
+        rows += steps
+    if irregular := [name for name, layout in layouts.items() if layout is None]:
+        warn(f"{', '.join(irregular)} in {folder} went to the store's meta: they do not fit every step.")
+    return {name: layout for name, layout in layouts.items() if layout}, rows
+
+
+def _blocks(
+    folder: Path,
+    storage: Any,
+    notes: list[dict[str, Any]],
+    layouts: Mapping[str, _Layout],
+    names: Mapping[str, str],
+    kept: list[dict[str, Any]],
+) -> Iterator[Block]:
+    first_rows: dict[int | str, int] = {}
+    ended = True
+    for note, episode in zip(notes, _episodes(folder, storage, len(notes)), strict=True):
+        steps = len(episode["rewards"])
+        if not steps:
+            warn(f"Episode {note.get('id')} in {folder} has no step, and was left out.")
+            continue
+        rows = {}
+        for name, (has_final, shape, dtype) in layouts.items():
+            values = episode.pop(name)
+            if dtype.kind != "O":
+                values = values.astype(np.bool_ if name in _FLAGS else dtype, copy=False)
+                values = values[:, 0] if shape == (1,) and name in ("rewards", *_FLAGS) else values
+            rows[name] = values[:steps]
+            if has_final:
+                rows["next_" + name] = values[1:]
+        with _reading(folder):
+            partition = json.loads(note.pop(PARTITION_KEY, "0"))
+        first_row = first_rows.get(partition, 0)
+        first_rows[partition] = first_row + steps
+        kept.append(
+            {
+                "partition": partition,
+                "row": first_row,
+                "steps": steps,
+                "notes": _plain_tree(note),
+                "rest": episode,
+            }
+        )
+        marks = np.zeros(steps, np.uint8)
+        marks[0] = BEGINS if ended else GAP
+        ended = any(rows[name][-1].all() for name in _FLAGS)
+        yield Block(
+            nest({renamed(name, names): values for name, values in rows.items()}), steps, partition, 0, marks
+        )
+
+
+def _plain_tree(value: Any) -> Any:
+    return (
+        {key: _plain_tree(item) for key, item in value.items()} if isinstance(value, dict) else plain(value)
+    )
+
+
+IMPORTER = Importer(
+    "minari",
+    "a Minari dataset's folder, with data/metadata.json",
+    lambda path: bool(_data_folder(path)),
+    _open,
+)

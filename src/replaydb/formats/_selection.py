@@ -1,0 +1,127 @@
+"""What an exporter is given: a buffer's rows, one whole episode after another."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaydb.buffer import Buffer
+from replaydb.errors import NotEnoughRows, SchemaError
+from replaydb.formats._columns import find_roles, read_flat, stored_endings
+from replaydb.formats._source import rows_per_block
+from replaydb.sampling.episodes import Episode
+from replaydb.schema import Field
+
+
+class Selection:
+    """The rows and fields to export. `advance` counts progress, as one for each field of each row."""
+
+    def __init__(self, buf: Buffer, partition: int | str | None, fields: Sequence[str] | None) -> None:
+        self.buf = buf
+        self.episodes = _stream_by_stream(buf.episodes(partition))
+        if not self.episodes:
+            where = "" if partition is None else f" in the partition {partition!r}"
+            known = f" The partitions are: {', '.join(map(repr, buf.partitions))}." if len(buf) else ""
+            raise NotEnoughRows(f"There are no rows to export{where}.{known}")
+        self.fields = _chosen(buf.fields, fields)
+        self.roles = find_roles(self.fields)
+        self.ids = np.concatenate([episode.ids for episode in self.episodes])
+        self.last_rows = np.cumsum([len(episode) for episode in self.episodes]) - 1
+        self.flagged = np.logical_or(*stored_endings(buf, self.ids[self.last_rows]))
+        self.advance: Callable[[int], object] = lambda _: None
+
+    def blocks(self, name: str, *, counted: bool = True) -> Iterator[Any]:
+        """One field of all the rows."""
+        field = self.fields[name]
+        size = 256
+        if not is_ragged(field) and not is_object(field):
+            size = rows_per_block(math.prod(fixed_shape(field)) * np.dtype(field.dtype).itemsize)
+        for ids in self.id_blocks(size):
+            yield read_flat(self.buf, ids, [name])[name]
+            self.advance(len(ids) * counted)
+
+    def id_blocks(self, size: int = 65_536) -> Iterator[NDArray[np.int64]]:
+        return (self.ids[start : start + size] for start in range(0, len(self.ids), size))
+
+    def need(self, format: str, *roles: str) -> None:
+        missing = [role for role in roles if role not in self.roles]
+        if missing:
+            raise SchemaError(
+                f"The format {format!r} needs the fields {', '.join(roles)}, but there is no "
+                f"{' and no '.join(missing)} among: {', '.join(self.fields)}. 'npz' takes any fields."
+            )
+
+
+@dataclass(frozen=True)
+class Exporter:
+    """One format. `write(selection, target, dest, **options)` fills `target`, which then becomes `dest`."""
+
+    name: str
+    claims: Callable[[Path], bool]
+    write: Callable[..., None]
+    is_folder: bool = False
+
+
+def is_ragged(field: Field) -> bool:
+    return None in (field.shape or ())
+
+
+def is_object(field: Field) -> bool:
+    return np.dtype(field.dtype).kind == "O"
+
+
+def fixed_shape(field: Field) -> tuple[int, ...]:
+    return tuple(length for length in field.shape or () if length is not None)
+
+
+def check_text(name: str, values: list[Any]) -> list[str]:
+    for value in values:
+        if not isinstance(value, str) or "\0" in value:
+            what = "text with a NUL in it" if isinstance(value, str) else f"a {type(value).__name__}"
+            raise SchemaError(
+                f"The object field {name!r} holds {what}, and only plain text can be exported from such a "
+                "field. Choose the fields to export, and leave it out."
+            )
+    return values
+
+
+def file_names(pairs: Sequence[tuple[str, str]]) -> dict[str, str]:
+    """Checks (field, name in the file) pairs: in a zip or HDF5 file, a name is a path."""
+    owners: dict[str, str] = {}
+    for field, name in pairs:
+        if any(part in ("", ".", "..") for part in name.split("/")) or "\0" in name or "\\" in name:
+            problem = "its name cannot be a path inside a file"
+        elif name in owners:
+            problem = f"it would be called {name!r}, as {owners[name]!r} would"
+        else:
+            owners[name] = field
+            continue
+        raise SchemaError(
+            f"The field {field!r} cannot be exported: {problem}. Choose the fields, and leave it out."
+        )
+    return {field: name for name, field in owners.items()}
+
+
+def _stream_by_stream(episodes: list[Episode]) -> list[Episode]:
+    streams: dict[tuple[int | str, int | str], list[Episode]] = {}
+    for episode in episodes:
+        streams.setdefault((episode.partition, episode.stream), []).append(episode)
+    return [episode for stream in streams.values() for episode in stream]
+
+
+def _chosen(fields: Mapping[str, Field], wanted: Sequence[str] | None) -> dict[str, Field]:
+    if wanted is None:
+        return dict(fields)
+    chosen = {}
+    for choice in [wanted] if isinstance(wanted, str) else wanted:
+        found = {name: field for name, field in fields.items() if f"{name}/".startswith(f"{choice}/")}
+        if not found:
+            raise SchemaError(f"There is no field {choice!r}. The fields are: {', '.join(fields)}.")
+        chosen.update(found)
+    if not chosen:
+        raise SchemaError("No field was chosen. Name at least one, or leave `fields` out.")
+    return chosen

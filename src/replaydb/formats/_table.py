@@ -1,0 +1,255 @@
+"""Reads a flat dataset: named arrays with a row for each step, and episodes laid end to end."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaydb.formats._columns import FLAGS, find_roles, leaves, nest, renamed, top
+from replaydb.formats._source import Block, FormatError, Source, rows_per_block, warn
+from replaydb.formats._steps import Steps, add_next_observations, mark_episodes, role_names
+from replaydb.schema import Field
+
+METADATA = "metadata/"
+# What an export adds where the fields alone do not say it.
+OWN = "replaydb/"
+GAP_COLUMN = OWN + "gap"
+PARTITION_COLUMN = OWN + "partition"
+PARTITION_NAMES = OWN + "partition_names"
+SHAPES = OWN + "shapes/"
+
+_METADATA_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Column:
+    """An array in a file. `take(n)` gives its next n rows, or its one value if it has no axis."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    take: Callable[[int], Any]
+    declared: Field | None = None
+
+    @classmethod
+    def of(cls, array: Any, declared: Field | None = None) -> "Column":
+        """Over anything that can be sliced."""
+        position = 0
+
+        def take(n: int) -> Any:
+            nonlocal position
+            position += n
+            return array[position - n : position] if array.shape else array[()]
+
+        return cls(tuple(array.shape), array.dtype, take, declared)
+
+    def whole(self) -> Any:
+        return self.take(self.shape[0] if self.shape else 1)
+
+
+def read_table(
+    path: Path,
+    columns: Mapping[str, Column],
+    *,
+    standard_names: bool,
+    max_episode_steps: int | None,
+    add_next: bool,
+) -> Source:
+    if max_episode_steps is not None and (
+        int(max_episode_steps) != max_episode_steps or max_episode_steps < 1
+    ):
+        raise ValueError(f"max_episode_steps must be a whole number above 0, not {max_episode_steps!r}.")
+    columns = _with_ragged_joined(path, columns)
+    partitions = _partition_names(path, columns)
+    count, per_step, metadata = _sort_columns(path, columns)
+    roles = find_roles(per_step)
+    declared = {name: field for name, column in per_step.items() if (field := _declaration(column))}
+    one_more = [name for name, column in per_step.items() if column.shape[0] > count]
+    steps = _read_steps(path, per_step, count, roles)
+    if add_next and "obs" not in roles:
+        raise FormatError(f"{path} has no observations to take the next ones from. Leave out add_next.")
+    derive = add_next and "next_obs" not in roles and not one_more
+    if derive or one_more:
+        roles["next_obs"] = "next_" + roles["obs"]
+        declared |= {"next_" + name: declared[name] for name in leaves(declared, roles["obs"])}
+    if max_episode_steps is None and _hides_time_limits(per_step, roles, derive):
+        warn(
+            f"{path} has no timeouts and no next observations, so an episode that reached a time limit is "
+            "joined to the one after it. If the environment has a limit, pass max_episode_steps "
+            "(--max-episode-steps)."
+        )
+    if (max_episode_steps or derive) and "truncated" not in roles:
+        roles["truncated"] = "truncated" if roles.get("terminated") == "terminated" else "timeouts"
+    steps = mark_episodes(steps, roles, max_episode_steps)
+    if derive:
+        steps = add_next_observations(steps, roles)
+    names = role_names(roles) if standard_names else {}
+    return Source(
+        (_block(path, part, names, partitions) for part in steps if part.count),
+        rows=count,
+        fields={renamed(name, names): field for name, field in declared.items()},
+        meta={"metadata": nest(metadata)} if metadata else None,
+    )
+
+
+def _hides_time_limits(columns: Mapping[str, Column], roles: Mapping[str, str], derived_next: bool) -> bool:
+    shown = "truncated" in roles or "done" in roles or ("next_obs" in roles and not derived_next)
+    return "terminated" in roles and not shown and GAP_COLUMN not in columns
+
+
+def _sort_columns(path: Path, columns: Mapping[str, Column]) -> tuple[int, dict[str, Column], dict[str, Any]]:
+    """The number of steps, the columns with a row for each, and the values of the others."""
+    arrays = {
+        name: column for name, column in columns.items() if column.shape and not name.startswith(METADATA)
+    }
+    if not arrays:
+        raise FormatError(f"{path} holds no array with a row for each step.")
+    roles = find_roles(arrays)
+    counted = [name for role in ("reward", "action", "obs") for name in leaves(arrays, roles.get(role))]
+    lengths = Counter(arrays[name].shape[0] for name in counted[:1] or arrays)
+    count = max(lengths, key=lambda length: (lengths[length], length))
+    per_step, metadata, room = {}, {}, _METADATA_BYTES
+    for name, column in columns.items():
+        length = column.shape[0] if name in arrays else None
+        has_final = top(name) == roles.get("obs") and "next_obs" not in roles and length == count + 1
+        if column.dtype.kind not in "biufcSUO":
+            warn(f"{name!r} in {path} was left out: a field cannot hold its dtype, {column.dtype}.")
+        elif length == count or has_final:
+            per_step[name] = column
+        elif length is not None and (top(name) in roles.values() or name.startswith(OWN)):
+            raise FormatError(
+                f"{name!r} in {path} has {length:,} rows, but {(counted or ['the rest'])[0]!r} has "
+                f"{count:,}. Each needs one row for each step."
+            )
+        elif (size := math.prod(column.shape) * column.dtype.itemsize) > room:
+            warn(f"{name!r} in {path} was left out: it has no row for each step, and is too large for meta.")
+        elif name != PARTITION_NAMES:
+            room -= size
+            metadata[name.removeprefix(METADATA)] = plain(column.whole())
+            if length is not None:
+                warn(
+                    f"{name!r} in {path} has {length:,} rows, not {count:,}, so it went to the store's meta."
+                )
+    if len({per_step[name].shape[0] for name in leaves(per_step, roles.get("obs"))}) > 1:
+        raise FormatError(f"The parts of {roles['obs']!r} in {path} differ in length.")
+    return count, per_step, metadata
+
+
+def plain(value: Any) -> Any:
+    """Text as `str` and arrays of text or objects as lists, which object fields and meta can hold."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "SUO":
+        value = value.tolist()
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return value
+    if isinstance(value, np.ndarray) and not value.dtype.isnative:
+        return value.astype(value.dtype.newbyteorder("="))
+    return value
+
+
+def _declaration(column: Column) -> Field | None:
+    return column.declared or (Field(dtype=object) if column.dtype.kind in "SUO" else None)
+
+
+def _read_steps(
+    path: Path, columns: Mapping[str, Column], count: int, roles: Mapping[str, str]
+) -> Iterator[Steps]:
+    row_bytes = sum(math.prod(column.shape[1:]) * column.dtype.itemsize for column in columns.values())
+    size = rows_per_block(row_bytes)
+    if any(column.dtype.kind == "O" for column in columns.values()):
+        size = min(size, 256)  # the size of such rows is unknown
+    flags = leaves(columns, *(roles.get(role) for role in FLAGS))
+    scalars = flags + leaves(columns, roles.get("reward"))
+    following = {name: plain(column.take(1)) for name, column in columns.items() if column.shape[0] > count}
+    for start in range(0, count, size):
+        n = min(size, count - start)
+        rows = {name: plain(column.take(n)) for name, column in columns.items()}
+        for name, previous in following.items():
+            after = rows["next_" + name] = rows[name]
+            rows[name] = (
+                previous + after[:-1] if isinstance(after, list) else np.concatenate([previous, after[:-1]])
+            )
+            following[name] = after[-1:]
+        for name in scalars:
+            if columns[name].shape[1:] == (1,) and isinstance(rows[name], np.ndarray):
+                rows[name] = rows[name][:, 0]
+        for name in flags:
+            rows[name] = _as_flags(path, name, rows[name], start)
+        gaps = np.array(rows.pop(GAP_COLUMN, np.zeros(n)), np.bool_)
+        yield Steps(rows, n, gaps, np.zeros(n, np.bool_))
+
+
+def _as_flags(path: Path, name: str, values: Any, start: int) -> NDArray[np.bool_]:
+    if isinstance(values, list) or not values.size:
+        raise FormatError(f"{name!r} in {path} must hold flags: booleans, or the numbers 0 and 1.")
+    wrong = np.argwhere((values != 0) & (values != 1))
+    if len(wrong):
+        raise FormatError(
+            f"{name!r} in {path} holds {values[tuple(wrong[0])]} in row {start + wrong[0][0]}. "
+            "A flag must be 0 or 1; if this is a discount or a mask, give it another name."
+        )
+    return np.asarray(values != 0)
+
+
+def _with_ragged_joined(path: Path, columns: Mapping[str, Column]) -> dict[str, Column]:
+    joined = dict(columns)
+    for key in columns:
+        name = key.removeprefix(SHAPES)
+        if name != key and name in joined:
+            joined[name] = _ragged(path, name, joined[name], np.asarray(joined.pop(key).whole()))
+    return joined
+
+
+def _ragged(path: Path, name: str, values: Column, shapes: NDArray[Any]) -> Column:
+    usable = shapes.ndim == 2 and shapes.dtype.kind in "iu" and shapes.size and (shapes >= 0).all()
+    if not usable or values.shape != (shapes.prod(axis=1, dtype=np.float64).sum(),):
+        raise FormatError(f"{SHAPES + name!r} in {path} does not match the values in {name!r}.")
+    remaining = Column.of(shapes)
+
+    def take(n: int) -> list[NDArray[Any]]:
+        block = remaining.take(n)
+        ends = np.cumsum(block.prod(axis=1))
+        parts = np.split(plain(values.take(int(ends[-1]))), ends[:-1])
+        return [part.reshape(shape) for part, shape in zip(parts, block, strict=True)]
+
+    varies = (shapes != shapes[0]).any(axis=0)
+    varies[0] |= not varies.any()
+    shape = tuple(None if free else int(length) for free, length in zip(varies, shapes[0], strict=True))
+    return Column((len(shapes),), np.dtype(object), take, Field(shape=shape, dtype=values.dtype.name))
+
+
+def _partition_names(path: Path, columns: Mapping[str, Column]) -> list[int | str] | None:
+    if PARTITION_COLUMN not in columns:
+        return None
+    try:
+        names = json.loads(plain(columns[PARTITION_NAMES].whole()))
+    except (KeyError, TypeError, ValueError):
+        names = None
+    if not isinstance(names, list) or not all(isinstance(name, int | str) for name in names):
+        raise FormatError(f"{PARTITION_NAMES!r} in {path} must be a JSON list of the partitions' names.")
+    return names
+
+
+def _block(path: Path, steps: Steps, names: Mapping[str, str], partitions: list[int | str] | None) -> Block:
+    rows = {renamed(name, names): values for name, values in steps.rows.items()}
+    partition: Any = 0
+    if partitions is not None:
+        codes = np.asarray(rows.pop(PARTITION_COLUMN))
+        if (
+            codes.ndim != 1
+            or codes.dtype.kind not in "iu"
+            or codes.min() < 0
+            or codes.max() >= len(partitions)
+        ):
+            raise FormatError(f"{PARTITION_COLUMN!r} in {path} must hold indices into {PARTITION_NAMES!r}.")
+        partition = [partitions[code] for code in codes.tolist()]
+    return Block(nest(rows), steps.count, partition=partition, marks=steps.marks())

@@ -1,0 +1,91 @@
+"""Lays a selection out as the named arrays of a flat dataset; `_table` reads them back."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaydb.errors import SchemaError
+from replaydb.formats._columns import flatten
+from replaydb.formats._selection import Selection, check_text, file_names, fixed_shape, is_object, is_ragged
+from replaydb.formats._source import warn
+from replaydb.formats._table import GAP_COLUMN, METADATA, OWN, PARTITION_COLUMN, PARTITION_NAMES, SHAPES
+
+
+@dataclass(frozen=True)
+class Array:
+    """An array to write, in blocks along its first axis. One with no axis is a single block."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    blocks: Iterable[NDArray[Any]]
+
+    @classmethod
+    def of(cls, name: str, value: Any) -> "Array":
+        array = np.asarray(value)
+        return cls(name, array.shape, array.dtype, [array])
+
+
+def arrays(selection: Selection, names: Mapping[str, str]) -> Iterator[Array]:
+    """The fields in `names` under the names given there, and what a reader needs beside them."""
+    for field, name in file_names(list(names.items())).items():
+        if name.startswith(OWN):
+            raise SchemaError(f"The field {field!r} cannot be exported: names under {OWN!r} are reserved.")
+        yield from _field_arrays(selection, field, name)
+    yield from _boundaries(selection)
+    yield from _metadata(selection.buf.meta, taken=set(names.values()))
+
+
+def _field_arrays(selection: Selection, source: str, name: str) -> Iterator[Array]:
+    field, count = selection.fields[source], len(selection.ids)
+    blocks = selection.blocks(source)
+    if is_object(field):
+        texts = (check_text(source, block) for block in selection.blocks(source, counted=False))
+        dtype = np.dtype(f"U{max(1, *(max(map(len, block)) for block in texts))}")
+        yield Array(name, (count,), dtype, (np.array(block, dtype) for block in blocks))
+    elif is_ragged(field):
+        first_pass = selection.blocks(source, counted=False)
+        shapes = np.concatenate([np.array([row.shape for row in block], np.int64) for block in first_pass])
+        values = (np.concatenate([row.reshape(-1) for row in block]) for block in blocks)
+        yield Array(name, (int(shapes.prod(axis=1).sum()),), np.dtype(field.dtype), values)
+        yield Array.of(SHAPES + name, shapes)
+    else:
+        yield Array(name, (count, *fixed_shape(field)), np.dtype(field.dtype), blocks)
+
+
+def _boundaries(selection: Selection) -> Iterator[Array]:
+    episodes = selection.episodes
+    follows = [
+        flagged and a.stream == b.stream
+        for flagged, (a, b) in zip(selection.flagged, pairwise(episodes), strict=False)
+    ]
+    if not all(follows):
+        gaps = np.zeros(len(selection.ids), np.bool_)
+        gaps[selection.last_rows[:-1] + 1] = np.logical_not(follows)
+        yield Array.of(GAP_COLUMN, gaps)
+    partitions = list(dict.fromkeys(episode.partition for episode in episodes))
+    if partitions != [0]:
+        index = {name: code for code, name in enumerate(partitions)}
+        codes = np.array([index[episode.partition] for episode in episodes], np.int32)
+        yield Array.of(PARTITION_COLUMN, np.repeat(codes, [len(episode) for episode in episodes]))
+        yield Array.of(PARTITION_NAMES, json.dumps(partitions))
+
+
+def _metadata(meta: Any, taken: set[str]) -> Iterator[Array]:
+    """What an import put under "metadata". The rest of a checkpoint's meta, such as weights, stays behind."""
+    metadata = meta.get("metadata") if isinstance(meta, Mapping) else None
+    for name, value in flatten(metadata if isinstance(metadata, Mapping) else {}, METADATA).items():
+        try:
+            file_names([(name, name)])
+            array = Array.of(name, value)
+        except ValueError:
+            array = None
+        if array is None or array.dtype.kind == "O" or name in taken:
+            warn(f"{name!r} of the checkpoint's meta was left out: the file cannot hold it.")
+        else:
+            yield array
