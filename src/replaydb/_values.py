@@ -107,7 +107,8 @@ def _cast(array: NDArray[Any], name: str, dtype: np.dtype[Any]) -> NDArray[Any]:
     if not np.all(kept):
         raise SchemaError(
             f"field {name!r} has dtype {dtype}, which cannot hold the value {array[~kept].flat[0]}. "
-            f"Convert it, or declare a dtype that can, as in fields={{{name!r}: rdb.Field(dtype={str(array.dtype)!r})}}"
+            "Convert it, or declare a dtype that can, as in "
+            f"fields={{{name!r}: rdb.Field(dtype={str(array.dtype)!r})}}"
         )
     return cast
 

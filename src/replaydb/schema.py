@@ -193,7 +193,7 @@ def checked_declarations(fields: Mapping[str, Any] | None) -> dict[str, Field]:
     return declared
 
 
-def _declaration(declared: Mapping[str, Field], path: Path) -> tuple[str | None, Field]:
+def declaration_for(declared: Mapping[str, Field], path: Path) -> tuple[str | None, Field]:
     """The nearest declaration: a field's own, its dict's, or that of the field that it follows."""
     for depth in range(len(path), 0, -1):
         for candidate in (path[:depth], current_of(path[:depth])):
@@ -211,7 +211,7 @@ def infer(row: Mapping[str, Any], declared: Mapping[str, Field], many: bool) -> 
         tree: Tree = {}
         for key, value in node.items():
             path = _checked_path(prefix, key)
-            source, field = _declaration(declared, path)
+            source, field = declaration_for(declared, path)
             seen.update((source, "/".join(path)))
             if isinstance(value, Mapping) and not is_object(field):
                 tree[path[-1]] = walk(value, path)
@@ -253,7 +253,7 @@ def check_agrees(schema: Schema, declared: Mapping[str, Field]) -> None:
     """Declarations given on reopening must not contradict the store's."""
     seen = {"/".join(path[:depth]) for path in schema.paths for depth in range(1, len(path) + 1)}
     for path, name, stored in zip(schema.paths, schema.names, schema.fields, strict=True):
-        source, field = _declaration(declared, path)
+        source, field = declaration_for(declared, path)
         if source is None:
             continue
         seen.add(source)

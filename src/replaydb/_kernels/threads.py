@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
+from itertools import pairwise
 
 import zstandard
 
@@ -38,7 +39,7 @@ def in_parallel(work: Callable[[int, int], None], rows: int, size: int) -> None:
     cuts = [rows * i // threads for i in range(threads + 1)]
     others: list[Future[None]] = []
     try:
-        for start, stop in zip(cuts[1:], cuts[2:], strict=False):
+        for start, stop in pairwise(cuts[1:]):
             try:
                 others.append(_pool().submit(work, start, stop))
             except RuntimeError:  # The interpreter is exiting.

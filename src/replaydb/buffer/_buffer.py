@@ -105,6 +105,7 @@ class Buffer(Rows):
     ) -> None:
         self._hold(contents)
         self._backing, self._save_on_close = backing, save_on_close
+        self._unsaved_meta: Any = {}  # What an import into memory learnt about its source.
         self._copier, self._copying = Copier(), threading.RLock()
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
         if readonly:
@@ -132,7 +133,7 @@ class Buffer(Rows):
     def meta(self) -> Any:
         """The meta of the checkpoint that was loaded or written last; `{}` if there is none."""
         latest = self._backing and self._backing.saved.checkpoint
-        return latest.meta if latest else {}
+        return latest.meta if latest else self._unsaved_meta
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
@@ -185,7 +186,7 @@ class Buffer(Rows):
     def loader(
         self, batch_size: int, *, prefetch: int = 2, device: Any = None, **sample_options: Any
     ) -> Loader:
-        """An endless iterator that samples `prefetch` batches ahead, as torch tensors if `device` is given."""
+        """An endless iterator that samples `prefetch` batches ahead; of torch tensors, given a `device`."""
         inspect.signature(self.sample).bind(batch_size, **sample_options)
         loader = Loader(
             self,
@@ -211,9 +212,9 @@ class Buffer(Rows):
         return self._backing
 
     def checkpoint(self, meta: Any = None, *, pin: bool = False) -> Checkpoint:
-        """Saves the rows, episodes, priorities, random state and `meta` in one commit, durable on return.
+        """Saves rows, episodes, priorities, random state and `meta` in one commit, durable on return.
 
-        `meta` is plain data, arrays included. A pinned checkpoint is kept until `unpin`, whatever `keep` says.
+        `meta` is plain data, arrays included. A pinned checkpoint is outside `keep` until `unpin`.
         """
         return self._checkpoint(encode_meta(meta), pin)
 
@@ -250,7 +251,7 @@ class Buffer(Rows):
         overwrite: bool = False,
         pin: bool = False,
     ) -> Checkpoint:
-        """Writes a self-contained copy, as a new checkpoint of the store at `path`. Only what it lacks is written.
+        """Adds a self-contained copy to the store at `path` as a checkpoint, writing only what it lacks.
 
         Args:
             rows: Save a random subset of this many rows, or all if there are fewer.
@@ -265,6 +266,8 @@ class Buffer(Rows):
                 saved = self._backing and self._backing.saved
                 if meta is None and saved and saved.version == self._table.version:
                     encoded = saved.meta
+                elif meta is None and not saved:
+                    encoded = encode_meta(self._unsaved_meta)
                 snapshot = None if target == self.path and not self.readonly else self._snapshot()
             if snapshot is None:
                 return self._checkpoint(encoded, pin)
@@ -285,7 +288,7 @@ class Buffer(Rows):
             return subset.save(target, meta=meta, overwrite=overwrite, pin=pin)
 
     def merge(self, other: "Buffer | PathLike") -> None:
-        """Appends another buffer's or store's rows, to partitions of the same names and in episodes of their own."""
+        """Appends a buffer's or a store's rows, under the same partition names, in episodes of their own."""
         if other is self:
             raise ValueError("a buffer cannot be merged into itself")
         with ExitStack() as stack:

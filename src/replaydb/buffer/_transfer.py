@@ -1,6 +1,5 @@
 """Copies rows between buffers, with their episodes' boundaries."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,10 +8,11 @@ from numpy.typing import NDArray
 
 from replaydb._kernels import BEGINS, GAP, STEP_BITS
 from replaydb._kernels.partition import Partition
+from replaydb.buffer._options import declarations
 from replaydb.buffer._rows import Rows
 from replaydb.errors import CapacityError, SchemaError
 from replaydb.sampling.episodes import live_ids, step_words
-from replaydb.schema import Schema, is_object, is_ragged, value_bytes
+from replaydb.schema import Schema, declaration_for, is_object, is_ragged, value_bytes
 from replaydb.store.manifest import declared_records
 
 _BATCH_BYTES = 16 << 20
@@ -43,8 +43,8 @@ def copy_rows(
     kept: NDArray[np.bool_] | None = None,
     stream_prefix: str | None = None,
     words: NDArray[np.uint32] | None = None,
-) -> Iterator[int]:
-    """Appends a partition's rows, or those `kept`, yielding each batch's size. Hold the source's lock."""
+) -> None:
+    """Appends a partition's rows, or those `kept`. Hold the source's lock."""
     words = step_words(partition) if words is None else words
     kept = np.ones(len(words), bool) if kept is None else kept
     ids, marks, streams = live_ids(partition)[kept], marks_of(words, kept), words[kept] >> STEP_BITS
@@ -62,7 +62,6 @@ def copy_rows(
             priority=source.priorities(ids[part]) if source.sampler and target.sampler else None,
             marks=marks[part],
         )
-        yield len(ids[part])
     for name in names.values():
         target.end_episode(name, partition.name, gap=True)
 
@@ -70,16 +69,22 @@ def copy_rows(
 def adopt_fields(source: Rows, target: Rows) -> None:
     """A target with no fields yet takes the source's, but for those that it has declared."""
     options = target._contents.options
-    if target._table.layout is None:
-        declared = {
-            name: record
-            for name, record in declared_records(source.fields).items()
-            if not any(
-                name.removeprefix("next_").startswith(f"{own}/") or own in (name, name.removeprefix("next_"))
-                for own in options.declared
-            )
-        }
+    if target._table.layout is None and source._table.layout is not None:
+        schema, own = source._table.layout.plan.schema, declarations(options)
+        declared = declared_records(
+            {
+                name: field
+                for path, name, field in zip(schema.paths, schema.names, schema.fields, strict=True)
+                if declaration_for(own, path)[0] is None
+            }
+        )
         target._contents.options = replace(options, declared=declared | options.declared)
+
+
+def adopt_settings(source: Rows, target: Rows) -> None:
+    """The capacities, `keep` and the random state. The samplers already agree."""
+    target._contents.configure(source._contents.options, sampler_changed=False)
+    target._contents.random_state = source._contents.random_state
 
 
 def copy_subset(source: Rows, target: Rows, rows: int) -> None:
@@ -91,10 +96,9 @@ def copy_subset(source: Rows, target: Rows, rows: int) -> None:
     adopt_fields(source, target)
     for partition in source._table.partitions:
         own, kept = kept[: len(partition)], kept[len(partition) :]
-        for _ in copy_rows(source, target, partition, own):
-            pass
-    target._contents.configure(contents.options, sampler_changed=False)
-    target._contents.store_id, target._contents.random_state = contents.store_id, contents.random_state
+        copy_rows(source, target, partition, own)
+    adopt_settings(source, target)
+    target._contents.store_id = contents.store_id
 
 
 def merge(target: Rows, source: Rows) -> None:
@@ -108,8 +112,7 @@ def merge(target: Rows, source: Rows) -> None:
     prefix = f"merged-{sum(partition.end for partition in target._table.partitions)}-"
     try:
         for partition in source._table.partitions:
-            for _ in copy_rows(source, target, partition, stream_prefix=prefix):
-                pass
+            copy_rows(source, target, partition, stream_prefix=prefix)
     finally:
         target._contents.options = options
 

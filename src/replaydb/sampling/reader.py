@@ -99,8 +99,8 @@ class Reader:
             if 2 * cuts > added:
                 self._warned_of_cuts = True
                 warnings.warn(
-                    f"{cuts:,} of {added:,} rows cut their episode, because a field such as obs differed from "
-                    f"the previous row's next_obs, so {type(view).__name__} will see few steps in a row. "
+                    f"{cuts:,} of {added:,} rows cut their episode, because a field such as obs differed "
+                    f"from the previous row's next_obs, so {type(view).__name__} will see short runs. "
                     "If several environments are interleaved, give each its own stream=",
                     RuntimeWarning,
                     stacklevel=4,

@@ -59,7 +59,7 @@ class Copier:
 
 
 def _reusable(directory: Directory, newest: Manifest, snapshot: Snapshot, known: bool) -> list[Segment]:
-    """After a rollback the same offsets hold other bytes, so a copy that we did not just write is compared."""
+    """After a rollback the same offsets hold other bytes, so a copy not just written is compared."""
     try:
         segments = [Segment.read(directory.segment_path(name)) for name in newest.segment_names()]
         ranges = live_ranges(snapshot.state)

@@ -50,7 +50,7 @@ def _load_listed(
     loaded = None
     for manifest in directory.intact()[::-1] if number is None else [directory.require(number)]:
         try:
-            loaded = _load(directory, manifest, verify, scratch)
+            loaded = load_checkpoint(directory, manifest, verify, scratch)
             break
         except CorruptionError as error:
             if not directory.manifest_path(manifest.number).exists():
@@ -71,7 +71,7 @@ def _load_listed(
     return loaded
 
 
-def _load(directory: Directory, manifest: Manifest, verify: bool, scratch: Path | str) -> Loaded:
+def load_checkpoint(directory: Directory, manifest: Manifest, verify: bool, scratch: Path | str) -> Loaded:
     # Mapping everything first leaves a live writer the least time to remove a file. A mapping outlives it.
     segments = [Segment.read(directory.segment_path(name)) for name in manifest.segment_names()]
     meta = read_meta(directory, manifest)

@@ -18,7 +18,6 @@ from replaydb.errors import CorruptionError
 from replaydb.store import files
 
 SUFFIX = ".seg"
-BLOCK_BYTES = 64 << 10
 
 _MAGIC = b"RDBSEG01"
 _HEADER = struct.Struct("<8sQQ")  # Magic, checksum of the file's name, number of pieces.
@@ -54,8 +53,13 @@ def _padded(size: int) -> int:
     return size + -size % 8
 
 
+def block_bytes(size: int) -> int:
+    """How much of a piece each checksum covers: little enough that damage costs a small part of it."""
+    return min(max(1 << (size // 128).bit_length(), 512), 64 << 10)
+
+
 def _blocks(size: int) -> int:
-    return -(-size // BLOCK_BYTES)
+    return -(-size // block_bytes(size))
 
 
 def run_bytes(contents: Sequence[Content]) -> int:
@@ -65,18 +69,18 @@ def run_bytes(contents: Sequence[Content]) -> int:
 
 
 def _block_sums(views: list[memoryview]) -> Iterator[int]:
-    carried = bytearray()
+    block, carried = block_bytes(sum(map(len, views))), bytearray()
     for view in views:
         if carried:
-            taken = BLOCK_BYTES - len(carried)
+            taken = block - len(carried)
             carried += view[:taken]
             view = view[taken:]
-            if len(carried) < BLOCK_BYTES:
+            if len(carried) < block:
                 continue
             yield checksum(carried)
-        whole = len(view) - len(view) % BLOCK_BYTES
-        for at in range(0, whole, BLOCK_BYTES):
-            yield checksum(view[at : at + BLOCK_BYTES])
+        whole = len(view) - len(view) % block
+        for at in range(0, whole, block):
+            yield checksum(view[at : at + block])
         carried = bytearray(view[whole:])
     if carried:
         yield checksum(carried)
@@ -186,14 +190,15 @@ class Segment:
         offset = min(piece.offset, mapping.size)
         size = min(piece.end - piece.start, mapping.size - offset)
         check = partial(_check_block, self.path, mapping, piece) if check_on_use else None
-        return memory.Piece(mapping, offset, size, BLOCK_BYTES, check)
+        return memory.Piece(mapping, offset, size, block_bytes(piece.end - piece.start), check)
 
     def verify(self, piece: Piece, start: int = 0) -> None:
         """Checks the piece's blocks from log offset `start` on."""
         mapping, blocks = self.mapping(), _blocks(piece.end - piece.start)
-        step = _VERIFY_BYTES // BLOCK_BYTES
-        for first in range(max(start - piece.start, 0) // BLOCK_BYTES, blocks, step):
-            offset = min(piece.offset + first * BLOCK_BYTES, mapping.size)
+        unit = block_bytes(piece.end - piece.start)
+        step = _VERIFY_BYTES // unit
+        for first in range(max(start - piece.start, 0) // unit, blocks, step):
+            offset = min(piece.offset + first * unit, mapping.size)
             end = min(offset + _VERIFY_BYTES, piece.offset + piece.end - piece.start, mapping.size)
             try:
                 mapping.load(offset, end - offset, True)
@@ -202,17 +207,29 @@ class Segment:
             for block in range(first, min(first + step, blocks)):
                 _check_block(self.path, mapping, piece, block)
 
+    def block_is_intact(self, piece: Piece, block: int) -> bool:
+        mapping = self.mapping()
+        unit = block_bytes(piece.end - piece.start)
+        offset = min(piece.offset + block * unit, mapping.size)
+        try:
+            mapping.load(offset, min(unit, mapping.size - offset), False)
+            _check_block(self.path, mapping, piece, block)
+        except (CorruptionError, OSError):
+            return False
+        return True
+
     def _damaged(self, how: str) -> CorruptionError:
         return CorruptionError(f"{self.path} is damaged: {how}")
 
 
 def _check_block(path: Path, mapping: memory.Mapping, piece: Piece, block: int) -> None:
     data, size = memoryview(mapping), piece.end - piece.start
-    start, end = piece.offset + block * BLOCK_BYTES, piece.offset + size
+    unit = block_bytes(piece.end - piece.start)
+    start, end = piece.offset + block * unit, piece.offset + size
     if (
-        min(start + BLOCK_BYTES, piece.offset + _padded(size)) > len(data)
+        min(start + unit, piece.offset + _padded(size)) > len(data)
         or _SUM.unpack_from(data, piece.sums_offset + 8 * block)[0]
-        != checksum(data[start : min(start + BLOCK_BYTES, end)])
-        or (start + BLOCK_BYTES >= end and any(data[end : piece.offset + _padded(size)]))
+        != checksum(data[start : min(start + unit, end)])
+        or (start + unit >= end and any(data[end : piece.offset + _padded(size)]))
     ):
         raise CorruptionError(f"{path} is damaged: the block at byte {start:,} fails its checksum")

@@ -1,0 +1,54 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+# Pinned so that tests and published figures use one build.
+TORCH := torch==2.13.0
+EXTRAS := gymnasium,hdf5,jax,minari,ray,remote,report,s3,sb3,torch
+KERNELS := $(wildcard src/replaydb/_kernels/*.pyx src/replaydb/_kernels/*.pxd src/replaydb/_kernels/*.h)
+
+.PHONY: demo test lint bench fuzz install-check clean
+
+demo: $(VENV)/.package
+	$(BIN)/python examples/kill_and_resume.py
+
+test: lint
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks $(SECTIONS)
+
+FUZZ_SECONDS ?= 300
+fuzz: $(VENV)/.test
+	$(BIN)/python -m tests.fuzz --seconds $(FUZZ_SECONDS)
+
+install-check: $(VENV)/.test
+	$(BIN)/python .ci/install_check.py $(PYTHONS)
+
+clean:
+	rm -rf $(VENV) build dist src/*.egg-info src/replaydb/_kernels/*.so
+
+$(VENV)/.made:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --upgrade "pip>=25.1"
+	touch $@
+
+$(VENV)/.package: $(VENV)/.made pyproject.toml setup.py $(KERNELS)
+	@echo "Installing replaydb and compiling its kernels..."
+	$(PIP) --editable ".[gymnasium]"
+	touch $@
+
+$(VENV)/.test: $(VENV)/.made pyproject.toml setup.py $(KERNELS)
+	@echo "Installing replaydb with every extra, and the test tools..."
+	$(PIP) $(TORCH) --editable ".[$(EXTRAS)]" --group test
+	touch $(VENV)/.package $@
+
+$(VENV)/.bench: $(VENV)/.test
+	$(PIP) $(TORCH) --group bench
+	touch $@

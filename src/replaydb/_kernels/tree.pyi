@@ -1,0 +1,3 @@
+from collections.abc import Sequence
+
+def leaves_under(leaves: Sequence[float], fractions: Sequence[float]) -> list[int]: ...

@@ -1,0 +1,3 @@
+from replaydb._kernels.partition import Partition, Starts
+
+def window_starts(partitions: list[Partition], length: int, cross_episodes: bool) -> list[Starts]: ...

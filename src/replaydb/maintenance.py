@@ -1,0 +1,124 @@
+"""Checking a store, and copying what is intact out of a damaged one. Neither changes it."""
+
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from replaydb.buffer import Buffer, _transfer
+from replaydb.errors import CorruptionError, StoreError
+from replaydb.store import files, loading, logs, objects
+from replaydb.store.directory import IDENTITY, Directory, is_store
+from replaydb.store.manifest import Manifest
+from replaydb.store.salvage import Progress, Salvage, Survey, salvage
+
+__all__ = ["Repair", "Verification", "repair", "verify"]
+
+
+@dataclass(frozen=True)
+class Verification:
+    """`checkpoints` gives, by number, None for one that opens or else the reason why it does not."""
+
+    checkpoints: dict[int, str | None]
+    problems: list[str]
+    bytes_checked: int
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+
+@dataclass(frozen=True)
+class Repair:
+    """`checkpoint` is the one that the rows came from. `notes` say what was lost."""
+
+    checkpoint: int
+    rows_kept: int
+    rows_lost: int
+    notes: list[str]
+
+
+def verify(path: str | os.PathLike[str], *, progress: Progress | None = None) -> Verification:
+    """Checks every byte of every kept checkpoint. `progress` is called with (bytes done, bytes in all)."""
+    directory = Directory(Path(path).expanduser(), writable=False)
+    survey = Survey(directory, progress)
+    problems = [] if directory.identity else [f"{directory.path / IDENTITY} is damaged or missing"]
+    checkpoints: dict[int, str | None] = dict(directory.damaged)
+    for number, manifest in directory.manifests.items():
+        damage = [survey.problems[name] for name in manifest.file_names() if name in survey.problems]
+        problem = _problem_opening(directory, manifest, verify=bool(damage))
+        if directory.manifest_path(number).exists():  # Or else a live writer has retired it.
+            checkpoints[number] = problem
+            problems += damage
+    problems += filter(None, checkpoints.values())
+    return Verification(
+        dict(sorted(checkpoints.items())), list(dict.fromkeys(problems)), survey.bytes_checked
+    )
+
+
+def _problem_opening(directory: Directory, manifest: Manifest, verify: bool) -> str | None:
+    try:
+        loading.load_checkpoint(directory, manifest, verify, "")
+    except (CorruptionError, OSError) as error:
+        return str(error)
+    return None
+
+
+def repair(
+    source: str | os.PathLike[str], dest: str | os.PathLike[str], *, progress: Progress | None = None
+) -> Repair:
+    """Writes a new store from the checkpoint with the most intact rows; of equals, the newest.
+
+    The rows get new ids. No view joins steps across a row that was lost.
+    """
+    directory, target = (
+        Directory(Path(source).expanduser(), writable=False),
+        Path(dest).expanduser().resolve(),
+    )
+    if target.is_relative_to(directory.path.resolve()) or is_store(target) or files.names_in(target):
+        raise StoreError(f"{target} must be a new or empty directory outside the damaged store")
+    best = _best_salvage(Survey(directory, progress))
+    files.make_directory(target.parent)
+    with tempfile.TemporaryDirectory(prefix=".replaydb-", dir=target.parent) as staging:
+        _write(best, Path(staging, "store"))
+        files.rename(Path(staging, "store"), target)
+        files.sync(target.parent)
+    notes = best.notes
+    if best.manifest.number < directory.highest:
+        notes = [
+            f"checkpoint {directory.highest} is damaged, so what came after {best.manifest.number} is lost",
+            *notes,
+        ]
+    return Repair(best.manifest.number, best.rows, best.manifest.state.rows - best.rows, notes)
+
+
+def _best_salvage(survey: Survey) -> Salvage:
+    best, problems = None, list(survey.directory.damaged.values())
+    for manifest in reversed(survey.directory.intact()):
+        try:
+            found = salvage(survey, manifest)
+        except CorruptionError as error:
+            problems.append(str(error))
+            continue
+        if best is None or found.rows > best.rows:
+            best = found
+        if found.rows == manifest.state.rows:
+            break
+    if best is None:
+        cause = problems[-1] if problems else "it has no checkpoint"
+        raise CorruptionError(f"nothing in {survey.directory.path} can be saved: {cause}")
+    return best
+
+
+def _write(found: Salvage, path: Path) -> None:
+    source = Buffer.__new__(Buffer)
+    source._start(found.contents, None, True, None)
+    prefix = "repaired-" if logs.STREAMS in found.lost_journals else None
+    with Buffer(None, path, sampler=source.sampler, save_on_close=False) as target:
+        _transfer.adopt_fields(source, target)
+        for partition, kept, words in zip(source._table.partitions, found.kept, found.words, strict=True):
+            _transfer.copy_rows(source, target, partition, kept, prefix, words)
+        if logs.PRIORITIES in found.lost_journals:
+            target.update_priorities(target.ids(), 1.0)
+        _transfer.adopt_settings(source, target)
+        target.checkpoint(found.meta and objects.decode(found.meta))
