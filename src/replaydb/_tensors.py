@@ -17,8 +17,8 @@ def to_torch(array: NDArray[Any], device: Any = None, *, non_blocking: bool = Fa
     """
     torch = require("torch", "torch")
     array = _plain_numbers(array, "PyTorch")
-    if not (array.flags.writeable and array.flags.aligned and array.flags.c_contiguous):
-        array = array.copy()  # Tensors cannot be read-only, nor have negative or fractional strides.
+    if not (array.flags.writeable and array.flags.aligned) or min(array.strides, default=0) < 0:
+        array = array.copy()  # Tensors cannot be read-only, misaligned or reversed.
     tensor = torch.from_numpy(array)
     if device is None:
         return tensor

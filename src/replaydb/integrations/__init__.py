@@ -1,0 +1,1 @@
+"""Adapters for other libraries: `gymnasium`, `sb3` and `torch`. Each imports its library only when used."""

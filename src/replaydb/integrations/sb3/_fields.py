@@ -1,0 +1,82 @@
+"""The fields that hold Stable-Baselines3's transitions, with the stock buffer's shapes and dtypes."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+from numpy.typing import NDArray
+from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
+
+import replaydb as rdb
+
+_SMALLEST_IMAGE_BYTES = 1024
+
+
+class Layout:
+    """Declares the fields for a pair of spaces, and shapes transitions into rows of them."""
+
+    def __init__(self, observation_space: Space[Any], action_space: Space[Any]) -> None:
+        self._is_dict = isinstance(observation_space, spaces.Dict)
+        members = observation_space.spaces if isinstance(observation_space, spaces.Dict) else None
+        self._obs = {
+            key: _observation_field(space) for key, space in (members or {"": observation_space}).items()
+        }
+        dtype = np.float32 if action_space.dtype == np.float64 else action_space.dtype
+        self._action = rdb.Field(shape=(get_action_dim(action_space),), dtype=dtype)
+
+    def declarations(self, overrides: Mapping[str, rdb.Field]) -> dict[str, rdb.Field]:
+        """An override replaces what was guessed for that field, or for every member of a Dict."""
+        guessed = {f"obs/{key}" if self._is_dict else "obs": field for key, field in self._obs.items()}
+        if "obs" in overrides:
+            guessed = {}
+        return {**guessed, "action": self._action, **overrides}
+
+    def rows(
+        self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, timeout: Any
+    ) -> dict[str, Any]:
+        """Each argument holds the same number of transitions, on one or more leading axes."""
+        done, timeout = np.asarray(done, bool).ravel(), np.asarray(timeout, bool).ravel()
+        truncated = done & timeout
+        count = len(done)
+        return {
+            "obs": self._observations(obs, count),
+            "action": _column("action", self._action, action, count),
+            "reward": np.asarray(reward, np.float32).ravel(),
+            "next_obs": self._observations(next_obs, count),
+            "terminated": done ^ truncated,
+            "truncated": truncated,
+        }
+
+    def _observations(self, obs: Any, count: int) -> Any:
+        if self._is_dict:
+            return {key: _column(f"obs/{key}", field, obs[key], count) for key, field in self._obs.items()}
+        return _column("obs", self._obs[""], obs, count)
+
+
+def _column(name: str, field: Any, values: Any, count: int) -> NDArray[Any]:
+    array = np.asarray(values, field.dtype)
+    try:
+        return array.reshape(count, *field.shape)
+    except ValueError:
+        raise rdb.SchemaError(
+            f"{name!r} has shape {array.shape}, but its space asks for {(count, *field.shape)}. "
+            "Give the buffer the spaces of the environment that fills it."
+        ) from None
+
+
+def _observation_field(space: Space[Any]) -> rdb.Field:
+    shape = get_obs_shape(space)
+    if not isinstance(shape, tuple):
+        raise TypeError("Stable-Baselines3 does not support a Dict space inside a Dict space. Flatten it.")
+    field = rdb.Field(shape=shape, dtype=space.dtype)
+    if space.dtype != np.uint8 or len(shape) < 2 or np.prod(shape) < _SMALLEST_IMAGE_BYTES:
+        return field
+    if len(shape) == 2:
+        return dataclasses.replace(field, compress=True)
+    # A wrong guess at the stack costs memory and nothing else: frames are shared only when equal.
+    axis = 2 if len(shape) == 3 and shape[2] < shape[0] else 0
+    is_colour_stack = len(shape) == 3 and shape[axis] >= 9 and shape[axis] % 3 == 0
+    size = shape[axis] // 3 if is_colour_stack else None
+    return dataclasses.replace(field, compress=True, stack_axis=axis, stack_size=size)

@@ -1,0 +1,98 @@
+"""A PyTorch dataset that samples a store, in the main process or in `DataLoader` workers."""
+
+import itertools
+import operator
+import os
+import pickle
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import replaydb as rdb
+from replaydb._extras import require
+
+require("torch", "torch")
+
+import torch  # noqa: E402
+from torch.utils.data import IterableDataset, get_worker_info  # noqa: E402
+
+__all__ = ["ReplayDataset"]
+
+_BATCH_ATTRIBUTES = ("ids", "partitions", "weights", "probabilities", "discount", "mask", "first", "step_ids")
+
+
+class _TensorBatch(dict[str, Any]):
+    """Reads like a `Batch`. `DataLoader` rebuilds other mappings as plain dicts, losing their attributes."""
+
+    def __init__(self, batch: rdb.Batch) -> None:
+        super().__init__(batch)
+        vars(self).update({name: getattr(batch, name) for name in _BATCH_ATTRIBUTES})
+
+
+class ReplayDataset(IterableDataset[dict[str, Any]]):
+    """Yields whole batches of tensors from one checkpoint: use it with `DataLoader(batch_size=None)`.
+
+    `source` is a store's path or URL, which is opened read-only at its newest checkpoint, or a read-only
+    `Buffer`. One pass yields `batches` batches over all workers together; `None` never ends.
+    `sample_options` go to `Buffer.sample`.
+
+    Draws follow `torch.manual_seed`, and differ between workers, passes and distributed ranks.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str] | rdb.Buffer,
+        batch_size: int,
+        *,
+        batches: int | None = None,
+        **sample_options: Any,
+    ) -> None:
+        if batches is not None and operator.index(batches) < 0:
+            raise ValueError(f"batches must be 0 or more, or None for no end, not {batches}.")
+        if isinstance(source, rdb.Buffer) and not source.readonly:
+            raise ValueError(
+                "Workers cannot share a writable Buffer. Checkpoint or save it and pass its path, "
+                "or sample it live with buf.loader(batch_size)."
+            )
+        self.buffer = source if isinstance(source, rdb.Buffer) else rdb.open(source, readonly=True)
+        self._batch_size, self._batches, self._options = batch_size, batches, sample_options
+        self._wants_newest = not isinstance(source, rdb.Buffer)
+        self._rank = _distributed_rank()  # Spawned workers do not know it.
+        self.buffer.sample(batch_size, **sample_options)  # A bad option fails here, not in a worker.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"buffer": (pickle.dumps(self.buffer), self.buffer.path)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A spawned worker opens the store again, and a live writer may have removed the checkpoint."""
+        vars(self).update(state)
+        pickled, path = state["buffer"]
+        try:
+            self.buffer = pickle.loads(pickled)
+        except FileNotFoundError as error:
+            if not self._wants_newest:
+                raise
+            self.buffer = rdb.open(path, readonly=True)
+            warnings.warn(f"{error}. This worker samples the newest instead.", RuntimeWarning, stacklevel=2)
+
+    def __len__(self) -> int:
+        if self._batches is None:
+            raise TypeError("This dataset never ends. Pass batches=n to give it a length.")
+        return self._batches
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        worker = get_worker_info()
+        index, workers = (0, 1) if worker is None else (worker.id, worker.num_workers)
+        # Every worker starts with a copy of one random state, and would draw the same batches.
+        entropy = [int(torch.randint(2**62, ())), index, self._rank]
+        self.buffer.reseed(int(np.random.default_rng(entropy).integers(2**63)))
+        for _ in itertools.count() if self._batches is None else range(index, self._batches, workers):
+            yield _TensorBatch(self.buffer.sample(self._batch_size, **self._options).torch())
+
+
+def _distributed_rank() -> int:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank()
+    return 0

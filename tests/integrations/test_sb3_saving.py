@@ -1,0 +1,209 @@
+"""Who owns a store, and what a saved file means."""
+
+import gc
+import pickle
+import pickletools
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import replaydb as rdb
+from replaydb.integrations.sb3 import ReplayBuffer
+from tests.integrations.sb3_helpers import BOX, fill
+
+
+def adapter(path, size=50, **options):
+    return ReplayBuffer(size, BOX, BOX, path=path, **options)
+
+
+def filled(path, steps=10, **options):
+    result = adapter(path, **options)
+    fill([result], steps)
+    return result
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "store"
+
+
+def test_making_and_reading_an_adapter_creates_nothing(store):
+    assert adapter(store).size() == 0
+    assert not store.exists()
+
+
+def test_reading_takes_nothing_from_the_writer(store):
+    writer = filled(store)
+    saved = pickle.dumps(writer)
+    for reader in (adapter(store), pickle.loads(saved)):
+        assert reader.size() == 10
+        assert set(reader.sample(5).rewards.ravel().tolist()) <= set(writer.rewards.ravel().tolist())
+    fill([writer], 1)
+    assert writer.size() == 11
+
+
+def test_the_last_to_write_takes_over_with_every_row(store):
+    earlier = filled(store)
+    later = filled(store / ".." / "store", steps=1)
+    assert later.size() == 11
+    for use in (lambda: fill([earlier], 1), lambda: earlier.sample(1), lambda: pickle.dumps(earlier)):
+        with pytest.raises(rdb.StateError, match="taken over"):
+            use()
+    earlier.close()
+    fill([later], 1)
+    assert later.size() == 12
+
+
+def test_a_failed_take_over_leaves_the_earlier_adapter_working(store):
+    earlier = filled(store, steps=30)
+    with pytest.raises(rdb.CapacityError):
+        filled(store, size=5)
+    fill([earlier], 1)
+    assert earlier.size() == 31
+
+
+def test_a_store_that_a_plain_buffer_writes_is_not_taken(store):
+    with rdb.Buffer(50, store), pytest.raises(rdb.LockedError):
+        filled(store)
+
+
+def test_a_dropped_adapter_saves_its_rows_and_unlocks_the_store(store):
+    filled(store)
+    gc.collect()
+    with rdb.open(store) as buf:
+        assert len(buf) == 10
+
+
+def test_a_closed_adapter_reopens_when_used(store):
+    ours = filled(store)
+    ours.close()
+    rdb.open(store).close()
+    fill([ours], 1)
+    with ours.open() as buf:
+        assert len(buf) == 11
+    assert ours.size() == 11
+
+
+def test_a_store_deleted_under_an_adapter_starts_afresh(store):
+    earlier = filled(store)
+    shutil.rmtree(store)
+    later = filled(store, steps=3)
+    del earlier
+    later.close()
+    assert later.size() == 3
+
+
+def test_another_number_of_environments_can_resume_a_full_store(store):
+    filled(store, steps=60).close()
+    assert len(filled(store, steps=1, n_envs=3).buffer) == 48
+
+
+def test_an_old_file_keeps_its_meaning(store):
+    ours = filled(store)
+    saved, rewards = pickle.dumps(ours), ours.rewards.tolist()
+    for lap in range(1, 6):
+        fill([ours], 50, seed=lap)
+        ours.open().checkpoint()
+    newer, newer_rewards = pickle.dumps(ours), ours.rewards.tolist()
+
+    loaded = pickle.loads(saved)
+    assert loaded.rewards.tolist() == rewards
+    assert pickle.loads(pickle.dumps(loaded)).rewards.tolist() == rewards
+    fill([loaded], 1)
+    assert loaded.rewards.tolist()[:-1] == rewards
+    loaded.close()
+    assert pickle.loads(saved).rewards.tolist() == rewards
+    assert pickle.loads(newer).rewards.tolist() == newer_rewards
+
+
+def test_opening_an_old_file_makes_it_the_newest_state(store):
+    ours = filled(store)
+    saved = pickle.dumps(ours)
+    fill([ours], 5)
+    loaded = pickle.loads(saved)
+    loaded.open()
+    loaded.close()
+    assert loaded.size() == adapter(store).size() == 10
+
+
+def test_unsaved_rows_are_checkpointed_at_exit(store):
+    script = (
+        "import sys; from tests.integrations.test_sb3_saving import filled; still_alive = filled(sys.argv[1])"
+    )
+    subprocess.run([sys.executable, "-c", script, store], cwd=Path(__file__).parents[2], check=True)
+    assert adapter(store).size() == 10
+
+
+def test_a_file_is_a_pointer_whatever_the_number_of_rows(store):
+    ours = filled(store, steps=1, size=1000)
+    size = len(pickle.dumps(ours))
+    fill([ours], 200)
+    assert len(pickle.dumps(ours)) < size + 50
+
+
+@pytest.mark.parametrize("on_disk", [True, False])
+def test_a_loaded_buffer_goes_on_as_the_saved_one_would(store, on_disk):
+    def go_on(ours):
+        fill([ours], 30, seed=1)
+        return ours.sample(100).rewards.tolist()
+
+    ours = filled(store if on_disk else None, steps=40, n_envs=2, n_steps=3, gamma=0.5)
+    ours.sample(5)
+    saved = pickle.dumps(ours)
+    expected = go_on(ours)
+    assert go_on(pickle.loads(saved)) == expected
+    assert go_on(pickle.loads(pickle.dumps(pickle.loads(saved)))) == expected
+
+
+@pytest.mark.parametrize("on_disk", [True, False])
+def test_an_empty_buffer_saves_and_loads(store, on_disk):
+    loaded = pickle.loads(pickle.dumps(adapter(store if on_disk else None)))
+    fill([loaded], 2)
+    assert loaded.size() == 2
+
+
+def test_a_file_without_a_path_needs_nothing_else(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    ours = filled(None)
+    saved = pickle.dumps(ours)
+    assert list(tmp_path.iterdir()) == []
+    loaded = pickle.loads(saved)
+    assert loaded.path is None
+    assert loaded.observations.tolist() == ours.observations.tolist()
+    del loaded
+    gc.collect()
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_file_names_no_private_module(store):
+    strings = [
+        value for _, value, _ in pickletools.genops(pickle.dumps(filled(store))) if isinstance(value, str)
+    ]
+    assert [name for name in strings if name.startswith("replaydb")] == ["replaydb.integrations.sb3"]
+
+
+def test_a_file_never_loads_another_store_at_its_path(store):
+    ours = filled(store)
+    saved = pickle.dumps(ours)
+    ours.close()
+    shutil.rmtree(store)
+    with pytest.raises(rdb.StoreError, match="no longer there"):
+        pickle.loads(saved)
+    pickle.dumps(filled(store, steps=3))
+    with pytest.raises(rdb.StoreError, match="no longer there"):
+        pickle.loads(saved)
+
+
+def test_a_relative_path_follows_a_copied_run_and_survives_a_change_of_directory(tmp_path, monkeypatch):
+    (tmp_path / "run").mkdir()
+    monkeypatch.chdir(tmp_path / "run")
+    saved = pickle.dumps(filled("replay"))
+    shutil.copytree(tmp_path / "run", tmp_path / "copy")
+    monkeypatch.chdir(tmp_path / "copy")
+    assert pickle.loads(saved).path == tmp_path / "copy" / "replay"
+    monkeypatch.chdir(tmp_path)
+    loaded = pickle.loads(saved)
+    assert (loaded.path, loaded.size()) == (tmp_path / "run" / "replay", 10)
