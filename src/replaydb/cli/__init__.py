@@ -1,0 +1,5 @@
+"""The `replaydb` command."""
+
+from replaydb.cli._commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,252 @@
+"""The subcommands and their options."""
+
+import contextlib
+import dataclasses
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+import replaydb as rdb
+from replaydb import maintenance
+from replaydb.cli import _info, _report
+from replaydb.cli import _wording as words
+from replaydb.cli._terminal import plain_messages, progress_bar, say, table
+from replaydb.formats import EXPORT_FORMATS, FORMATS
+from replaydb.formats._exporting import staged_beside
+
+# A store is a plain string throughout: `Path` would turn "s3://bucket" into "s3:/bucket".
+_store = click.argument("store")
+_checkpoint = click.option(
+    "--checkpoint", type=click.IntRange(min=1), metavar="N", help="Read this checkpoint, not the newest."
+)
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with plain_messages():
+            return super().invoke(ctx)
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(package_name="replaydb", prog_name="replaydb")
+def main() -> None:
+    """Look into, check, mend and convert replay buffers.
+
+    A STORE is a replaydb folder, or a URL such as s3://bucket/run. No command changes a store that it
+    reads, and each works while a training run is writing to it.
+    """
+
+
+@main.command()
+@_store
+@_checkpoint
+@_json
+def info(store: str, checkpoint: int | None, as_json: bool) -> None:
+    """Show what a store holds.
+
+    Lists its rows, fields, partitions, checkpoints and meta. The rows themselves are not checked, so this
+    is quick however large the store is.
+    """
+    with rdb.open(store, checkpoint=checkpoint, readonly=True, verify=False) as buf:
+        if as_json:
+            click.echo(json.dumps(_info.as_json(buf, store), indent=2))
+        else:
+            _info.show(buf, store)
+
+
+@main.command()
+@_store
+@_json
+def verify(store: str, as_json: bool) -> None:
+    """Check every byte of every checkpoint.
+
+    Exits with 1 if anything is damaged.
+    """
+    with progress_bar("Verifying") as advance:
+        found = maintenance.verify(store, progress=advance)
+    if as_json:
+        checkpoints = [
+            {"number": number, "problem": problem} for number, problem in found.checkpoints.items()
+        ]
+        summary = {"ok": found.ok, "bytes_checked": found.bytes_checked, "problems": found.problems}
+        click.echo(json.dumps(summary | {"checkpoints": checkpoints}, indent=2))
+    else:
+        table(
+            [(f"checkpoint {number}", problem or "intact") for number, problem in found.checkpoints.items()]
+        )
+        table([(problem,) for problem in found.problems if problem not in found.checkpoints.values()])
+    if not found.ok:
+        intact = [number for number, problem in found.checkpoints.items() if problem is None]
+        raise rdb.CorruptionError(
+            f"{store} is damaged. "
+            + (
+                f"Checkpoint {max(intact)} is the newest intact one. "
+                if intact
+                else "No checkpoint is intact. "
+            )
+            + "`replaydb repair STORE DEST` copies what is intact to a new store."
+        )
+    if not as_json:
+        checked = f"{words.count(len(found.checkpoints), 'checkpoint')}, {words.size(found.bytes_checked)}"
+        say(f"{store} is intact ({checked}).")
+
+
+@main.command()
+@_store
+@click.argument("dest")
+@_json
+def repair(store: str, dest: str, as_json: bool) -> None:
+    """Copy what is intact to a new store.
+
+    Writes the new store to DEST and says what was lost. STORE is left as it is.
+    """
+    with progress_bar("Repairing") as advance:
+        done = maintenance.repair(store, dest, progress=advance)
+    if as_json:
+        click.echo(json.dumps(dataclasses.asdict(done), indent=2))
+        return
+    lost = f"Lost {words.count(done.rows_lost, 'row')}." if done.rows_lost else "None of its rows was lost."
+    say(f"Wrote {words.count(done.rows_kept, 'row')} of checkpoint {done.checkpoint} to {dest}. {lost}")
+    table([(note,) for note in done.notes])
+
+
+@main.command("import")
+@click.argument("source")
+@click.argument("dest")
+@click.option("--format", type=click.Choice(FORMATS), help="The source's format.  [default: detected]")
+@click.option("--name", help="Which buffer to read, where SOURCE holds several.")
+@click.option(
+    "--compress", multiple=True, metavar="FIELD", help="Compress this field, losslessly. May be repeated."
+)
+@click.option(
+    "--standard-names",
+    is_flag=True,
+    help="Call the fields obs, action, reward, next_obs, terminated and truncated (minari, d4rl, npz).",
+)
+@click.option(
+    "--max-episode-steps",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="The environment's time limit, for a file without timeouts (d4rl, npz).",
+)
+@click.option(
+    "--add-next", is_flag=True, help="Take missing next observations from the following rows (d4rl, npz)."
+)
+def import_(source: str, dest: str, format: str | None, compress: tuple[str, ...], **options: Any) -> None:
+    """Make a store from a dataset or another buffer's files.
+
+    SOURCE is a local file or folder, and is never changed. DEST must be new or empty, and appears only if
+    the import succeeds.
+
+    \b
+    Examples:
+      replaydb import hopper-medium-v2.hdf5 hopper --standard-names
+      replaydb import ~/.minari/datasets/D4RL/door/human-v2 door
+    """
+    if "://" in source:
+        raise ValueError(f"Cannot import straight from {source}. Copy it to this machine first.")
+    given = {option: value for option, value in options.items() if value not in (None, False)}
+    fields = {name: rdb.Field(compress=True) for name in compress}
+    with (
+        _local(dest) as folder,
+        rdb.import_from(source, folder, format=format, fields=fields, **given) as buf,
+    ):
+        if folder != dest:
+            buf.save(dest, meta=buf.meta or None)
+        held = f"{words.count(len(buf), 'row')} in {words.count(len(buf.partitions), 'partition')}"
+        say(f"Imported {held} to {dest}. Fields: {', '.join(buf.fields) or 'none'}.")
+
+
+@contextlib.contextmanager
+def _local(dest: str) -> Iterator[str]:
+    if "://" not in dest:
+        yield dest
+        return
+    with tempfile.TemporaryDirectory(prefix="replaydb-") as folder:
+        yield folder
+
+
+@main.command()
+@_store
+@click.argument("dest")
+@click.option(
+    "--format", type=click.Choice(EXPORT_FORMATS), help="The format to write.  [default: from DEST]"
+)
+@_checkpoint
+@click.option("--partition", metavar="NAME", help="Export only this partition.")
+@click.option(
+    "--field", "fields", multiple=True, metavar="FIELD", help="Export only these fields. May be repeated."
+)
+@click.option("--overwrite", is_flag=True, help="Replace DEST if it is an existing file.")
+@click.option(
+    "--env", metavar="ID", help="The Gymnasium environment whose spaces and spec to record (minari)."
+)
+@click.option("--dataset-id", metavar="ID", help="The dataset's id (minari).  [default: from DEST]")
+def export(
+    store: str,
+    dest: str,
+    checkpoint: int | None,
+    partition: str | None,
+    fields: tuple[str, ...],
+    **options: Any,
+) -> None:
+    """Write a store as a Minari, D4RL or .npz dataset.
+
+    The end of DEST tells the format: .npz, .hdf5 or .h5 (d4rl), or a version such as -v0 (minari).
+
+    \b
+    Examples:
+      replaydb export runs/sac/replay pendulum.hdf5
+      replaydb export runs/sac/replay ~/.minari/datasets/pendulum/sac-v0 --env Pendulum-v1
+    """
+    given = {option: value for option, value in options.items() if value is not None}
+    with rdb.open(store, checkpoint=checkpoint, readonly=True) as buf:
+        chosen: int | str | None = partition
+        if partition is not None and partition not in buf.partitions:
+            chosen = next((name for name in buf.partitions if str(name) == partition), partition)
+        rows = rdb.export_to(buf, dest, partition=chosen, fields=fields or None, **given)
+    say(f"Exported {words.count(rows, 'row')} to {dest}.")
+
+
+@main.command()
+@_store
+@click.option(
+    "-o", "--output", default="report.html", show_default=True, metavar="FILE", help="The page to write."
+)
+@_checkpoint
+@click.option(
+    "--sample",
+    type=click.IntRange(min=1),
+    default=100_000,
+    show_default=True,
+    metavar="ROWS",
+    help="How many rows the histograms read. Fields as wide as images read fewer.",
+)
+@click.option("--all", "read_all", is_flag=True, help="Read every row, and check its bytes first.")
+def report(store: str, output: str, checkpoint: int | None, sample: int, read_all: bool) -> None:
+    """Write an HTML page about a store.
+
+    The page is one file that needs no network: episode returns and lengths, frames, point clouds, rows by
+    partition, fields and sizes, histograms with NaN and infinity counts, priorities and checkpoints.
+    """
+    target = Path(output).resolve()
+    if "://" in output or (target.exists() and not target.is_file()):
+        raise ValueError(f"Cannot write the page to {output}. Give a local file, as in -o report.html.")
+    with (
+        rdb.open(store, checkpoint=checkpoint, readonly=True, verify=read_all) as buf,
+        staged_beside(target) as staging,
+        progress_bar("Reading") as advance,
+    ):
+        page = _report.render(buf, store, sample=None if read_all else sample, progress=advance)
+        staging.write_text(page, encoding="utf-8")
+    say(f"Wrote {output} ({words.size(target.stat().st_size)}).")

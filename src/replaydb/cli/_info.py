@@ -1,0 +1,138 @@
+"""`replaydb info`: what a store holds, from its manifest alone."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from replaydb.buffer import Buffer
+from replaydb.cli import _wording as words
+from replaydb.cli._terminal import say, table
+
+_LISTED = 20
+_LONGEST_VALUE = 60
+
+
+def loaded_number(buf: Buffer) -> int | None:
+    """The checkpoint that `buf` shows, which is not the newest if that is damaged."""
+    loaded = buf._backing.saved.checkpoint if buf._backing else None
+    return loaded.number if loaded else None
+
+
+def as_json(buf: Buffer, store: str) -> dict[str, Any]:
+    stats = buf.stats()
+    limits = buf.partition_capacity
+    sampler = buf.sampler
+    return {
+        "store": store,
+        "checkpoint": loaded_number(buf),
+        **stats,
+        "sampler": sampler and {"type": type(sampler).__name__, **dataclasses.asdict(sampler)},
+        "fields": {
+            name: {
+                "shape": list(field.shape or ()),
+                "dtype": str(np.dtype(field.dtype)),
+                "mutable": field.mutable,
+                "stack_axis": field.stack_axis,
+                "stack_size": field.stack_size,
+                "compress": field.compress,
+                "shared": field.shared,
+            }
+            for name, field in buf.fields.items()
+        },
+        # A list, because the names 1 and "1" would be the same key.
+        "partitions": [
+            {
+                "name": name,
+                "rows": rows,
+                "capacity": limits.get(name) if isinstance(limits, Mapping) else limits,
+            }
+            for name, rows in buf.partitions.items()
+        ],
+        "checkpoints": [
+            {"number": kept.number, "time": kept.time, "rows": kept.rows, "pinned": kept.pinned}
+            for kept in buf.checkpoints
+        ],
+        "meta": outline(buf.meta),
+    }
+
+
+def show(buf: Buffer, store: str) -> None:
+    stats = buf.stats()
+    rows = len(buf)
+    limit = "no limit" if buf.capacity is None else f"capacity {buf.capacity:,}"
+    per_row = f", {words.size(stats['data_bytes'] / rows)} a row" if rows else ""
+    number = loaded_number(buf)
+    say(f"{store}, " + (f"checkpoint {number}" if number else "no checkpoint yet"))
+    table(
+        [
+            ("Rows", f"{rows:,} ({limit}; {stats['added']:,} added, {stats['evicted']:,} evicted)"),
+            ("Episodes", f"{stats['episodes']:,} begun in {words.count(stats['streams'], 'stream')}"),
+            ("Size", f"{words.size(stats['disk_bytes'])} on disk{per_row}"),
+            ("Sampler", "uniform" if buf.sampler is None else repr(buf.sampler)),
+        ]
+    )
+    _section(
+        "Fields",
+        [
+            (name, str(np.dtype(field.dtype)), words.shape(field), ", ".join(words.traits(field)))
+            for name, field in buf.fields.items()
+        ],
+        listed=len(buf.fields),
+    )
+    largest_first = sorted(buf.partitions.items(), key=lambda item: -item[1])
+    _section(
+        "Partitions",
+        [(str(name), words.count(n, "row"), f"{n / rows:.1%}") for name, n in largest_first],
+        right=(1, 2),
+    )
+    _section(
+        "Checkpoints",
+        [
+            (str(kept.number), words.moment(kept.time), words.count(kept.rows, "row"), "pinned" * kept.pinned)
+            for kept in reversed(buf.checkpoints)
+        ],
+        right=(0, 2),
+    )
+    _section("Meta", meta_lines(buf.meta))
+
+
+def _section(title: str, rows: list[Any], *, listed: int = _LISTED, right: tuple[int, ...] = ()) -> None:
+    if not rows:
+        return
+    say()
+    say(title)
+    table(rows[:listed], right=right)
+    if len(rows) > listed:
+        say(f"  and {len(rows) - listed:,} more; --json lists them all")
+
+
+def outline(value: Any) -> Any:
+    """`value` as strict JSON, with arrays, bytes and long lists described and not spelled out."""
+    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0 and value.dtype.kind in "biuf":
+        value = float(value) if value.dtype.kind == "f" else value.item()
+    if isinstance(value, Mapping):
+        return {str(key): outline(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [outline(item) for item in value] if len(value) <= _LISTED else f"<{len(value):,} items>"
+    if isinstance(value, np.ndarray):
+        return f"<{value.dtype} array of shape {value.shape}>"
+    if isinstance(value, bytes):
+        return f"<{words.count(len(value), 'byte')}>"
+    if value is None or isinstance(value, int | str) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    return str(value)
+
+
+def meta_lines(meta: Any) -> list[tuple[str, str]]:
+    """A key and a short value for each entry of a checkpoint's meta."""
+    entries = outline(meta)
+    if not isinstance(entries, dict):
+        entries = {"meta": entries}
+    return [(key, _clipped(str(value))) for key, value in entries.items()]
+
+
+def _clipped(text: str) -> str:
+    return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 3] + "..."

@@ -1,0 +1,86 @@
+"""Finds the returns and lengths of a store's whole episodes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaydb.buffer import Buffer
+from replaydb.cli._report._values import Floats
+from replaydb.formats._columns import numeric_fields, read_flat, row_number, stored_endings
+from replaydb.sampling.episodes import Episode
+
+_BLOCK = 65_536
+
+
+@dataclass
+class Outcomes:
+    """One entry for each episode that was read, out of `whole`."""
+
+    whole: int
+    partial: int
+    reward_fields: list[str]
+    rewards_per_step: int
+    partitions: list[int | str]
+    ends: NDArray[np.int64]  # rows that the partition had taken when the episode ended
+    lengths: NDArray[np.int64]
+    returns: Floats | None
+
+
+def outcomes(buf: Buffer, episodes: list[Episode], row_budget: int | None) -> Outcomes:
+    whole = _whole(buf, episodes)
+    chosen = whole
+    total_rows = sum(map(len, whole))
+    if row_budget is not None and total_rows > row_budget:
+        # At random: an even stride could keep step with the order of the streams.
+        n = min(len(whole), max(20, len(whole) * row_budget // total_rows))
+        chosen = [whole[i] for i in np.sort(np.random.default_rng(0).choice(len(whole), n, replace=False))]
+    lengths = np.array([len(episode) for episode in chosen], np.int64)
+    reward_fields = numeric_fields(buf, "reward")
+    returns, per_step = None, 0
+    if reward_fields and chosen:
+        rewards, per_step = _row_means(
+            buf, np.concatenate([episode.ids for episode in chosen]), reward_fields
+        )
+        with np.errstate(over="ignore", invalid="ignore"):
+            returns = np.add.reduceat(rewards, np.cumsum(lengths) - lengths)
+    return Outcomes(
+        whole=len(whole),
+        partial=len(episodes) - len(whole),
+        reward_fields=reward_fields,
+        rewards_per_step=per_step,
+        partitions=[episode.partition for episode in chosen],
+        ends=np.array([row_number(episode.ids[-1]) + 1 for episode in chosen], np.int64),
+        lengths=lengths,
+        returns=returns,
+    )
+
+
+def _whole(buf: Buffer, episodes: list[Episode]) -> list[Episode]:
+    """Leaves out each stream's episode that is still running, and the one whose start may be evicted."""
+    first: dict[tuple[int | str, int | str], int] = {}
+    last = {}
+    oldest_row: dict[int | str, int] = {}
+    for i, episode in enumerate(episodes):
+        first.setdefault((episode.partition, episode.stream), i)
+        last[episode.partition, episode.stream] = i
+        oldest_row.setdefault(episode.partition, row_number(episode.ids[0]))
+    partial = {i for (partition, _), i in first.items() if oldest_row[partition] > 0}
+    # Not `Episode.finished`: imported datasets keep their own names for the flags.
+    newest = np.array([episodes[i].ids[-1] for i in last.values()], np.int64)
+    ended = np.logical_or(*stored_endings(buf, newest))
+    partial.update(i for i, flagged in zip(last.values(), ended, strict=True) if not flagged)
+    return [episode for i, episode in enumerate(episodes) if i not in partial]
+
+
+def _row_means(buf: Buffer, ids: NDArray[np.int64], names: list[str]) -> tuple[Floats, int]:
+    """Each row's mean over all values of these fields, and how many values that is."""
+    means = []
+    for start in range(0, len(ids), _BLOCK):
+        block = ids[start : start + _BLOCK]
+        values = np.hstack(
+            [column.reshape(len(block), -1) for column in read_flat(buf, block, names).values()]
+        )
+        with np.errstate(over="ignore", invalid="ignore"):
+            means.append(values.mean(axis=1, dtype=np.float64))
+    return np.concatenate(means), values.shape[1]
