@@ -32,8 +32,9 @@ def run(bench: Bench) -> Iterator[Result]:
 
 
 def pair(bench: Bench, rows: Rows, envs: int, n_steps: int) -> dict[str, Contender]:
-    from replaydb.integrations.sb3 import ReplayBuffer
     from stable_baselines3.common.buffers import NStepReplayBuffer
+
+    from replaydb.integrations.sb3 import ReplayBuffer
 
     options = {"n_envs": envs, **({"n_steps": n_steps, "gamma": 0.99} if n_steps > 1 else {})}
     buffers = {}

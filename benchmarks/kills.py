@@ -13,6 +13,7 @@ import collections
 import multiprocessing
 import os
 import random
+import signal
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -26,7 +27,7 @@ from benchmarks.probes import remove
 from benchmarks.results import AtMost, Result
 
 ROWS = 20_000
-INTACT, UNREADABLE, WRONG = 0, 10, 11
+INTACT, UNREADABLE, WRONG, INTACT_BETWEEN = 0, 10, 11, 12
 
 
 def run(bench: Bench) -> Iterator[Result]:
@@ -39,6 +40,8 @@ def run(bench: Bench) -> Iterator[Result]:
     ):
         values = {name: counts[outcome] for name, counts in outcomes.items()}
         yield Result(f"Of {kills} kills: {title}", "", values, targets, higher_is_better=outcome == INTACT)
+    values = {name: counts[INTACT_BETWEEN] for name, counts in outcomes.items()}
+    yield Result("Of 1 kill between saves, after adding rows: intact", "", values, higher_is_better=True)
 
 
 def kill_each(names: list[str], kills: int, folder: Path) -> dict[str, collections.Counter[int]]:
@@ -82,6 +85,13 @@ def kill_saves(
             outcomes[outcome()] += 1
         ours.close()
         remove(folder)
+
+    folder.mkdir()
+    child = context.Process(target=save_add_and_die, args=(kind, versions[0], path))
+    child.start()
+    child.join()
+    outcomes[INTACT_BETWEEN] = int(outcome() == INTACT)
+    remove(folder)
     return outcomes
 
 
@@ -95,6 +105,13 @@ def save_twice(kind: type[Contender], versions: list[Rows], path: Path, tell: Ca
     tell("saved")
     contender.close()
     return duration
+
+
+def save_add_and_die(kind: type[Contender], rows: Rows, path: Path) -> None:
+    contender = filled(kind, rows, path)
+    contender.save()
+    contender.adder(transitions(10, seed=3))()
+    signal.raise_signal(signal.SIGKILL)
 
 
 def check(loader: Contender, versions: list[Rows]) -> None:

@@ -69,8 +69,8 @@ def run(bench: Bench) -> Iterator[Result]:
 
 
 def huge_capacity(path: Path) -> tuple[int, int]:
-    reserved = probes.reserved_bytes()
     with MemoryWatch() as watch:
+        reserved = probes.reserved_bytes()
         buffer = rdb.Buffer(10**9, path, sampler=rdb.Prioritized())
         fill(buffer, 1)
         buffer.sample(1)

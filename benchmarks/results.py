@@ -48,7 +48,7 @@ class Ratio:
         if self.at_least is None:
             return Verdict(text, None)
         # With a rival left out, the best one is unknown, so a win proves nothing.
-        met = ratio >= self.at_least
+        met = bool(ratio >= self.at_least)
         undecided = met and len(rivals) < len(self.against)
         return Verdict(f"{text} (target {self.at_least:g}x)", None if undecided else met)
 
@@ -62,7 +62,9 @@ class AtMost:
     def judge(self, result: Result) -> Verdict | None:
         if OURS not in result.values:
             return None
-        return Verdict(f"at most {quantity(self.limit, result.unit)}", result.values[OURS] <= self.limit)
+        return Verdict(
+            f"at most {quantity(self.limit, result.unit)}", bool(result.values[OURS] <= self.limit)
+        )
 
 
 @dataclass
@@ -80,7 +82,8 @@ class Result:
         return [verdict for target in self.targets if (verdict := target.judge(self))]
 
     def as_json(self) -> dict[str, Any]:
-        return {**asdict(self), "targets": [asdict(verdict) for verdict in self.verdicts()]}
+        values = {name: float(value) for name, value in self.values.items()}
+        return {**asdict(self), "values": values, "targets": [asdict(verdict) for verdict in self.verdicts()]}
 
 
 def label(name: str) -> str:
