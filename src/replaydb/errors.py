@@ -29,5 +29,9 @@ class StoreError(ReplayError, ValueError):
     """The path cannot be used: it is a file, someone else's folder, another store or a newer format."""
 
 
+class RemoteError(ReplayError, OSError):
+    """A URL could not be reached, read or written."""
+
+
 class StateError(ReplayError, ValueError):
     """The buffer cannot take the call: it is closed, read-only, or belongs to another process."""

@@ -2,13 +2,16 @@
 
 import os
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from replaydb.buffer import Buffer, _transfer
 from replaydb.errors import CorruptionError, StoreError
-from replaydb.store import files, loading, logs, objects
+from replaydb.store import files, loading, logs, objects, urls
 from replaydb.store.directory import IDENTITY, Directory, is_store
+from replaydb.store.downloading import downloaded
 from replaydb.store.manifest import Manifest
 from replaydb.store.salvage import Progress, Salvage, Survey, salvage
 
@@ -40,7 +43,28 @@ class Repair:
 
 def verify(path: str | os.PathLike[str], *, progress: Progress | None = None) -> Verification:
     """Checks every byte of every kept checkpoint. `progress` is called with (bytes done, bytes in all)."""
-    directory = Directory(Path(path).expanduser(), writable=False)
+    with _reading(path) as (directory, renamed):
+        found = _verify(directory, progress)
+    checkpoints = {number: problem and renamed(problem) for number, problem in found.checkpoints.items()}
+    return Verification(checkpoints, list(map(renamed, found.problems)), found.bytes_checked)
+
+
+@contextmanager
+def _reading(location: urls.PathLike) -> Iterator[tuple[Directory, Callable[[str], str]]]:
+    """The store or, for a URL, a temporary copy; and what makes a message name the URL instead of that."""
+    url = urls.remote_url(location)
+    with downloaded(url) if url else nullcontext(urls.local_path(location)) as path:
+
+        def renamed(message: str) -> str:
+            return message.replace(str(path), urls.shown(url).rstrip("/")) if url else message
+
+        try:
+            yield Directory(path, writable=False), renamed
+        except CorruptionError as error:
+            raise type(error)(renamed(str(error))) from None
+
+
+def _verify(directory: Directory, progress: Progress | None) -> Verification:
     survey = Survey(directory, progress)
     problems = [] if directory.identity else [f"{directory.path / IDENTITY} is damaged or missing"]
     checkpoints: dict[int, str | None] = dict(directory.damaged)
@@ -71,10 +95,14 @@ def repair(
 
     The rows get new ids. No view joins steps across a row that was lost.
     """
-    directory, target = (
-        Directory(Path(source).expanduser(), writable=False),
-        Path(dest).expanduser().resolve(),
-    )
+    if urls.remote_url(dest):
+        raise StoreError("repair writes a local directory: check that, and then save it to a URL")
+    with _reading(source) as (directory, renamed):
+        done = _repair(directory, urls.local_path(dest), progress)
+    return replace(done, notes=list(map(renamed, done.notes)))
+
+
+def _repair(directory: Directory, target: Path, progress: Progress | None) -> Repair:
     if target.is_relative_to(directory.path.resolve()) or is_store(target) or files.names_in(target):
         raise StoreError(f"{target} must be a new or empty directory outside the damaged store")
     best = _best_salvage(Survey(directory, progress))

@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import os
 import tempfile
 import threading
 import weakref
@@ -20,28 +19,24 @@ from replaydb.buffer._rows import Rows
 from replaydb.errors import StateError
 from replaydb.sampling.prioritized import Prioritized
 from replaydb.schema import Field
-from replaydb.store import loading
+from replaydb.store import loading, remote_copying
 from replaydb.store.backing import Backing
 from replaydb.store.checkpoint import Checkpoint, encode_meta
 from replaydb.store.contents import Contents, Snapshot
 from replaydb.store.copying import Copier
 from replaydb.store.directory import SEGMENTS, Directory
 from replaydb.store.manifest import Identity
+from replaydb.store.mirror import Mirror, open_mirrored
+from replaydb.store.remote_store import RemoteStore
+from replaydb.store.scratch import Scratch
+from replaydb.store.urls import PathLike, local_path, remote_url, shown
 
 logger = logging.getLogger("replaydb")
-
-PathLike = str | os.PathLike[str]
 
 _FORKED = (
     "this buffer belongs to the process that made it, and cannot be used in a forked child. Pass "
     "buf.share() to other processes, or open the store there with rdb.open(path, readonly=True)"
 )
-
-
-def _local(path: PathLike) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise TypeError(f"a store's path is a non-empty str or a Path, not {path!r}")
-    return Path(path).expanduser().resolve()
 
 
 class Buffer(Rows):
@@ -76,16 +71,24 @@ class Buffer(Rows):
         keep: int | Stored | None = Stored.STORED,
         save_on_close: bool | None = None,
         verify: bool = True,
-        mirror: str | None = None,
+        mirror: PathLike | None = None,
     ) -> None:
         options = _options.checked_options(capacity, fields, sampler, partition_capacity, keep)
         fresh = Contents(options)
         fresh.reseed(seed)
         if path is None:
+            if mirror is not None:
+                raise ValueError("a mirror copies a local store: pass a path too, or use buf.save(url)")
             fresh.configure(options)
             self._start(fresh, None, False, save_on_close)
             return
-        directory = Directory(_local(path), writable=True, create=Identity(fresh.store_id, options))
+        path, identity = local_path(path), Identity(fresh.store_id, options)
+        remote = None if mirror is None else RemoteStore(mirror)
+        directory = (
+            open_mirrored(path, identity, remote)
+            if remote
+            else Directory(path, writable=True, create=identity)
+        )
         try:
             loaded = loading.load(directory, None, verify, directory.path / SEGMENTS)
             contents = loaded.contents
@@ -95,7 +98,8 @@ class Buffer(Rows):
                 contents.table.version += 1
             if loaded.manifest is None:
                 contents.drawer = fresh.drawer
-            self._start(contents, Backing(directory, loaded, writable=True), False, save_on_close)
+            backing = Backing(directory, loaded, writable=True, mirror=remote and Mirror(remote, directory))
+            self._start(contents, backing, False, save_on_close)
         except BaseException:
             directory.close()
             raise
@@ -107,6 +111,8 @@ class Buffer(Rows):
         self._backing, self._save_on_close = backing, save_on_close
         self._unsaved_meta: Any = {}  # What an import into memory learnt about its source.
         self._copier, self._copying = Copier(), threading.RLock()
+        self._remote_copier = remote_copying.RemoteCopier()
+        self._url: str | None = None  # Where it was opened from, if `path` is only a temporary copy.
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
         if readonly:
             self._table.write_refusal = "the buffer is read-only: open it without readonly=True to change it"
@@ -120,6 +126,10 @@ class Buffer(Rows):
     @property
     def path(self) -> Path | None:
         return self._backing.directory.path if self._backing else None
+
+    @property
+    def _location(self) -> str:
+        return shown(self._url or str(self.path))
 
     @property
     def readonly(self) -> bool:
@@ -148,7 +158,7 @@ class Buffer(Rows):
             f"{name}: {field.dtype}{list(field.shape or ()) or ''}" for name, field in self.fields.items()
         ]
         parts += [*described[:12], *["..."] * (len(described) > 12)]
-        parts += ["prioritized"] * bool(self.sampler) + [f"at {self.path}" if self.path else "in memory"]
+        parts += ["prioritized"] * bool(self.sampler) + [f"at {self._location}" if self.path else "in memory"]
         parts += ["read-only"] * self.readonly + ["closed"] * self.closed
         return f"<Buffer: {', '.join(parts)}>"
 
@@ -159,7 +169,7 @@ class Buffer(Rows):
                 "buf.checkpoint() or buf.save(path) to keep it"
             )
         latest = self._backing.saved.checkpoint
-        return _reopen, (self.path, latest and latest.number)
+        return _reopen, (self.path, latest and latest.number, self._url)
 
     def stats(self) -> dict[str, Any]:
         """Counts and sizes. `added`, `evicted`, `episodes` and `cuts` run from the buffer's first row."""
@@ -181,6 +191,8 @@ class Buffer(Rows):
                 "memory_bytes": table.arena.log_bytes + table.arena.side_bytes,
             }
         disk_bytes = self._backing.directory.disk_bytes() if self._backing else 0
+        if self._backing and self._backing.mirror:
+            counts |= self._backing.mirror.stats()
         return counts | {"disk_bytes": disk_bytes, "checkpoints": len(self.checkpoints)}
 
     def loader(
@@ -198,6 +210,12 @@ class Buffer(Rows):
         with self._lock:
             self._loaders.add(loader)
         return loader
+
+    def clear(self) -> None:
+        """Evicts every row, and what loaders drew ahead. The fields stay, and ids are not reused."""
+        with self._lock:
+            super().clear()
+            forget_batches_ahead(list(self._loaders))
 
     def _snapshot(self) -> Snapshot:
         forget_batches_ahead(list(self._loaders))
@@ -242,6 +260,16 @@ class Buffer(Rows):
         with self._lock:
             self._writable_backing().set_pinned(as_count(number, "a checkpoint's number"), False)
 
+    def wait_for_mirror(self, timeout: float | None = None) -> None:
+        """Blocks until the mirror has every checkpoint asked for so far. Other threads may go on meanwhile.
+
+        Raises `RemoteError` if the upload fails, and `TimeoutError` after `timeout` seconds.
+        """
+        with self._lock:
+            if self._backing is None or self._backing.mirror is None:
+                raise StateError("this buffer has no mirror: pass mirror=URL when opening it")
+        self._backing.wait_for_mirror(timeout)
+
     def save(
         self,
         path: PathLike,
@@ -258,8 +286,12 @@ class Buffer(Rows):
             meta: By default, this buffer's `meta` if no row has changed since that was saved.
             overwrite: Allow `path` to hold another buffer's store, whose checkpoints then age out.
         """
-        target, encoded = _local(path), encode_meta(meta)
+        target, encoded = remote_url(path) or local_path(path), encode_meta(meta)
+        mirror = self._backing and self._backing.mirror
+        to_mirror = bool(mirror and mirror.store.remote.is_at(target))
         with self._copying:
+            if rows is not None and to_mirror:
+                raise ValueError("a subset cannot be saved to the buffer's own mirror: choose another URL")
             if rows is not None:
                 return self._save_subset(target, as_count(rows, "rows", 0), meta, overwrite, pin)
             with self._lock:
@@ -268,20 +300,29 @@ class Buffer(Rows):
                     encoded = saved.meta
                 elif meta is None and not saved:
                     encoded = encode_meta(self._unsaved_meta)
-                snapshot = None if target == self.path and not self.readonly else self._snapshot()
+                snapshot = (
+                    None if to_mirror or (target == self.path and not self.readonly) else self._snapshot()
+                )
             if snapshot is None:
-                return self._checkpoint(encoded, pin)
+                written = self._checkpoint(encoded, pin)
+                if to_mirror:
+                    self.wait_for_mirror()
+                return written
             try:
+                if isinstance(target, str):
+                    return self._remote_copier.save(target, snapshot, encoded, bool(pin), overwrite)
                 return self._copier.save(target, snapshot, encoded, bool(pin), overwrite)
             finally:
                 snapshot.logs.clear()
 
-    def _save_subset(self, target: Path, rows: int, meta: Any, overwrite: bool, pin: bool) -> Checkpoint:
+    def _save_subset(
+        self, target: Path | str, rows: int, meta: Any, overwrite: bool, pin: bool
+    ) -> Checkpoint:
         with ExitStack() as stack:
             stack.enter_context(self._lock)
             staging = None
             if self.path is not None:  # The subset too may be larger than memory.
-                beside = next(parent for parent in target.parents if parent.is_dir())
+                beside = next(filter(Path.is_dir, target.parents)) if isinstance(target, Path) else None
                 staging = stack.enter_context(tempfile.TemporaryDirectory(prefix=".replaydb-", dir=beside))
             subset = stack.enter_context(Buffer(None, staging, sampler=self.sampler, save_on_close=False))
             _transfer.copy_subset(self, subset, rows)
@@ -314,8 +355,11 @@ class Buffer(Rows):
                 backing.wait()
                 if not self.readonly:
                     self._save_unsaved(backing, self._save_on_close if save is None else save)
-            self._lock.refusal = "the buffer is closed" + (f": open {self.path} again" if backing else "")
+            self._lock.refusal = "the buffer is closed" + (
+                f": open {self._location} again" if backing else ""
+            )
             self._contents.close()
+            self._remote_copier.close()
             if backing is not None:
                 backing.close(writable=not self.readonly)
                 backing.raise_unobserved_failure()
@@ -352,12 +396,16 @@ def open(
     """Opens an existing store, at its newest intact checkpoint or the one with the given number.
 
     Args:
+        path: A directory, or an fsspec URL. That is downloaded to a temporary directory, and `checkpoint`
+            returns once it has been uploaded.
         readonly: Takes no lock and writes nothing, so it works beside a live writer.
         verify: Check every byte now. Without it, only the manifest, the file sizes and the journals are
             checked now, and compressed and variable values as they are read.
     """
     number = None if checkpoint is None else as_count(checkpoint, "a checkpoint's number", 0)
-    directory = Directory(_local(path), writable=not readonly)
+    if url := remote_url(path):
+        return _open_remote(url, number, readonly, verify)
+    directory = Directory(local_path(path), writable=not readonly)
     try:
         loaded = loading.load(directory, number, verify, "" if readonly else directory.path / SEGMENTS)
         buffer = Buffer.__new__(Buffer)
@@ -368,5 +416,22 @@ def open(
     return buffer
 
 
-def _reopen(path: Path, number: int | None) -> Buffer:
+def _open_remote(url: str, number: int | None, readonly: bool, verify: bool) -> Buffer:
+    remote = RemoteStore(url)
+    with ExitStack() as on_failure:
+        scratch = on_failure.enter_context(Scratch())
+        directory, loaded = remote_copying.load(remote, scratch.path, number, verify, writable=not readonly)
+        on_failure.callback(directory.close)
+        mirror = None if readonly else Mirror(remote, directory, required=True)
+        backing = Backing(directory, loaded, writable=not readonly, mirror=mirror, scratch=scratch)
+        buffer = Buffer.__new__(Buffer)
+        buffer._start(loaded.contents, backing, readonly, None)
+        buffer._url = url
+        on_failure.pop_all()
+    return buffer
+
+
+def _reopen(path: Path, number: int | None, url: str | None) -> Buffer:
+    if url is not None and not path.is_dir():
+        return open(url, checkpoint=number, readonly=True)
     return open(path, checkpoint=number, readonly=True, verify=False)

@@ -4,11 +4,18 @@ That thread never takes the buffer's lock: it works on snapshots, and leaves the
 a queue for the next caller. So a caller may wait for it while holding the lock, as a signal handler might.
 """
 
+import atexit
+import functools
 import logging
+import os
+import threading
+import time
 import traceback
+import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from replaydb.store import tuning
@@ -18,6 +25,8 @@ from replaydb.store.contents import Snapshot
 from replaydb.store.directory import Directory
 from replaydb.store.loading import Loaded
 from replaydb.store.manifest import Identity, Manifest
+from replaydb.store.mirror import Mirror
+from replaydb.store.scratch import Scratch
 
 logger = logging.getLogger("replaydb")
 
@@ -57,8 +66,17 @@ class Saved(NamedTuple):
 
 
 class Backing:
-    def __init__(self, directory: Directory, loaded: Loaded, *, writable: bool) -> None:
-        self.directory = directory
+    def __init__(
+        self,
+        directory: Directory,
+        loaded: Loaded,
+        *,
+        writable: bool,
+        mirror: Mirror | None = None,
+        scratch: Scratch | None = None,
+    ) -> None:
+        """`scratch` holds the directory, if that is a temporary copy of a remote store."""
+        self.directory, self.mirror, self._scratch = directory, mirror, scratch
         self._contents = loaded.contents
         self._arena = loaded.contents.table.arena
         self.saved = Saved.of(loaded.manifest, loaded.meta, 0)
@@ -73,6 +91,11 @@ class Backing:
         if writable:
             directory.prepare(Identity(loaded.contents.store_id, loaded.contents.options))
             self._arena.alarm = self._spill_at
+        if mirror is not None:
+            weakref.finalize(self, mirror.stop).atexit = False
+            _mirrored().add(self)
+            if not mirror.required:
+                mirror.request()
 
     def kept(self) -> list[Checkpoint]:
         latest, meta, *_ = self.saved
@@ -119,6 +142,7 @@ class Backing:
         def commit() -> Checkpoint:
             try:
                 manifest = self._catalog.commit(snapshot, meta, pin)
+                self._upload()
                 self.saved = Saved.of(manifest, meta, snapshot.version)
                 if self._catalog.displaced or self._arena.log_bytes > 2 * tuning.SPILL_BYTES:
                     try:
@@ -146,8 +170,22 @@ class Backing:
             self.directory.set_pinned(number, pinned)
             self.directory.retire(keep)
             self.directory.remove_unneeded(self._catalog.segments)
+            self._upload()
 
         self._run(change).result()
+
+    def _upload(self) -> None:
+        if self.mirror is not None:
+            self.mirror.request()
+            if self.mirror.required:
+                self.mirror.wait()
+
+    def wait_for_mirror(self, timeout: float | None) -> None:
+        if self.mirror is not None:
+            began = time.monotonic()
+            if wait(self._checkpoints.copy(), timeout).not_done:
+                raise TimeoutError("a checkpoint is still being written")
+            self.mirror.wait(None if timeout is None else max(timeout - (time.monotonic() - began), 0))
 
     def _hand_over(self, logs: Logs) -> None:
         placements = self._catalog.placements(logs)
@@ -204,7 +242,30 @@ class Backing:
         self._placements.clear()
         self._catalog.segments.clear()
         try:
+            if self.mirror is not None:
+                _mirrored().discard(self)
+                self.mirror.finish()
             if writable and not self.directory.damaged:
                 self.directory.remove_unneeded(())  # Spilled rows that no checkpoint holds.
         finally:
             self.directory.close()
+            if self._scratch is not None:
+                self._scratch.close()
+
+
+@functools.cache
+def _mirrored() -> "weakref.WeakSet[Backing]":
+    """The open stores with mirrors. A program that ends without closing them still waits for the uploads."""
+    backings: weakref.WeakSet[Backing] = weakref.WeakSet()
+
+    def finish() -> None:
+        for backing in list(backings):
+            backing.wait()
+            if backing.mirror is not None:
+                backing.mirror.finish()
+
+    os.register_at_fork(after_in_child=backings.clear)
+    # By the time that atexit runs, executors take no more work, and asyncio needs one to look up a host.
+    with suppress(RuntimeError):
+        getattr(threading, "_register_atexit", atexit.register)(finish)
+    return backings

@@ -52,6 +52,7 @@ class Catalog:
                 segments=manifest.listed(self.segments),
                 meta=None if meta is None else self._write_meta(meta),
                 merge_credit=self.merge_credit,
+                history=directory.next_history(),
             )
             directory.publish(new)
             directory.retire(snapshot.state.options.keep)

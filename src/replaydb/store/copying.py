@@ -17,6 +17,13 @@ from replaydb.store.segment import Segment
 _COMPARE_BYTES = 4 << 20
 
 
+def another_store(where: object) -> StoreError:
+    return StoreError(
+        f"{where} holds another buffer's store: choose a new path, or pass overwrite=True to make "
+        "this buffer its newest checkpoint"
+    )
+
+
 class Copier:
     """One buffer's copies. It remembers the last manifest written to each, to skip comparing next time."""
 
@@ -35,10 +42,7 @@ class Copier:
                 and directory.highest
                 and (newest is None or newest.state.store != identity.store)
             ):
-                raise StoreError(
-                    f"{path} holds another buffer's store: choose a new path, or pass overwrite=True to make "
-                    "this buffer its newest checkpoint"
-                )
+                raise another_store(path)
             directory.prepare(identity)
             catalog = Catalog(directory)
             if (

@@ -5,8 +5,8 @@ import re
 import secrets
 import threading
 from collections import Counter
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -23,12 +23,14 @@ CHECKPOINTS = "checkpoints"
 SEGMENTS = "segments"
 LOCK = "lock"
 
+_WRITERS_REMEMBERED = 128
+
 MANIFEST_NAME = re.compile(r"([0-9]{9,18})\.json")
 # An empty file that names the highest checkpoint, so that losing manifests does not go unnoticed.
 MARKER_NAME = re.compile(r"latest-([0-9]{1,18})")
 SEGMENT_NAME = re.compile(r"([0-9a-f]{16}-[0-9]+)\.seg")
-_LEFTOVER = re.compile(r"scratch-\w{6}|[0-9]+\.json\.tmp")
-_STRAY = re.compile(
+_LEFTOVER = re.compile(r"scratch-\w{6}|(latest-)?[0-9a-f-]+(\.json|\.seg)?(\.[0-9a-f]{8})?\.tmp")
+STRAY = re.compile(
     r"\.DS_Store|\._.*|\.nfs.*|\.(git)?keep|\.gitignore|\.directory|\.ipynb_checkpoints|"
     r"Thumbs\.db|desktop\.ini|lost\+found"
 )
@@ -42,7 +44,7 @@ def manifest_name(number: int) -> str:
     return f"{number:09d}.json"
 
 
-def _numbers(names: list[str], pattern: re.Pattern[str]) -> list[int]:
+def numbers_in(names: Iterable[str], pattern: re.Pattern[str]) -> list[int]:
     return sorted(int(match[1]) for name in names if (match := pattern.fullmatch(name)))
 
 
@@ -51,13 +53,13 @@ def is_store(path: Path) -> bool:
     if path.exists() and not path.is_dir():
         raise StoreError(f"{path} is a file, but a store is a directory: choose another path")
     try:
-        names = {name for name in files.names_in(path) if not _STRAY.fullmatch(name)}
+        names = {name for name in files.names_in(path) if not STRAY.fullmatch(name)}
     except NotADirectoryError:
         raise StoreError(f"{path} lies under a file, not a directory: choose another path") from None
     if IDENTITY in names:
         return True
     inside = {name: files.names_in(path / name) for name in (CHECKPOINTS, SEGMENTS) if (path / name).is_dir()}
-    if len(inside) == 2 and _numbers(inside[CHECKPOINTS], MARKER_NAME):
+    if len(inside) == 2 and numbers_in(inside[CHECKPOINTS], MARKER_NAME):
         return True
     half_made = {LOCK, IDENTITY + files.TEMPORARY, *(name for name, held in inside.items() if not held)}
     if foreign := sorted(names - half_made):
@@ -118,7 +120,7 @@ class Directory:
 
     def scan(self) -> None:
         names = files.names_in(self.path / CHECKPOINTS)
-        numbers, markers = _numbers(names, MANIFEST_NAME), _numbers(names, MARKER_NAME)
+        numbers, markers = numbers_in(names, MANIFEST_NAME), numbers_in(names, MARKER_NAME)
         self.manifests, self.damaged = {}, {}
         self._marker = markers[-1] if markers else None
         self.highest = max([0, *numbers, *markers])
@@ -146,6 +148,12 @@ class Directory:
         return [
             found for number, found in sorted(self.manifests.copy().items()) if number not in self.damaged
         ]
+
+    @property
+    def newest(self) -> Manifest | None:
+        """The highest manifest that could be read, whatever state its segments are in."""
+        manifests = self.manifests.copy()
+        return manifests[max(manifests)] if manifests else None
 
     def require(self, number: int) -> Manifest:
         if number in self.damaged:
@@ -197,6 +205,22 @@ class Directory:
     def let_go(self, names: Collection[str]) -> None:
         with self._needed_lock:
             self._needed -= Counter(names)
+
+    @contextmanager
+    def holding_intact(self) -> Iterator[list[Manifest]]:
+        """`intact`, whose files stay even if the checkpoints are retired meanwhile. For any thread."""
+        with self._needed_lock:
+            kept = self.intact()
+            names = {name for found in kept for name in found.file_names()}
+            self._needed.update(names)
+        try:
+            yield kept
+        finally:
+            self.let_go(names)
+
+    def next_history(self) -> list[tuple[str, int]]:
+        earlier = [entry for entry in self.newest.history if entry[0] != self._token] if self.newest else []
+        return [*earlier, (self._token, self.highest + 1)][-_WRITERS_REMEMBERED:]
 
     def publish(self, new: Manifest) -> None:
         """The commit point. The manifest's segments have been synced."""

@@ -114,6 +114,9 @@ class Manifest(Struct):
     segments: dict[Token, list[Count]]
     meta: SegmentName | None
     merge_credit: Count
+    # The store's latest writers, each with the last number that it wrote. Two copies of a store tell by
+    # this whether one is merely older, or whether they have diverged.
+    history: list[tuple[Token, Count]] = []
 
     def segment_names(self) -> list[str]:
         """Those with log pieces; not the meta's."""
