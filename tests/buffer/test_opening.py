@@ -144,7 +144,7 @@ def test_strays_do_not_make_a_folder_foreign(tmp_path):
 
 def test_a_newer_format_is_refused(store):
     marker = store / "replaydb.json"
-    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"version": 99}))
+    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"format": 99}))
     before = files(store)
     for opener in (lambda path: rdb.Buffer(10, path), rdb.open):
         with pytest.raises(rdb.StoreError, match=r"(?is)99.*upgrade"):

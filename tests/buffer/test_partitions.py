@@ -139,7 +139,7 @@ def test_an_equal_mix_passes_over_an_empty_partition_and_a_named_one_does_not():
 )
 def test_a_bad_mix_is_refused(mix):
     buf = fill(rdb.Buffer(10), a=2, b=2)
-    with refused(buf, (ValueError, TypeError), "mix"):
+    with refused(buf, (ValueError, TypeError), "mix|share"):
         buf.sample(4, mix=mix)
 
 

@@ -172,3 +172,12 @@ def test_stats_and_repr_describe_the_buffer(tmp_path):
     expected |= {"episodes": 3, "cuts": 1, "checkpoints": 1}
     assert {key: stats[key] for key in expected} == expected
     assert min(stats["data_bytes"], stats["disk_bytes"]) >= 8 * 22
+
+
+def test_a_loader_yields_no_row_from_before_a_clear():
+    buf = filled()
+    with buf.loader(4) as loader:
+        next(loader)
+        buf.clear()
+        buf.extend(steps(50, 51))
+        assert next(loader)["obs"].tolist() == [50] * 4

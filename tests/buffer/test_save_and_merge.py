@@ -166,7 +166,8 @@ def test_merge_keeps_partitions_episodes_and_priorities(source, tmp_path, any_ch
 def test_an_empty_buffer_takes_the_declarations_of_what_it_merges():
     buf = rdb.Buffer(None)
     buf.merge(varied())
-    assert column(buf, "tag") == column(varied(), "tag")
+    assert buf.fields == varied().fields
+    assert buf.get(buf.ids())["tag"] == varied().get(varied().ids())["tag"]
 
 
 def test_merged_rows_join_neither_earlier_nor_later_ones():
@@ -205,3 +206,30 @@ def test_a_merge_that_cannot_finish_adds_nothing():
     other.extend(obs=np.int8([1, 2, 3]), partition=["demo", "demo", "online"])
     with refused(buf, rdb.CapacityError, "online"):
         buf.merge(other)
+
+
+def test_a_first_merge_obeys_the_declarations_or_adds_nothing():
+    other = rdb.Buffer(None, fields={"points": rdb.Field(shape=(None,))})
+    other.extend(label=[1, 300], points=[[0.5], [1.5, 2.5]], partition=["a", "b"])
+    narrow = rdb.Buffer(9, fields={"label": rdb.Field(dtype=np.int8)})
+    with refused(narrow, rdb.SchemaError, "label"):
+        narrow.merge(other)
+    buf = rdb.Buffer(9, fields={"points": rdb.Field(mutable=True)})
+    buf.merge(other)
+    assert buf.fields["points"] == rdb.Field(shape=(None,), dtype=np.float64, mutable=True)
+    assert_same(contents(buf)["rows"], contents(other)["rows"])
+
+
+def test_saving_over_a_copy_that_went_its_own_way_mixes_nothing(tmp_path, any_chunks):
+    buf = rdb.Buffer(None, sampler=rdb.Prioritized())
+    buf.extend(x=np.zeros(500))
+    buf.save(tmp_path)
+    with rdb.open(tmp_path) as copy:
+        copy.extend(x=np.ones(500))
+        copy.update_priorities([0], [5])
+    for step in (2.0, 3.0):
+        buf.extend(x=np.full(700, step), priority=step)
+        buf.save(tmp_path)
+        with rdb.open(tmp_path) as copy:
+            assert_same(contents(copy), contents(buf))
+        buf.save(tmp_path, rows=100)

@@ -92,3 +92,12 @@ def test_an_unknown_agent_is_refused(by_name, agent):
     buf = team(by_name=by_name)
     with refused(buf, rdb.SchemaError, str(agent)):
         buf.sample(4, agent=agent)
+
+
+def test_ragged_observations_of_agents_that_end_apart_are_sampled_by_agent():
+    buf = rdb.Buffer(9, fields={"obs": rdb.Field(shape=(2, None))}, seed=0)
+    for step in range(3):
+        buf.add(obs=np.ones((2, step)), next_obs=np.ones((2, step + 1)), reward=[1, 1], done=[True, False])
+    with refused(buf, rdb.SchemaError, "agent="):
+        every_row(buf, view=THREE_STEPS)
+    assert [len(every_row(buf, view=THREE_STEPS, agent=agent)["next_obs"][0]) for agent in (0, 1)] == [1, 3]

@@ -92,7 +92,7 @@ def test_a_view_without_its_fields_is_refused(row, missing):
 
 def test_a_reward_function_that_is_not_batched_is_refused_and_draws_nothing():
     buf = walk([0, 1, 2, 3], 9)
-    with refused(buf, ValueError, "reward_fn"):
+    with refused(buf, ValueError, "reward for each"):
         buf.sample(8, view=rdb.Hindsight(lambda achieved, desired: -np.linalg.norm(achieved - desired)))
     assert_same(whole(buf.sample(16)), whole(walk([0, 1, 2, 3], 9).sample(16)))
 
@@ -103,3 +103,12 @@ def test_a_reward_function_that_is_not_batched_is_refused_and_draws_nothing():
 def test_bad_settings_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         rdb.Hindsight(reward, **options)
+
+
+def test_a_reward_function_may_work_in_place():
+    def distance(achieved, desired):
+        achieved -= desired
+        return -np.abs(achieved).sum(axis=-1)
+
+    view = rdb.Hindsight(distance, strategy="final", ratio=1, terminated_fn=reached)
+    assert every_row(walk([0, 1, 2, 3], 9), view=view)["terminated"].tolist() == [False, False, True]

@@ -79,8 +79,7 @@ def test_a_return_is_a_float_whatever_the_reward_is(dtype):
     buf.extend(reward=np.ones(3, dtype))
     rows = every_row(buf, view=THREE_STEPS)
     assert rows["reward"].tolist() == [1.75, 1.5, 1]
-    assert rows["discount"].dtype == rows["reward"].dtype
-    assert np.dtype(dtype).kind != "f" or rows["reward"].dtype == dtype
+    assert rows["discount"].dtype == rows["reward"].dtype == (dtype if dtype is np.float64 else np.float32)
 
 
 def test_vector_rewards_share_one_discount():

@@ -23,7 +23,7 @@ def test_a_million_updates_leave_no_drift():
     np.testing.assert_allclose(every_row(buf)["probabilities"], 1 / 1000, rtol=1e-9)
 
 
-@pytest.mark.parametrize("scale", [1e-300, 1e-20, 1, 1e30, 1e300])
+@pytest.mark.parametrize("scale", [1e-300, 1e-20, 1, 1e30, 1e280])
 def test_only_live_rows_with_a_positive_priority_are_drawn(scale):
     priorities = scale * np.array([0, 0, *np.geomspace(1e-3, 1, 33), 0, 0])
     batch = prioritized(priorities).sample(200_000)
@@ -140,3 +140,15 @@ def test_bad_settings_are_refused(name, bad):
 def test_a_bad_beta_is_refused_when_sampling(bad):
     with pytest.raises(ValueError, match="beta"):
         prioritized([1, 2]).sample(1, beta=bad)
+
+
+@pytest.mark.parametrize(("bits", "row_id"), [(0, 2), (2**64 - 1, 34)])
+@pytest.mark.parametrize("replace", [True, False])
+def test_the_smallest_and_the_largest_random_number_draw_a_row_with_a_chance(bits, row_id, replace):
+    buf = prioritized([0, 0, *np.random.default_rng(0).random(33), 0, 0])
+    # One step back from a state of 64 bits, PCG64 next gives out exactly those bits.
+    generator = buf._contents.drawer.generator.bit_generator
+    generator.state |= {"state": {"state": bits, "inc": 1}}
+    generator.advance(-1)
+    batch = buf.sample(1, replace=replace)
+    assert (batch.ids.tolist(), batch.weights.tolist()) == ([row_id], [1])

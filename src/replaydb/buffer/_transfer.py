@@ -1,5 +1,6 @@
 """Copies rows between buffers, with their episodes' boundaries."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from replaydb.buffer._options import declarations
 from replaydb.buffer._rows import Rows
 from replaydb.errors import CapacityError, SchemaError
 from replaydb.sampling.episodes import live_ids, step_words
-from replaydb.schema import Schema, declaration_for, is_object, is_ragged, value_bytes
+from replaydb.schema import Field, Schema, declaration_for, is_object, is_ragged, value_bytes
 from replaydb.store.manifest import declared_records
 
 _BATCH_BYTES = 16 << 20
@@ -66,19 +67,28 @@ def copy_rows(
         target.end_episode(name, partition.name, gap=True)
 
 
+def fields_to_hold(source: Rows, target: Rows) -> dict[str, Field]:
+    """The target's fields. With none yet it takes the source's, but for what it has declared."""
+    if target._table.layout is not None or source._table.layout is None:
+        return target.fields
+    schema, declared = source._table.layout.plan.schema, declarations(target._contents.options)
+    fields = schema.by_name()
+    for path, name, theirs in zip(schema.paths, schema.names, schema.fields, strict=True):
+        declared_as, own = declaration_for(declared, path)
+        if declared_as is not None:
+            fields[name] = dataclasses.replace(
+                own,
+                shape=theirs.shape if own.shape is None and not is_object(own) else own.shape,
+                dtype=theirs.dtype if own.dtype is None else own.dtype,
+            )
+    return fields
+
+
 def adopt_fields(source: Rows, target: Rows) -> None:
-    """A target with no fields yet takes the source's, but for those that it has declared."""
     options = target._contents.options
-    if target._table.layout is None and source._table.layout is not None:
-        schema, own = source._table.layout.plan.schema, declarations(options)
-        declared = declared_records(
-            {
-                name: field
-                for path, name, field in zip(schema.paths, schema.names, schema.fields, strict=True)
-                if declaration_for(own, path)[0] is None
-            }
-        )
-        target._contents.options = replace(options, declared=declared | options.declared)
+    if target._table.layout is None:
+        declared = declared_records(fields_to_hold(source, target))
+        target._contents.options = replace(options, declared=options.declared | declared)
 
 
 def adopt_settings(source: Rows, target: Rows) -> None:
@@ -119,8 +129,8 @@ def merge(target: Rows, source: Rows) -> None:
 
 def _check_fits(target: Rows, source: Rows) -> None:
     """Everything that could stop the merge halfway, but for a full disk."""
-    ours, theirs = target.fields, source.fields
-    if ours and ours.keys() != theirs.keys():
+    ours, theirs = fields_to_hold(source, target), source.fields
+    if ours.keys() != theirs.keys():
         raise SchemaError(f"cannot merge rows with fields {list(theirs)} into a buffer with {list(ours)}")
     for name, field in ours.items():
         other, shape, other_shape = theirs[name], field.shape or (), theirs[name].shape or ()

@@ -87,7 +87,7 @@ class Hindsight(View):
         achieved = read(_ACHIEVED, ids[rows])
         for name in _DESIRED:
             relabel(name, goals)
-        relabel("reward", self.reward_fn(achieved, goals))
+        relabel("reward", self.reward_fn(achieved.copy(), goals.copy()))  # It may work in place.
         if self.terminated_fn:
             terminated = as_array(self.terminated_fn(achieved, goals), "terminated").astype(bool)
             relabel("terminated", terminated)

@@ -88,6 +88,11 @@ class NStep(View):
                 early = np.flatnonzero(own_last_ids[:, agent] != common_last_ids)
                 own = roles.read(table, [index], own_last_ids[early, agent])[index]
                 for row, value in zip(early, own, strict=True):
+                    if value.shape != values[index][row].shape:
+                        raise SchemaError(
+                            f"the agents end at different steps, where {selection.schema.names[index]!r} has "
+                            "different shapes: sample each with agent=, or store the field as a dict by agent"
+                        )
                     values[index][row][agent] = value[agent]
         for index, reward in rewards.items():
             owner = roles.owner[index] if roles.owner[index] is not None else only
