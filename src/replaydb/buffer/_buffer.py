@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from replaydb._values import as_count
 from replaydb.buffer import _options, _transfer
@@ -30,6 +30,9 @@ from replaydb.store.mirror import Mirror, open_mirrored
 from replaydb.store.remote_store import RemoteStore
 from replaydb.store.scratch import Scratch
 from replaydb.store.urls import PathLike, local_path, remote_url, shown
+
+if TYPE_CHECKING:
+    from replaydb.distributed._sharing import Handle, RateLimit, Sharing
 
 logger = logging.getLogger("replaydb")
 
@@ -114,6 +117,7 @@ class Buffer(Rows):
         self._remote_copier = remote_copying.RemoteCopier()
         self._url: str | None = None  # Where it was opened from, if `path` is only a temporary copy.
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
+        self._sharing: Sharing | None = None
         if readonly:
             self._table.write_refusal = "the buffer is read-only: open it without readonly=True to change it"
         else:
@@ -217,6 +221,21 @@ class Buffer(Rows):
             super().clear()
             forget_batches_ahead(list(self._loaders))
 
+    def share(self, *, rate_limit: "RateLimit | None" = None) -> "Handle":
+        """A picklable handle, whose `connect()` gives this user's other processes the buffer until `close`.
+
+        A `replaydb.distributed.RateLimit` applies to every connection, and to this buffer's own calls.
+        """
+        from replaydb.distributed._sharing import share
+
+        with self._lock:
+            return share(self, rate_limit)
+
+    def _take_in_published(self) -> None:
+        if self._sharing is not None:
+            with self._lock:
+                self._sharing.take_in()
+
     def _snapshot(self) -> Snapshot:
         forget_batches_ahead(list(self._loaders))
         if self._backing is not None:
@@ -253,6 +272,7 @@ class Buffer(Rows):
         with self._lock:
             backing = self._writable_backing()
             backing.raise_unobserved_failure()
+            self._take_in_published()
             return backing.checkpoint(self._snapshot(), meta, bool(pin))
 
     def unpin(self, number: int) -> None:
@@ -290,6 +310,7 @@ class Buffer(Rows):
         mirror = self._backing and self._backing.mirror
         to_mirror = bool(mirror and mirror.store.remote.is_at(target))
         with self._copying:
+            self._take_in_published()
             if rows is not None and to_mirror:
                 raise ValueError("a subset cannot be saved to the buffer's own mirror: choose another URL")
             if rows is not None:
@@ -350,6 +371,8 @@ class Buffer(Rows):
         except StateError:
             return
         try:
+            if save is not False:
+                self._take_in_published()
             backing = self._backing
             if backing is not None:
                 backing.wait()
@@ -358,6 +381,8 @@ class Buffer(Rows):
             self._lock.refusal = "the buffer is closed" + (
                 f": open {self._location} again" if backing else ""
             )
+            if self._sharing is not None:
+                self._sharing.close()
             self._contents.close()
             self._remote_copier.close()
             if backing is not None:

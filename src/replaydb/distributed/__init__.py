@@ -1,0 +1,7 @@
+"""One buffer for many processes or many machines."""
+
+from replaydb.distributed._channel import DisconnectedError
+from replaydb.distributed._connection import Connection, Handle
+from replaydb.distributed._rate_limit import RateLimit, RateLimitTimeout
+
+__all__ = ["Connection", "DisconnectedError", "Handle", "RateLimit", "RateLimitTimeout"]

@@ -1,0 +1,54 @@
+cimport cython
+from libc.stdint cimport int32_t, int64_t
+
+cdef extern from * nogil:
+    """
+    #define rdb_acquire(word) __atomic_load_n(word, __ATOMIC_ACQUIRE)
+    #define rdb_release(word, value) __atomic_store_n(word, value, __ATOMIC_RELEASE)
+    #define rdb_increase(word, by) __atomic_add_fetch(word, by, __ATOMIC_ACQ_REL)
+    #define rdb_swap_if(word, old, value) __sync_bool_compare_and_swap(word, old, value)
+    """
+    int64_t acquire "rdb_acquire" (int64_t* word)
+    void release "rdb_release" (int64_t* word, int64_t value)
+    int64_t increase "rdb_increase" (int64_t* word, int64_t by)
+    bint swap_if "rdb_swap_if" (int64_t* word, int64_t old, int64_t value)
+
+cpdef enum:
+    HEADER_BYTES = 256  # Words that are read and written atomically. The rest follows.
+
+    # A ring's words. Its connection writes records and then moves HEAD; the owner takes them and moves TAIL.
+    HEAD = 0
+    RING_BYTES = 1  # Changes only while the ring is empty.
+    TAIL = 16
+    ATTENTION = 24  # The owner has closed, or has an error to report.
+
+    # A rate limit's words, which all connections see.
+    INSERTED = 0
+    ALLOWED = 16
+
+cdef enum:
+    ROWS = 0
+    NOTE = 1  # `rows` bytes for Python to read.
+    PADDING = 2  # To the end of the ring: a record never wraps.
+
+
+# Followed by a lane for each row if `lane` is -1, a priority for each if `priority` is NaN, and the columns.
+# A variable value is its length and its bytes. Everything starts at a multiple of 8 bytes.
+cdef struct Record:
+    int64_t size  # A multiple of this struct's.
+    int64_t rows
+    double priority  # Negative for none.
+    int32_t kind
+    int32_t lane  # Stands for a stream and a partition.
+
+
+@cython.final
+cdef class Area:
+    cdef readonly int fd
+    cdef char* data
+    cdef Py_ssize_t size
+    cdef int process
+    cdef object __weakref__
+
+    cdef int64_t* word(self, int index) except NULL
+    cdef char* span(self, Py_ssize_t offset, Py_ssize_t size) except NULL

@@ -1,0 +1,204 @@
+"""`Handle` and `Connection`: a shared buffer, as other processes see it."""
+
+import os
+import socket
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+import msgspec
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from replaydb._kernels.streams import plain_name
+from replaydb._kernels.writer import as_priorities
+from replaydb._values import as_count, as_ids, as_real
+from replaydb.batch import Batch
+from replaydb.buffer._rows import Name, Names
+from replaydb.distributed import _messages, _rollbacks
+from replaydb.distributed._area import Area
+from replaydb.distributed._channel import (
+    CONNECTION,
+    Channel,
+    DisconnectedError,
+    new_socket,
+    owner_gone,
+    private,
+)
+from replaydb.distributed._publisher import Publisher
+from replaydb.distributed._rate_limit import attempts
+from replaydb.errors import StateError
+from replaydb.sampling.hindsight import Hindsight
+from replaydb.sampling.nstep import NStep
+from replaydb.sampling.selection import checked_request
+from replaydb.sampling.view import View
+from replaydb.sampling.window import Window
+from replaydb.schema import Field
+
+
+@dataclass(frozen=True)
+class Handle:
+    """What `Buffer.share` returns. Pickle it, or let a child inherit it; it is good until the buffer closes.
+
+    Attributes:
+        pid: The owner's process id.
+    """
+
+    _address: str = field(repr=False)
+    _secret: bytes = field(repr=False)
+    pid: int
+
+    def connect(self) -> "Connection":
+        """Opens a connection for this process, which must be the same user's, on the same machine."""
+        with ExitStack() as undo:
+            line = undo.enter_context(new_socket())
+            try:
+                line.connect(self._address)
+                channel = Channel(line, CONNECTION)
+                undo.callback(channel.close)
+                if channel.uid != os.geteuid():
+                    raise PermissionError(
+                        f"the buffer is shared by user {channel.uid}, and only that user's processes may connect"
+                    )
+                line.send(self._secret, socket.MSG_NOSIGNAL)
+                channel.wait_readable()
+                descriptors = socket.recv_fds(line, 1, 3, socket.MSG_CMSG_CLOEXEC)[1]
+            except ConnectionError:
+                descriptors = []
+            areas = [private(Area(descriptor)) for descriptor in descriptors]
+            for area in areas:
+                os.set_inheritable(area.fd, False)  # Some Pythons drop the flag above.
+                undo.callback(area.close)
+            if len(areas) < 2:
+                raise owner_gone(self.pid, "has closed it, has died, or is on another machine")
+            channel.area = areas[0]
+            connection = Connection(channel, *areas[1:])
+            connection._run = _rollbacks.run_at(self._address, connection._store)
+            undo.pop_all()
+            return connection
+
+
+class Connection(Publisher):
+    """A shared buffer in another process, made by `Handle.connect`. Its calls are those of `Buffer`.
+
+    A row is published when `add` or `extend` returns: the owner takes it in within milliseconds, and before
+    any checkpoint, even if this process has died. Every other call sees all rows published before it.
+    Streams belong to the connection. Calls are safe from several threads, and raise `DisconnectedError` once
+    the owner has gone.
+    """
+
+    _run: _rollbacks.Run
+
+    def __len__(self) -> int:
+        return int(self._call("len"))
+
+    def __repr__(self) -> str:
+        return f"<Connection to the buffer of process {self._channel.pid}{', closed' * self.closed}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a connection cannot be pickled or copied. Pass the handle, and call connect() on it")
+
+    @property
+    def closed(self) -> bool:
+        return self._lock.refusal is not None
+
+    @property
+    def capacity(self) -> int | None:
+        capacity: int | None = msgspec.json.decode(self._call("describe")["options"])["capacity"]
+        return capacity
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        self._knows_fields()
+        return self._table.layout.plan.schema.by_name() if self._table.layout else {}
+
+    @property
+    def partitions(self) -> dict[Name, int]:
+        return dict(self._call("partitions"))
+
+    def end_episode(self, stream: Name = 0, partition: Name = 0, *, gap: bool = False) -> None:
+        """Cuts the episode of one of this connection's streams, without marking it terminated."""
+        note = ("end", plain_name(stream, "stream"), plain_name(partition, "partition"), bool(gap))
+        with self._lock:
+            self._table.check_writable()
+            self._check_owner()
+            self._note(msgspec.msgpack.encode(note))
+
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        replace: bool = True,
+        partition: Name | None = None,
+        mix: Literal["equal"] | Mapping[Any, float] | None = None,
+        view: View | None = None,
+        agent: Name | None = None,
+        fields: Names = None,
+        beta: float | None = None,
+    ) -> Batch:
+        """As `Buffer.sample`, from the owner's random state. `Hindsight`'s functions run in this process."""
+        size = as_count(batch_size, "batch_size")
+        if view is not None and type(view) not in (NStep, Window, Hindsight):
+            raise TypeError(f"view is rdb.NStep(...), rdb.Window(...) or rdb.Hindsight(...), not {view!r}")
+        options: dict[str, Any] = {"replace": bool(replace), "mix": mix}
+        options["fields"], options["agent"] = checked_request(fields, agent)
+        options["partition"] = None if partition is None else plain_name(partition, "partition")
+        options["beta"] = None if beta is None else as_real(beta, "beta")
+        request = ("sample", size, view and _messages.view_parts(view), options)
+        functions = view if isinstance(view, Hindsight) else None
+
+        parts, pauses = self._call(*request, functions=functions), attempts(self._rate_limit, "sample")
+        while parts is None:
+            next(pauses)
+            parts = self._call(*request, functions=functions)
+        batch = _messages.batch_of(parts)
+        self._run.note(batch)
+        return batch
+
+    def ids(self, partition: Name | None = None) -> NDArray[np.int64]:
+        return as_ids(self._call("ids", None if partition is None else plain_name(partition, "partition")))
+
+    def get(self, ids: ArrayLike, *, fields: Names = None) -> Batch:
+        return _messages.batch_of(self._call("get", as_ids(ids), checked_request(fields, None)[0]))
+
+    def priorities(self, ids: ArrayLike) -> NDArray[np.float64]:
+        return np.asarray(self._call("priorities", as_ids(ids)))
+
+    def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:
+        """As `Buffer.update_priorities`. It also skips rows that this process sampled before a rollback."""
+        return int(self._call("update_priorities", self._run.current(ids), as_priorities(priorities)))
+
+    def update(self, ids: ArrayLike, **fields: Any) -> int:
+        """As `Buffer.update`. It also skips rows that this process sampled before a rollback."""
+        return int(self._call("update", self._run.current(ids), fields))
+
+    def close(self) -> None:
+        """Flushes, and ends this connection's streams. Raises if the owner went before it had every row."""
+        try:
+            self._lock.__enter__()
+        except StateError:
+            return
+        try:
+            self.flush()
+        except DisconnectedError:
+            if self._has_unsettled_rows():
+                raise
+        finally:
+            self._lock.refusal = "the connection is closed: call handle.connect() again"
+            self._channel.hang_up()
+            for resource in (self._channel, self._ring, self._counts):
+                if resource is not None:
+                    resource.close()
+            self._lock.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        with self._lock:
+            return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        try:
+            self.close()
+        except DisconnectedError:
+            if kind is None:
+                raise

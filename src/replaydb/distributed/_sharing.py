@@ -1,0 +1,146 @@
+"""The owner's side of `Buffer.share`: it accepts connections, and takes in what they publish."""
+
+import logging
+import os
+import secrets
+import select
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from replaydb.buffer import Buffer
+from replaydb.distributed import _limited_owner
+from replaydb.distributed._area import Area
+from replaydb.distributed._channel import new_socket, peer_of, private
+from replaydb.distributed._connection import Handle
+from replaydb.distributed._rate_limit import Limiter, RateLimit
+from replaydb.distributed._session import STREAM_PATTERN, Session, end_streams
+from replaydb.errors import StateError
+
+__all__ = ["Handle", "RateLimit", "Sharing", "share"]
+
+logger = logging.getLogger("replaydb")
+
+T = TypeVar("T")
+
+# How often the rings are looked at: soon after rows last came, and otherwise.
+_BUSY_MILLISECONDS, _IDLE_MILLISECONDS, _BUSY_SECONDS = 4, 25, 1.0
+
+
+def share(buffer: Buffer, rate_limit: RateLimit | None) -> Handle:
+    """Hold the buffer's lock."""
+    if rate_limit is not None and not isinstance(rate_limit, RateLimit):
+        raise TypeError(f"rate_limit is None or replaydb.distributed.RateLimit(...), not {rate_limit!r}")
+    sharing = buffer._sharing
+    if sharing is None or sharing.handle.pid != os.getpid():
+        sharing = buffer._sharing = Sharing(buffer, rate_limit)
+    elif rate_limit not in (None, sharing.rate_limit):
+        raise StateError(
+            f"the buffer is already shared, with {sharing.rate_limit or 'no rate limit'}. Give the limit to "
+            "the first call of share()"
+        )
+    return sharing.handle
+
+
+class Sharing:
+    """The buffer's lock guards everything here, and in the sessions."""
+
+    def __init__(self, buffer: Buffer, rate_limit: RateLimit | None) -> None:
+        if rate_limit is not None:
+            _limited_owner.check_suits(buffer, rate_limit)
+        self.buffer, self.rate_limit = buffer, rate_limit
+        self.limiter = rate_limit and Limiter(rate_limit, private(Area()), len(buffer))
+        self.sessions: list[Session] = []
+        self.handle = Handle(f"\0replaydb-{secrets.token_hex(16)}", secrets.token_bytes(16), os.getpid())
+        self._closed = False
+        self._listener = new_socket()  # An abstract address leaves no file behind.
+        self._listener.bind(self.handle._address)
+        self._listener.listen(socket.SOMAXCONN)
+        threading.Thread(target=self._run, name="replaydb-share", daemon=True).start()
+        if not buffer.readonly:
+            end_streams(buffer, STREAM_PATTERN)  # An earlier run's connections are not coming back.
+        if self.limiter:
+            _limited_owner.install(self, self.limiter)
+
+    def take_in(self) -> None:
+        """Appends every row published so far."""
+        if self.handle.pid != os.getpid():
+            return
+        for session in self.sessions.copy():
+            session.take(self.buffer._make_room)
+            if session.ended and not session.pending:
+                self.sessions.remove(session)
+                session.finish()
+        if self.limiter:
+            self.limiter.review(len(self.buffer))
+
+    def take_in_if_possible(self) -> None:
+        """Reading goes on while a full disk keeps new rows waiting."""
+        with suppress(OSError):
+            self.take_in()
+
+    def sampled(self, rows: int, draw: Callable[[], T]) -> T | None:
+        """Draws, unless the rate limit holds the call back."""
+        if self.limiter and not self.limiter.may_sample(rows, len(self.buffer)):
+            return None
+        batch = draw()
+        if self.limiter:
+            self.limiter.count_sampled(rows, len(self.buffer))
+        return batch
+
+    def close(self) -> None:
+        """The threads end by themselves, once the caller lets go of the lock."""
+        if self.handle.pid != os.getpid():
+            return
+        self._closed = True
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        while self.sessions:
+            self.sessions.pop().hang_up()
+        if self.limiter:
+            self.limiter.counts.close()
+
+    def _run(self) -> None:
+        events, last_rows, failing = select.poll(), 0.0, False
+        events.register(self._listener, select.POLLIN)
+        accepted = False
+        with self._listener:
+            while not self._closed:
+                busy = time.monotonic() - last_rows < _BUSY_SECONDS and not failing
+                try:
+                    if events.poll(_BUSY_MILLISECONDS if busy else _IDLE_MILLISECONDS if accepted else None):
+                        accepted = True
+                        self._accept()
+                    if self._has_work():
+                        last_rows = time.monotonic()
+                        with self.buffer._lock:
+                            self.take_in()
+                        failing = False
+                except Exception as error:  # Such as a full disk, which the next flush or checkpoint raises.
+                    if not failing and not self._closed:
+                        logger.warning("the shared buffer cannot serve its connections for now: %s", error)
+                    failing = True
+                    time.sleep(_IDLE_MILLISECONDS / 1000)
+
+    def _has_work(self) -> bool:
+        if self.rate_limit and self.sessions and len(self.buffer) < self.rate_limit.min_rows:
+            return True  # If the buffer was cleared, inserting has to be allowed again.
+        return any(session.pending or session.ended for session in self.sessions.copy())
+
+    def _accept(self) -> None:
+        if self._closed:
+            return
+        line = private(self._listener.accept()[0])
+        try:
+            line.settimeout(None)
+            if peer_of(line)[1] != os.geteuid():
+                return line.close()
+            threading.Thread(
+                target=Session.serve, args=(self, line), name="replaydb-connection", daemon=True
+            ).start()
+        except BaseException:
+            line.close()
+            raise
