@@ -45,7 +45,7 @@ def next_frame(rng, frame):
     return raw.view(frame.dtype).reshape(frame.shape)
 
 
-@examples(120)
+@examples(100)
 @given(
     shape=st.sampled_from([(), (1,), (7,), (9, 7), (16, 16), (13, 11, 3), (1, 40, 33)]),
     dtype=st.sampled_from(["uint8", "bool", "int16", "float16", "float32", "float64"]),

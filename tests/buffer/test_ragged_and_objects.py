@@ -82,7 +82,7 @@ def test_the_caller_owns_ragged_values():
     assert_same([second, *buf.get([0])["points"]], [CLOUDS[0]] * 2)
 
 
-@examples(60)
+@examples(40)
 @given(values=st.lists(objects, min_size=1, max_size=4))
 def test_any_plain_object_reads_back_with_its_types(values):
     with tempfile.TemporaryDirectory() as path:

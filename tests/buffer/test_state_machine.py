@@ -11,20 +11,35 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import note, seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 import replaydb as rdb
 from tests.buffer import checks
 from tests.buffer.support import TINY, assert_same, examples, tuned, whole
-from tests.buffer.worlds import AGENTS, nest, worlds
+from tests.buffer.worlds import AGENTS, OBSERVATIONS, World, nest
 from tests.model import Model, Refused
 
 pytestmark = [pytest.mark.filterwarnings("ignore:.*cut"), pytest.mark.timeout(0)]
 
 PRIORITIES = [0.0, 0.01, 1.0, 2.5, 7.0, 1e6]
-TUNINGS = [TINY, TINY | {"MAX_BLOCK_BYTES": 4096, "SPILL_BYTES": 16384}, {}]
-SAMPLERS = [None, rdb.Prioritized(), rdb.Prioritized(alpha=1, beta=1, eps=0)]
+SETUPS = {
+    "capacity": [1, 2, 7, 13, 13, 40, None],
+    "limits": [None, None, 5, {"demo": 1}, {"demo": 4, 7: 3}],
+    "sampler": [None, rdb.Prioritized(), rdb.Prioritized(alpha=1, beta=1, eps=0)],
+    "partitions": [[0], [7, 0], [0, "demo", 7, "7"]],
+    "streams": [[0], [0, 1], [3, "left", 0, -1]],
+    "keep": [3, 1, None],
+    "sizes": [TINY, TINY, TINY | {"MAX_BLOCK_BYTES": 4096, "SPILL_BYTES": 16384}, {}],
+}
 
 seeds = st.integers(0, 2**32).map(np.random.default_rng)
 
@@ -44,26 +59,25 @@ class Saved:
 
 
 class BufferMachine(RuleBasedStateMachine):
-    def __init__(self):
+    def __init__(self, observation):
         super().__init__()
+        self.observation = observation
         self.cleanup = contextlib.ExitStack()
         self.path = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory())) / "store"
 
     def teardown(self):
         self.cleanup.close()
 
-    @initialize(
-        world=worlds,
-        capacity=st.sampled_from([13, 7, 40, 1, 2, None]),
-        limits=st.sampled_from([None, None, 5, {"demo": 1}, {"demo": 4, 7: 3}]),
-        sampler=st.sampled_from(SAMPLERS),
-        partitions=st.sampled_from([[0], [7, 0], [0, "demo", 7, "7"]]),
-        streams=st.sampled_from([[0], [0, 1], [3, "left", 0, -1]]),
-        keep=st.sampled_from([3, 1, None]),
-        sizes=st.sampled_from(TUNINGS),
-        rng=seeds,
-    )
-    def create(self, world, capacity, limits, sampler, partitions, streams, keep, sizes, rng):
+    @initialize(entropy=st.integers(0, 2**32))
+    def choose_a_setup(self, entropy):
+        """From one seed, because a few dozen examples then cover far more combinations."""
+        rng = np.random.default_rng([entropy, *self.observation.encode()])
+        setup = {name: pick(rng, options) for name, options in SETUPS.items()}
+        setup["world"] = World.random(self.observation, rng)
+        note(setup)
+        self.create(rng, **setup)
+
+    def create(self, rng, world, capacity, limits, sampler, partitions, streams, keep, sizes):
         self.cleanup.enter_context(tuned(sizes))
         if capacity is not None and isinstance(limits, dict):
             capacity = max(capacity, sum(limits.values()))
@@ -313,8 +327,9 @@ class BufferMachine(RuleBasedStateMachine):
         self.readers = [*self.readers[-1:], (reader, self.saved[number].model)]
         for reader, model in self.readers:
             checks.check_contents(reader, model)
+        if rng.random() < 0.6:
+            self.save_a_copy()
 
-    @rule()
     def save_a_copy(self):
         copy = self.path.with_name("copy")
         self.buf.save(copy)
@@ -329,5 +344,26 @@ class BufferMachine(RuleBasedStateMachine):
             self.sample(rng)
 
 
-TestBufferMachine = BufferMachine.TestCase
-TestBufferMachine.settings = examples(100, stateful_step_count=30)
+@pytest.mark.parametrize("observation", OBSERVATIONS)
+def test_a_buffer_agrees_with_the_model(observation):
+    def machine():
+        return BufferMachine(observation)
+
+    if settings.default.derandomize:
+        seed(observation)(machine)  # Or every kind would get the same sequences of calls.
+    run_state_machine_as_test(machine, settings=examples(7, stateful_step_count=30))
+
+
+@pytest.mark.parametrize("observation", ["unpaired", "stack"])
+def test_thousands_of_streams_come_go_and_lie_idle(observation):
+    machine, rng = BufferMachine(observation), np.random.default_rng(0)
+    world = World(observation, ("done",), extras=(), mutable_reward=False, end_chance=0.6)
+    with machine.cleanup:
+        machine.create(rng, world, 60, None, rdb.Prioritized(), [0], ["a", "b"], keep=3, sizes={})
+        for streams, count in [(["a"], 2500), (["a", "b"], 9), (range(3000), 2000), (range(3000), 2000)]:
+            machine.streams = streams
+            machine.extend(rng, count)
+            machine.agrees_with_the_model()
+            if len(streams) > 1:
+                machine.reopen(rng, older=False)
+                machine.agrees_with_the_model()

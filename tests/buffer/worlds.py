@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from hypothesis import strategies as st
 
 import replaydb as rdb
 
@@ -74,6 +73,12 @@ class World:
     mutable_reward: bool
     end_chance: float
 
+    @classmethod
+    def random(cls, observation, rng):
+        extras = tuple(name for name in EXTRAS if rng.random() < 0.3)
+        flags = FLAG_SETS[rng.integers(len(FLAG_SETS))]
+        return cls(observation, flags, extras, rng.random() < 0.3, rng.choice([0.02, 0.1, 0.3]))
+
     def _declared(self):
         shared = {"shared": True} if self.observation == "agents" else {}
         declared = OBSERVATIONS[self.observation] | {name: EXTRAS[name] | shared for name in self.extras}
@@ -142,13 +147,3 @@ class World:
                 return rng.integers(100, size=rng.integers(6))
         number = int(rng.integers(300))
         return [None, number, "é" * number, {"a": [0.5, (b"x", True)]}, np.arange(number % 4)][number % 5]
-
-
-worlds = st.builds(
-    World,
-    observation=st.sampled_from(list(OBSERVATIONS)),
-    flags=st.sampled_from(FLAG_SETS),
-    extras=st.lists(st.sampled_from(list(EXTRAS)), unique=True).map(tuple),
-    mutable_reward=st.booleans(),
-    end_chance=st.sampled_from([0.1, 0.3, 0.02]),
-)
