@@ -134,6 +134,19 @@ def test_stores_at_urls(run, store, tmp_path):
     assert url in (tmp_path / "out.html").read_text()
 
 
+def test_a_password_in_a_url_is_never_shown(run, store, tmp_path):
+    url = f"memory://me:hunter2@{tmp_path.name}/store"
+    run("export", store, tmp_path / "out.npz", "--field", "action")
+    results = [run("import", tmp_path / "out.npz", url), run("info", url), run("verify", url)]
+    results += [run("info", url, "--json"), run("report", url, "-o", tmp_path / "out.html")]
+    results += [run("info", url + "2", exit_code=1), run("export", store, url, exit_code=1)]
+    assert "hunter2" not in "".join(result.output for result in results) + (tmp_path / "out.html").read_text()
+
+
+def test_an_empty_path_is_a_usage_error(run):
+    assert "it is empty" in run("info", "", exit_code=2).stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

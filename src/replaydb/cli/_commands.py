@@ -5,7 +5,6 @@ import dataclasses
 import json
 import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import click
@@ -17,9 +16,19 @@ from replaydb.cli import _wording as words
 from replaydb.cli._terminal import plain_messages, progress_bar, say, table
 from replaydb.formats import EXPORT_FORMATS, FORMATS
 from replaydb.formats._exporting import staged_beside
+from replaydb.store.urls import PathLike, local_path, remote_url, shown
 
-# A store is a plain string throughout: `Path` would turn "s3://bucket" into "s3:/bucket".
-_store = click.argument("store")
+
+def _not_blank(_: click.Context, __: click.Parameter, value: str) -> str:
+    if not value:
+        raise click.BadParameter("it is empty.")
+    return value
+
+
+# Locations stay strings, as `Path` would turn "s3://bucket" into "s3:/bucket". They are printed through
+# `shown`, which hides a URL's password.
+_store = click.argument("store", callback=_not_blank)
+_dest = click.argument("dest", callback=_not_blank)
 _checkpoint = click.option(
     "--checkpoint", type=click.IntRange(min=1), metavar="N", help="Read this checkpoint, not the newest."
 )
@@ -59,9 +68,9 @@ def info(store: str, checkpoint: int | None, as_json: bool) -> None:
     """
     with rdb.open(store, checkpoint=checkpoint, readonly=True, verify=False) as buf:
         if as_json:
-            click.echo(json.dumps(_info.as_json(buf, store), indent=2))
+            click.echo(json.dumps(_info.as_json(buf, shown(store)), indent=2))
         else:
-            _info.show(buf, store)
+            _info.show(buf, shown(store))
 
 
 @main.command()
@@ -88,7 +97,7 @@ def verify(store: str, as_json: bool) -> None:
     if not found.ok:
         intact = [number for number, problem in found.checkpoints.items() if problem is None]
         raise rdb.CorruptionError(
-            f"{store} is damaged. "
+            f"{shown(store)} is damaged. "
             + (
                 f"Checkpoint {max(intact)} is the newest intact one. "
                 if intact
@@ -98,12 +107,12 @@ def verify(store: str, as_json: bool) -> None:
         )
     if not as_json:
         checked = f"{words.count(len(found.checkpoints), 'checkpoint')}, {words.size(found.bytes_checked)}"
-        say(f"{store} is intact ({checked}).")
+        say(f"{shown(store)} is intact ({checked}).")
 
 
 @main.command()
 @_store
-@click.argument("dest")
+@_dest
 @_json
 def repair(store: str, dest: str, as_json: bool) -> None:
     """Copy what is intact to a new store.
@@ -116,13 +125,15 @@ def repair(store: str, dest: str, as_json: bool) -> None:
         click.echo(json.dumps(dataclasses.asdict(done), indent=2))
         return
     lost = f"Lost {words.count(done.rows_lost, 'row')}." if done.rows_lost else "None of its rows was lost."
-    say(f"Wrote {words.count(done.rows_kept, 'row')} of checkpoint {done.checkpoint} to {dest}. {lost}")
+    say(
+        f"Wrote {words.count(done.rows_kept, 'row')} of checkpoint {done.checkpoint} to {shown(dest)}. {lost}"
+    )
     table([(note,) for note in done.notes])
 
 
 @main.command("import")
-@click.argument("source")
-@click.argument("dest")
+@click.argument("source", callback=_not_blank)
+@_dest
 @click.option("--format", type=click.Choice(FORMATS), help="The source's format.  [default: detected]")
 @click.option("--name", help="Which buffer to read, where SOURCE holds several.")
 @click.option(
@@ -153,24 +164,24 @@ def import_(source: str, dest: str, format: str | None, compress: tuple[str, ...
       replaydb import hopper-medium-v2.hdf5 hopper --standard-names
       replaydb import ~/.minari/datasets/D4RL/door/human-v2 door
     """
-    if "://" in source:
-        raise ValueError(f"Cannot import straight from {source}. Copy it to this machine first.")
+    if remote_url(source):
+        raise ValueError(f"Cannot import straight from {shown(source)}. Copy it to this machine first.")
     given = {option: value for option, value in options.items() if value not in (None, False)}
     fields = {name: rdb.Field(compress=True) for name in compress}
     with (
         _local(dest) as folder,
-        rdb.import_from(source, folder, format=format, fields=fields, **given) as buf,
+        rdb.import_from(local_path(source), folder, format=format, fields=fields, **given) as buf,
     ):
-        if folder != dest:
+        if remote_url(dest):
             buf.save(dest, meta=buf.meta or None)
         held = f"{words.count(len(buf), 'row')} in {words.count(len(buf.partitions), 'partition')}"
-        say(f"Imported {held} to {dest}. Fields: {', '.join(buf.fields) or 'none'}.")
+        say(f"Imported {held} to {shown(dest)}. Fields: {', '.join(buf.fields) or 'none'}.")
 
 
 @contextlib.contextmanager
-def _local(dest: str) -> Iterator[str]:
-    if "://" not in dest:
-        yield dest
+def _local(dest: str) -> Iterator[PathLike]:
+    if not remote_url(dest):
+        yield local_path(dest)
         return
     with tempfile.TemporaryDirectory(prefix="replaydb-") as folder:
         yield folder
@@ -178,7 +189,7 @@ def _local(dest: str) -> Iterator[str]:
 
 @main.command()
 @_store
-@click.argument("dest")
+@_dest
 @click.option(
     "--format", type=click.Choice(EXPORT_FORMATS), help="The format to write.  [default: from DEST]"
 )
@@ -215,22 +226,28 @@ def export(
         if partition is not None and partition not in buf.partitions:
             chosen = next((name for name in buf.partitions if str(name) == partition), partition)
         rows = rdb.export_to(buf, dest, partition=chosen, fields=fields or None, **given)
-    say(f"Exported {words.count(rows, 'row')} to {dest}.")
+    say(f"Exported {words.count(rows, 'row')} to {shown(dest)}.")
 
 
 @main.command()
 @_store
 @click.option(
-    "-o", "--output", default="report.html", show_default=True, metavar="FILE", help="The page to write."
+    "-o",
+    "--output",
+    callback=_not_blank,
+    default="report.html",
+    show_default=True,
+    metavar="FILE",
+    help="The page to write.",
 )
 @_checkpoint
 @click.option(
     "--sample",
     type=click.IntRange(min=1),
-    default=100_000,
+    default=1_000_000,
     show_default=True,
     metavar="ROWS",
-    help="How many rows the histograms read. Fields as wide as images read fewer.",
+    help="How many rows the histograms read. Wide fields read fewer.",
 )
 @click.option("--all", "read_all", is_flag=True, help="Read every row, and check its bytes first.")
 def report(store: str, output: str, checkpoint: int | None, sample: int, read_all: bool) -> None:
@@ -239,14 +256,15 @@ def report(store: str, output: str, checkpoint: int | None, sample: int, read_al
     The page is one file that needs no network: episode returns and lengths, frames, point clouds, rows by
     partition, fields and sizes, histograms with NaN and infinity counts, priorities and checkpoints.
     """
-    target = Path(output).resolve()
-    if "://" in output or (target.exists() and not target.is_file()):
-        raise ValueError(f"Cannot write the page to {output}. Give a local file, as in -o report.html.")
+    if remote_url(output) or ((target := local_path(output)).exists() and not target.is_file()):
+        raise ValueError(
+            f"Cannot write the page to {shown(output)}. Give a local file, as in -o report.html."
+        )
     with (
         rdb.open(store, checkpoint=checkpoint, readonly=True, verify=read_all) as buf,
         staged_beside(target) as staging,
         progress_bar("Reading") as advance,
     ):
-        page = _report.render(buf, store, sample=None if read_all else sample, progress=advance)
+        page = _report.render(buf, shown(store), sample=None if read_all else sample, progress=advance)
         staging.write_text(page, encoding="utf-8")
     say(f"Wrote {output} ({words.size(target.stat().st_size)}).")

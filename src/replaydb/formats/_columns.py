@@ -27,7 +27,7 @@ Flags = NDArray[np.bool_]
 
 def row_number(row_id: int) -> int:
     """A row's place among all that its partition ever took."""
-    return int(row_id) & (2**ROW_BITS - 1)
+    return int(row_id) & ((1 << ROW_BITS) - 1)
 
 
 def top(name: str) -> str:
@@ -90,14 +90,14 @@ def step_endings(rows: Mapping[str, Any], roles: Mapping[str, str], count: int) 
 
     With flags for each agent, an episode ends once all have ended, and terminates if all terminated.
     """
-    flags = {
+    flags: dict[str, Any] = {
         role: np.hstack([np.reshape(rows[name], (count, -1)) != 0 for name in names])
         for role in FLAGS
         if (names := leaves(rows, roles.get(role)))
     }
     if len({flag.shape[1] for flag in flags.values()}) > 1:
         flags = {role: flag.all(axis=1, keepdims=True) for role, flag in flags.items()}
-    never = np.zeros((count, 1), np.bool_)
+    never: Any = np.zeros((count, 1), np.bool_)
     truncated, done = flags.get("truncated", never), flags.get("done", never)
     terminated = flags.get("terminated", done & ~truncated)
     ended = (terminated | truncated | done).all(axis=1)

@@ -16,6 +16,7 @@ from replaydb.buffer import open as open_store
 from replaydb.formats import _d4rl, _minari_export, _npz
 from replaydb.formats._selection import Exporter, Selection
 from replaydb.formats._source import FormatError
+from replaydb.store.urls import local_path, remote_url, shown
 
 EXPORTERS = {each.name: each for each in (_d4rl.EXPORTER, _minari_export.EXPORTER, _npz.EXPORTER)}
 
@@ -44,9 +45,9 @@ def export_to(
         overwrite: Replaces an existing file. A folder is never replaced.
         options: For Minari, `env` (an environment or its id, for the spaces and the spec) and `dataset_id`.
     """
-    if "://" in os.fspath(dest):
-        raise ValueError(f"Cannot export straight to {dest}. Export to a local path, then copy that.")
-    target = Path(dest).resolve()
+    if remote_url(dest):
+        raise ValueError(f"Cannot export straight to {shown(dest)}. Export to a local path, then copy that.")
+    target = local_path(dest)
     exporter = _find_exporter(target, format)
     known = list(inspect.signature(exporter.write).parameters)[3:]
     if unknown := [option for option in options if option not in known]:

@@ -29,11 +29,10 @@ from replaydb.formats._selection import (
     check_text,
     file_names,
     fixed_shape,
-    is_object,
-    is_ragged,
 )
 from replaydb.formats._source import warn
 from replaydb.sampling.episodes import Episode
+from replaydb.schema import is_object, is_ragged
 
 _VERSIONED = re.compile(r".+-v\d+")
 # Minari works these out for the dataset that it writes.
@@ -260,6 +259,7 @@ def _with_final(selection: Selection, rows: Mapping[str, Any], name: str) -> Any
     if following is None:
         return check_text(name, values) if isinstance(values, list) else values
     after = rows[following]
+    joined: Any
     if isinstance(values, list):
         joined, agrees = check_text(name, values + after[-1:]), values[1:] == after[:-1]
     else:

@@ -40,7 +40,7 @@ def _open(
 ) -> Iterator[Source]:
     try:
         with zipfile.ZipFile(path) as archive, ExitStack() as members:
-            columns = {}
+            columns: dict[str, Column] = {}
             for entry in archive.infolist():
                 # Archives made in the Finder hold a "._" twin of each file.
                 if entry.filename.endswith(".npy") and not entry.filename.startswith("__MACOSX/"):

@@ -14,7 +14,7 @@ from replaydb.errors import NotEnoughRows, SchemaError
 from replaydb.formats._columns import find_roles, read_flat, stored_endings
 from replaydb.formats._source import rows_per_block
 from replaydb.sampling.episodes import Episode
-from replaydb.schema import Field
+from replaydb.schema import Field, is_object, is_ragged
 
 
 class Selection:
@@ -64,14 +64,6 @@ class Exporter:
     claims: Callable[[Path], bool]
     write: Callable[..., None]
     is_folder: bool = False
-
-
-def is_ragged(field: Field) -> bool:
-    return None in (field.shape or ())
-
-
-def is_object(field: Field) -> bool:
-    return np.dtype(field.dtype).kind == "O"
 
 
 def fixed_shape(field: Field) -> tuple[int, ...]:

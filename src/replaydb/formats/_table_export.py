@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from replaydb.errors import SchemaError
 from replaydb.formats._columns import flatten
-from replaydb.formats._selection import Selection, check_text, file_names, fixed_shape, is_object, is_ragged
+from replaydb.formats._selection import Selection, check_text, file_names, fixed_shape
 from replaydb.formats._source import warn
 from replaydb.formats._table import GAP_COLUMN, METADATA, OWN, PARTITION_COLUMN, PARTITION_NAMES, SHAPES
+from replaydb.schema import is_object, is_ragged
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,12 @@
 """`replaydb report`: one self-contained HTML page about a store."""
 
-import re
 import time
 from collections.abc import Callable
 
 from replaydb._extras import require
 from replaydb.buffer import Buffer
 from replaydb.cli import _wording as words
+from replaydb.store.urls import local_path, remote_url
 
 
 def render(buf: Buffer, store: str, *, sample: int | None, progress: Callable[[int, int], None]) -> str:
@@ -34,7 +34,7 @@ def render(buf: Buffer, store: str, *, sample: int | None, progress: Callable[[i
         commas="{:,}".format,
         percent="{:.1%}".format,
     )
-    title = re.split(r"[/\\]", store.rstrip("/\\"))[-1] or store
+    title = store.rstrip("/").rpartition("/")[2] if remote_url(store) else local_path(store).name
     return str(
         templates.get_template("page.html").render(sections, store=store, title=title, now=time.time())
     )

@@ -44,7 +44,7 @@ _STYLE: dict[Any, Any] = {
 
 def style() -> Any:
     """A context in which charts look the same whatever the user's matplotlibrc says."""
-    defaults = {key: value for key, value in matplotlib.rcParamsDefault.items() if key != "backend"}
+    defaults: dict[Any, Any] = {k: v for k, v in matplotlib.rcParamsDefault.items() if k != "backend"}
     return matplotlib.rc_context({**defaults, **_STYLE})
 
 
@@ -53,15 +53,17 @@ def needs_log_scale(found: Distribution) -> bool:
     return bool(filled.size) and bool(filled.max() > 100 * np.percentile(filled, 25, method="lower"))
 
 
-def histogram(found: Distribution, *, wide: bool = False) -> str:
-    figure = Figure(figsize=(7.6 if wide else 3.3, 1.9 if wide else 1.3))
-    axes = figure.add_axes((0.06 if wide else 0.115, 0.17, 0.92 if wide else 0.84, 0.77))
+def histogram(found: Distribution, *, wide: bool = False, flags: bool = False) -> str:
+    figure = Figure(figsize=(10.6 if wide else 3.3, 2.0 if wide else 1.3))
+    axes = figure.add_axes((0.04 if wide else 0.115, 0.17, 0.95 if wide else 0.84, 0.77))
     bins = len(found.counts)
     largest, span = max(abs(found.low), abs(found.high)), found.high - found.low
     if found.whole:
         edges = found.low - 0.5 + found.step * np.arange(bins + 1.0)
         axes.xaxis.set_major_locator(MaxNLocator(6 if largest < 1000 else 3, integer=True, min_n_ticks=1))
         axes.xaxis.set_major_formatter(FuncFormatter(_label))
+        if bins < 5 and largest < 10_000:
+            axes.set_xticks(edges[:-1] + 0.5)
     elif 1e-100 < largest < 1e100 and span > largest * 1e-2:
         edges = np.linspace(found.low, found.high, bins + 1)
         axes.xaxis.set_major_locator(MaxNLocator(8 if wide else 4, steps=[1, 2, 2.5, 5, 10]))
@@ -76,6 +78,9 @@ def histogram(found: Distribution, *, wide: bool = False) -> str:
     # One outline with a notch between the bars draws far quicker than a patch for each.
     notched = np.column_stack([edges[:-1] + width * 0.08, edges[1:] - width * 0.08]).reshape(-1)
     heights = np.column_stack([found.counts, np.zeros(bins)]).reshape(-1)[:-1]
+    if flags:
+        axes.set_xticks([0, 1], ["false", "true"])
+        axes.set_xlim(-1.2, 2.2)
     if needs_log_scale(found):
         axes.set_yscale("log")
         axes.set_ylim(0.5, heights.max() * 2)

@@ -12,12 +12,13 @@ from replaydb.cli._info import loaded_number, meta_lines
 from replaydb.cli._report import _charts as charts
 from replaydb.cli._report import _pictures as pictures
 from replaydb.cli._report._episodes import Outcomes, outcomes
-from replaydb.cli._report._values import Floats, as_floats, measure
+from replaydb.cli._report._values import as_floats, measure
 from replaydb.formats._columns import read_flat, row_number
 from replaydb.sampling.episodes import Episode
+from replaydb.schema import is_ragged
 
-_VALUES_PER_SAMPLED_ROW = 200  # wider rows, such as images, are sampled more thinly
-_EPISODE_ROWS_PER_SAMPLED_ROW = 20
+_VALUES_PER_SAMPLED_ROW = 25  # wider rows, such as images, are sampled more thinly
+_EPISODE_ROWS_PER_SAMPLED_ROW = 4
 _BLOCK_VALUES = 2**19
 _MOST_HISTOGRAMS = 60
 _MOST_PICTURED_FIELDS = 6
@@ -83,24 +84,24 @@ def _field(buf: Buffer, name: str, ids: NDArray[np.int64], sample: int | None, *
     entry: Section = {"name": name, "field": field, "dtype": dtype, "row_bytes": None, "found": None}
     if dtype.kind == "O" or not len(ids):
         return entry
-    ragged = None in (field.shape or ())
+    ragged = is_ragged(field)
     width = float(np.mean([row.size for row in _column(buf, name, _choose(ids, 32 if ragged else 1))]))
     if sample is not None and width > _VALUES_PER_SAMPLED_ROW:
         sample = min(sample, max(16, int(sample * _VALUES_PER_SAMPLED_ROW / width)))
     chosen = _choose(ids, sample)
     block = int(min(max(1, _BLOCK_VALUES / max(width, 1)), 1024 if ragged else _BLOCK_VALUES))
 
-    def read() -> Iterator[Floats]:
-        for start in range(0, len(chosen), block):
-            yield as_floats(_column(buf, name, chosen[start : start + block]))
+    def read() -> Iterator[Any]:
+        return (_column(buf, name, chosen[start : start + block]) for start in range(0, len(chosen), block))
 
-    found = measure(read)
+    held = None if sample is None else list(read())  # a sample fits in memory, and is read once
+    found = measure(lambda: map(as_floats, held or read()))
     return entry | {
         "row_bytes": found.values * dtype.itemsize / len(chosen),
         "ragged": ragged,
         "found": found,
         "rows_read": len(chosen),
-        "chart": charts.histogram(found) if draw and found.counts.size else None,
+        "chart": charts.histogram(found, flags=dtype.kind == "b") if draw and found.counts.size else None,
         "log_scale": charts.needs_log_scale(found),
     }
 

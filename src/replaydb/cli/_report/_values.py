@@ -53,7 +53,8 @@ def measure(read: Callable[[], Iterable[Floats]]) -> Distribution:
             whole = whole and bool((np.rint(finite) == finite).all())
     infinities = values - finite_values - nans
     if not finite_values:
-        return Distribution(values, nans, infinities, *[math.nan] * 4, np.zeros(0, np.int64), False, 1)
+        nan = math.nan
+        return Distribution(values, nans, infinities, nan, nan, nan, nan, np.zeros(0, np.int64), False, 1)
 
     largest = max(abs(low), abs(high))
     whole = whole and largest < 2**31
