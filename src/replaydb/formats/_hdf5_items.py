@@ -11,8 +11,8 @@ import numpy as np
 
 from replaydb._extras import require
 from replaydb._kernels import GAP
-from replaydb.formats._inference import Column, block_rows
 from replaydb.formats._files import load_pickle, matching, scanning, times_survive
+from replaydb.formats._inference import Column, block_rows
 from replaydb.formats._source import Block, FormatError, Importer, Source, warn, warn_skipped
 from replaydb.formats._unpickle import DamagedFileError
 

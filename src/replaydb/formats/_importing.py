@@ -40,7 +40,7 @@ def import_from(
         fields: Declarations that replace the importer's own, such as `Field(compress=True)`.
         options: Passed to the format's reader.
     """
-    source = Path(source)
+    source = Path(source).expanduser()
     if not source.exists():
         raise FileNotFoundError(f"There is nothing to import at {source}.")
     importer = find_importer(source, format)
@@ -68,6 +68,7 @@ def build(source: Source, path: Path | None = None, *, fields: Mapping[str, Fiel
     )
     try:
         fill(buffer, source)
+        buffer._unsaved_meta = dict(source.meta or {})
     except BaseException:
         buffer.close()
         raise
@@ -98,7 +99,7 @@ def _staged(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yields a hidden directory that becomes `path` on success, and is removed otherwise."""
     if "://" in os.fspath(path):
         raise StoreError(f"Cannot import straight to {path}. Import to a folder, then call save(url).")
-    target = Path(path).resolve()
+    target = Path(path).expanduser().resolve()
     if target.exists() and not (target.is_dir() and all(n.startswith(".") for n in os.listdir(target))):
         raise StoreError(f"{path} already exists and is not an empty folder. Import to a new path.")
     # The nearest directory that exists is on the target's file system, so a rename can reach it.

@@ -1,6 +1,7 @@
 """Finds the field that holds a column of loose Python values without changing any of them."""
 
 import math
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -122,21 +123,19 @@ def _as_numbers(value: Any) -> np.ndarray[Any, Any] | None:
 
 
 def _holds_numbers(value: Any) -> bool:
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | deque):
         return all(map(_holds_numbers, value))
     return isinstance(value, _NUMBERS) or (isinstance(value, np.ndarray) and value.dtype.kind in "biufc")
 
 
 def _storable(value: Any) -> Any:
-    """`value` with the containers that an object field lacks (deques, sets, arrays of objects) as lists."""
+    """`value` with the containers that an object field lacks (deques and sets) as lists."""
     if isinstance(value, dict):
         return {key: _storable(item) for key, item in value.items()}
     if isinstance(value, tuple):
         return tuple(map(_storable, value))
-    if isinstance(value, list | set | frozenset):
+    if isinstance(value, list | deque | set | frozenset):
         return list(map(_storable, value))
     if isinstance(value, np.ndarray) and value.dtype.hasobject:
-        return _storable(value.tolist())
-    if isinstance(value, bytearray):
-        return bytes(value)
-    return np.complex128(value) if type(value) is complex else value
+        return np.fromiter(map(_storable, value.flat), object, value.size).reshape(value.shape)
+    return bytes(value) if isinstance(value, bytearray) else value

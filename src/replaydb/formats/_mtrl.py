@@ -34,30 +34,34 @@ def open_source(folder: Path) -> Iterator[Source]:
         Chunk(int(match[1]), int(match[2]), path.stat().st_mtime_ns, path)
         for path, match in matching(folder, _FILE)
     ]
-    order = write_order(files)
-    top = max((chunk.last for chunk in order), default=-1)
     passes = TwoPasses(_read_chunk)
-    layout: dict[str, tuple[Any, ...]] = {}
+    layouts: dict[Chunk, dict[str, tuple[Any, ...]]] = {}
     by_task = False
-    live: list[tuple[Chunk, list[range]]] = []
-    unclaimed = [range(top + 1)]
-    # Newest first, so that the latest write claims each slot.
-    for chunk in scanning([*reversed(order), *(file for file in files if not file.slots)]):
+    for chunk in scanning(files):
         try:
             rows = passes.first(chunk.path)
-            _check(rows, chunk, layout)
+            _check(rows, chunk)
         except (DamagedFileError, OSError) as error:
             warn_skipped(chunk.path, error)
             continue
+        layouts[chunk] = {name: (array.shape[1:], array.dtype) for name, array in rows.items()}
+        by_task = by_task or (len(chunk.slots) > 1 and _tasks_take_turns(rows))
+        del rows
+    order = write_order(files, layouts)
+    top = max(chunk.last for chunk in files)
+    if not order and (top >= 0 or not layouts):
+        raise FormatError(f"None of the chunks in {folder} can be read.")
+    layout = layouts[order[-1]] if order else {}
+    live: list[tuple[Chunk, list[range]]] = []
+    unclaimed = [range(top + 1)]
+    # Newest first, so that the latest write claims each slot.
+    for chunk in reversed(order):
         runs = [range(max(run.start, chunk.first), min(run.stop, chunk.last + 1)) for run in unclaimed]
-        if any(runs):
-            layout = {name: (array.shape[1:], array.dtype) for name, array in rows.items()}
-            by_task = by_task or _tasks_take_turns(rows)
+        if layouts[chunk] != layout:
+            warn_skipped(chunk.path, "its arrays differ in shape or dtype from those of the newest chunk")
+        elif any(runs):
             live.append((chunk, [run for run in runs if run]))
             unclaimed = subtract(unclaimed, chunk.slots)
-        del rows
-    if order and not live:
-        raise FormatError(f"None of the chunks in {folder} can be read.")
     if any(unclaimed):
         missing = ", ".join(f"{run.start} to {run.stop - 1}" for run in unclaimed)
         warn(f"Slots {missing} are missing from {folder}: no readable chunk holds them.")
@@ -108,14 +112,11 @@ def _unzip(file: io.BufferedReader, size: int) -> bytes:
         raise DamagedFileError(f"it is cut short or damaged ({error})") from error
 
 
-def _check(rows: Rows, chunk: Chunk, layout: dict[str, tuple[Any, ...]]) -> None:
+def _check(rows: Rows, chunk: Chunk) -> None:
     if any(len(array) != len(chunk.slots) for array in rows.values()):
         raise DamagedFileError(f"it does not hold the {len(chunk.slots)} rows that its name promises")
     if rows["env_obs"].shape != rows["next_env_obs"].shape or rows["not_done"].size != len(chunk.slots):
         raise DamagedFileError("its arrays are not observations and flags")
-    for name, kind in layout.items():
-        if (rows[name].shape[1:], rows[name].dtype) != kind:
-            raise DamagedFileError(f"its {name} differs in shape or dtype from that of the newer chunks")
 
 
 def _tasks(rows: Rows) -> np.ndarray[Any, Any]:
@@ -155,7 +156,7 @@ def _blocks(
 def _marks(
     rows: Rows, streams: np.ndarray[Any, Any], expected: dict[int, np.ndarray[Any, Any] | None]
 ) -> np.ndarray[Any, Any]:
-    """Marks where episodes begin, since `not_done` is no flag that a buffer knows, and where rows are lost."""
+    """Marks where rows are lost, and where episodes begin: `not_done` is no flag to a buffer."""
     marks = np.zeros(len(streams), np.uint8)
     ended = rows["not_done"].reshape(-1) == 0
     for stream in np.unique(streams).tolist():

@@ -1,7 +1,7 @@
 """Works out the order in which `mtrl` chunks were written, from their times or else their names."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from pathlib import Path
@@ -37,16 +37,17 @@ def subtract(runs: Iterable[range], taken: range) -> list[range]:
     return [part for part in parts if part]
 
 
-def write_order(files: Sequence[Chunk]) -> list[Chunk]:
-    """The chunks that have rows, oldest first."""
+def write_order(files: Sequence[Chunk], readable: Collection[Chunk]) -> list[Chunk]:
+    """The readable chunks that have rows, oldest first. The other files count only by their names."""
     chunks = sorted(chunk for chunk in files if chunk.slots)
-    if len(chunks) < 2:
-        return chunks
+    usable = [chunk for chunk in chunks if chunk in readable]
+    if len(usable) < 2:
+        return usable
     folder = chunks[0].path.parent
-    names = _Names(chunks)
+    names = _Names(chunks, max(chunk.last for chunk in chunks))
     by_name, certain = names.order()
-    if times_survive([chunk.path for chunk in files]):
-        by_time = names.order_by_time()
+    if times_survive([chunk.path for chunk in readable]):
+        by_time = names.order_by_time(usable)
         if names.could_have_written(by_time, restarts=False):
             return by_time
         if not certain and names.could_have_written(by_time, restarts=True):
@@ -59,15 +60,15 @@ def write_order(files: Sequence[Chunk]) -> list[Chunk]:
             f"The modification times in {folder} are lost, and the names allow more than one order, so rows "
             "may be out of order or from an earlier lap. Import a copy that kept its times (cp -p, rsync -t)."
         )
-    return by_name
+    return [chunk for chunk in by_name if chunk in readable]
 
 
 class _Names:
     """Which chunk can follow which."""
 
-    def __init__(self, chunks: list[Chunk]) -> None:
+    def __init__(self, chunks: list[Chunk], top: int) -> None:
         self._chunks = chunks
-        self._top = max(chunk.last for chunk in chunks)
+        self._top = top
         self._ending: dict[int, list[Chunk]] = defaultdict(list)
         self._starting: dict[int, list[Chunk]] = defaultdict(list)
         for chunk in chunks:
@@ -101,30 +102,46 @@ class _Names:
             candidates = [earlier for earlier in self._before(chunk) if earlier not in chain]
         return [*(chunk for chunk in self._chunks if chunk not in chain), *reversed(chain)], certain
 
-    def order_by_time(self) -> list[Chunk]:
+    def order_by_time(self, chunks: list[Chunk]) -> list[Chunk]:
         """Sorts by time. The chunks of one save can share a time, and then go by their names."""
         order: list[Chunk] = []
-        for _, group in groupby(sorted(self._chunks, key=lambda c: c.time), key=lambda c: c.time):
+        for _, group in groupby(sorted(chunks, key=lambda c: -c.time), key=lambda c: c.time):
             tied = list(group)
             while tied:
-                starts = self._next_slots(order[-1]) if order else ()
-                following = [chunk for start in starts for chunk in tied if chunk.first == start]
-                order.append(following[0] if following else _Names(tied).order()[0][0])
+                if order:
+                    order.append(min(tied, key=lambda chunk: self._distance(chunk, order[-1])))
+                else:
+                    lost = list(set(self._chunks).difference(chunks))
+                    by_name, _ = _Names(sorted(tied + lost), self._top).order()
+                    order.append(next(chunk for chunk in reversed(by_name) if chunk in tied))
                 tied.remove(order[-1])
-        return order
+        return order[::-1]
+
+    def _distance(self, earlier: Chunk, later: Chunk) -> float:
+        """How many slots lie between the two, going round. A resumed run is the next best to none."""
+        return 0.5 if earlier.last == later.first > 0 else (later.first - 1 - earlier.last) % (self._top + 1)
 
     def could_have_written(self, order: list[Chunk], *, restarts: bool) -> bool:
         """Whether each chunk goes on from the one before. With `restarts`, any may go back to slot 0."""
-        rank = {chunk: index for index, chunk in enumerate(order)}
+        rank = dict.fromkeys(self._chunks, len(order)) | {chunk: index for index, chunk in enumerate(order)}
         # Loading a ring that had wrapped puts the position on the last slot, wherever it was.
         anywhere = {self._top, 0} if restarts else {self._top}
-        return all(
-            later.first in anywhere or self._leads_to(earlier, later, rank) or self._deleted(earlier, later)
-            for earlier, later in pairwise(order)
-        )
+        shared = {time for time, count in Counter(chunk.time for chunk in order).items() if count > 1}
+        uncovered = [range(self._top + 1)]
+        for later, earlier in pairwise(reversed(order)):
+            uncovered = subtract(uncovered, later.slots)
+            if not uncovered and shared & {earlier.time, later.time}:
+                continue  # Among overwritten chunks, names cannot always break a tie, and need not.
+            if not (
+                later.first in anywhere
+                or self._leads_to(earlier, later, rank)
+                or self._deleted(earlier, later)
+            ):
+                return False
+        return True
 
     def _leads_to(self, earlier: Chunk, later: Chunk, rank: dict[Chunk, int]) -> bool:
-        """Whether `later` comes next, or after chunks whose names a still later lap reused."""
+        """Whether `later` comes next, or after chunks that are unreadable or that a later lap rewrote."""
         reached, seen = [earlier], {earlier}
         for chunk in reached:
             if later.first in self._next_slots(chunk):

@@ -1,14 +1,16 @@
 """Reads `multi-env-pickle`: a pickled deque of transitions per environment id."""
 
 import re
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from replaydb.formats._inference import Column, declare, pack_blocks
 from replaydb.formats._files import TwoPasses, load_pickle, matching, scanning
+from replaydb.formats._inference import Column, declare, pack_blocks
 from replaydb.formats._source import FormatError, Importer, Source, warn_skipped
-from replaydb.formats._unpickle import DamagedFileError, Queue
+from replaydb.formats._unpickle import DamagedFileError
 
 FIELDS = ("state", "action", "reward", "next_state", "done")
 
@@ -20,9 +22,9 @@ def find_files(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1] or match[2]), path) for path, match in matching(folder, _FILE)))
 
 
-def read_queue(path: Path) -> Queue:
+def read_queue(path: Path) -> deque[Any]:
     queue = load_pickle(path)
-    if not isinstance(queue, Queue) or not all(
+    if not isinstance(queue, deque) or not all(
         isinstance(row, tuple | list) and len(row) == len(FIELDS) for row in queue
     ):
         raise DamagedFileError(f"it is not a deque of ({', '.join(FIELDS)})")
@@ -50,7 +52,7 @@ def open_source(folder: Path) -> Iterator[Source]:
     if not limits:
         raise FormatError(f"None of the buffer_env<id>.pkl files in {folder} can be read.")
     yield Source(
-        (block for env in limits for block in pack_blocks(columns, passes.second(files[env]), env)),
+        (block for env in limits for block in pack_blocks(columns, list(passes.second(files[env])), env)),
         rows=rows,
         partition_capacity=None if None in limits.values() else max(filter(None, limits.values())),
         fields=declare(columns) if rows else {},

@@ -2,7 +2,16 @@
 
 from pathlib import Path
 
-from replaydb.formats import _d4rl, _hdf5_items, _minari, _mtrl, _multi_agent, _multi_env, _npz, _replay_memory
+from replaydb.formats import (
+    _d4rl,
+    _hdf5_items,
+    _minari,
+    _mtrl,
+    _multi_agent,
+    _multi_env,
+    _npz,
+    _replay_memory,
+)
 from replaydb.formats._source import FormatError, Importer
 
 _ALL: list[Importer] = [

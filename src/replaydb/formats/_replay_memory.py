@@ -1,15 +1,16 @@
 """Reads `replay-memory`: numbered snapshots, each a pickled deque of rows."""
 
 import re
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from replaydb.formats._inference import Column, declare, pack_blocks
 from replaydb.formats._files import load_pickle, matching
+from replaydb.formats._inference import Column, declare, pack_blocks
 from replaydb.formats._source import FormatError, Importer, Source, warn, warn_skipped
-from replaydb.formats._unpickle import DamagedFileError, Queue
+from replaydb.formats._unpickle import DamagedFileError
 
 FIELDS = ("init_state", "state", "action", "reward", "next_state", "done", "info")
 FILE = re.compile(r"replay_memory-(.*)\.pkl-([0-9]+)", re.DOTALL)
@@ -18,7 +19,7 @@ FILE = re.compile(r"replay_memory-(.*)\.pkl-([0-9]+)", re.DOTALL)
 @contextmanager
 def open_source(folder: Path, *, name: str | None = None) -> Iterator[Source]:
     queue = _newest_readable(folder, name)
-    names, rows = _align(queue)
+    names, rows = _align(list(queue))
     columns = {field: Column(opaque=field in ("info", "row")) for field in names}
     for index, column in enumerate(columns.values()):
         column.observe(row[index] for row in rows)
@@ -30,7 +31,7 @@ def open_source(folder: Path, *, name: str | None = None) -> Iterator[Source]:
     )
 
 
-def _newest_readable(folder: Path, name: str | None) -> Queue:
+def _newest_readable(folder: Path, name: str | None) -> deque[Any]:
     files = matching(folder, FILE)
     names = sorted({match[1] for _, match in files})
     if name is None and len(names) == 1:
@@ -41,7 +42,7 @@ def _newest_readable(folder: Path, name: str | None) -> Queue:
     for _, path in sorted(((int(m[2]), path) for path, m in files if m[1] == name), reverse=True):
         try:
             queue = load_pickle(path)
-            if isinstance(queue, Queue):
+            if isinstance(queue, deque):
                 return queue
             warn_skipped(path, "it does not hold a deque")
         except (DamagedFileError, OSError) as error:

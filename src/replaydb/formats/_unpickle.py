@@ -2,15 +2,17 @@
 
 Limiting the globals is not enough. NumPy trusts the state of a pickled array or dtype (object pointers can
 be made from raw bytes), and the C unpickler allocates whatever a length or a memo index claims. So each
-global maps to a stand-in that checks its arguments, under the Python unpickler, whose opcodes can be replaced.
+global maps to a stand-in that checks its arguments, under the Python unpickler, whose opcodes can be
+replaced.
 """
 
 import math
 import pickle
 import re
 import struct
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
-from typing import IO, Any
+from typing import IO, Any, ClassVar
 
 import numpy as np
 
@@ -22,6 +24,7 @@ _MAX_EXPANSION = 1000
 _FREE_BYTES = 256 << 20
 _BYTES_PER_VALUE = 64
 
+_WAY_OUT = "If you trust the file, load it with pickle yourself and add its rows to a Buffer."
 _DTYPE_CODE = re.compile(r"[biufcSUO][0-9]{1,9}")
 _ATOMS = frozenset({type(None), bool, int, float, complex})
 
@@ -34,21 +37,22 @@ class DamagedFileError(FormatError):
     """A file is cut short, or does not hold what its name promises."""
 
 
-class Queue(list[Any]):
-    """Stands in for a `deque`, which overflows the C stack when a deeply nested one is freed."""
+class _Queue(deque[Any]):
+    """Freeing deeply nested deques overflows the C stack. Python guards a subclass against that."""
 
-    maxlen: int | None = None
+    def __reduce__(self) -> Any:
+        return deque, (list(self), self.maxlen)
 
 
-def load(file: IO[bytes], size: int, name: object) -> Any:
-    """The next pickle in `file`, which has at most `size` bytes left. `name` is for messages."""
+def load(file: IO[bytes], size: int, name: object, way_out: str = _WAY_OUT) -> Any:
+    """The next pickle in `file`, which has at most `size` bytes left."""
     try:
         value = _Unpickler(file, size).load()
         _weigh(value, max(_FREE_BYTES, _MAX_EXPANSION * size), {}, 0)
     except _Refusal as refusal:
         raise RefusedPickleError(
-            f"{name} was refused: its pickle {refusal}. Only plain containers and NumPy data are read. "
-            "If you trust the file, load it with pickle yourself and add its rows to a Buffer."
+            f"{name} was refused: its pickle {refusal}. "
+            f"Only plain containers and NumPy data are read. {way_out}"
         ) from None
     except (OSError, MemoryError):
         raise
@@ -104,7 +108,7 @@ class _Unpickler(pickle._Unpickler):
         self._blank_arrays: dict[int, np.ndarray[Any, Any]] = {}
         self._globals: dict[tuple[str, str], Any] = {
             ("collections", "deque"): self._deque,
-            ("collections", "OrderedDict"): lambda: {},
+            ("collections", "OrderedDict"): lambda: OrderedDict(),
             ("_codecs", "encode"): self._encode,
             ("numpy", "dtype"): _Dtype,
             ("numpy", "ndarray"): object(),  # Named as an argument of _reconstruct, never called.
@@ -135,12 +139,8 @@ class _Unpickler(pickle._Unpickler):
             raise _Refusal("expands to far more than the file's size")
         return data
 
-    def _deque(self, items: Any = (), maxlen: Any = None) -> Queue:
-        if maxlen is not None and (type(maxlen) is not int or maxlen < 0):
-            raise ValueError("a deque's maxlen is not a count")
-        queue = Queue(self._spend(items, tuple, list))
-        queue.maxlen = maxlen
-        return queue
+    def _deque(self, items: Any = (), maxlen: Any = None) -> _Queue:
+        return _Queue(self._spend(items, tuple, list), maxlen)
 
     def _encode(self, text: Any, encoding: Any) -> bytes:
         if type(encoding) is not str or encoding != "latin1":
@@ -194,7 +194,9 @@ class _Unpickler(pickle._Unpickler):
             raise ValueError("it sets the state of something that is not a new array or dtype")
 
     def _set_items(self, items: list[Any]) -> None:
-        dict.update(self.stack[-1], zip(_keys(items[::2]), items[1::2], strict=True))
+        if not isinstance(self.stack[-1], dict):
+            raise ValueError("it sets items of something that is not a dict")
+        self.stack[-1].update(zip(_keys(items[::2]), items[1::2], strict=True))
 
     def _load_setitem(self) -> None:
         value, key = self.stack.pop(), self.stack.pop()
@@ -223,7 +225,7 @@ class _Unpickler(pickle._Unpickler):
     def _load_foreign(self) -> None:
         raise ValueError("it builds an instance of a class, or refers to data outside the file")
 
-    dispatch = pickle._Unpickler.dispatch | {
+    dispatch: ClassVar[dict[int, Any]] = pickle._Unpickler.dispatch | {
         pickle.BUILD[0]: _load_build,
         pickle.SETITEM[0]: _load_setitem,
         pickle.SETITEMS[0]: _load_setitems,
@@ -273,11 +275,11 @@ def _weigh(value: Any, limit: int, known: dict[int, tuple[int, int]], depth: int
     if isinstance(value, str | bytes | bytearray):
         return _BYTES_PER_VALUE + len(value), 0
     if id(value) not in known:
-        if kind is dict:
+        if kind in (dict, OrderedDict):
             children = (*value, *value.values())
         elif kind is np.ndarray:
             children = value.flat
-        elif kind in (list, tuple, Queue, set, frozenset):
+        elif kind in (list, tuple, _Queue, set, frozenset):
             children = value
         else:
             raise _Refusal("holds a class, a function or a dtype as a value")

@@ -1,0 +1,159 @@
+"""What `import_from` does whatever the format: detection, paths, staging and refusals."""
+
+import io
+import os
+import pickle
+import subprocess
+import sys
+from collections import deque
+
+import pytest
+
+import replaydb as rdb
+from replaydb.formats import FORMATS, FormatError, SkippedFileWarning
+from tests.formats.legacy_cases import ROOT, contents, copy_case, counters
+from tests.formats.legacy_writers import MakesFolder, write_chunk
+
+LAYOUTS = ["hdf5-items", "mtrl", "multi-agent-npz", "multi-env-pickle", "replay-memory"]
+
+
+@pytest.fixture
+def source(tmp_path):
+    return copy_case("replay-memory/wrapped", tmp_path / "data")
+
+
+def test_an_unknown_layout_lists_what_was_looked_for(tmp_path):
+    (tmp_path / "notes.txt").write_text("hello")
+    for unknown in (tmp_path, tmp_path / "notes.txt"):
+        with pytest.raises(FormatError) as error:
+            rdb.import_from(unknown)
+        for words in (*FORMATS, "scalar_data.pkl", "<first>_<last>.pt", "buffer_env<id>.pkl"):
+            assert words in str(error.value)
+
+
+def test_wrong_arguments_are_named(source, tmp_path):
+    with pytest.raises(FileNotFoundError, match="nowhere"):
+        rdb.import_from(tmp_path / "nowhere")
+    with pytest.raises(FormatError, match=r"Unknown format 'csv'.*mtrl"):
+        rdb.import_from(source, format="csv")
+    with pytest.raises(FormatError, match="not in the format 'mtrl'"):
+        rdb.import_from(source, format="mtrl")
+    with pytest.raises(ValueError, match="no option 'colour'"):
+        rdb.import_from(source, colour="red")
+
+
+def test_two_formats_in_one_folder_need_a_choice(source):
+    (source / "0_3.pt").write_bytes((ROOT / "mtrl/pixels/data/0_3.pt").read_bytes())
+    with pytest.raises(FormatError, match="mtrl, replay-memory"):
+        rdb.import_from(source)
+    assert len(rdb.import_from(source, format="mtrl")) == 4
+
+
+def test_a_store_is_pointed_to_open(source, tmp_path):
+    rdb.import_from(source, tmp_path / "store").close()
+    with pytest.raises(FormatError, match=r"replaydb\.open"):
+        rdb.import_from(tmp_path / "store")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_paths_may_be_spelled_any_way(layout, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = copy_case(f"{layout}/wrapped", tmp_path / "old données [1]")
+    wanted = counters(rdb.import_from(folder))
+    with rdb.import_from("old données [1]/", "new/läufe 2/") as buffer:
+        assert counters(buffer) == wanted
+    monkeypatch.setenv("HOME", str(tmp_path))
+    rdb.import_from("~/old données [1]", "~/at home").close()
+    for store in ("new/läufe 2", "at home"):
+        with rdb.open(tmp_path / store) as buffer:
+            assert counters(buffer) == wanted
+
+
+def test_the_store_is_checkpointed_and_stays_writable(source, tmp_path):
+    with rdb.import_from(source, tmp_path / "store") as buffer:
+        with rdb.open(tmp_path / "store", readonly=True) as reader:
+            assert len(reader) == 6
+        buffer.extend(dict(buffer.get(buffer.ids()[:1])))
+        wanted = counters(buffer)
+    with rdb.open(tmp_path / "store") as buffer:
+        assert counters(buffer) == wanted
+
+
+def test_an_empty_folder_is_used_and_any_other_is_refused(source, tmp_path):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "empty" / ".DS_Store").write_text("mine")
+    rdb.import_from(source, tmp_path / "empty").close()
+    assert (tmp_path / "empty" / ".DS_Store").read_text() == "mine"
+    before = contents(tmp_path)
+    for taken in ("empty", "data", "empty/.DS_Store", "empty/.DS_Store/below"):
+        with pytest.raises(rdb.StoreError):
+            rdb.import_from(source, tmp_path / taken)
+    assert contents(tmp_path) == before
+
+
+def test_an_interrupted_import_leaves_nothing(tmp_path, monkeypatch):
+    source = copy_case("mtrl/part-filled", tmp_path / "data")
+
+    def interrupt(self, *args):
+        assert len(self) == 14
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(rdb.Buffer, "checkpoint", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        rdb.import_from(source, tmp_path / "runs" / "store")
+    assert os.listdir(tmp_path) == ["data"]
+
+
+@pytest.mark.parametrize(
+    ("layout", "name"),
+    [
+        ("hdf5-items", "scalar_data.pkl"),
+        ("mtrl", "5_7.pt"),
+        ("multi-env-pickle", "buffer_env02.pkl"),
+        ("replay-memory", "replay_memory-agent.pkl-2"),
+    ],
+)
+def test_a_foreign_global_is_refused_by_name_and_never_runs(layout, name, tmp_path):
+    source = copy_case(f"{layout}/wrapped", tmp_path / "data")
+    payload = deque([MakesFolder(tmp_path / "ran")])
+    if layout == "mtrl":
+        write_chunk(source / name, payload)
+    else:
+        (source / name).write_bytes(pickle.dumps(payload))
+    before = contents(source)
+    with pytest.raises(pickle.UnpicklingError, match=rf"{name}.*posix\.mkdir"):
+        rdb.import_from(source, tmp_path / "store")
+    assert (os.listdir(tmp_path), contents(source)) == (["data"], before)
+
+
+def test_declarations_replace_the_importers(tmp_path):
+    source = copy_case("mtrl/pixels", tmp_path / "data")
+    buffer = rdb.import_from(source, fields={"env_obs": rdb.Field(compress=True)})
+    assert buffer.fields["env_obs"].compress
+    assert counters(buffer) == list(range(100, 106))
+
+
+def test_warnings_point_at_the_caller(tmp_path):
+    with pytest.warns(SkippedFileWarning) as caught:
+        rdb.import_from(copy_case("multi-agent-npz/broken-newest", tmp_path / "data"))
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_the_progress_bar_shows_only_on_a_terminal(terminal, source, monkeypatch):
+    class Screen(io.StringIO):
+        def isatty(self):
+            return terminal
+
+    monkeypatch.setattr(sys, "stderr", screen := Screen())
+    rdb.import_from(source)
+    assert ("Importing" in screen.getvalue()) == terminal
+
+
+def test_torch_and_tensorflow_are_not_loaded():
+    script = (
+        "import sys, replaydb; [replaydb.import_from(path) for path in sys.argv[1:]];"
+        "print({'torch', 'tensorflow', 'h5py'} & set(sys.modules))"
+    )
+    folders = [ROOT / layout / "part-filled" / "data" for layout in LAYOUTS[1:]]
+    assert subprocess.check_output([sys.executable, "-c", script, *folders], text=True) == "set()\n"
