@@ -1,0 +1,48 @@
+"""A hidden directory that lasts as long as its owner, even if the owner is killed."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+import weakref
+from pathlib import Path
+
+_PREFIX = ".replaydb-scratch-"
+
+
+class Scratch:
+    """A new directory in `parent`, held by a lock. Making one removes those whose owners have died."""
+
+    def __init__(self, parent: Path) -> None:
+        guard = os.open(parent, os.O_RDONLY)
+        try:
+            # Without this, another process could take the new directory for a dead one before it is locked.
+            fcntl.flock(guard, fcntl.LOCK_EX)
+            for other in parent.glob(f"{_PREFIX}*"):
+                _remove_if_dead(other)
+            self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+            lock = os.open(self.path, os.O_RDONLY)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        finally:
+            os.close(guard)
+        self.remove = weakref.finalize(self, _remove, self.path, lock, os.getpid())
+
+
+def _remove(path: Path, lock: int, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(path, ignore_errors=True)
+    os.close(lock)
+
+
+def _remove_if_dead(path: Path) -> None:
+    try:
+        lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError:
+        return
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        shutil.rmtree(path, ignore_errors=True)
+    except BlockingIOError:
+        pass
+    finally:
+        os.close(lock)

@@ -1,0 +1,266 @@
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import replaydb as rdb
+from replaydb.compat.hdf5_items import ReplayBuffer
+from tests.compat.support import failing_disk, spellings
+from tests.formats.legacy_cases import assert_same, cases, contents, copy_case, expected
+from tests.formats.legacy_writers import item
+
+
+def filled(folder, counters, max_length=4):
+    buffer = ReplayBuffer(folder, max_length)
+    for counter in counters:
+        buffer.save_data(item(counter))
+    return buffer
+
+
+def loaded(folder, max_length=4):
+    buffer = ReplayBuffer(folder, max_length)
+    buffer.load(folder)
+    return buffer
+
+
+def by_slot(buffer):
+    """The counter in each slot, on which tensors and scalars must agree."""
+    tensors, scalars = buffer.fetch_data(range(buffer.length))
+    counters = [int(tensor["image"][0, 0]) for tensor in tensors]
+    assert scalars["reward"].tolist() == [counter + 0.25 for counter in counters]
+    return counters
+
+
+def test_members_and_return_types(tmp_path):
+    buffer = filled(str(tmp_path / "new"), range(6))
+    assert (buffer.root_dir, buffer.tensor_dir) == (str(tmp_path / "new"), str(tmp_path / "new/tensor_data"))
+    assert os.path.isdir(buffer.tensor_dir)
+    assert (buffer.length, buffer.max_length, buffer.point, by_slot(buffer)) == (4, 4, 2, [4, 5, 2, 3])
+    assert buffer.tensor_keys + buffer.scalar_keys == list(item(0))
+    assert not hasattr(buffer, "__len__")
+    tensors, scalars = buffer.fetch_data(np.array([1, 0, 1]))
+    assert (type(tensors), type(scalars), list(tensors[0])) == (list, dict, buffer.tensor_keys)
+    for key in buffer.tensor_keys:
+        assert_same(tensors[1][key], item(4)[key])
+    for key in buffer.scalar_keys:
+        assert_same(scalars[key], np.array([item(counter)[key] for counter in (5, 4, 5)]))
+    data = buffer.scalar_data
+    assert (data["type"], data["length"], data["max_length"], data["point"]) == ([1, 2, 2, 0], 4, 4, 2)
+
+
+def test_no_indexes_give_empty_float_arrays(tmp_path):
+    tensors, scalars = ReplayBuffer(tmp_path, 4).fetch_data([])
+    assert (tensors, len(scalars)) == ([], 5)
+    assert_same(scalars["type"], np.empty(0))
+
+
+def test_needs_all_nine_keys_and_ignores_others(tmp_path):
+    buffer = ReplayBuffer(tmp_path, 4)
+    with pytest.raises(KeyError, match="score"):
+        buffer.save_data({key: value for key, value in item(0).items() if key != "score"})
+    buffer.save_data(item(1, other=object()))
+    assert by_slot(buffer) == [1]
+
+
+def test_items_may_differ_in_dtype_and_shape(tmp_path):
+    buffer = ReplayBuffer(tmp_path, 4)
+    buffer.save_data(item(0, score=1))
+    buffer.save_data(item(1, score=np.float32(0.5), image=np.ones((2, 1, 3), np.uint16)))
+    assert_same(buffer.fetch_data([1])[0][0]["image"], np.ones((2, 1, 3), np.uint16))
+    assert [buffer.fetch_data(slots)[1]["score"].dtype for slots in ([0], [1], [0, 1])] == ["i8", "f4", "f8"]
+
+
+def test_updates_are_kept_by_dump(tmp_path):
+    buffer = filled(tmp_path, range(6))
+    buffer.update_data("score", [3, 0], np.array([-1.0, -2.0]))
+    with pytest.raises(KeyError, match="image"):
+        buffer.update_data("image", [0], [np.zeros(1)])
+    buffer.dump()
+    again = loaded(tmp_path)
+    assert (again.scalar_data["score"], again.point) == ([-2.0, 5.0, 2.0, -1.0], 2)
+    again.save_data(item(6))
+    again.dump()
+    assert by_slot(loaded(tmp_path)) == [4, 5, 6, 3]
+    with rdb.open(tmp_path / "replaydb", readonly=True) as store:
+        assert len(store) == 4
+
+
+@pytest.mark.filterwarnings("ignore::replaydb.formats.SourceWarning")
+@pytest.mark.parametrize("case", cases("hdf5-items"))
+def test_loads_the_originals_files_and_leaves_them(case, tmp_path):
+    facts, arrays = expected(case)
+    source = copy_case(case, tmp_path / "data")
+    before = contents(source)
+    buffer = loaded(source, facts["capacity"])
+    buffer.dump()
+    buffer = loaded(source, facts["capacity"])
+    oldest = buffer.point if buffer.length == buffer.max_length else 0
+    tensors, scalars = buffer.fetch_data((oldest + np.arange(facts["rows"])) % buffer.max_length)
+    assert buffer.length == facts["rows"]
+    for key, wanted in arrays.items():
+        name, _, row = key.partition(".")
+        column = scalars[name] if name in scalars else [tensor[name] for tensor in tensors]
+        assert_same(column[int(row)] if row else np.array(column), wanted)
+    assert before.items() <= contents(source).items()
+
+
+def test_the_originals_slots_are_kept(tmp_path):
+    buffer = loaded(copy_case("hdf5-items/wrapped", tmp_path / "data"), 5)
+    assert (by_slot(buffer), buffer.point) == ([110, 111, 112, 108, 109], 3)
+
+
+def test_the_scratch_store_goes_with_its_owner(tmp_path):
+    buffer = filled(tmp_path, range(2))
+    buffer.dump()
+    buffer.load(tmp_path)
+    assert len(list(tmp_path.glob(".*"))) == 1
+    del buffer
+    assert sorted(os.listdir(tmp_path)) == ["replaydb", "tensor_data"]
+
+
+@pytest.mark.parametrize("links", [True, False])
+def test_items_are_on_disk_once_where_hard_links_work(links, tmp_path, monkeypatch):
+    def no_link(source, target):
+        raise OSError(errno.EEXIST if os.path.exists(target) else errno.EPERM, "no link")
+
+    if not links:
+        monkeypatch.setattr(os, "link", no_link)
+    buffer, rng = ReplayBuffer(tmp_path, 4), np.random.default_rng(0)
+    for counter in range(4):
+        buffer.save_data(item(counter, pcd=rng.integers(256, size=500_000, dtype=np.uint8)))
+        buffer.dump()
+        buffer.load(tmp_path)
+    sizes = {path.stat().st_ino: path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()}
+    assert round(sum(sizes.values()) / 2e6) == (1 if links else 2)
+    del buffer
+    assert by_slot(loaded(tmp_path)) == [0, 1, 2, 3]
+
+
+def test_defect_1_a_kill_after_dump_leaves_the_dumped_items(tmp_path):
+    script = """
+import os, sys, numpy as np
+from replaydb.compat.hdf5_items import ReplayBuffer
+buffer = ReplayBuffer(sys.argv[1], 4)
+for counter in range(7):
+    tensors = dict.fromkeys(buffer.tensor_keys, np.full((2, 2), counter))
+    buffer.save_data(tensors | dict.fromkeys(buffer.scalar_keys, counter + 0.25))
+    if counter == 4:
+        buffer.dump()
+os.kill(os.getpid(), 9)
+"""
+    assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == -signal.SIGKILL
+    (abandoned,) = tmp_path.glob(".*")
+    assert by_slot(loaded(tmp_path)) == [4, 1, 2, 3]
+    assert not abandoned.exists()
+
+
+def test_defect_2_its_own_folder_is_recognised_in_any_spelling(tmp_path, monkeypatch):
+    folder, others = spellings(tmp_path, monkeypatch)
+    buffer = filled(folder, range(3))
+    buffer.dump()
+    before = contents(others[0] / "replaydb")
+    (tmp_path / "link").symlink_to(others[0])
+    for spelling in (folder, *others, "link"):
+        buffer.load(spelling)
+        assert by_slot(buffer) == [0, 1, 2]
+    assert contents(others[0] / "replaydb") == before
+
+
+def test_defect_3_a_source_without_items_changes_nothing(tmp_path):
+    source = copy_case("hdf5-items/crash-torn-item", tmp_path / "source")
+    shutil.rmtree(source / "tensor_data")
+    buffer = filled(tmp_path / "own", range(3))
+    buffer.dump()
+    with pytest.raises(ValueError, match="no tensor_data"):
+        buffer.load(source)
+    with pytest.raises(FileNotFoundError):
+        buffer.load(tmp_path / "nowhere")
+    assert by_slot(buffer) == by_slot(loaded(tmp_path / "own")) == [0, 1, 2]
+
+
+def test_defect_4_a_refused_max_length_changes_nothing(tmp_path):
+    filled(tmp_path / "new", range(2), max_length=3).dump()
+    buffer = filled(tmp_path / "own", range(5))
+    for source in (tmp_path / "new", copy_case("hdf5-items/wrapped", tmp_path / "old")):
+        with pytest.raises(ValueError, match="max_length"):
+            buffer.load(source)
+        assert (by_slot(buffer), buffer.point, buffer.max_length) == ([4, 1, 2, 3], 1, 4)
+
+
+def test_defect_5_loading_another_folder_leaves_its_own_consistent(tmp_path):
+    filled(tmp_path / "new", range(10, 16), max_length=5).dump()
+    sources = {tmp_path / "new": 15, copy_case("hdf5-items/wrapped", tmp_path / "old"): 110}
+    buffer = filled(tmp_path / "own", range(2), max_length=5)
+    buffer.dump()
+    for source, first in sources.items():
+        buffer.load(source)
+        shutil.rmtree(source)
+        assert by_slot(loaded(tmp_path / "own", 5)) == by_slot(buffer)
+        assert by_slot(buffer)[0] == first
+
+
+@pytest.mark.parametrize("rows", [2, 4])
+def test_defect_6_a_failed_add_changes_nothing(rows, tmp_path):
+    buffer = filled(tmp_path, range(rows))
+    with pytest.raises(ValueError, match="pcd_init"):
+        buffer.save_data(item(9, pcd_init=np.float32(1)))
+    assert by_slot(buffer) == list(range(rows))
+    buffer.save_data(item(7))
+    assert by_slot(buffer)[rows % 4] == 7
+
+
+def test_defect_7_a_failed_dump_keeps_the_previous_one(tmp_path):
+    buffer = filled(tmp_path, range(2))
+    buffer.dump()
+    buffer.save_data(item(2))
+    with failing_disk():
+        buffer.dump()
+    assert by_slot(loaded(tmp_path)) == [0, 1]
+    buffer.dump()
+    assert by_slot(loaded(tmp_path)) == [0, 1, 2]
+
+
+def test_defect_8_a_used_folder_never_mixes_old_and_new(tmp_path):
+    filled(tmp_path, range(3)).dump()
+    second = filled(tmp_path, [50])
+    assert (by_slot(second), by_slot(loaded(tmp_path))) == ([50], [0, 1, 2])
+    second.dump()
+    assert by_slot(loaded(tmp_path)) == [50]
+
+
+def test_defect_9_array_scalars_are_copied(tmp_path):
+    buffer = ReplayBuffer(tmp_path, 4)
+    action = np.array([1.0, 2.0])
+    buffer.save_data(item(0, action=action))
+    buffer.save_data(item(1))
+    buffer.update_data("action", [1], [action])
+    action[:] = 0
+    buffer.scalar_data["action"][0][:] = 0
+    assert buffer.fetch_data([0, 1])[1]["action"].tolist() == [[1, 2], [1, 2]]
+
+
+def test_defect_10_indexes_are_checked_first_and_by_one_rule(tmp_path):
+    buffer = filled(tmp_path, range(3))
+    with pytest.raises(ValueError, match="2 indexes but 1 values"):
+        buffer.update_data("score", [0, 1], [9.0])
+    for bad in (-1, 3, 4, 0.5):
+        with pytest.raises(IndexError):
+            buffer.update_data("score", [0, bad], [9.0, 9.0])
+        with pytest.raises(IndexError):
+            buffer.fetch_data([0, bad])
+    assert buffer.scalar_data["score"] == [0.0, 1.0, 2.0]
+
+
+def test_defect_11_scalars_of_another_shape_are_refused(tmp_path):
+    filled(tmp_path, [0]).dump()
+    for buffer in (filled(tmp_path, [0]), loaded(tmp_path)):
+        with pytest.raises(ValueError, match=r"action has shape \(3,\)"):
+            buffer.save_data(item(1, action=np.zeros(3)))
+        with pytest.raises(ValueError, match="score has shape"):
+            buffer.update_data("score", [0], [[1, 2]])
+        assert by_slot(buffer) == [0]

@@ -1,0 +1,299 @@
+import os
+import pickle
+import random
+import threading
+import uuid
+from collections import OrderedDict, deque, namedtuple
+from fractions import Fraction
+
+import fsspec
+import numpy as np
+import pytest
+
+import replaydb as rdb
+from replaydb.compat.replay_memory import ReplayMemory
+from replaydb.formats import SkippedFileWarning
+from tests.compat.support import failing_disk, spellings
+from tests.formats.legacy_cases import ROOT, cases, contents, copy_case, expected
+from tests.formats.legacy_writers import MakesFolder, write_deque
+
+Step = namedtuple("Step", "state reward")
+
+PLAIN = [
+    [np.zeros(2, np.float32), 1, 0.5, np.float32(2), True, {"a": (1, [None])}],
+    [np.zeros(2, np.float32), 2, 1.5, np.float32(3), False, {3: b"x"}],
+    [np.zeros(2), 1.0, 1, 2.0, np.True_, np.array(3)],
+    (np.zeros(2, np.float32), 1, 0.5, np.float32(2), True, {}),
+    [np.zeros(2, np.float32), 2**80, 0.5, np.float32(2), True, {}],
+    [np.zeros(2, np.float32), 1, 0.5, np.float32(2), True, {}],
+    *([{}], [1j, np.array(["a"]), np.str_("b"), np.ones(1, ">f4")]),
+    *(None, 7, "text", b"bytes", [], (), {"k": np.arange(3)}, np.ones((2, 0))),
+]
+PICKLED = [Step(1, 2), Fraction(1, 3), {1, 2}, OrderedDict(a=1), "\ud800", [np.zeros(1).view(np.recarray)]]
+
+
+def filled(rows=(), capacity=5, name="agent"):
+    memory = ReplayMemory(name, capacity)
+    memory.extend(rows)
+    return memory
+
+
+def restored(folder, capacity=5, name="agent", **options):
+    memory = ReplayMemory(name, capacity)
+    memory.restore(folder, **options)
+    return list(memory.get_buffer())
+
+
+def batch(start, count, info=None):
+    c = np.arange(start, start + count, dtype=np.float32)
+    states = c[:, None].repeat(3, axis=1)
+    infos = [{"c": int(value)} for value in c] if info is None else info
+    return [-states, states, c.astype(np.int64), c + 0.25, states + 1, c % 2 == 1, infos]
+
+
+def rows_of(columns):
+    return list(map(list, zip(*columns, strict=True)))
+
+
+def test_size_capacity_and_clear():
+    memory = filled(range(7))
+    assert (memory.size, memory.capacity, memory.get_buffer()) == (5, 5, deque(range(2, 7)))
+    assert (memory.get_buffer().maxlen, hasattr(memory, "__len__")) == (5, False)
+    with pytest.raises(AttributeError):
+        memory.capacity = 3
+    memory.clear()
+    assert (memory.size, filled(range(99), None).size, filled(capacity=None).capacity) == (0, 99, None)
+
+
+def test_samples_follow_pythons_random():
+    memory = filled(range(9))
+    random.seed(2)
+    distinct, repeated = memory.sample(4), memory.sample_with_replacement(200)
+    random.seed(2)
+    assert distinct == random.sample(range(4, 9), 4)
+    assert (repeated, set(repeated)) == (memory.sample_with_replacement(200), set(range(4, 9)))
+    assert filled().sample(0) == filled().sample_with_replacement(0) == []
+    with pytest.raises(ValueError, match="too few"):
+        memory.sample(6)
+    with pytest.raises(IndexError):
+        filled().sample_with_replacement(1)
+
+
+@pytest.mark.parametrize("first", range(len(PLAIN)))
+def test_any_row_comes_back_with_its_own_types(first):
+    rows = [PLAIN[first], *PLAIN, *PICKLED]
+    assert repr(list(filled(rows, None).get_buffer())) == repr(rows)
+
+
+@pytest.mark.parametrize("as_lists", [False, True])
+def test_batch_extend_makes_a_list_per_row(as_lists):
+    memory, wanted = filled(capacity=None), []
+    for start in (0, 3):
+        columns = [c.tolist() if as_lists and type(c) is np.ndarray else c for c in batch(start, 3)]
+        memory.batch_extend([None, *columns[1:]])
+        wanted += rows_of(columns[1:])
+    memory.batch_extend(batch(0, 0))
+    assert repr(list(memory.get_buffer())) == repr(wanted)
+    with pytest.raises(ValueError, match="seven"):
+        memory.batch_extend(batch(0, 2)[1:])
+
+
+def test_infos_may_start_empty(tmp_path):
+    memory = filled(capacity=4)
+    for info in ([{}, {}], [{}, {"end": True}], [{}]):
+        memory.batch_extend(batch(0, len(info), info))
+        memory.save(tmp_path)
+        assert repr(restored(tmp_path)) == repr(list(memory.get_buffer()))
+    assert [row[-1] for row in memory.get_buffer()] == [{}, {}, {"end": True}, {}]
+
+
+def test_a_row_that_cannot_be_pickled_adds_nothing():
+    memory = filled([1])
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        memory.extend([2, threading.Lock()])
+    assert list(memory.get_buffer()) == [1]
+
+
+def test_transitions_are_saved_as_named_fields(tmp_path):
+    memory = filled()
+    memory.batch_extend(batch(0, 7))
+    memory.save(tmp_path)
+    with rdb.open(tmp_path / "replay_memory-agent.replaydb-0", readonly=True) as store:
+        assert store.get(store.ids())["reward"].tolist() == [2.25, 3.25, 4.25, 5.25, 6.25]
+
+
+def test_plain_rows_restore_without_pickle_and_others_need_consent(tmp_path):
+    filled(PLAIN, None).save(tmp_path)
+    assert repr(restored(tmp_path, None)) == repr(PLAIN)
+    filled(PLAIN + PICKLED, None).save(tmp_path)
+    memory = filled([1])
+    with pytest.raises(pickle.UnpicklingError, match="allow_pickle=True"):
+        memory.restore(tmp_path)
+    assert list(memory.get_buffer()) == [1]
+    assert repr(restored(tmp_path, None, allow_pickle=True)) == repr(PLAIN + PICKLED)
+
+
+def test_the_originals_foreign_rows_need_consent_too(tmp_path):
+    write_deque(tmp_path / "replay_memory-agent.pkl-0", [MakesFolder(tmp_path / "ran"), Fraction(1, 3)])
+    with pytest.raises(pickle.UnpicklingError, match=r"mkdir.*allow_pickle=True"):
+        restored(tmp_path)
+    assert not (tmp_path / "ran").exists()
+    assert restored(tmp_path, allow_pickle=True) == [None, Fraction(1, 3)]
+
+
+def test_restore_does_nothing_without_a_checkpoint(tmp_path):
+    memory = filled([1])
+    for folder in (None, tmp_path, tmp_path / "nowhere"):
+        memory.restore(folder)
+    assert list(memory.get_buffer()) == [1]
+
+
+def test_paths_may_be_spelled_any_way(tmp_path, monkeypatch):
+    folder, others = spellings(tmp_path, monkeypatch)
+    filled([1]).save(folder)
+    assert [restored(spelling) for spelling in (folder, *others)] == [[1]] * 4
+
+
+@pytest.mark.filterwarnings("ignore::replaydb.formats.SourceWarning")
+@pytest.mark.parametrize("case", cases("replay-memory"))
+def test_restores_the_originals_files_and_leaves_them(case, tmp_path):
+    facts, _ = expected(case)
+    source = copy_case(case, tmp_path / "data")
+    before = contents(source)
+    original = pickle.loads(before[f"replay_memory-{facts['name']}.pkl-{facts['checkpoint']}"][0])
+    for _ in ("from the pickle", "from its own save"):
+        memory = ReplayMemory(facts["name"], facts["capacity"])
+        memory.restore(source)
+        assert repr(memory.get_buffer()) == repr(original)
+        memory.save(source, delete_old=True)
+    assert before.items() <= contents(source).items()
+
+
+def test_saves_to_and_restores_from_a_url():
+    url, fs = f"memory://{uuid.uuid4().hex}/mes données", fsspec.filesystem("memory")
+    assert restored(url) == []
+    old = "replay_memory-agent.pkl-1"
+    fs.pipe(f"{url}/{old}", (ROOT / "replay-memory/wrapped/data" / old).read_bytes())
+    assert len(restored(url)) == 5
+    filled([1]).save(url)
+    filled([2, (3, "x")]).save(f"{url}/", delete_old=True)
+    assert restored(url) == [2, (3, "x")]
+    names = sorted(path.rpartition("/")[2] for path in fs.ls(url, detail=False))
+    assert names == [old, "replay_memory-agent.replaydb-3"]
+    fs.rm(url, recursive=True)
+
+
+def test_defect_1_a_damaged_newest_checkpoint_falls_back_with_a_warning(tmp_path):
+    source = copy_case("replay-memory/truncated-newest", tmp_path / "data")
+    with pytest.warns(SkippedFileWarning, match="pkl-11"):
+        assert len(restored(source)) == 5
+    filled([1]).save(tmp_path)
+    filled([2]).save(tmp_path)
+    for segment in (tmp_path / "replay_memory-agent.replaydb-1/segments").iterdir():
+        segment.write_bytes(b"")
+    with pytest.warns(SkippedFileWarning, match="replaydb-1"):
+        assert restored(tmp_path) == [1]
+    (tmp_path / "replay_memory-other.pkl-0").touch()
+    with (
+        pytest.warns(SkippedFileWarning),
+        pytest.raises(rdb.CorruptionError, match="None of the checkpoints"),
+    ):
+        restored(tmp_path, name="other")
+
+
+@pytest.mark.filterwarnings("error")
+def test_defect_2_a_failed_save_leaves_no_damaged_checkpoint(tmp_path):
+    filled([1]).save(tmp_path)
+    with failing_disk():
+        filled([2]).save(tmp_path, delete_old=True)
+    assert restored(tmp_path) == [1]
+
+
+def test_defect_3_restore_keeps_the_capacity_and_the_newest_rows(tmp_path):
+    filled(range(5)).save(tmp_path / "new")
+    write_deque(tmp_path / "old" / "replay_memory-agent.pkl-0", range(5), 5)
+    for folder in ("new", "old"):
+        small, large = filled(capacity=2), filled(capacity=9)
+        for memory in (small, large):
+            memory.restore(tmp_path / folder)
+            memory.extend([5])
+        assert (small.capacity, list(small.get_buffer())) == (2, [4, 5])
+        assert (large.capacity, list(large.get_buffer())) == (9, list(range(6)))
+
+
+def test_defect_4_delete_old_removes_all_its_older_saves_and_nothing_else(tmp_path):
+    filled([9], name="agent-eval").save(tmp_path)
+    for number in range(3):
+        filled([number]).save(tmp_path)
+    (tmp_path / "replay_memory-agent.replaydb-1" / "notes.txt").write_text("mine")
+    filled([3]).save(tmp_path, delete_old=True)
+    names = ["agent-eval.replaydb-0", "agent.replaydb-1", "agent.replaydb-3"]
+    assert sorted(os.listdir(tmp_path)) == [f"replay_memory-{name}" for name in names]
+    assert (os.listdir(tmp_path / "replay_memory-agent.replaydb-1"), restored(tmp_path)) == (
+        ["notes.txt"],
+        [3],
+    )
+
+
+def test_defect_5_names_are_literal(tmp_path):
+    names = ["a+b", "a(", "a.b", "axb", "../up", "..%2Fup", "é *"]
+    for name in names:
+        filled(["old"], name=name).save(tmp_path / "run")
+        filled([name], name=name).save(tmp_path / "run")
+    assert [restored(tmp_path / "run", name=name) for name in names] == [[name] for name in names]
+    assert (os.listdir(tmp_path), len(os.listdir(tmp_path / "run"))) == (["run"], 14)
+
+
+def test_defect_6_sequences_of_unequal_length_are_refused():
+    memory = filled()
+    with pytest.raises(ValueError, match="'info': 2"):
+        memory.batch_extend(batch(0, 3, info=[{}, {}]))
+    assert memory.size == 0
+
+
+def test_defect_7_a_dict_of_columns_is_split_by_row():
+    memory = filled()
+    memory.batch_extend(batch(0, 2, info={"cost": np.array([1.0, 2.0]), "nested": {"tag": ["a", "b"]}}))
+    infos = [{"cost": 1.0, "nested": {"tag": "a"}}, {"cost": 2.0, "nested": {"tag": "b"}}]
+    assert [row[-1] for row in memory.get_buffer()] == infos
+    with pytest.raises(ValueError, match="info/tag"):
+        memory.batch_extend(batch(0, 2, info={"tag": "ab"}))
+
+
+def test_defect_8_rows_are_copied_both_ways():
+    memory, columns, odd = filled(), batch(0, 1), {"list": [1]}
+    memory.batch_extend(columns)
+    memory.extend([odd, Step([1], 2)])
+    before = repr(memory.get_buffer())
+    columns[1][:], columns[6][0]["c"], odd["list"][0] = 9, 9, 9
+    for row in memory.sample(3):
+        row["list" if type(row) is dict else 0][0] = 8
+    assert repr(memory.get_buffer()) == before
+
+
+def test_defect_9_get_buffer_is_stable_while_another_thread_adds():
+    memory = filled(range(50), capacity=50)
+    writer = threading.Thread(target=lambda: [memory.extend([2 * i, 2 * i + 1]) for i in range(25, 3000)])
+    first = iter(memory.get_buffer())
+    writer.start()
+    while writer.is_alive():
+        rows = list(memory.get_buffer())
+        assert rows == list(range(rows[0], rows[0] + 50)) and rows[0] % 2 == 0
+    assert list(first) == list(range(50))
+
+
+@pytest.mark.timeout(20)
+def test_defect_10_a_generator_may_sample_the_same_memory():
+    memory = filled([1])
+    memory.extend(memory.sample(1)[0] + 1 for _ in range(2))
+    assert list(memory.get_buffer()) == [1, 2, 2]
+
+
+def test_defect_11_six_and_seven_field_rows_stay_aligned(tmp_path):
+    memory = filled()
+    memory.batch_extend(batch(0, 2))
+    memory.batch_extend(batch(2, 2), include_init_state=True)
+    memory.save(tmp_path)
+    assert repr(restored(tmp_path)) == repr(rows_of(batch(0, 2)[1:]) + rows_of(batch(2, 2)))
+    imported = rdb.import_from(ROOT / "replay-memory/mixed-rows/data")
+    assert imported.get(imported.ids())["state"][:, 0].tolist() == list(range(100, 106))
