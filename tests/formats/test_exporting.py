@@ -96,11 +96,11 @@ def test_an_existing_file_is_replaced_only_on_request_and_on_success(buf, tmp_pa
         rdb.export_to(buf, path)
     unfit = rdb.Buffer(None, fields={"note": rdb.Field(dtype=object)})
     unfit.add(x=1, note=[1, "two"])
-    with pytest.raises(rdb.SchemaError, match="'note' holds a list"):
+    with pytest.raises(rdb.SchemaError, match="'note': it holds a value of type list"):
         rdb.export_to(unfit, path, overwrite=True)
     assert (os.listdir(tmp_path), path.read_text()) == (["out.npz"], "mine")
-    rdb.export_to(buf, path, overwrite=True)
-    assert len(np.load(path)["obs"]) == 4
+    rdb.export_to(unfit, path, overwrite=True, exclude=["note"])
+    assert np.load(path).files == ["x"]
 
 
 @pytest.mark.parametrize("name", ["out-v0", "out.npz"])
@@ -110,6 +110,16 @@ def test_a_folder_is_never_replaced(buf, tmp_path, name):
     with pytest.raises(FileExistsError):
         rdb.export_to(buf, tmp_path / name, overwrite=True)
     assert os.listdir(tmp_path / name) == ["thesis.tex"]
+
+
+@pytest.mark.parametrize("dest", ["out.hdf5", "out-v0"])
+def test_no_field_hides_another_among_the_infos(tmp_path, dest):
+    buf = rdb.Buffer(None)
+    buf.extend(transitions(), info=[1] * 4, logp=[2] * 4, infos={"logp": {"arm": [3] * 4}})
+    with pytest.raises(rdb.SchemaError, match=r"'infos/logp/arm'.* clash with the field 'logp'"):
+        rdb.export_to(buf, tmp_path / dest)
+    rdb.export_to(buf, tmp_path / dest, exclude=["infos"])
+    assert rdb.import_from(tmp_path / dest).get([0])["infos"] == {"info": [1], "logp": [2]}
 
 
 @pytest.mark.parametrize("dest", ["out.npz", "out.hdf5", "out-v0"])

@@ -198,6 +198,7 @@ def _local(dest: str) -> Iterator[PathLike]:
 @click.option(
     "--field", "fields", multiple=True, metavar="FIELD", help="Export only these fields. May be repeated."
 )
+@click.option("--exclude", multiple=True, metavar="FIELD", help="Leave this field out. May be repeated.")
 @click.option("--overwrite", is_flag=True, help="Replace DEST if it is an existing file.")
 @click.option(
     "--env", metavar="ID", help="The Gymnasium environment whose spaces and spec to record (minari)."

@@ -11,9 +11,9 @@ import numpy as np
 
 from replaydb._extras import require
 from replaydb._kernels import GAP
-from replaydb.formats._columns import FLAGS, find_roles, leaves, renamed, stored_endings, top
+from replaydb.formats._columns import FLAGS, find_roles, leaves, stored_endings, top
 from replaydb.formats._minari import is_minari_file
-from replaydb.formats._selection import Exporter, Selection
+from replaydb.formats._selection import Exporter, Selection, dataset_name
 from replaydb.formats._source import Block, FormatError, Importer, Source, warn
 from replaydb.formats._table import METADATA, Column, read_table
 from replaydb.formats._table_export import Array, arrays
@@ -133,15 +133,11 @@ def _write(selection: Selection, target: Path, dest: Path) -> None:
     h5py = require("h5py", "hdf5")
     selection.need("d4rl", "obs", "action", "reward")
     roles = selection.roles
-    tops = {roles[role]: name for role, name in _NAMES.items() if role in roles} | {"info": "infos"}
+    tops = {roles[role]: name for role, name in _NAMES.items() if role in roles}
     flags = leaves(selection.fields, *(roles.get(role) for role in FLAGS))
     # `terminals` and `timeouts` say all that flags for the whole step do. Flags for each agent say more.
     summed_up = [name for name in flags if "/" not in name and selection.fields[name].shape in ((), (1,))]
-    names = {
-        name: renamed(name, tops) if top(name) in (*tops, "infos") else f"infos/{name}"
-        for name in selection.fields
-        if name not in summed_up
-    }
+    names = {name: dataset_name(name, tops) for name in selection.fields if name not in summed_up}
     with h5py.File(target, "w") as file:
         for array in itertools.chain(_endings(selection), arrays(selection, names)):
             _write_array(file, array)

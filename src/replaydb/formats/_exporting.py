@@ -28,6 +28,7 @@ def export_to(
     format: str | None = None,
     partition: int | str | None = None,
     fields: Sequence[str] | None = None,
+    exclude: Sequence[str] = (),
     overwrite: bool = False,
     **options: Any,
 ) -> int:
@@ -42,6 +43,7 @@ def export_to(
             a version such as `-v0`, or `.npz`.
         partition: Exports only this one.
         fields: Exports only these, by top-level or flat name.
+        exclude: Leaves these fields out.
         overwrite: Replaces an existing file. A folder is never replaced.
         options: For Minari, `env` (an environment or its id, for the spaces and the spec) and `dataset_id`.
     """
@@ -57,7 +59,7 @@ def export_to(
     with ExitStack() as stack:
         buf = source if isinstance(source, Buffer) else stack.enter_context(open_store(source, readonly=True))
         stack.enter_context(buf._lock)
-        selection = Selection(buf, partition, fields)
+        selection = Selection(buf, partition, fields, exclude)
         layout = "{l_bar}{bar}| {elapsed}<{remaining}"
         total = len(selection.ids) * len(selection.fields)
         bar = stack.enter_context(

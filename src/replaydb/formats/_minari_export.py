@@ -27,8 +27,10 @@ from replaydb.formats._selection import (
     Exporter,
     Selection,
     check_text,
+    dataset_name,
     file_names,
     fixed_shape,
+    unfit,
 )
 from replaydb.formats._source import warn
 from replaydb.sampling.episodes import Episode
@@ -84,24 +86,22 @@ def _minari_names(selection: Selection) -> dict[str, str]:
         roles["obs"]: "observations",
         roles["action"]: "actions",
         roles["reward"]: "rewards",
-        "info": "infos",
     }
     flags = leaves(fields, *(roles.get(role) for role in FLAGS))
     implied = {name for name in flags if "/" not in name and fields[name].shape in ((), (1,))}
     implied |= {following for name in fields if (following := _next_of(selection, name))}
     pairs = []
     for name, field in fields.items():
-        if is_ragged(field):
-            raise SchemaError(
-                f"The field {name!r} varies in shape, which Minari cannot store. Export to 'npz' or 'd4rl', "
-                "or choose the fields and leave it out."
+        if is_ragged(field) or 0 in (field.shape or ()):
+            raise unfit(
+                name, "its shape varies or is empty, which 'npz' and 'd4rl' can store but Minari cannot"
             )
         if top(name) == roles["obs"] and not _next_of(selection, name):
             raise SchemaError(
                 f"Minari needs each episode's last {name!r}, but {roles['next_obs']!r} lacks it."
             )
         if name not in implied:
-            pairs.append((name, renamed(name, tops) if top(name) in (*tops, "infos") else f"infos/{name}"))
+            pairs.append((name, dataset_name(name, tops)))
     if roles["reward"] not in fields:
         raise SchemaError(
             f"Minari cannot store {roles['reward']!r}, which is a dict. Export to 'npz' or 'd4rl'."
@@ -241,14 +241,13 @@ def _episode_buffers(
         # An episode that was cut, or is still running, is truncated, as by Minari's own collector.
         truncations[-1] |= not flagged and origin is None
         rewards = parts["rewards"]
-        infos = parts.get("infos", {})
         yield buffer_type(
             observations=_arranged(spaces["observation"], parts["observations"]),
             actions=_arranged(spaces["action"], parts["actions"]),
             rewards=rewards[:, 0] if np.shape(rewards)[1:] == (1,) else rewards,
             terminations=terminations,
             truncations=truncations,
-            infos=infos if isinstance(infos, dict) else {"info": infos},
+            infos=parts.get("infos", {}),
         )
         selection.advance(len(episode) * len(selection.fields))
 

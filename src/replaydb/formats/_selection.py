@@ -1,6 +1,7 @@
 """What an exporter is given: a buffer's rows, one whole episode after another."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from replaydb.buffer import Buffer
 from replaydb.errors import NotEnoughRows, SchemaError
-from replaydb.formats._columns import find_roles, read_flat, stored_endings
+from replaydb.formats._columns import find_roles, read_flat, renamed, stored_endings, top
 from replaydb.formats._source import rows_per_block
 from replaydb.sampling.episodes import Episode
 from replaydb.schema import Field, is_object, is_ragged
@@ -20,14 +21,20 @@ from replaydb.schema import Field, is_object, is_ragged
 class Selection:
     """The rows and fields to export. `advance` counts progress, as one for each field of each row."""
 
-    def __init__(self, buf: Buffer, partition: int | str | None, fields: Sequence[str] | None) -> None:
+    def __init__(
+        self, buf: Buffer, partition: int | str | None, fields: Sequence[str] | None, exclude: Sequence[str]
+    ) -> None:
         self.buf = buf
         self.episodes = _stream_by_stream(buf.episodes(partition))
         if not self.episodes:
             where = "" if partition is None else f" in the partition {partition!r}"
             known = f" The partitions are: {', '.join(map(repr, buf.partitions))}." if len(buf) else ""
             raise NotEnoughRows(f"There are no rows to export{where}.{known}")
-        self.fields = _chosen(buf.fields, fields)
+        wanted = buf.fields if fields is None else _named(buf.fields, fields)
+        unwanted = _named(buf.fields, exclude)
+        self.fields = {name: field for name, field in wanted.items() if name not in unwanted}
+        if not self.fields:
+            raise SchemaError("No field is left to export. Choose at least one.")
         self.roles = find_roles(self.fields)
         self.ids = np.concatenate([episode.ids for episode in self.episodes])
         self.last_rows = np.cumsum([len(episode) for episode in self.episodes]) - 1
@@ -70,32 +77,37 @@ def fixed_shape(field: Field) -> tuple[int, ...]:
     return tuple(length for length in field.shape or () if length is not None)
 
 
+def unfit(field: str, reason: str) -> SchemaError:
+    return SchemaError(f"Cannot export the field {field!r}: {reason}. Leave it out with exclude (--exclude).")
+
+
 def check_text(name: str, values: list[Any]) -> list[str]:
     for value in values:
         if not isinstance(value, str) or "\0" in value:
-            what = "text with a NUL in it" if isinstance(value, str) else f"a {type(value).__name__}"
-            raise SchemaError(
-                f"The object field {name!r} holds {what}, and only plain text can be exported from such a "
-                "field. Choose the fields to export, and leave it out."
-            )
+            what = "a NUL" if isinstance(value, str) else f"a value of type {type(value).__name__}"
+            raise unfit(name, f"it holds {what}, and an object field is exported only as plain text")
     return values
+
+
+def dataset_name(name: str, tops: Mapping[str, str]) -> str:
+    """Where D4RL and Minari keep a field: under its name in `tops`, or else among the infos."""
+    if top(name) in tops:
+        return renamed(name, tops)
+    return "infos/" + re.sub("^infos?/", "", name)
 
 
 def file_names(pairs: Sequence[tuple[str, str]]) -> dict[str, str]:
     """Checks (field, name in the file) pairs: in a zip or HDF5 file, a name is a path."""
-    owners: dict[str, str] = {}
+    owners = {name: field for field, name in pairs}
     for field, name in pairs:
-        if any(part in ("", ".", "..") for part in name.split("/")) or "\0" in name or "\\" in name:
-            problem = "its name cannot be a path inside a file"
-        elif name in owners:
-            problem = f"it would be called {name!r}, as {owners[name]!r} would"
-        else:
-            owners[name] = field
-            continue
-        raise SchemaError(
-            f"The field {field!r} cannot be exported: {problem}. Choose the fields, and leave it out."
-        )
-    return {field: name for name, field in owners.items()}
+        parts = name.split("/")
+        paths = ("/".join(parts[: depth + 1]) for depth in range(len(parts)))
+        rival = next((owners[path] for path in paths if owners.get(path, field) != field), None)
+        if any(part in ("", ".", "..") for part in parts) or "\0" in name or "\\" in name:
+            raise unfit(field, "its name cannot be a path inside a file")
+        if rival is not None:
+            raise unfit(field, f"as {name!r}, it would clash with the field {rival!r}")
+    return dict(pairs)
 
 
 def _stream_by_stream(episodes: list[Episode]) -> list[Episode]:
@@ -105,15 +117,11 @@ def _stream_by_stream(episodes: list[Episode]) -> list[Episode]:
     return [episode for stream in streams.values() for episode in stream]
 
 
-def _chosen(fields: Mapping[str, Field], wanted: Sequence[str] | None) -> dict[str, Field]:
-    if wanted is None:
-        return dict(fields)
+def _named(fields: Mapping[str, Field], choices: Sequence[str]) -> dict[str, Field]:
     chosen = {}
-    for choice in [wanted] if isinstance(wanted, str) else wanted:
+    for choice in [choices] if isinstance(choices, str) else choices:
         found = {name: field for name, field in fields.items() if f"{name}/".startswith(f"{choice}/")}
         if not found:
             raise SchemaError(f"There is no field {choice!r}. The fields are: {', '.join(fields)}.")
         chosen.update(found)
-    if not chosen:
-        raise SchemaError("No field was chosen. Name at least one, or leave `fields` out.")
     return chosen

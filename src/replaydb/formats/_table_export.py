@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaydb.errors import SchemaError
 from replaydb.formats._columns import flatten
-from replaydb.formats._selection import Selection, check_text, file_names, fixed_shape
+from replaydb.formats._selection import Selection, check_text, file_names, fixed_shape, unfit
 from replaydb.formats._source import warn
 from replaydb.formats._table import GAP_COLUMN, METADATA, OWN, PARTITION_COLUMN, PARTITION_NAMES, SHAPES
 from replaydb.schema import is_object, is_ragged
@@ -36,7 +35,7 @@ def arrays(selection: Selection, names: Mapping[str, str]) -> Iterator[Array]:
     """The fields in `names` under the names given there, and what a reader needs beside them."""
     for field, name in file_names(list(names.items())).items():
         if name.startswith(OWN):
-            raise SchemaError(f"The field {field!r} cannot be exported: names under {OWN!r} are reserved.")
+            raise unfit(field, f"names under {OWN!r} are reserved")
         yield from _field_arrays(selection, field, name)
     yield from _boundaries(selection)
     yield from _metadata(selection.buf.meta, taken=set(names.values()))
