@@ -38,6 +38,10 @@ def test_wrong_arguments_are_named(source, tmp_path):
         rdb.import_from(source, format="csv")
     with pytest.raises(FormatError, match="not in the format 'mtrl'"):
         rdb.import_from(source, format="mtrl")
+    with pytest.raises(ValueError, match="Download it"):
+        rdb.import_from("memory://old")
+    with pytest.raises(rdb.StoreError, match=r"save\(url\)"):
+        rdb.import_from(source, "memory://new")
     with pytest.raises(ValueError, match="no option 'colour'"):
         rdb.import_from(source, colour="red")
 

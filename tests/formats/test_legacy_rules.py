@@ -227,6 +227,12 @@ class TestPickledRows:
         assert [state.shape for state in all_rows(buffer)["state"]] == [(3,), (5,), (5,), (5,)]
         assert all_rows(buffer, 2)["next_state"] == [None] * 3
 
+    @pytest.mark.parametrize("last", [None, np.zeros(7), np.zeros(3)])
+    def test_an_unannounced_reset_ends_the_episode_whatever_the_last_next_state(self, last, tmp_path):
+        rows = [transition(0), transition(1, next_state=last), transition(50), transition(51), transition(70)]
+        write_deque(tmp_path / "buffer_env00.pkl", rows)
+        assert [len(episode) for episode in rdb.import_from(tmp_path).episodes()] == [2, 2, 1]
+
     def test_dict_states_nest(self, tmp_path):
         states = [OrderedDict(arm=np.full(2, i, np.float32), goal={"id": i}) for i in range(3)]
         rows = [transition(i, state=states[i], next_state=states[i + 1]) for i in range(2)]

@@ -21,6 +21,7 @@ PLAIN = {
     "atoms": [None, True, 2**70, 1.5, 1j, "é", b"", b"\xff\x00", bytearray(b"ab")],
     "containers": [(), (1, (2,)), {1, 2}, frozenset({3}), OrderedDict(a=1), {(1, 2): 3}],
     "scalars": [np.float16(1.5), np.uint64(2**63), np.True_, np.complex64(1j), np.str_("ab"), np.str_("")],
+    "times": [np.datetime64("2020-01-02"), np.array([3], "m8[10ms]"), np.timedelta64("NaT")],
     "arrays": [
         np.arange(6, dtype=np.int16).reshape(2, 3),
         np.asfortranarray(np.arange(6.0).reshape(2, 3)),

@@ -3,11 +3,11 @@
 import contextlib
 import os
 import shutil
-from pathlib import Path
 from typing import IO, Any
 
 from replaydb._extras import require
 from replaydb.store.directory import CHECKPOINTS, IDENTITY, LOCK, SEGMENTS
+from replaydb.store.urls import local_path, remote_url
 
 # All that a store holds.
 _STORE_ENTRIES = (CHECKPOINTS, SEGMENTS, LOCK, IDENTITY)
@@ -15,7 +15,7 @@ _STORE_ENTRIES = (CHECKPOINTS, SEGMENTS, LOCK, IDENTITY)
 
 class LocalFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = Path(path).expanduser()
+        self._path = local_path(path)
 
     def location(self, name: str) -> str:
         return str(self._path / name)
@@ -44,12 +44,13 @@ class LocalFolder:
 
 class RemoteFolder:
     def __init__(self, url: str) -> None:
-        self._url = url.removesuffix("/")
+        base, mark, query = url.partition("?")
+        self._base, self._query = base.removesuffix("/"), mark + query
         self._fs, self._root = require("fsspec", "remote").url_to_fs(url)
         self._root = self._root.rstrip("/")
 
     def location(self, name: str) -> str:
-        return f"{self._url}/{name}"
+        return f"{self._base}/{name}{self._query}"
 
     def names(self) -> list[str]:
         self._fs.invalidate_cache()
@@ -74,4 +75,4 @@ class RemoteFolder:
 
 
 def folder_at(path: str | os.PathLike[str]) -> LocalFolder | RemoteFolder:
-    return RemoteFolder(path) if isinstance(path, str) and "://" in path else LocalFolder(path)
+    return RemoteFolder(url) if (url := remote_url(path)) else LocalFolder(path)

@@ -22,6 +22,7 @@ from replaydb.formats import _unpickle
 from replaydb.formats._replay_memory import FIELDS
 from replaydb.formats._source import warn_skipped
 from replaydb.formats._unpickle import DamagedFileError, RefusedPickleError
+from replaydb.store.urls import shown
 
 __all__ = ["ReplayMemory"]
 
@@ -142,7 +143,7 @@ class ReplayMemory:
                 try:
                     rows = read(folder, entry, allow_pickle)
                 except (CorruptionError, DamagedFileError) as error:
-                    warn_skipped(folder.location(entry), error)
+                    warn_skipped(shown(folder.location(entry)), error)
                     damaged = True
                     continue
                 if rows is not None:
@@ -151,7 +152,7 @@ class ReplayMemory:
                     return
         if damaged:
             raise CorruptionError(
-                f"None of the checkpoints of {self._name!r} in {checkpoint_dir_path} can be read. "
+                f"None of the checkpoints of {self._name!r} in {shown(checkpoint_dir_path)} can be read. "
                 "To start without them, move them away."
             )
 
@@ -180,14 +181,14 @@ class ReplayMemory:
         with saved:
             rows = Rows.from_saved(self._capacity, saved)
         if not allow_pickle and rows.needs_pickle():
-            raise RefusedPickleError(f"{folder.location(entry)} holds pickled rows. {_ALLOW_PICKLE}")
+            raise RefusedPickleError(f"{shown(folder.location(entry))} holds pickled rows. {_ALLOW_PICKLE}")
         return rows
 
     def _read_pickle(self, folder: _Folder, entry: str, allow_pickle: bool) -> Rows:
         file, size = folder.open(entry)
         with file:
             try:
-                queue = _unpickle.load(file, size, folder.location(entry), _ALLOW_PICKLE)
+                queue = _unpickle.load(file, size, shown(folder.location(entry)), _ALLOW_PICKLE)
             except RefusedPickleError:
                 if not allow_pickle:
                     raise

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import IO, Any, Generic, TypeVar, cast
 
 from tqdm import tqdm
 
@@ -29,8 +29,12 @@ def scanning(files: Collection[T]) -> Iterable[T]:
 
 
 def load_pickle(path: Path) -> Any:
-    with path.open("rb") as file:
-        return _unpickle.load(file, os.fstat(file.fileno()).st_size, path)
+    size = path.stat().st_size
+    with (
+        path.open("rb") as file,
+        tqdm.wrapattr(file, "read", size, desc="Reading", disable=None, leave=False, delay=0.5) as watched,
+    ):
+        return _unpickle.load(cast("IO[bytes]", watched), size, path)
 
 
 def times_survive(files: Collection[Path]) -> bool:

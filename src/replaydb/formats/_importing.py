@@ -16,6 +16,7 @@ from replaydb.errors import StoreError
 from replaydb.formats._registry import find_importer
 from replaydb.formats._source import Importer, Source
 from replaydb.schema import Field
+from replaydb.store.urls import local_path, remote_url, shown
 
 
 def import_from(
@@ -40,6 +41,8 @@ def import_from(
         fields: Declarations that replace the importer's own, such as `Field(compress=True)`.
         options: Passed to the format's reader.
     """
+    if remote_url(source):
+        raise ValueError(f"Cannot import straight from {shown(source)}. Download it to a folder first.")
     source = Path(source).expanduser()
     if not source.exists():
         raise FileNotFoundError(f"There is nothing to import at {source}.")
@@ -97,9 +100,9 @@ def _check_options(importer: Importer, options: Mapping[str, Any]) -> None:
 @contextmanager
 def _staged(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yields a hidden directory that becomes `path` on success, and is removed otherwise."""
-    if "://" in os.fspath(path):
-        raise StoreError(f"Cannot import straight to {path}. Import to a folder, then call save(url).")
-    target = Path(path).expanduser().resolve()
+    if remote_url(path):
+        raise StoreError(f"Cannot import straight to {shown(path)}. Import to a folder, then call save(url).")
+    target = local_path(path)
     if target.exists() and not (target.is_dir() and all(n.startswith(".") for n in os.listdir(target))):
         raise StoreError(f"{path} already exists and is not an empty folder. Import to a new path.")
     # The nearest directory that exists is on the target's file system, so a rename can reach it.

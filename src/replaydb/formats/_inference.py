@@ -3,10 +3,12 @@
 import math
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from replaydb._kernels import BEGINS
 from replaydb.formats._source import Block, rows_per_block
 from replaydb.schema import Field
 
@@ -104,10 +106,32 @@ def block_rows(columns: Mapping[str, Column]) -> int:
 def pack_blocks(columns: Mapping[str, Column], rows: Sequence[Any], partition: int = 0) -> Iterator[Block]:
     """Blocks of `rows`, each of which is a sequence with a value per column."""
     step = block_rows(columns)
+    marks = _unseen_resets(columns, rows)
     for start in range(0, len(rows), step):
         part = rows[start : start + step]
         by_column = zip(columns.items(), zip(*part, strict=True), strict=True)
-        yield Block({name: column.pack(values) for (name, column), values in by_column}, len(part), partition)
+        packed = {name: column.pack(values) for (name, column), values in by_column}
+        yield Block(packed, len(part), partition, marks=marks[start : start + step])
+
+
+def _unseen_resets(columns: Mapping[str, Column], rows: Sequence[Any]) -> np.ndarray[Any, Any]:
+    """Marks the rows that do not start from the last one's next state, where a buffer would not notice.
+
+    It compares only fields of one layout, and these two differ if, say, the last next state is None.
+    """
+    marks = np.zeros(len(rows), np.uint8)
+    if "state" in columns and columns["state"].fields("") != columns["next_state"].fields(""):
+        state, next_state = map(list(columns).index, ("state", "next_state"))
+        marks[1:] = [0 if _same(last[next_state], row[state]) else BEGINS for last, row in pairwise(rows)]
+    return marks
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(_same(first[key], second[key]) for key in first)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_same, first, second))
+    return first is second or np.array_equal(first, second)
 
 
 def _as_numbers(value: Any) -> np.ndarray[Any, Any] | None:

@@ -25,7 +25,7 @@ _FREE_BYTES = 256 << 20
 _BYTES_PER_VALUE = 64
 
 _WAY_OUT = "If you trust the file, load it with pickle yourself and add its rows to a Buffer."
-_DTYPE_CODE = re.compile(r"[biufcSUO][0-9]{1,9}")
+_DTYPE_CODE = re.compile(r"[biufcSUOMm][0-9]{1,9}")
 _ATOMS = frozenset({type(None), bool, int, float, complex})
 
 
@@ -88,12 +88,12 @@ class _BoundedFile:
 
 
 class _Dtype:
-    """Stands in for a dtype, so that only the byte order is taken from its pickled state."""
+    """Stands in for a dtype, so that only the byte order and time unit are taken from its pickled state."""
 
     def __init__(self, code: object, align: object = False, copy: object = True) -> None:
         if not (isinstance(code, str) and _DTYPE_CODE.fullmatch(code)):
             shown = repr(code[:20]) if isinstance(code, str) else type(code).__name__
-            raise _Refusal(f"holds NumPy data of type {shown}, which is not a number, text or object")
+            raise _Refusal(f"holds NumPy data of type {shown}, which is not a number, time, text or object")
         self.dtype = np.dtype(object if code[0] == "O" else code)
 
 
@@ -189,6 +189,11 @@ class _Unpickler(pickle._Unpickler):
         elif type(state) is tuple and type(target) is _Dtype:
             if any(part is not None for part in state[2:5]):
                 raise _Refusal("holds a structured NumPy dtype")
+            if target.dtype.kind in "Mm":
+                unit, count = state[8][1][:2]
+                target.dtype = np.dtype(
+                    f"{target.dtype.kind}8[{count:d}{bytes.decode(unit)}]".replace("[1generic]", "")
+                )
             target.dtype = target.dtype.newbyteorder(state[1])
         else:
             raise ValueError("it sets the state of something that is not a new array or dtype")
@@ -268,7 +273,7 @@ def _weigh(value: Any, limit: int, known: dict[int, tuple[int, int]], depth: int
     """The bytes that `value` takes with every shared reference copied, and how many levels it has."""
     kind = type(value)
     children: Iterable[Any]
-    if kind in _ATOMS or isinstance(value, np.number | np.bool_):
+    if kind in _ATOMS or isinstance(value, np.number | np.bool_ | np.datetime64):
         return _BYTES_PER_VALUE, 0
     if kind is np.ndarray and not value.dtype.hasobject:
         return _BYTES_PER_VALUE + value.nbytes, 0
