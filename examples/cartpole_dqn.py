@@ -16,18 +16,17 @@ from tqdm import tqdm
 
 import replaydb as rdb
 
-STEPS = 24_000
-LAYER_SIZES = (4, 64, 64, 2)
+STEPS = 18_000
+LAYER_SIZES = (4, 64, 64, 1)
 LEARNING_RATE = 2e-3
 TARGET_RATE = 0.01
-BATCH_SIZE = 128
+BATCH_SIZE = 64
 RETURNS = rdb.NStep(10, gamma=0.99)
 WARM_UP_STEPS = 1_000
 TRAIN_EVERY = 2
-VALIDATE_EVERY = 1_500
-VALIDATION_SEEDS, TEST_SEEDS = range(1_000, 1_005), range(2_000, 2_020)
 TIME_LIMIT = 500
 OBS_SCALE = np.float32([1.0, 1.0, 0.1, 1.0])  # The pole's angle is small, and matters most.
+MIRROR = np.float32([[-1], [1]])  # By action: left, right.
 
 
 def new_agent(rng):
@@ -42,32 +41,33 @@ def new_agent(rng):
         "adam_mean": [np.zeros_like(w) for w in weights],
         "adam_square": [np.zeros_like(w) for w in weights],
         "updates": 0,
-        "best_weights": [w.copy() for w in weights],
-        "best_return": 0.0,
     }
 
 
-def forward(weights, obs):
-    """Returns the input of each layer, then the Q-values."""
-    layers = [obs / OBS_SCALE]
+def forward(weights, obs, action):
+    """Returns the input of each layer, then Q(obs, action).
+
+    Pushing left is pushing right in a mirror, so the network learns only the value of pushing right.
+    """
+    layers = [obs * MIRROR[action] / OBS_SCALE]
     for matrix, bias in zip(weights[:-2:2], weights[1:-2:2], strict=True):
         layers.append(np.maximum(layers[-1] @ matrix + bias, 0))
     return [*layers, layers[-1] @ weights[-2] + weights[-1]]
 
 
 def best_action(weights, obs):
-    return forward(weights, obs)[-1].argmax(axis=-1)
+    left, right = (forward(weights, obs, action)[-1][..., 0] for action in (0, 1))
+    return (right > left).astype(int)
 
 
 def gradients(agent, batch):
     """Of the Huber loss between Q(obs, action) and the double-DQN target."""
-    weights, rows = agent["weights"], np.arange(BATCH_SIZE)
-    next_q = forward(agent["target"], batch["next_obs"])[-1][rows, best_action(weights, batch["next_obs"])]
+    weights = agent["weights"]
+    next_q = forward(agent["target"], batch["next_obs"], best_action(weights, batch["next_obs"]))[-1][:, 0]
     target = batch["reward"] + batch.discount * next_q  # The discount is 0 where the pole fell.
 
-    *inputs, q = forward(weights, batch["obs"])
-    error = np.zeros_like(q)
-    error[rows, batch["action"]] = np.clip(q[rows, batch["action"]] - target, -1, 1) / BATCH_SIZE
+    *inputs, q = forward(weights, batch["obs"], batch["action"])
+    error = np.clip(q - target[:, None], -1, 1) / BATCH_SIZE
     result = []
     for layer_input, matrix in zip(inputs[::-1], weights[-2::-2], strict=True):
         result = [layer_input.T @ error, error.sum(axis=0), *result]
@@ -87,23 +87,16 @@ def learn(agent, batch, learning_rate):
         target += TARGET_RATE * (weight - target)
 
 
-def evaluate(weights, seeds=TEST_SEEDS):
+def evaluate(weights, episodes=20):
     """The mean return without exploration. A random policy gets about 22; the most is 500."""
     env, total = gym.make("CartPole-v1"), 0.0
-    for seed in seeds:
-        obs, _ = env.reset(seed=seed)
+    for episode in range(episodes):
+        obs, _ = env.reset(seed=2_000 + episode)
         terminated = truncated = False
         while not (terminated or truncated):
             obs, reward, terminated, truncated, _ = env.step(int(best_action(weights, obs)))
             total += reward
-    return total / len(seeds)
-
-
-def keep_if_best(agent):
-    """DQN's returns swing up and down as it trains, so the result of a run is its best network."""
-    mean_return = evaluate(agent["weights"], VALIDATION_SEEDS)
-    if mean_return >= agent["best_return"]:
-        agent["best_weights"], agent["best_return"] = [w.copy() for w in agent["weights"]], mean_return
+    return total / episodes
 
 
 class Run:
@@ -171,11 +164,9 @@ def train(path, steps, seed, checkpoint_every):
                 bar.set_postfix({"return": episode_return}, refresh=False)
             if step >= WARM_UP_STEPS and step % TRAIN_EVERY == 0:
                 learn(run.agent, buf.sample(BATCH_SIZE, view=RETURNS), LEARNING_RATE * (1 - progress))
-            if run.step % VALIDATE_EVERY == 0 or run.step == steps:
-                keep_if_best(run.agent)
             if run.step % checkpoint_every == 0 or run.step == steps:
                 buf.checkpoint(meta=run.state())  # The buffer and the agent, in one atomic commit.
-    return run.agent["best_weights"]
+    return run.agent["weights"]
 
 
 def main():
@@ -191,7 +182,7 @@ def main():
         weights = train(args.path, args.steps, args.seed, args.checkpoint_every)
     except rdb.ReplayError as error:
         raise SystemExit(f"Error: {error}") from error
-    print(f"Mean return of the best network, over {len(TEST_SEEDS)} new episodes: {evaluate(weights):.0f}")
+    print(f"Mean return: {evaluate(weights):.0f}")
 
 
 if __name__ == "__main__":

@@ -60,13 +60,12 @@ def run_and_kill(store, args):
     print(f"\nKilled with SIGKILL. The last checkpoint is at step {step:,} of {args.steps:,}.")
 
 
-def final_agent(store):
+def final_weights(store):
     with rdb.open(store, readonly=True) as buf:
-        return buf.meta["agent"]
+        return buf.meta["agent"]["weights"]
 
 
-def digest(agent):
-    weights = agent["weights"] + agent["best_weights"]
+def digest(weights):
     return hashlib.sha256(b"".join(array.tobytes() for array in weights)).hexdigest()
 
 
@@ -85,13 +84,13 @@ def main():
         run_and_kill(killed, args)
         print("\n3. Run the same command line again", flush=True)
         run_to_the_end(killed, args)
-        expected, resumed = final_agent(undisturbed), final_agent(killed)
+        expected, resumed = final_weights(undisturbed), final_weights(killed)
 
     print(f"\nSHA-256 of the final weights\n  uninterrupted       {digest(expected)}")
     print(f"  killed and resumed  {digest(resumed)}")
     if digest(resumed) != digest(expected):
         sys.exit("FAILED: the weights differ")
-    mean_return = cartpole_dqn.evaluate(resumed["best_weights"])
+    mean_return = cartpole_dqn.evaluate(resumed)
     if mean_return <= args.min_return:
         sys.exit(f"FAILED: the mean return is {mean_return:.0f}, not above {args.min_return:g}")
     print(
