@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet
 # Pinned so that tests and published figures use one build.
 TORCH := torch==2.13.0
 EXTRAS := gymnasium,hdf5,jax,minari,ray,remote,report,s3,sb3,torch
-KERNELS := $(wildcard src/replaydb/_kernels/*.pyx src/replaydb/_kernels/*.pxd src/replaydb/_kernels/*.h)
+KERNELS := $(wildcard src/replaydb/*/*.pyx src/replaydb/*/*.pxd src/replaydb/*/*.h)
 
 .PHONY: demo test lint bench fuzz install-check clean
 
@@ -32,7 +32,7 @@ install-check: $(VENV)/.test
 	$(BIN)/python .ci/install_check.py $(PYTHONS)
 
 clean:
-	rm -rf $(VENV) build dist src/*.egg-info src/replaydb/_kernels/*.so
+	rm -rf $(VENV) build dist src/*.egg-info src/replaydb/*/*.so
 
 $(VENV)/.made:
 	$(PYTHON) -m venv $(VENV)

@@ -12,7 +12,7 @@ JOBS = os.cpu_count() or 1
 
 extensions = [
     Extension(
-        f"replaydb._kernels.{source.stem}",
+        ".".join(source.relative_to("src").with_suffix("").parts),
         [str(source)],
         include_dirs=[numpy.get_include(), str(KERNELS)],
         depends=[str(KERNELS / "native.h")],
@@ -20,7 +20,7 @@ extensions = [
         # No fused multiply-add: the same seed must draw the same rows on every CPU.
         extra_compile_args=["-O3", "-g0", "-ffp-contract=off"],
     )
-    for source in sorted(KERNELS.glob("*.pyx"))
+    for source in sorted(KERNELS.parent.rglob("*.pyx"))
 ]
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What reading returns."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -28,10 +29,11 @@ class Batch(Mapping[str, Any]):
         lengths: After `padded()`: the true lengths of each ragged field, by flat name.
     """
 
-    __slots__ = (
-        "_fields", "_names", "_probabilities", "_ragged", "_weights",
-        "discount", "first", "ids", "lengths", "mask", "step_ids",
-    )  # fmt: skip
+    discount: Any = None
+    mask: Any = None
+    first: Any = None
+    step_ids: Any = None
+    lengths: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -49,11 +51,6 @@ class Batch(Mapping[str, Any]):
         self._probabilities = probabilities
         self._weights = weights
         self._ragged = ragged
-        self.discount: Any = None
-        self.mask: Any = None
-        self.first: Any = None
-        self.step_ids: Any = None
-        self.lengths: dict[str, Any] | None = None
 
     def __getitem__(self, name: str) -> Any:
         try:
@@ -128,9 +125,8 @@ class Batch(Mapping[str, Any]):
         return self._converted(_tensors.to_jax)
 
     def _copy(self, fields: dict[str, Any]) -> "Batch":
-        batch = Batch(fields, self.ids)
-        for name in set(self.__slots__) - {"_fields"}:
-            setattr(batch, name, getattr(self, name))
+        batch = copy.copy(self)
+        batch._fields = fields
         return batch
 
     def _converted(self, convert: Callable[[Any], Any]) -> "Batch":
@@ -143,7 +139,7 @@ class Batch(Mapping[str, Any]):
         batch = self._copy(_mapped(self._fields, field))
         for name in _CONVERTED:
             if isinstance(value := getattr(self, name), np.ndarray):
-                setattr(batch, name if name in self.__slots__ else f"_{name}", convert(value))
+                setattr(batch, f"_{name}" if name in ("weights", "probabilities") else name, convert(value))
         batch.lengths = self.lengths and _mapped(self.lengths, field)
         return batch
 

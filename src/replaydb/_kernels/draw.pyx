@@ -5,7 +5,7 @@ import numpy as np
 cimport cython
 cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_GetPointer
-from libc.math cimport ceil, fabs, floor, pow, round
+from libc.math cimport ceil, fabs, floor, pow, powf, round
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free
 from numpy.random cimport bitgen_t
@@ -278,7 +278,7 @@ cdef tuple chances(
 ):
     cdef cnp.ndarray probabilities = vector(size, cnp.NPY_FLOAT64), weights = None
     cdef double* chance = doubles(probabilities)
-    cdef double lowest = 1e308, exponent = 0 if beta is None else beta
+    cdef double ratio, lowest = 1e308, exponent = 0 if beta is None else beta
     cdef const Pool* pool
     cdef Py_ssize_t i
     for i in range(size):
@@ -292,7 +292,10 @@ cdef tuple chances(
     if beta is not None:
         weights = vector(size, cnp.NPY_FLOAT32)
         for i in range(size):
-            (<float*>cnp.PyArray_DATA(weights))[i] = pow(lowest / chance[i], exponent) if chance[i] else 1
+            ratio = lowest / chance[i] if chance[i] else 1
+            (<float*>cnp.PyArray_DATA(weights))[i] = (
+                powf(ratio, exponent) if ratio > 1e-30 else pow(ratio, exponent)
+            )
     for i in range(size):
         pool = pools + chosen[i]
         chance[i] = chance[i] * pool.share / pool.count if by_share else chance[i] / pools[count - 1].through

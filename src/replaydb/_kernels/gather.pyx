@@ -10,8 +10,8 @@ from .arrays cimport int64s
 from .heap_reader cimport read_heap_columns
 from .layout cimport FIXED, MAX_DIMS, Column, Layout
 from .log cimport find
-from .memory cimport Span, read_ahead
-from .native cimport copy, prefetch, row_of
+from .memory cimport Span, ask_disk_for, next_look, read_ahead, waited_for_disk
+from .native cimport copy, nanoseconds, prefetch_far, row_of
 from .partition cimport Partition
 from .side cimport cell
 from .table cimport Table, holder
@@ -22,7 +22,7 @@ cdef extern from "numpy/arrayobject.h":
     object PyArray_Empty(int ndim, const cnp.npy_intp* shape, cnp.dtype dtype, int fortran)
 
 cdef enum:
-    AHEAD = 12  # Rows between asking for a row and copying it.
+    AHEAD = 16  # Rows between asking for a row and copying it.
     LONG_COPY = 1 << 20  # Bytes worth the cost of letting other threads run.
     MAX_ID_DIMS = 16
 
@@ -30,6 +30,13 @@ cdef enum:
 cdef struct Output:
     char* data
     Py_ssize_t offset, size
+
+
+cdef struct Copying:
+    const Span* records
+    const Output* outputs
+    Py_ssize_t count, output_count
+    Py_ssize_t low, high  # The part of a record to prefetch.
 
 
 def gather(Table table not None, list columns not None, cnp.ndarray ids, bint pad=False, bint check=False):
@@ -71,14 +78,14 @@ def gather(Table table not None, list columns not None, cnp.ndarray ids, bint pa
         locate(table, row_ids, count, records, pad, check)
         if count == 0:
             return results
-        if table.arena.has_files and (packed_count or heap_columns):
-            read_ahead(records, count)
-        copy_out(records, count, packed, packed_count, layout.width)
+        if not copy_out(records, count, packed, packed_count, table.arena.has_files):
+            if heap_columns and table.arena.has_files:
+                read_ahead(records, count)
         if heap_columns:
             read_heap_columns(table, heap_columns, heap_results, row_ids, records, count, check)
         if mutable_count:
             locate_mutable(table, row_ids, count, records)
-            copy_out(records, count, mutable, mutable_count, layout.mutable_width)
+            copy_out(records, count, mutable, mutable_count, table.arena.has_files)
         return results
     finally:
         free(records)
@@ -108,7 +115,6 @@ cdef int locate(Table table, const int64_t* ids, Py_ssize_t count, Span* records
         record = find((<Partition>partition).rows, row_of(ids[i]) * width, width)
         if record == NULL or (check and (<Partition>partition).rows.guarded):
             record = (<Partition>partition).rows.checked(row_of(ids[i]) * width, width)
-        prefetch(record + width // 2)
         records[i] = Span(record, width)
     return 0
 
@@ -118,42 +124,65 @@ cdef void locate_mutable(Table table, const int64_t* ids, Py_ssize_t count, Span
     for i in range(count):
         if records[i].data != NULL:
             records[i].data = cell((<Partition>holder(table, ids[i])).mutable, row_of(ids[i]))
+            records[i].size = table.layout.mutable_width
 
 
-cdef void copy_out(
-    const Span* records, Py_ssize_t count, const Output* outputs, Py_ssize_t output_count, Py_ssize_t width
+cdef bint copy_out(
+    const Span* records, Py_ssize_t count, const Output* outputs, Py_ssize_t output_count, bint may_be_cold
 ) noexcept:
-    cdef Py_ssize_t k, low = width, high = 0
+    """Returns whether there was anything to copy."""
+    cdef Py_ssize_t k, low = 1 << 30, high = 0
     for k in range(output_count):
         low, high = min(low, outputs[k].offset), max(high, outputs[k].offset + outputs[k].size)
     if high <= low:
-        return
+        return False
+    cdef Copying copying = Copying(records, outputs, count, output_count, low, min(high, low + 512))
+    cdef Py_ssize_t done = 0
     if count * (high - low) < LONG_COPY:
-        copy_records(records, count, outputs, output_count, low, min(high, low + 512))
+        done = copy_while_warm(&copying, may_be_cold)
     else:
         with nogil:
-            copy_records(records, count, outputs, output_count, low, min(high, low + 512))
+            done = copy_while_warm(&copying, may_be_cold)
+    if done < count:
+        with nogil:
+            ask_disk_for(records + done, count - done)
+            copy_records(&copying, done, count)
+    return True
 
 
-cdef void copy_records(
-    const Span* records, Py_ssize_t count, const Output* outputs, Py_ssize_t output_count,
-    Py_ssize_t low, Py_ssize_t high,
-) noexcept nogil:
-    cdef Py_ssize_t i, k, at, size
+cdef Py_ssize_t copy_while_warm(const Copying* copying, bint may_be_cold) noexcept nogil:
+    cdef Py_ssize_t done = 0, stop
+    cdef int64_t since = nanoseconds() if may_be_cold else 0
+    for stop in range(min(AHEAD, copying.count)):
+        ask_for(copying.records[stop].data, copying.low, copying.high)
+    while done < copying.count:
+        stop = next_look(done, copying.count) if may_be_cold else copying.count
+        copy_records(copying, done, stop)
+        done = stop
+        if may_be_cold and waited_for_disk(&since):
+            break
+    return done
+
+
+cdef inline void ask_for(const char* record, Py_ssize_t low, Py_ssize_t high) noexcept nogil:
+    if record != NULL:
+        while low < high - 1:
+            prefetch_far(record + low)
+            low += 64
+        prefetch_far(record + high - 1)
+
+
+cdef void copy_records(const Copying* copying, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    cdef Copying c = copying[0]  # Locals, which the stores below cannot alias.
+    cdef Py_ssize_t i, k, size
     cdef const char* record
-    for i in range(-AHEAD, count):
-        if i + AHEAD < count and records[i + AHEAD].data != NULL:
-            record, at = records[i + AHEAD].data, low
-            while at < high - 1:
-                prefetch(record + at)
-                at += 64
-            prefetch(record + high - 1)
-        if i < 0:
-            continue
-        record = records[i].data
-        for k in range(output_count):
-            size = outputs[k].size
+    for i in range(start, stop):
+        if i + AHEAD < c.count:
+            ask_for(c.records[i + AHEAD].data, c.low, c.high)
+        record = c.records[i].data
+        for k in range(c.output_count):
+            size = c.outputs[k].size
             if record == NULL:
-                memset(outputs[k].data + i * size, 0, size)
+                memset(c.outputs[k].data + i * size, 0, size)
             else:
-                copy(outputs[k].data + i * size, record + outputs[k].offset, size)
+                copy(c.outputs[k].data + i * size, record + c.outputs[k].offset, size)

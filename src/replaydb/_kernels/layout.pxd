@@ -66,13 +66,15 @@ cdef class Layout:
     cdef readonly Py_ssize_t width, mutable_width
     cdef readonly bint has_pairs
     cdef Node root
-    cdef list heap_current, heap_following, mutable_columns
+    cdef list heap_current, heap_following, mutable_columns, casts
     cdef Copy* copies
     cdef Pair* pairs
     cdef Flag* flags
     cdef int copy_count, pair_count, flag_count, families
     cdef Py_ssize_t pair_bytes, most_frames
     cdef bint has_heap
+
+    cdef int _as(self, Column column, dtype) except -1
 
 
 cdef inline Py_ssize_t align8(Py_ssize_t size) noexcept nogil:

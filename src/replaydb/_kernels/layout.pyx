@@ -50,7 +50,7 @@ cdef class Layout:
         self.heap_current, self.heap_following, self.mutable_columns = [], [], []
         grow(&self.copies, 0, len(columns) * sizeof(Copy))
         grow(&self.pairs, 0, len(columns) * sizeof(Pair))
-        for spec, column in zip(plan.columns, columns):
+        for column in columns:
             self.has_pairs |= column.is_paired
             if column.mutable_offset >= 0:
                 self.mutable_columns.append(column)
@@ -62,18 +62,29 @@ cdef class Layout:
             elif column.offset >= 0:
                 self.copies[self.copy_count] = Copy(column.index, column.offset, column.size)
                 self.copy_count += 1
-                if column.is_next:
-                    self.pairs[self.pair_count] = Pair(
-                        spec.partner, column.index, self.pair_bytes, column.size
-                    )
-                    self.pair_count += 1
-                    self.pair_bytes += column.size
+        self.casts = []
+        for current, following, dtype in plan.comparisons:
+            column = columns[current]
+            size = column.size // column.dtype.itemsize * dtype.itemsize
+            self.pairs[self.pair_count] = Pair(
+                self._as(columns[current], dtype), self._as(columns[following], dtype), self.pair_bytes, size
+            )
+            self.pair_count += 1
+            self.pair_bytes += size
+            self.has_pairs = True
         grow(&self.flags, 0, len(plan.flags) * sizeof(Flag))
         for cell in plan.flags:
             self.flags[self.flag_count] = Flag(
                 cell.column, cell.kind, cell.agent, cell.offset, cell.size, cell.mask
             )
             self.flag_count += 1
+
+    cdef int _as(self, Column column, dtype) except -1:
+        """The position of a column's values in that dtype. Those that need a cast follow the columns."""
+        if column.dtype == dtype:
+            return column.index
+        self.casts.append((column, dtype))
+        return len(self.columns) + len(self.casts) - 1
 
     def __dealloc__(self):
         free(self.copies)

@@ -33,6 +33,11 @@ cdef inline char* append(Log log, Py_ssize_t size) except NULL:
     """Adds `size` contiguous bytes (at least one), and returns them to be filled."""
     if size > log.room:
         log.open_block(size)
+    return claim(log, size)
+
+
+cdef inline char* claim(Log log, Py_ssize_t size) noexcept:
+    """`append`, for a caller that has checked `room`."""
     log.tail += size
     log.room -= size
     log.end += size

@@ -59,7 +59,7 @@ cdef class Log:
     def read(self, int64_t start, int64_t end):
         """Views that together hold a range, each a whole number of records."""
         cdef list views = []
-        cdef Extent* extent
+        cdef Extent* extent = NULL
         cdef Py_ssize_t size, skip
         while start < end:
             size = 1
@@ -110,6 +110,7 @@ cdef class Log:
         memmove(self.extents + low + n, self.extents + high, (self.count - high) * sizeof(Extent))
         memcpy(self.extents + low, kept, n * sizeof(Extent))
         self.count += n - (high - low)
+        self.arena.has_files = True
         if type(region) is Piece and (<Piece>region).unchecked is not None:
             self.guarded = True
 

@@ -1,4 +1,5 @@
 cimport cython
+from libc.stdint cimport int64_t
 
 
 cdef class Region:
@@ -10,7 +11,7 @@ cdef class Region:
 cdef class Arena:
     cdef readonly Py_ssize_t log_bytes, side_bytes, max_block, log_limit, side_limit
     cdef public Py_ssize_t alarm
-    cdef readonly bint has_files
+    cdef bint has_files  # Some rows may have to come from disk.
     cdef bytes scratch_template
     cdef char* spare
     cdef Py_ssize_t spare_size
@@ -48,5 +49,12 @@ cdef struct Span:
     Py_ssize_t size
 
 
+cdef inline Py_ssize_t next_look(Py_ssize_t done, Py_ssize_t count) noexcept nogil:
+    """When next to look at the clock: soon at first, since a cold batch shows at once."""
+    return min(count, done + min(3 * done + 1, 64))
+
+
+cdef bint waited_for_disk(int64_t* since) noexcept nogil
+cdef void ask_disk_for(const Span* spans, Py_ssize_t count) noexcept nogil
 cdef void read_ahead(const Span* spans, Py_ssize_t count) noexcept
 cdef int grow(void* pointer, Py_ssize_t old_bytes, Py_ssize_t new_bytes) except -1

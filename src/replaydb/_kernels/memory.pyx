@@ -29,7 +29,7 @@ from posix.mman cimport (
 from posix.stdlib cimport mkstemp, posix_memalign
 from posix.unistd cimport close, unlink
 
-from .native cimport allocate_file, nanoseconds, populate, prefer_huge_pages, touch
+from .native cimport allocate_file, disk_faults, nanoseconds, populate, prefer_huge_pages, touch
 
 cdef enum:
     HUGE_PAGE = 2 << 20
@@ -39,6 +39,7 @@ cdef enum:
     DISK_READ_NANOSECONDS = 25000  # Longer than a few cache misses, shorter than any disk.
 
 cdef uintptr_t PAGE = os.sysconf("SC_PAGE_SIZE")
+cdef long known_faults = 0
 
 
 cdef class Region:
@@ -76,7 +77,6 @@ cdef class Arena:
     def __cinit__(self, max_block, log_limit=0, side_limit=0, scratch=None):
         self.max_block, self.log_limit, self.side_limit = max_block, log_limit, side_limit
         self.alarm = 1 << 62
-        self.has_files = scratch is not None
         if scratch:
             self.scratch_template = os.fsencode(os.path.join(scratch, "scratch-XXXXXX"))
 
@@ -112,6 +112,7 @@ cdef class Arena:
         block.mapped = in_file or size >= HUGE_PAGE
         if in_file:
             data = map_scratch_file(self.scratch_template, size)
+            self.has_files = True
         elif not block.mapped:
             if posix_memalign(&data, 64, size):
                 raise MemoryError
@@ -214,29 +215,45 @@ cdef class Piece(Region):
         return 0
 
 
-cdef void read_ahead(const Span* spans, Py_ssize_t count) noexcept:
-    """If any of a batch is on disk, asks for all of it at once.
+cdef bint waited_for_disk(int64_t* since) noexcept nogil:
+    """Whether a page has come from disk since then. Moves `since` to now.
 
-    Asking costs a system call per span, which a warm batch should not pay. So touch the spans, and
-    start asking when a touch takes as long as a disk read.
+    Asking the disk for a whole batch costs a system call per row, which a warm batch should not pay. So
+    readers watch the clock, and only a pause as long as a disk read makes them look further.
     """
-    cdef Py_ssize_t i, done = 0, stop
-    cdef int64_t before = nanoseconds(), after
+    global known_faults
+    cdef int64_t before = since[0]
+    cdef long faults
+    since[0] = nanoseconds()
+    if since[0] - before < DISK_READ_NANOSECONDS:
+        return False
+    faults, known_faults = known_faults, disk_faults()
+    return faults != known_faults
+
+
+cdef void ask_disk_for(const Span* spans, Py_ssize_t count) noexcept nogil:
+    cdef Py_ssize_t i
     cdef uintptr_t lead
+    for i in range(count):
+        if spans[i].size:
+            lead = <uintptr_t>spans[i].data % PAGE
+            madvise(<void*>(spans[i].data - lead), lead + spans[i].size, MADV_WILLNEED)
+
+
+cdef void read_ahead(const Span* spans, Py_ssize_t count) noexcept:
+    """If any of a batch is on disk, asks for all of it at once."""
+    cdef Py_ssize_t i, done = 0, stop
+    cdef int64_t since = nanoseconds()
     while done < count:
-        stop = min(count, done + min(done + 1, 16))
+        stop = next_look(done, count)
         for i in range(done, stop):
             if spans[i].size:
                 touch(spans[i].data + spans[i].size // 2)
-        after = nanoseconds()
-        if after - before > DISK_READ_NANOSECONDS:
+        if waited_for_disk(&since):
             with nogil:
-                for i in range(count):
-                    if spans[i].size:
-                        lead = <uintptr_t>spans[i].data % PAGE
-                        madvise(<void*>(spans[i].data - lead), lead + spans[i].size, MADV_WILLNEED)
+                ask_disk_for(spans, count)
             return
-        before, done = after, stop
+        done = stop
 
 
 cdef int grow(void* pointer, Py_ssize_t old_bytes, Py_ssize_t new_bytes) except -1:

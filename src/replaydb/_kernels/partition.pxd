@@ -5,7 +5,7 @@ from .layout cimport Layout
 from .log cimport Log
 from .memory cimport Arena, Block
 from .sharing cimport Heap
-from .side cimport SideColumn, cell
+from .side cimport SideColumn
 from .streams cimport Streams
 from .tree cimport Tree, set_leaf
 
@@ -43,5 +43,5 @@ cdef class Partition:
 cdef inline void evict_oldest(Partition partition) noexcept:
     if partition.masses is not None:
         set_leaf(partition.masses, partition.first & (partition.slots - 1), 0)
-        set_leaf(partition.peaks, partition.first & (partition.slots - 1), 0)
+        partition.peaks.levels[0][partition.first & (partition.slots - 1)] = 0
     partition.first += 1

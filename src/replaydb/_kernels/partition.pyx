@@ -5,7 +5,7 @@ cimport cython
 from .log cimport drop_before, find
 from .native cimport load64
 from .side cimport copy_ring, new_side_column
-from .tree cimport FAN, new_tree
+from .tree cimport FAN, new_tree, set_peak_leaf
 
 
 cdef class Starts:
@@ -69,7 +69,7 @@ cdef class Partition:
     cdef void set_priority(self, int64_t row, double priority, double mass) noexcept:
         cdef int64_t slot = row & (self.slots - 1)
         cdef Starts starts
-        set_leaf(self.peaks, slot, priority)
+        set_peak_leaf(self.peaks, slot, priority)
         set_leaf(self.masses, slot, mass)
         if len(self.starts):
             for starts in self.starts.values():

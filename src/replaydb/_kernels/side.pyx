@@ -5,7 +5,6 @@ import numpy as np
 cimport cython
 cimport numpy as cnp
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
-from libc.stdint cimport uint32_t
 from libc.string cimport memcpy, memset
 
 from .native cimport copy, load32, lowest_bit
@@ -83,11 +82,11 @@ cdef class SideColumn:
         cdef Py_ssize_t i, count
         cdef int64_t row
         cdef bytes listed = None if offsets is None else bytes(offsets)
-        cdef const char* listed_data = NULL if listed is None else <const char*>listed
+        cdef char* listed_data = NULL if listed is None else <char*>listed
         PyObject_GetBuffer(values, &source, PyBUF_SIMPLE)
         try:
             count = source.len // self.width
-            if not 0 <= base < 1 << 62 or (listed is not None and len(listed) != count * sizeof(uint32_t)):
+            if not 0 <= base < 1 << 62 or (listed is not None and len(listed) != 4 * count):
                 raise CorruptionError("a journal entry is malformed")
             for i in range(count):
                 row = base + (i if listed is None else load32(listed_data + 4 * i))

@@ -10,7 +10,7 @@ from .partition cimport evict_oldest
 from .sharing cimport Heap
 from .side cimport cell, new_side_column
 from .streams cimport checked_name
-from .tree cimport FAN, new_tree, root
+from .tree cimport FAN, new_tree
 
 from replaydb.errors import CapacityError, CorruptionError, StateError
 
@@ -163,7 +163,7 @@ cdef class Table:
         if self.prioritized and not self.highest_known:
             self.highest = 0 if self.size else 1
             for partition in self.partitions:
-                self.highest = max(self.highest, root(partition.peaks))
+                self.highest = max(self.highest, partition.peaks.peak())
             self.highest_mass, self.highest_known = mass_of(self, self.highest), True
         return 0
 

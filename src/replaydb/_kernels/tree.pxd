@@ -19,6 +19,7 @@ cdef class Tree:
     cdef bint takes_max
 
     cdef void refresh(self) noexcept
+    cdef double peak(self) noexcept
     cdef void rebuild(self) noexcept
 
 
@@ -45,6 +46,17 @@ cdef inline void set_leaf(Tree tree, int64_t slot, double value) noexcept:
     tree.stale_count = n + 1
     if n + 1 == MAX_STALE:
         tree.refresh()
+
+
+cdef inline void set_peak_leaf(Tree tree, int64_t slot, double value) noexcept:
+    """Raises the nodes above if need be. Lowering them is left to `peak`."""
+    cdef int level
+    tree.levels[0][slot] = value
+    for level in range(1, tree.depth + 1):
+        slot //= FAN
+        if tree.levels[level][slot] >= value:
+            break
+        tree.levels[level][slot] = value
 
 
 cdef inline double root(Tree tree) noexcept:

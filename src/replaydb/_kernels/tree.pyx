@@ -1,6 +1,6 @@
 """A tree of sums, or of maxima, over non-negative leaves.
 
-A node is always recomputed from its children, never adjusted by a difference. So the tree is a pure
+A sum is always recomputed from its children, never adjusted by a difference. So the tree is a pure
 function of its leaves: it cannot drift, and a reopened store draws exactly what the saved one would.
 """
 
@@ -26,26 +26,35 @@ cdef class Tree:
     cdef void refresh(self) noexcept:
         cdef int level, i, kept, count = self.stale_count
         cdef int64_t node
-        cdef double value
         cdef double* children
         cdef double* parents
         for level in range(1, self.depth + 1):
             children, parents, kept = self.levels[level - 1], self.levels[level], 0
-            if self.takes_max:
-                for i in range(count):
-                    node = self.stale[i]
-                    value = max_of(children + node * FAN)
-                    self.stale[kept] = node // FAN
-                    kept += value != parents[node]
-                    parents[node] = value
-            else:
-                for i in range(count):
-                    node = self.stale[i]
-                    parents[node] = sum_of(children + node * FAN)
-                    self.stale[kept] = node // FAN
-                    kept += kept == 0 or self.stale[kept - 1] != node // FAN
+            for i in range(count):
+                node = self.stale[i]
+                parents[node] = sum_of(children + node * FAN)
+                self.stale[kept] = node // FAN
+                kept += kept == 0 or self.stale[kept - 1] != node // FAN
             count = kept
         self.stale_count = 0
+
+    cdef double peak(self) noexcept:
+        """The largest leaf. Nodes are only upper bounds: this lowers those in the way until the root is true."""
+        cdef int level, child
+        cdef int64_t node
+        cdef double claimed
+        while True:
+            node, claimed = 0, self.levels[self.depth][0]
+            for level in range(self.depth - 1, -1, -1):
+                child = 0
+                while child < FAN - 1 and self.levels[level][node * FAN + child] < claimed:
+                    child += 1
+                node = node * FAN + child
+            if self.levels[0][node] >= claimed:
+                return claimed
+            for level in range(1, self.depth + 1):
+                node //= FAN
+                self.levels[level][node] = max_of(self.levels[level - 1] + node * FAN)
 
     cdef void rebuild(self) noexcept:
         """For after the leaves have been written directly."""
@@ -90,28 +99,32 @@ cdef void descend(Descent* descents, Py_ssize_t count) noexcept nogil:
     Whatever the rounding, the leaf found is positive, provided that the root is.
     """
     cdef Py_ssize_t i
-    cdef int child, k, level, top = 0
+    cdef int child, right, level, top = 0
     cdef const double* children
-    cdef double[FAN + 1] before
+    cdef double left, target
     cdef Descent* d
     for i in range(count):
         top = max(top, descents[i].level)
-    before[0] = 0
     for level in range(top, 0, -1):
         for i in range(count):
             d = descents + i
             if d.level < level:
                 continue
             children = d.levels[level - 1] + d.node * FAN
-            child = 0
-            for k in range(FAN):
-                before[k + 1] = before[k] + children[k]
-                child += before[k + 1] <= d.target
-            if child == FAN:
-                child -= 1
+            target = d.target
+            left = (children[0] + children[1]) + (children[2] + children[3])
+            right = left <= target
+            target, child = target - left * right, 4 * right
+            left = children[child] + children[child + 1]
+            right = left <= target
+            target, child = target - left * right, child + 2 * right
+            left = children[child]
+            right = left <= target
+            d.target, child = target - left * right, child + right
+            if not children[child] > 0:  # Rounding led past the last positive child.
                 while child and not children[child] > 0:
                     child -= 1
-            d.target -= before[child]
+                d.target = children[child]
             d.node = d.node * FAN + child
             if level > 1:
                 prefetch(d.levels[level - 2] + d.node * FAN)

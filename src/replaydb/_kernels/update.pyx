@@ -9,8 +9,12 @@ from .native cimport copy, prefetch, row_of, store64
 from .partition cimport Partition
 from .side cimport cell, note_change
 from .table cimport Table, holder, mass_of
+from .tree cimport FAN
 
 cnp.import_array()
+
+cdef enum:
+    AHEAD = 8  # Rows between asking for a leaf and writing it.
 
 
 def update_priorities(Table table not None, cnp.ndarray ids, cnp.ndarray priorities):
@@ -24,14 +28,17 @@ def update_priorities(Table table not None, cnp.ndarray ids, cnp.ndarray priorit
         raise ValueError(f"there are {count} ids but {cnp.PyArray_SIZE(priorities)} priorities")
     table.check_priority(0)
     for i in range(count):
-        table.check_priority(values[i])
-        found = holder(table, row_ids[i])
+        if not 0 <= values[i] < 100:  # Nothing smaller can overflow.
+            table.check_priority(values[i])
+    for i in range(-AHEAD, count):
+        found = holder(table, row_ids[i + AHEAD]) if i + AHEAD < count else NULL
         if found != NULL:
-            row = row_of(row_ids[i]) & ((<Partition>found).slots - 1)
+            row = row_ids[i + AHEAD] & ((<Partition>found).slots - 1)
             prefetch((<Partition>found).peaks.levels[0] + row)
+            prefetch((<Partition>found).peaks.levels[1] + row // FAN)
             prefetch((<Partition>found).masses.levels[0] + row)
-    for i in range(count):
-        found = holder(table, row_ids[i])
+            prefetch((<Partition>found).masses.levels[1] + row // FAN)
+        found = holder(table, row_ids[i]) if i >= 0 else NULL
         if found != NULL:
             row = row_of(row_ids[i])
             (<Partition>found).set_priority(row, values[i], mass_of(table, values[i]))

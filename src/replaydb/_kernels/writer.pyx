@@ -9,9 +9,10 @@ cimport numpy as cnp
 from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t, uint8_t
 
-from .append cimport Placement, append_rows
+from .append cimport append_rows
 from .intake cimport Intake, close_intake, open_intake, refuse_missing, take_dict, take_item
 from .layout cimport Layout
+from .staging cimport Placement
 from .streams cimport checked_name
 from .table cimport Table
 
@@ -27,6 +28,8 @@ cdef extern from "Python.h":
         const char* ml_doc
     ctypedef struct PyTypeObject:
         PyObject* tp_dict
+    Py_ssize_t PyUnicode_GET_LENGTH(object text)
+    Py_UCS4 PyUnicode_READ_CHAR(object text, Py_ssize_t index)
     int METH_FASTCALL, METH_KEYWORDS
     object PyDescr_NewMethod(PyTypeObject* owner, PyMethodDef* method)
     void PyType_Modified(PyTypeObject* owner)
@@ -56,12 +59,14 @@ cdef inline Table table_of(Writer writer):
 
 cdef inline int option_of(object name) except -1:
     """1, 2 or 3 for the keywords that are not fields."""
-    cdef Py_ssize_t length = len(<str>name)
-    if length == 6:
-        return <str>name == STREAM
-    if length == 9:
-        return 2 * (<str>name == PARTITION)
-    return 3 * (length == 8 and <str>name == PRIORITY)
+    cdef Py_ssize_t length = PyUnicode_GET_LENGTH(name)
+    if length < 6 or length > 9:
+        return 0
+    if PyUnicode_READ_CHAR(name, 0) == "s":
+        return 1 if <str>name == STREAM else 0
+    if PyUnicode_READ_CHAR(name, 0) == "p":
+        return 2 if <str>name == PARTITION else 3 if <str>name == PRIORITY else 0
+    return 0
 
 
 @cython.boundscheck(False)

@@ -12,6 +12,14 @@ def flag_columns(plan: Plan) -> list[int]:
     return sorted({cell.column for cell in plan.flags})
 
 
+def terminated_rows(plan: Plan, values: dict[int, Any]) -> NDArray[np.bool_] | None:
+    """`endings(...)[1]`, quickly, for one row of flags that are not per agent. None where there is no such flag."""
+    raised = {cell.kind: values[cell.column].astype(bool, copy=False).ravel() for cell in plan.flags}
+    if DONE_ALONE in raised and TRUNCATED_FLAG in raised:
+        return np.greater(raised[DONE_ALONE], raised[TRUNCATED_FLAG])
+    return raised.get(TERMINATED_FLAG, raised.get(DONE_ALONE))
+
+
 def endings(
     plan: Plan, values: dict[int, Any], lead: tuple[int, ...]
 ) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:

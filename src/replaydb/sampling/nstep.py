@@ -12,7 +12,7 @@ from replaydb._kernels.links import discounted_sums, follow
 from replaydb._kernels.table import Table
 from replaydb._values import as_count, as_real
 from replaydb.errors import SchemaError
-from replaydb.sampling.flags import endings, flag_columns
+from replaydb.sampling.flags import endings, flag_columns, terminated_rows
 from replaydb.sampling.selection import Selection
 from replaydb.sampling.view import Built, View
 from replaydb.schema import current_of
@@ -50,14 +50,16 @@ class NStep(View):
         step_ids, last_ids, lengths, _ = follow(table, ids, min(self.n, table.size), False, False)
         values = roles.read(table, roles.current, ids)
         rewards = roles.read(table, roles.rewards, step_ids)
+        terminated: NDArray[np.bool_] | None
         if selection.plan.agents:
             lengths, terminated = self._per_agent(table, selection, step_ids, lengths, rewards, values)
         else:
             values |= roles.read(table, roles.following, last_ids)
-            terminated = endings(selection.plan, values, ids.shape)[1][:, 0]
+            terminated = terminated_rows(selection.plan, values)
             values |= {index: self._summed(reward) for index, reward in rewards.items()}
         discount = _powers(self.gamma, step_ids.shape[1], roles.dtype).take(lengths)
-        discount[terminated] = 0
+        if terminated is not None:
+            discount[terminated] = 0
         return Built([values[index] for index in selection.indexes], ids.shape, {"discount": discount})
 
     def _summed(self, rewards: NDArray[Any]) -> NDArray[Any]:

@@ -60,7 +60,7 @@ class Selection:
         for position in self._lists:
             values[position] = _nested(values[position], lead)
         if self._keys is not None:
-            return dict(zip(self._keys, values, strict=False))
+            return dict(zip(self._keys, values))  # noqa: B905 (a keyword costs as much as the rest)
         return self._filled(self.tree, values)
 
     def _filled(self, tree: Tree, values: list[Any]) -> dict[str, Any]:

@@ -57,6 +57,22 @@ class FlagCell(NamedTuple):
     mask: int
 
 
+class Comparison(NamedTuple):
+    """A row's `current` column must equal the previous row's `following`, both taken as `dtype`."""
+
+    current: int
+    following: int
+    dtype: np.dtype[Any]
+
+
+def _comparison(current: ColumnPlan, following: ColumnPlan) -> Comparison:
+    """Of two float dtypes the narrower, since a value may have been rounded on its way into that field."""
+    dtypes = (current.dtype, following.dtype)
+    floats = all(dtype.kind == "f" for dtype in dtypes)
+    common = min(dtypes, key=lambda dtype: dtype.itemsize) if floats else np.result_type(*dtypes)
+    return Comparison(current.index, following.index, common)
+
+
 class Plan:
     def __init__(self, schema: Schema) -> None:
         self.schema, self.tree = schema, schema.tree
@@ -64,27 +80,30 @@ class Plan:
             ColumnPlan(name, index, field.dtype, field.shape or (), value_bytes(field))
             for index, (name, field) in enumerate(schema.by_name().items())
         ]
-        self._pair()
+        pairs = self._pair()
         self._choose_storage()
+        # Partners in the heap are compared as their frames are shared.
+        self.comparisons = [_comparison(a, b) for a, b in pairs if not (b.is_next and b.in_heap)]
         self.width, self.mutable_width = self._assign_offsets()
         self.agents, self.flags = self._flag_cells()
 
-    def _pair(self) -> None:
+    def _pair(self) -> list[tuple[ColumnPlan, ColumnPlan]]:
+        """The (x, next_x) whose difference cuts an episode. Those stored alike also become partners."""
         positions = {path: index for index, path in enumerate(self.schema.paths)}
+        pairs = []
         for following in self.columns:
             path = current_of(self.schema.paths[following.index])
             if path is None or path not in positions or current_of(path) is not None:
                 continue
             current = self.columns[positions[path]]
             a, b = self.schema.fields[current.index], self.schema.fields[following.index]
-            alike = (a.shape, a.dtype, a.stack_axis, a.stack_size) == (
-                b.shape,
-                b.dtype,
-                b.stack_axis,
-                b.stack_size,
-            )
-            if alike and not a.mutable and not b.mutable and current.partner < 0:
+            if a.shape != b.shape or a.mutable or b.mutable:
+                continue
+            if (a.dtype, a.stack_axis, a.stack_size) == (b.dtype, b.stack_axis, b.stack_size):
                 current.partner, following.partner, following.is_next = following.index, current.index, True
+            if following.is_next or (current.size and following.size):
+                pairs.append((current, following))
+        return pairs
 
     def _choose_storage(self) -> None:
         for column, field in zip(self.columns, self.schema.fields, strict=True):

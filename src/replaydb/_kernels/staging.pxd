@@ -1,0 +1,23 @@
+from libc.stdint cimport int64_t, uint8_t
+
+from .intake cimport Intake
+from .partition cimport Partition
+from .table cimport Table, item
+
+
+# Where a call's rows go. Each array has one entry per row, or is NULL where one value serves all.
+cdef struct Placement:
+    const int64_t* partitions  # Indexes into the table's partitions.
+    int64_t partition
+    const int64_t* streams  # Int names; or, with a list of names, indexes into that.
+    const double* priorities
+    double priority  # Negative for the highest in the buffer.
+    const uint8_t* marks
+
+
+cdef int stage(Table table, Intake* intake, const Placement* placement, stream, list stream_names) except -1
+cdef void take_back(Partition partition) noexcept
+
+
+cdef inline void* target(Table table, const Placement* placement, Py_ssize_t row) noexcept:
+    return item(table.partitions, placement.partitions[row] if placement.partitions else placement.partition)
