@@ -275,3 +275,19 @@ def test_scattered_updates_do_not_rewrite_rows(tmp_path):
             buf.update(rng.integers(300_000, size=1000), value=rng.random(1000))
             written.append(bytes_written(tmp_path, buf.checkpoint))
     assert np.mean(written) < 1.5 * 2000 * 16 + 256_000
+
+
+def test_resuming_is_exact_while_partitions_grow_and_shrink_by_thousands(tmp_path):
+    options = {"sampler": rdb.Prioritized(), "seed": 0}
+    twin, rng = rdb.Buffer(9000, **options), np.random.default_rng(0)
+    rdb.Buffer(9000, tmp_path, **options).close()
+    for task, count in enumerate([20_000, 50, 6000, 3000, 3000, 3000, 100, 9000]):
+        priorities, capacity = rng.random(count), [9000, 9000, 700][task % 3]
+        with rdb.Buffer(twin.capacity, tmp_path, **options) as buf:
+            draws = [[], []]
+            for each, drawn in zip((buf, twin), draws, strict=True):
+                drawn += [whole(each.sample(64, view=view)) for view in (None, rdb.Window(5)) if task]
+                each.resize(capacity)
+                each.extend(steps(0, count), partition=task % 5, priority=priorities)
+                drawn += [whole(each.sample(64, view=view)) for view in (None, rdb.Window(5))]
+            assert_same(*draws)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
-from tests.buffer.support import episode_ids, every_row, steps
+from tests.buffer.support import assert_same, episode_ids, every_row, steps
 
 
 @pytest.mark.parametrize(
@@ -69,11 +69,29 @@ def test_a_nan_that_carries_over_is_no_cut():
     assert episode_ids(buf) == [[0, 1]]
 
 
-def test_a_pair_written_in_two_dtypes_is_compared_by_value():
-    buf = rdb.Buffer(10)
-    for step in (0, 1, 2, 50):
-        buf.add(obs=np.full(2, step, np.float32), next_obs=np.full(2, step + 1, np.float64))
-    assert episode_ids(buf) == [[0, 1, 2], [3]]
+@pytest.mark.parametrize("dtypes", [("f4", "f8"), ("f8", "f4"), ("f2", "f8"), ("i8", "f4"), ("u1", "i8")])
+@pytest.mark.parametrize("width", [2, 500])
+def test_a_pair_written_in_two_dtypes_is_compared_by_value(dtypes, width, tmp_path):
+    fraction = 0.1 * all(dtype.startswith("f") for dtype in dtypes)  # Which the narrower float rounds.
+    obs = np.add.outer([0, 1, 2, 50, 51, 52, 90], np.full(width, fraction))
+    written = {"obs": obs.astype(dtypes[0]), "next_obs": (obs + 1).astype(dtypes[1])}
+    for part in (slice(0, 2), slice(2, 6), slice(6, 7)):
+        with rdb.Buffer(10, tmp_path) as buf:
+            buf.extend({name: values[part] for name, values in written.items()})
+    with rdb.open(tmp_path) as buf:
+        assert episode_ids(buf) == [[0, 1, 2], [3, 4, 5], [6]]
+        assert_same(buf.get(buf.ids()), written)
+
+
+@pytest.mark.parametrize(
+    "declared", [{"compress": True}, {"stack_axis": 1}, {"stack_axis": 0, "stack_size": 1}]
+)
+def test_a_pair_declared_in_two_ways_is_still_a_pair(declared):
+    buf = rdb.Buffer(10, fields={"obs": rdb.Field(stack_axis=0), "next_obs": rdb.Field(**declared)})
+    obs = np.add.outer([0, 1, 50], np.arange(600).reshape(2, 300))
+    buf.extend(obs=obs, next_obs=obs + 1)
+    assert episode_ids(buf) == [[0, 1], [2]]
+    assert_same(buf.get(buf.ids()), {"obs": obs, "next_obs": obs + 1})
 
 
 def test_a_mutable_pair_makes_no_cuts():

@@ -1,6 +1,7 @@
 """Stacked and compressed frames read back exactly, and cost little."""
 
 import tempfile
+from collections import deque
 
 import numpy as np
 import pytest
@@ -176,3 +177,28 @@ def test_a_real_atari_step_takes_a_few_hundred_bytes(pong, compress, limit, tmp_
         batch = buf.get(buf.ids())
     assert_same(batch["obs"], pong[np.maximum(batch.ids[:, None] + np.arange(-3, 1), 0)])
     assert_same(batch["next_obs"], pong[np.maximum(batch.ids[:, None] + np.arange(-2, 2), 0)])
+
+
+@pytest.mark.parametrize("compress", [False, True, "small"])
+def test_still_frames_and_idle_streams_outlive_eviction_without_holding_its_bytes(compress, tmp_path):
+    rng, written = np.random.default_rng(0), deque(maxlen=50)
+    stacks = rng.integers(256, size=(4, 1, 24, 24), dtype=np.uint8).repeat(3, axis=1)
+    with (
+        tuned({"MAX_BLOCK_BYTES": 16384, "SPILL_BYTES": 1 << 18, "MIN_SEGMENT_BYTES": 1 << 18}),
+        rdb.Buffer(50, tmp_path, fields={"obs": rdb.Field(stack_axis=0, compress=compress)}, keep=1) as buf,
+    ):
+        # Stream 0 never changes, 1 changes a little, 2 is noise, and 3 lies idle between two steps.
+        for step, stream in enumerate(np.r_[3, rng.choice(3, 6000), 3]):
+            obs, frame = stacks[stream].copy(), stacks[stream, -1].copy()
+            changed = [0, 2, frame.size, 2][stream]
+            frame.flat[rng.permutation(frame.size)[:changed]] = rng.integers(256, size=changed)
+            stacks[stream] = [*obs[1:], frame]
+            written.append((obs, stacks[stream].copy()))
+            buf.add(obs=obs, next_obs=stacks[stream], stream=stream)
+            if step % 45 == 0:
+                batch = buf.get(buf.ids())
+                assert_same(np.stack([batch["obs"], batch["next_obs"]], axis=1), np.array(written))
+        assert buf.stats()["cuts"] == 0
+        assert buf.stats()["data_bytes"] < 2000 * frame.nbytes * 0.75
+    with rdb.open(tmp_path) as buf:
+        assert_same(buf.get(buf.ids())["obs"], np.array(written)[:, 0])

@@ -291,7 +291,8 @@ def in_a_forked_child(work):
 
     child = context.Process(target=run)
     child.start()
-    child.join()
+    child.join(60)
+    child.kill()
     assert child.exitcode == 0
     return answers.get()
 
@@ -331,6 +332,17 @@ def test_a_forked_child_does_not_keep_the_lock(store):
 def test_a_reader_works_in_a_forked_child(store):
     with rdb.open(store, readonly=True) as buf:
         assert_same(in_a_forked_child(lambda: whole(buf.sample(8))), whole(buf.sample(8)))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_readers_loader_goes_on_in_a_forked_child(store):
+    def five_batches():
+        return [next(loader).ids for _ in range(5)]
+
+    with rdb.open(store, readonly=True) as buf, buf.loader(8) as loader:
+        next(loader)
+        buf.ids()  # Waits for the batches ahead.
+        assert_same(in_a_forked_child(five_batches), five_batches())
 
 
 def test_only_a_reader_pickles_and_it_keeps_its_checkpoint(store):

@@ -103,9 +103,10 @@ def test_batches_depend_on_the_seed_and_on_no_global_state():
 
 def test_reseed_restarts_the_draws():
     buf = filled(100, seed=3)
-    buf.sample(5)
+    loader = buf.loader(32)
+    next(loader)
     buf.reseed(8)
-    assert_same(buf.sample(32).ids, filled(100, seed=8).sample(32).ids)
+    assert_same(next(loader).ids, filled(100, seed=8).sample(32).ids)
 
 
 def test_get_keeps_the_order_and_shape_of_its_ids():

@@ -129,3 +129,39 @@ def test_closing_under_a_reader_gives_it_a_clear_error(tmp_path, tiny_chunks):
         buf.close()
         with pytest.raises(rdb.StateError, match="closed"):
             reader.result()
+
+
+def test_a_reader_opens_while_the_writer_deletes_old_checkpoints(tmp_path, tiny_chunks):
+    with rdb.Buffer(8, tmp_path, keep=1) as buf:
+
+        def lap(count):
+            for step in range(8 * count, 8 * count + 8):
+                buf.add(row(step, 50))
+            buf.checkpoint({"last": step})
+
+        def read():
+            for _ in range(40):
+                with rdb.open(tmp_path, readonly=True) as reader:
+                    batch = reader.get(reader.ids())
+                    assert_whole(batch)
+                    assert batch["step"].tolist() == [reader.meta["last"] - 7 + i for i in range(8)]
+
+        lap(0)
+        alongside(read, lambda count: lap(count + 1))
+
+
+def test_saves_and_merges_beside_a_writer_are_whole(tmp_path, tiny_chunks):
+    with rdb.Buffer(64, tmp_path / "source") as buf:
+        for step in range(64):
+            buf.add(row(step, 50))
+
+        def copy():
+            for _ in range(6):
+                buf.save(tmp_path / "copy")
+                for source in (buf, tmp_path / "copy"):
+                    merged = rdb.Buffer(None)
+                    merged.merge(source)
+                    assert_whole(merged.get(merged.ids()))
+                    assert [len(episode) for episode in merged.episodes()] == [64]
+
+        alongside(copy, lambda count: buf.add(row(count + 64, 50)), lambda _: buf.checkpoint())

@@ -236,6 +236,12 @@ class Buffer(Rows):
             with self._lock:
                 self._sharing.take_in()
 
+    def reseed(self, seed: int | None) -> None:
+        """Replaces the random state, as each of several readers of one checkpoint should."""
+        with self._lock:
+            super().reseed(seed)
+            forget_batches_ahead(list(self._loaders))
+
     def _snapshot(self) -> Snapshot:
         forget_batches_ahead(list(self._loaders))
         if self._backing is not None:
@@ -399,8 +405,8 @@ class Buffer(Rows):
             backing.checkpoint(self._snapshot(), saved.meta, False).result()
         elif save is None:
             logger.warning(
-                "closing %s without the %d rows added, and any updates made, since its last checkpoint: they "
-                "would not match the meta saved with it. Pass save_on_close=True to keep them",
+                "closing %s without the changes since its last checkpoint (%d new rows): they would not "
+                "match the meta saved with it. Pass save_on_close=True to keep them",
                 self.path, sum(partition.end for partition in self._table.partitions) - saved.added,
             )  # fmt: skip
 

@@ -1,5 +1,6 @@
 """Sampling ahead, without giving up repeatable runs or exact resuming."""
 
+import os
 import threading
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -35,8 +36,11 @@ class Loader:
         self._buffer, self._batch_size, self._options = buffer, batch_size, options
         self._prefetch, self._device = prefetch, device
         self._ahead: deque[_Ahead] = deque()  # Guarded by the buffer's lock.
-        self._thread = ThreadPoolExecutor(1, "replaydb-loader")
         self._closed = False
+        self._start_thread()
+
+    def _start_thread(self) -> None:
+        self._thread, self._process = ThreadPoolExecutor(1, "replaydb-loader"), os.getpid()
 
     def __iter__(self) -> Self:
         return self
@@ -45,6 +49,9 @@ class Loader:
         if self._closed:
             raise StopIteration
         with self._buffer._lock:
+            if self._process != os.getpid():  # A fork leaves the thread, and its work, behind.
+                forget_batches_ahead([self])
+                self._start_thread()
             ready = self._ahead.popleft().batch if self._ahead else None
             drawn = None if ready else self._buffer.sample(self._batch_size, **self._options)
         if self._prefetch:
