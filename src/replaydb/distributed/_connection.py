@@ -59,7 +59,7 @@ class Handle:
                 undo.callback(channel.close)
                 if channel.uid != os.geteuid():
                     raise PermissionError(
-                        f"the buffer is shared by user {channel.uid}, and only that user's processes may connect"
+                        f"the buffer is shared by user {channel.uid}, and no other user may connect"
                     )
                 line.send(self._secret, socket.MSG_NOSIGNAL)
                 channel.wait_readable()

@@ -7,7 +7,8 @@ from cpython.ref cimport Py_XINCREF, PyObject
 from libc.math cimport isnan
 from libc.stdint cimport int64_t
 
-from replaydb._kernels.append cimport Placement, append_rows
+from replaydb._kernels.append cimport append_rows
+from replaydb._kernels.staging cimport Placement
 from replaydb._kernels.intake cimport Intake, close_intake, open_intake
 from replaydb._kernels.layout cimport FIXED, Column, align8
 from replaydb._kernels.table cimport Table

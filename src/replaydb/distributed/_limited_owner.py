@@ -1,4 +1,4 @@
-"""Puts the owner's own calls under the rate limit. They are replaced on the one buffer, so others pay nothing."""
+"""Puts the owner's own calls under the rate limit. They are replaced on that buffer alone."""
 
 from collections.abc import Callable, Mapping
 from functools import partial, wraps

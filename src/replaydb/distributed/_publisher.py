@@ -142,6 +142,7 @@ class Publisher(Outbox):
                 if self._counts is not None:
                     self._counts.add(INSERTED, -len(ids))
                 raise
+        self._knows_fields()
         return False
 
     def _lanes_of(self, stream: Any, partition: Any, rows: int | None) -> Any:

@@ -39,7 +39,7 @@ class Run:
         if any(given is stale() for stale in self._stale_arrays):
             ids[...] = -1
         elif self._stale:
-            ids.flat[[i in self._stale for i in ids.ravel().tolist()]] = -1
+            ids.put([at for at, i in enumerate(ids.ravel().tolist()) if i in self._stale], -1)
         return ids
 
 
