@@ -3,5 +3,6 @@
 from replaydb.distributed._channel import DisconnectedError
 from replaydb.distributed._connection import Connection, Handle
 from replaydb.distributed._rate_limit import RateLimit, RateLimitTimeout
+from replaydb.distributed._sharded import ShardedBuffer
 
-__all__ = ["Connection", "DisconnectedError", "Handle", "RateLimit", "RateLimitTimeout"]
+__all__ = ["Connection", "DisconnectedError", "Handle", "RateLimit", "RateLimitTimeout", "ShardedBuffer"]

@@ -1,0 +1,81 @@
+"""Every use of Ray: starting actors, calling them and stopping them. Ray is imported on first use."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from replaydb._extras import require
+from replaydb.errors import StateError
+
+Actor: TypeAlias = Any
+
+# No CPU, so that a shard can restart in a cluster full of the user's actors. Ray places an actor that asks
+# for nothing at all at random, so it asks for a token of memory.
+_DEFAULTS = {
+    "num_cpus": 0,
+    "memory": 1 << 20,
+    "scheduling_strategy": "SPREAD",
+    "max_restarts": -1,
+    "max_task_retries": -1,
+}
+
+
+@functools.cache
+def _ray() -> Any:
+    return require("ray", "ray")
+
+
+@functools.cache
+def _actor_class(kind: type) -> Any:
+    return _ray().remote(kind)
+
+
+def start(kind: type, options: Mapping[str, Any], *args: Any) -> Actor:
+    return _actor_class(kind).options(**{**_DEFAULTS, **options}).remote(*args)
+
+
+def stop(actors: Sequence[Actor]) -> None:
+    if _ray().is_initialized():
+        for actor in actors:
+            _ray().kill(actor, no_restart=True)
+
+
+def is_running() -> bool:
+    return bool(_ray().is_initialized())
+
+
+def was_restarted() -> bool:
+    """Within an actor: whether it takes the place of one that died."""
+    return bool(_ray().get_runtime_context().was_current_actor_reconstructed)
+
+
+def outcomes(calls: Sequence[tuple[Actor, str, tuple[Any, ...]]]) -> list[Any]:
+    """Runs (actor, method, arguments) calls at once. Each gives its result, or the exception it raised."""
+    if not is_running():  # Or Ray would start a new cluster, in which the actors do not exist.
+        raise StateError("Ray has been shut down, and the sharded buffer with it: open it again")
+    references = [getattr(actor, method).remote(*args) for actor, method, args in calls]
+    try:
+        return list(_ray().get(references))
+    except _ray().exceptions.RayError:
+        return [_outcome(reference) for reference in references]
+
+
+def _outcome(reference: Any) -> Any:
+    errors = _ray().exceptions
+    try:
+        return _ray().get(reference)
+    except errors.RayTaskError as error:
+        return error.cause
+    except errors.RayActorError as error:
+        gone = StateError(
+            "the sharded buffer is gone: it was closed, or the process that made it has ended. Open it again"
+        )
+        gone.__cause__ = error
+        return gone
+
+
+def call(actor: Actor, method: str, *args: Any) -> Any:
+    (outcome,) = outcomes([(actor, method, args)])
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome

@@ -1,0 +1,62 @@
+"""Ids over all shards: the partition's index in its shard, an era, and `row * shards + shard`.
+
+A shard's era rises each time it comes back from a checkpoint. The rows that it then adds have the numbers of
+rows that it lost, and the era keeps their ids apart.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaydb._kernels import ROW_BITS
+
+Ids = NDArray[np.int64]
+
+_ERAS = 16
+_SLOT_BITS = ROW_BITS - 4
+_SLOT = (1 << _SLOT_BITS) - 1
+_ROW = (1 << ROW_BITS) - 1
+
+
+def positions_by_shard(shard_of: NDArray[np.int64]) -> dict[int, NDArray[np.intp]]:
+    return {int(shard): np.flatnonzero(shard_of == shard) for shard in np.unique(shard_of)}
+
+
+def holders(ids: Ids, shards: int) -> dict[int, NDArray[np.intp]]:
+    """Which of these flat ids each shard answers for."""
+    return positions_by_shard((ids & _SLOT) % shards)
+
+
+class Numbering:
+    """Converts between one shard's own ids and those that users see."""
+
+    def __init__(self, shard: int, shards: int, eras: Mapping[int, int]) -> None:
+        """`eras` gives the era of the rows from each local id on."""
+        self._shard, self._shards = shard, shards
+        self.most_rows = _SLOT // shards
+        self._set(eras)
+
+    def _set(self, eras: Mapping[int, int]) -> None:
+        self.eras = dict(sorted({0: 0, **eras}.items()))
+        self._starts = np.array(list(self.eras), np.int64)
+        self._tags = np.array(list(self.eras.values()), np.int64) % _ERAS
+
+    def _tag(self, local: Ids) -> Ids:
+        return self._tags[self._starts.searchsorted(local, "right") - 1]
+
+    def begin_era(self, era: int, ends: Sequence[int]) -> None:
+        """`ends` are the partitions' next row numbers."""
+        firsts = np.arange(len(ends) + 1, dtype=np.int64) << ROW_BITS
+        unchanged = dict(zip(firsts.tolist(), self._tag(firsts).tolist(), strict=True))
+        self._set(self.eras | unchanged | dict.fromkeys((firsts + np.array([*ends, 0])).tolist(), era))
+
+    def public(self, local: Ids) -> Ids:
+        """Padding stays -1."""
+        ids = local & ~_ROW | self._tag(local) << _SLOT_BITS | (local & _ROW) * self._shards + self._shard
+        return np.where(local < 0, -1, ids)
+
+    def local(self, ids: Ids) -> Ids:
+        """-1 for an id of another era."""
+        local = ids & ~_ROW | (ids & _SLOT) // self._shards
+        return np.where(self.public(local) == ids, local, -1)

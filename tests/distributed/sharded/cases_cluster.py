@@ -1,0 +1,105 @@
+"""On a Ray cluster of two nodes."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+import ray
+
+import replaydb as rdb
+from replaydb.distributed import ShardedBuffer
+from tests.distributed.sharded.support import assert_drawn_with, held, inside, kill, steps
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+@pytest.fixture(scope="module")
+def running(cluster):
+    with ShardedBuffer(1000, shards=2, sampler=rdb.Prioritized(0.7, 0.5, 0), seed=0) as buf:
+        yield buf
+
+
+@pytest.fixture
+def buf(running):
+    running.clear()
+    return running
+
+
+def test_shards_are_spread_over_the_nodes(buf):
+    nodes = {
+        inside(shard, lambda _: ray.get_runtime_context().get_node_id()) for shard in buf._address.shards
+    }
+    assert len(nodes) == 2
+
+
+@pytest.mark.parametrize("priorities", [np.ones(500), np.r_[np.linspace(0.5, 2, 497), 40, 400, 900]])
+def test_very_unequal_shards_give_the_global_distribution(buf, priorities):
+    buf.extend(steps(0, 500), stream=np.repeat([0, 1], [497, 3]), priority=priorities)
+    assert buf.stats()["shards"] == [497, 3]
+    chances = priorities**0.7 / np.sum(priorities**0.7)
+    batches = [buf.sample(1000) for _ in range(50)]
+    assert_drawn_with([batch["obs"] for batch in batches], chances)
+    for batch in batches:
+        drawn = chances[batch["obs"].astype(int)]
+        np.testing.assert_allclose(batch.probabilities, drawn)
+        np.testing.assert_allclose(batch.weights, (drawn.min() / drawn) ** 0.5, rtol=1e-6)
+        assert batch["obs"].flags.writeable
+
+
+def test_tasks_write_their_own_streams_while_a_learner_samples(buf):
+    @ray.remote(num_cpus=1)
+    def act(buf, start):
+        with buf:
+            for at in range(start, start + 750, 25):
+                obs = np.arange(at, at + 25.0)
+                buf.extend(obs=obs, next_obs=obs + 1, reward=np.ones(25), terminated=np.zeros(25, bool))
+
+    buf.extend(steps(0, 10))
+    cuts = buf.stats()["cuts"]
+    tasks = [act.remote(buf, start) for start in (10_000, 20_000)]
+    while ray.wait(tasks, num_returns=2, timeout=0.05)[1]:
+        for replace in (True, False):
+            batch = buf.sample(6, view=rdb.Window(4), replace=replace)
+            assert (np.diff(batch["obs"]) == 1).all()
+            assert (batch["next_obs"] == batch["obs"] + 1).all()
+            buf.update_priorities(batch.ids, 2.0)
+    ray.get(tasks)
+    assert (len(buf), buf.stats()["cuts"]) == (1000, cuts)
+
+
+def test_errors_from_a_shard_keep_their_type(buf):
+    buf.extend(steps(0, 1))
+    with pytest.raises(KeyError, match="id 999999 ") as raised:
+        buf.get([999_999])
+    assert raised.type is KeyError
+
+
+def test_killing_a_shard_during_a_checkpoint_leaves_one_consistent_checkpoint(tmp_path):
+    def die_once_its_part_is_durable(shard):
+        begin = shard._buffer.checkpoint_async
+
+        def begin_and_die(*args, **options):
+            begin(*args, **options).result()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        shard._buffer.checkpoint_async = begin_and_die
+
+    with ShardedBuffer(100, tmp_path, shards=2) as buf:
+        buf.extend(steps(0, 4), stream=[0, 0, 1, 1])
+        buf.checkpoint({"step": 1})
+        buf.extend(steps(4, 8), stream=[0, 0, 1, 1])
+        inside(buf._address.shards[1], die_once_its_part_is_durable)
+        with pytest.raises(rdb.ReplayError, match=r"shard 1 died .* checkpoint 1 stands"):
+            buf.checkpoint({"step": 2})
+        assert held(buf) == [0, 1, 2, 3, 4, 5]
+        assert [found.meta for found in buf.checkpoints] == [{"step": 1}]
+
+    with ShardedBuffer(100, tmp_path, shards=2) as buf:
+        assert (held(buf), buf.meta) == ([0, 1, 2, 3], {"step": 1})
+        buf.extend(steps(8, 10), stream=[0, 1])
+        kill(buf._address.coordinator)
+        assert buf.checkpoint({"step": 3}).rows == 6
+        buf.extend(steps(10, 12), stream=[0, 1])
+        kill(buf._address.shards[0])
+        assert held(buf) == [0, 1, 2, 3, 8, 9, 11]
