@@ -9,7 +9,7 @@ from pathlib import Path
 
 from replaydb.buffer import Buffer, _transfer
 from replaydb.errors import CorruptionError, StoreError
-from replaydb.store import files, loading, logs, objects, urls
+from replaydb.store import files, loading, objects, urls
 from replaydb.store.directory import IDENTITY, Directory, is_store
 from replaydb.store.downloading import downloaded
 from replaydb.store.manifest import Manifest
@@ -141,12 +141,10 @@ def _best_salvage(survey: Survey) -> Salvage:
 def _write(found: Salvage, path: Path) -> None:
     source = Buffer.__new__(Buffer)
     source._start(found.contents, None, True, None)
-    prefix = "repaired-" if logs.STREAMS in found.lost_journals else None
+    prefix = None if found.has_stream_names else "repaired-"
     with Buffer(None, path, sampler=source.sampler, save_on_close=False) as target:
         _transfer.adopt_fields(source, target)
         for partition, kept, words in zip(source._table.partitions, found.kept, found.words, strict=True):
             _transfer.copy_rows(source, target, partition, kept, prefix, words)
-        if logs.PRIORITIES in found.lost_journals:
-            target.update_priorities(target.ids(), 1.0)
         _transfer.adopt_settings(source, target)
         target.checkpoint(found.meta and objects.decode(found.meta))

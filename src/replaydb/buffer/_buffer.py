@@ -18,6 +18,7 @@ from replaydb.buffer._options import Stored
 from replaydb.buffer._rows import Rows
 from replaydb.errors import StateError
 from replaydb.sampling.prioritized import Prioritized
+from replaydb.sampling.selection import checked_request
 from replaydb.schema import Field
 from replaydb.store import loading, remote_copying
 from replaydb.store.backing import Backing
@@ -204,6 +205,7 @@ class Buffer(Rows):
     ) -> Loader:
         """An endless iterator that samples `prefetch` batches ahead; of torch tensors, given a `device`."""
         inspect.signature(self.sample).bind(batch_size, **sample_options)
+        sample_options["fields"], _ = checked_request(sample_options.get("fields"), None)
         loader = Loader(
             self,
             as_count(batch_size, "batch_size"),

@@ -5,11 +5,11 @@ again with the whole state.
 """
 
 import struct
-from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from replaydb._kernels.log import Log
 from replaydb._kernels.partition import Partition
@@ -82,37 +82,92 @@ class Journals:
         if restart:
             log.drop_before(start)
 
-    def replay(self, kind: int, end: int | None = None) -> None:
-        """Applies a journal, or its entries before offset `end`, to the table's restored partitions."""
-        for partition, listed, base, payload in self.entries(kind, end):
-            if kind == STREAMS:
-                try:
-                    streams = _decode_streams(payload)
-                except (msgspec.DecodeError, UnicodeDecodeError) as error:
-                    raise CorruptionError(f"the journal of streams is damaged: {error}") from None
-                for index, name, last, pending, digest in streams:
-                    partition.streams.restore(
-                        index, name, min(last, partition.end - 1), pending, bytes.fromhex(digest)
-                    )
-            elif column := _side_column(partition, kind):
-                split = 4 * (len(payload) // (column.width + 4)) if listed else 0
-                offsets = payload[:split] if listed else None
-                column.restore(base, offsets, payload[split:], partition.first, partition.end)
+    def replay(self, kind: int) -> None:
+        """Applies a journal to the table's restored partitions."""
+        log = self.logs[kind]
+        for view in log.read(log.start, log.end):
+            at = 0
+            while at < len(view):
+                entry = self._entry(view[at : at + _ENTRY.size])
+                at += _ENTRY.size + entry.size
+                if at > len(view):
+                    raise CorruptionError("a journal is damaged: an entry runs past its end")
+                _apply(kind, entry, view[at - entry.size : at])
         for partition in self._table.partitions if kind != STREAMS else ():
             if column := _side_column(partition, kind):
                 column.mark_saved(partition.end)
 
-    def entries(self, kind: int, end: int | None = None) -> Iterator[tuple[Partition, bool, int, memoryview]]:
-        """With `end`, an entry that it cuts is left out."""
-        log, partitions = self.logs[kind], self._table.partitions
-        for view in log.read(log.start, log.end if end is None else end):
-            at = 0
-            while at < len(view):
-                header = view[at : at + _ENTRY.size].tobytes().ljust(_ENTRY.size, b"\xff")
-                index, listed, base, size = _ENTRY.unpack(header)
-                at += _ENTRY.size + size
-                if at > len(view) and end is not None:
-                    return
-                if at > len(view) or index >= len(partitions) or base >= 1 << 62:
-                    raise CorruptionError("a journal is damaged: an entry lies outside it")
-                yield partitions[index], bool(listed), base, view[at - size : at]
+    def replay_around_holes(self, kind: int, piece_starts: list[int]) -> list[NDArray[np.bool_]]:
+        """For a damaged journal of side columns. Returns, by partition, which rows got a value.
+
+        Where an entry's header is lost, it goes on at the next piece, which always begins with one.
+        """
+        log = self.logs[kind]
+        known = [np.zeros(len(partition), bool) for partition in self._table.partitions]
+        holes, at = log.gaps(), log.start
+
+        def intact(start: int, end: int) -> list[tuple[int, int]]:
+            edges = [
+                start,
+                *(edge for hole in holes if hole[0] < end and hole[1] > start for edge in hole),
+                end,
+            ]
+            return [(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b]
+
+        def read(start: int, end: int) -> memoryview:
+            return memoryview(b"".join(log.read(start, end)))
+
+        while at < log.end:
+            if intact(at, at + _ENTRY.size) != [(at, at + _ENTRY.size)]:
+                at = min((start for start in piece_starts if start > at), default=log.end)
+                continue
+            entry = self._entry(read(at, at + _ENTRY.size))
+            start, at = at + _ENTRY.size, at + _ENTRY.size + entry.size
+            column, first = _side_column(entry.partition, kind), entry.partition.first
+            if column is None or at > log.end:
+                raise CorruptionError("a journal is damaged: an entry does not fit it")
+            if entry.listed:
+                if intact(start, at) == [(start, at)]:
+                    _apply(kind, entry, read(start, at))
+                continue
+            mask, width, skip = known[entry.partition.index], column.width, entry.base - first
+            mask[max(skip, 0) : max(skip + entry.size // width, 0)] = False
+            for a, b in intact(start, at):
+                low, high = -(-(a - start) // width), (b - start) // width
+                _apply(
+                    kind,
+                    entry._replace(base=entry.base + low),
+                    read(start + low * width, start + high * width),
+                )
+                mask[max(skip + low, 0) : max(skip + high, 0)] = True
+        return known
+
+    def _entry(self, header: memoryview) -> "_Entry":
+        index, listed, base, size = _ENTRY.unpack(header.tobytes().ljust(_ENTRY.size, b"\xff"))
+        if index >= len(self._table.partitions) or base >= 1 << 62:
+            raise CorruptionError("a journal is damaged: an entry names no row")
+        return _Entry(self._table.partitions[index], bool(listed), base, size)
+
+
+class _Entry(NamedTuple):
+    partition: Partition
+    listed: bool
+    base: int
+    size: int
+
+
+def _apply(kind: int, entry: _Entry, payload: memoryview) -> None:
+    partition = entry.partition
+    if kind == STREAMS:
+        try:
+            streams = _decode_streams(payload)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise CorruptionError(f"the journal of streams is damaged: {error}") from None
+        for index, name, last, pending, digest in streams:
+            partition.streams.restore(
+                index, name, min(last, partition.end - 1), pending, bytes.fromhex(digest)
+            )
+    elif column := _side_column(partition, kind):
+        split = 4 * (len(payload) // (column.width + 4)) if entry.listed else 0
+        offsets = payload[:split] if entry.listed else None
+        column.restore(entry.base, offsets, payload[split:], partition.first, partition.end)

@@ -71,7 +71,7 @@ class Salvage:
     meta: bytes | None = None
     kept: list[NDArray[np.bool_]] = field(default_factory=list)
     words: list[NDArray[np.uint32]] = field(default_factory=list)
-    lost_journals: set[int] = field(default_factory=set)
+    has_stream_names: bool = True
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -81,8 +81,8 @@ class Salvage:
 
 _JOURNAL_NOTES = {
     logs.STREAMS: "the streams' names were lost, so they are numbered afresh",
-    logs.PRIORITIES: "the priorities were lost, so every row has priority 1",
-    logs.MUTABLE: "updates to mutable fields were lost, so some rows may hold earlier values",
+    logs.PRIORITIES: "some priorities were lost: those rows have an earlier one, or 1",
+    logs.MUTABLE: "some mutable values were lost: those rows hold earlier ones, or are left out",
 }
 
 
@@ -98,26 +98,22 @@ def salvage(survey: Survey, manifest: Manifest) -> Salvage:
             for start, region in survey.intact_regions(segment, piece):
                 live[piece.log].place(start, region)
 
-    intact_until = {kind: log.gaps()[0][0] for kind, log in contents.journals.logs.items() if log.gaps()}
+    width = manifest.state.layout.row_bytes if manifest.state.layout else 1
+    found.kept = [_covered(p.rows, width) for p in contents.table.partitions]
     for kind in logs.JOURNALS:
-        if kind in intact_until:
-            found.lost_journals.add(kind)
-            found.notes.append(_JOURNAL_NOTES[kind])
-        contents.journals.replay(kind, intact_until.get(kind))
+        _replay(found, kind, [piece.start for s in segments for piece in s.pieces if piece.log == kind])
     contents.configure(manifest.state.options)
     try:
         found.meta = loading.read_meta(survey.directory, manifest)
     except CorruptionError:
         found.notes.append("the checkpoint's meta was lost")
 
-    width = manifest.state.layout.row_bytes if manifest.state.layout else 1
-    found.kept = [_covered(p.rows, width) for p in contents.table.partitions]
-    if logs.MUTABLE in intact_until:
-        _drop_rows_without_values(found, intact_until[logs.MUTABLE])
     for partition, kept in zip(contents.table.partitions, found.kept, strict=True):
         if partition.heap.log.gaps():
             _drop_unreadable(contents, partition, kept)
         found.words.append(_step_words(partition))
+        if len(kept) and found.words[-1].max() >> STEP_BITS >= len(partition.streams.names):
+            found.has_stream_names = False
         if partition.steps.gaps():
             found.notes.append(f"some episode boundaries of partition {partition.name!r} were lost, and cut")
         if not kept.all():
@@ -136,13 +132,24 @@ def _covered(log: Log, width: int) -> NDArray[np.bool_]:
     return covered
 
 
-def _drop_rows_without_values(found: Salvage, end: int) -> None:
-    valued = [np.zeros_like(mask) for mask in found.kept]
-    for partition, listed, base, payload in found.contents.journals.entries(logs.MUTABLE, end):
-        if partition.mutable and not listed:
-            stop = base + len(payload) // partition.mutable.width
-            valued[partition.index][max(base - partition.first, 0) : max(stop - partition.first, 0)] = True
-    found.kept = [mask & known for mask, known in zip(found.kept, valued, strict=True)]
+def _replay(found: Salvage, kind: int, piece_starts: list[int]) -> None:
+    journals = found.contents.journals
+    if not journals.logs[kind].gaps():
+        return journals.replay(kind)
+    found.notes.append(_JOURNAL_NOTES[kind])
+    if kind == logs.STREAMS:
+        found.has_stream_names = False
+        return None
+    known = journals.replay_around_holes(kind, piece_starts)
+    for partition, kept, valued in zip(found.contents.table.partitions, found.kept, known, strict=True):
+        if kind == logs.MUTABLE:
+            kept &= valued
+        elif partition.priorities:
+            lost = np.flatnonzero(~valued).astype("<u4")
+            partition.priorities.restore(
+                partition.first, lost.data, np.ones(len(lost)).data, partition.first, partition.end
+            )
+    return None
 
 
 def _drop_unreadable(contents: Contents, partition: Partition, kept: NDArray[np.bool_]) -> None:
