@@ -1,6 +1,7 @@
 """Compiles the Cython kernels. Everything else is declared in pyproject.toml."""
 
 import os
+import shlex
 from pathlib import Path
 
 import numpy
@@ -18,7 +19,7 @@ extensions = [
         depends=[str(KERNELS / "native.h")],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
         # No fused multiply-add: the same seed must draw the same rows on every CPU.
-        extra_compile_args=["-O3", "-g0", "-ffp-contract=off"],
+        extra_compile_args=["-O3", "-g0", "-ffp-contract=off", *shlex.split(os.environ.get("CFLAGS", ""))],
     )
     for source in sorted(KERNELS.parent.rglob("*.pyx"))
 ]

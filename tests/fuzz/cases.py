@@ -1,0 +1,261 @@
+"""Each case damages a valid input and uses it. Only a clear error is an acceptable failure.
+
+Most cases put the checksums right again, as a hostile file would, so that the damage reaches the parsers.
+"""
+
+import collections
+import contextlib
+import faulthandler
+import json
+import logging
+import random
+import shutil
+import struct
+import sys
+import tempfile
+import time
+import warnings
+import zipfile
+from pathlib import Path
+
+from xxhash import xxh3_64_hexdigest
+
+import replaydb as rdb
+from replaydb import maintenance
+from replaydb.store import logs, objects
+from replaydb.store.segment import Content, Segment
+from tests import every_field
+
+LEGACY = sorted(Path(__file__).parents[1].glob("formats/**/expected.json"))
+LAST_CASE = Path(__file__).parents[2] / "build" / "fuzz" / "last-case"  # For when the process dies.
+HANG_SECONDS = 120
+MEMORY_BYTES = 256 << 20
+EDGES = [
+    0,
+    1,
+    2,
+    7,
+    8,
+    255,
+    256,
+    65535,
+    *(2**n + d for n in (20, 28, 30, 31, 32, 46, 61, 63) for d in (-1, 0)),
+]
+
+
+def mutated(rng, data, *, resize):
+    data = bytearray(data)
+    for _ in range(rng.choice([1, 1, 2, 6]) if data else 0):
+        at = rng.randrange(len(data)) if data else 0
+        how = rng.randrange(6 if resize else 4)
+        if how == 0:
+            data[at : at + 1] = bytes(byte ^ 1 << rng.randrange(8) for byte in data[at : at + 1])
+        elif how == 1:
+            data[at : at + 1] = rng.randbytes(len(data[at : at + 1]))
+        elif how == 2:
+            at -= at % rng.choice([1, 4])
+            word = struct.pack("<Q", rng.choice(EDGES))[: rng.choice([4, 4, 8])]
+            data[at : at + len(word)] = word[: len(data) - at]
+        elif how == 3:
+            other = data[rng.randrange(len(data) or 1) :][: min(rng.choice([4, 8, 64]), len(data) - at)]
+            data[at : at + len(other)] = other
+        elif how == 4:
+            del data[at : at + rng.choice([1, 8, len(data)])]
+        else:
+            data[at:at] = rng.randbytes(rng.choice([1, 8]))
+    return bytes(data)
+
+
+def mutate_tree(rng, node):
+    key = rng.choice(list(node) if isinstance(node, dict) else range(len(node)))
+    value = node[key]
+    if isinstance(value, dict | list) and value and rng.random() < 0.93:
+        mutate_tree(rng, value)
+    elif rng.random() < 0.1:
+        del node[key]
+    elif type(value) is int and rng.random() < 0.9:
+        node[key] = rng.choice(
+            [value + 1, value - 1, value * 2, value // 2, value + 8, -1, rng.choice(EDGES)]
+        )
+    elif isinstance(value, list) and value and rng.random() < 0.5:
+        value.append(value[0])
+    else:
+        node[key] = rng.choice(
+            [None, True, False, "", "object", "uint8", "../x", "small", [], {}, 0, 1e308, [None]]
+        )
+
+
+def exercise(rng, store, scratch):
+    """Everything that reads a store. One refusal must not spare the rest."""
+    refusals = (rdb.ReplayError, KeyError)  # An id or a field that the damaged store no longer has.
+    if rng.random() < 0.3:
+        with contextlib.suppress(rdb.ReplayError):
+            maintenance.verify(store)
+            maintenance.repair(store, scratch / "repaired")
+    buf = rdb.open(store, verify=rng.random() < 0.5)
+    try:
+        calls = [
+            *(lambda name=name: buf.get(buf.ids(), fields=[name]).padded() for name in buf.fields),
+            lambda: buf.sample(8, view=rdb.Window(3), mix="equal", fields=["i"]),
+            lambda: buf.sample(8, view=rdb.NStep(3, 0.5), replace=False, fields=["reward", "next_obs/game"]),
+            lambda: (buf.episodes(), buf.stats(), repr(buf), buf.meta),
+            lambda: [buf.add(every_field.row(i), **every_field.placement(i)[0]) for i in range(90, 102)],
+            lambda: buf.sample(8, view=rdb.Window(2, pad=True)),
+            lambda: buf.checkpoint(),
+            lambda: buf.resize(12),
+        ]
+        for call in calls:
+            with contextlib.suppress(*refusals):
+                call()
+        assert buf.stats()["memory_bytes"] < MEMORY_BYTES
+    finally:
+        buf.close(save=False)
+
+
+def only_newest(seed_store, scratch):
+    """A copy with no older checkpoint to fall back on, and its manifest."""
+    store = Path(shutil.copytree(seed_store, scratch / "store"))
+    *older, newest = sorted(store.glob("checkpoints/*.json"))
+    for path in older:
+        path.unlink()
+    return store, newest
+
+
+def fuzz_manifest(rng, seed_store, scratch):
+    store, path = only_newest(seed_store, scratch)
+    if rng.random() < 0.1:
+        path.write_bytes(mutated(rng, path.read_bytes(), resize=True))
+    else:
+        body = json.loads(path.read_bytes())["body"]
+        for _ in range(rng.choice([1, 1, 2])):
+            mutate_tree(
+                rng, body["state"] if isinstance(body.get("state"), dict) and rng.random() < 0.8 else body
+            )
+        text = json.dumps(body)
+        path.write_text(
+            f'{{"format":1,"checksum":"{xxh3_64_hexdigest(b"1" + text.encode())}","body":{text}}}'
+        )
+    exercise(rng, store, scratch)
+
+
+def rewrite(rng, store, change):
+    """Writes a segment again, with valid checksums, after `change` has had its pieces."""
+    path = rng.choice(sorted(store.glob("segments/*.seg")))
+    old = Segment.read(path)
+    pieces = [[piece.log, piece.start, bytes(memoryview(old.region(piece)))] for piece in old.pieces]
+    change(pieces)
+    path.unlink()
+    new = Segment(path)
+    new.append([Content(log, start, [memoryview(data)]) for log, start, data in pieces])
+    new.finish()
+
+
+def fuzz_segment(rng, seed_store, scratch):
+    store, _ = only_newest(seed_store, scratch)
+
+    def change(pieces):
+        piece = rng.choice(pieces)
+        if rng.random() < 0.2:
+            which = rng.randrange(2)
+            piece[which] = max(rng.choice([piece[which] + 1, piece[which] - 8, rng.choice(EDGES)]), 0)
+        else:
+            piece[2] = mutated(rng, piece[2], resize=rng.random() < 0.1)
+
+    if rng.random() < 0.2:
+        path = rng.choice(sorted(store.glob("segments/*.seg")))
+        data = path.read_bytes()
+        head = rng.choice([400, len(data)])
+        path.write_bytes(mutated(rng, data[:head], resize=True) + data[head:])
+    else:
+        rewrite(rng, store, change)
+    exercise(rng, store, scratch)
+
+
+def fuzz_codec(rng, seed_store, scratch):
+    """Aims at the heap's blobs, half the time at their headers."""
+    store, _ = only_newest(seed_store, scratch)
+
+    def change(pieces):
+        for piece in (piece for piece in pieces if piece[0] % 8 == logs.HEAP):
+            data, at = bytearray(piece[2]), 0
+            while at < len(data):
+                size = 8 + struct.unpack_from("<I", data, at)[0]
+                if rng.random() < 0.02:
+                    reach = rng.choice([8, 8, 20, size])
+                    data[at : at + reach] = mutated(rng, data[at : at + reach], resize=False)
+                at += size + -size % 8
+            piece[2] = bytes(data)
+
+    rewrite(rng, store, change)
+    exercise(rng, store, scratch)
+
+
+def fuzz_object(rng, seed_store, scratch):
+    valid = objects.encode([every_field.META, every_field.row(5)["info"], 1j], "seed")
+    for _ in range(200):
+        with contextlib.suppress(rdb.CorruptionError):
+            objects.decode(mutated(rng, valid, resize=True))
+
+
+def fuzz_legacy(rng, seed_store, scratch):
+    source = Path(shutil.copytree(rng.choice(LEGACY).parent / "data", scratch / "source"))
+    path = rng.choice(sorted(path for path in source.rglob("*") if path.is_file()))
+    if zipfile.is_zipfile(path) and rng.random() < 0.7:
+        with zipfile.ZipFile(path) as archive:
+            members = {name: archive.read(name) for name in archive.namelist()}
+        largest = max(members, key=lambda name: len(members[name]))
+        members[largest] = mutated(rng, members[largest], resize=True)
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, data in members.items():
+                archive.writestr(name, data)
+    else:
+        path.write_bytes(mutated(rng, path.read_bytes(), resize=True))
+    with rdb.import_from(source) as buf:
+        buf.get(buf.ids())
+
+
+TARGETS = {
+    "manifest": fuzz_manifest,
+    "segment": fuzz_segment,
+    "codec": fuzz_codec,
+    "object": fuzz_object,
+    "legacy": fuzz_legacy,
+}
+
+
+def run_case(target, seed, seed_store):
+    """Returns whether the input was refused."""
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
+        try:
+            TARGETS[target](random.Random(f"{target} {seed}"), seed_store, Path(scratch))
+        except rdb.ReplayError:
+            return True
+    return False
+
+
+def main(seconds, seed, targets):
+    assert LEGACY, "the legacy fixtures have moved"
+    LAST_CASE.parent.mkdir(parents=True, exist_ok=True)
+    logging.disable(logging.WARNING)
+    counts, deadline = collections.Counter(), time.monotonic() + seconds
+    with tempfile.TemporaryDirectory() as folder:
+        seed_store = Path(folder, "seed")
+        every_field.write(seed_store)
+        while time.monotonic() < deadline:
+            for target in targets:
+                faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+                LAST_CASE.write_text(f"--seed {seed} {target}\n")
+                try:
+                    counts[target, run_case(target, seed, seed_store)] += 1
+                except BaseException as error:
+                    error.add_note(f"to repeat: python -m tests.fuzz --seed {seed} {target}")
+                    raise
+            seed += 1
+    for target in targets:
+        print(
+            f"{target}: {counts[target, True] + counts[target, False]} cases, {counts[target, True]} refused"
+        )
+
+
+if __name__ == "__main__":
+    main(float(sys.argv[1]), int(sys.argv[2]), sys.argv[3:] or list(TARGETS))
