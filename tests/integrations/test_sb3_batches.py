@@ -157,6 +157,8 @@ def test_bad_input_is_refused_and_stores_nothing():
     ours = ReplayBuffer(10, BOX, BOX)
     with pytest.raises(rdb.SchemaError, match=r"'obs' has shape \(1, 4\)"):
         ours.add(np.zeros((1, 4)), np.zeros((1, 4)), np.zeros((1, 3)), [0], [False], [{}])
+    with pytest.raises(ValueError, match="infos needs one dict for each"):
+        ours.add(np.zeros((1, 3)), np.zeros((1, 3)), np.zeros((1, 3)), [0], [False], [])
     with pytest.raises(rdb.NotEnoughRows):
         ours.sample(1)
 

@@ -126,9 +126,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
     ) -> None:
         """Adds one step of every environment, each to its own stream."""
         timeout = [info.get("TimeLimit.truncated", False) for info in infos]
-        rows = self._layout.rows(obs, next_obs, action, reward, done, timeout)
-        count = len(rows["reward"])
-        self._backing.for_writing().extend(rows, stream=0 if count == 1 else np.arange(count))
+        if len(timeout) == 1:
+            row = self._layout.row(obs, next_obs, action, reward, done, timeout[0])
+            self._backing.for_writing().add(row)
+        else:
+            rows = self._layout.rows(obs, next_obs, action, reward, done, timeout)
+            self._backing.for_writing().extend(rows, stream=np.arange(len(rows["reward"])))
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """Returns the stock buffer's `ReplayBufferSamples`, or `DictReplayBufferSamples`."""

@@ -38,30 +38,49 @@ class Layout:
     ) -> dict[str, Any]:
         """Each argument holds the same number of transitions, on one or more leading axes."""
         done, timeout = np.asarray(done, bool).ravel(), np.asarray(timeout, bool).ravel()
+        if len(timeout) != len(done):
+            raise ValueError(
+                f"infos needs one dict for each of {len(done)} environments, not {len(timeout)}."
+            )
         truncated = done & timeout
-        count = len(done)
+        leading = done.shape
         return {
-            "obs": self._observations(obs, count),
-            "action": _column("action", self._action, action, count),
+            "obs": self._observations(obs, leading),
+            "action": _column("action", self._action, action, leading),
             "reward": np.asarray(reward, np.float32).ravel(),
-            "next_obs": self._observations(next_obs, count),
+            "next_obs": self._observations(next_obs, leading),
             "terminated": done ^ truncated,
             "truncated": truncated,
         }
 
-    def _observations(self, obs: Any, count: int) -> Any:
+    def row(
+        self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, timeout: Any
+    ) -> dict[str, Any]:
+        """One environment's transition, without the cost of arrays for its scalars."""
+        ended = bool(np.asarray(done).item())
+        truncated = ended and bool(timeout)
+        return {
+            "obs": self._observations(obs, ()),
+            "action": _column("action", self._action, action, ()),
+            "reward": float(np.asarray(reward).item()),
+            "next_obs": self._observations(next_obs, ()),
+            "terminated": ended and not truncated,
+            "truncated": truncated,
+        }
+
+    def _observations(self, obs: Any, leading: tuple[int, ...]) -> Any:
         if self._is_dict:
-            return {key: _column(f"obs/{key}", field, obs[key], count) for key, field in self._obs.items()}
-        return _column("obs", self._obs[""], obs, count)
+            return {key: _column(f"obs/{key}", field, obs[key], leading) for key, field in self._obs.items()}
+        return _column("obs", self._obs[""], obs, leading)
 
 
-def _column(name: str, field: Any, values: Any, count: int) -> NDArray[Any]:
+def _column(name: str, field: Any, values: Any, leading: tuple[int, ...]) -> NDArray[Any]:
     array = np.asarray(values, field.dtype)
     try:
-        return array.reshape(count, *field.shape)
+        return array.reshape(leading + field.shape)
     except ValueError:
         raise rdb.SchemaError(
-            f"{name!r} has shape {array.shape}, but its space asks for {(count, *field.shape)}. "
+            f"{name!r} has shape {array.shape}, but its space asks for {leading + field.shape}. "
             "Give the buffer the spaces of the environment that fills it."
         ) from None
 
