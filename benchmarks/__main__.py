@@ -34,6 +34,7 @@ SECTIONS = (
     "adapter",
     "compat",
     "distributed",
+    "sharded",
 )
 PACKAGES = ("replaydb", "numpy", "stable-baselines3", "cpprb", "tianshou", "torchrl", "torch")
 

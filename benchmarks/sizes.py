@@ -37,7 +37,10 @@ def run(bench: Bench) -> Iterator[Result]:
     # Nothing here is timed, so two cases can run at once.
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         jobs = {case: pool.submit(measure, *case, bench.size(None, 1024), bench.path()) for case in cases}
-        figures = {case: job.result() for case, job in jobs.items()}
+        try:
+            figures = {case: job.result() for case, job in jobs.items()}
+        finally:
+            pool.shutdown(cancel_futures=True)  # Or Ctrl-C would wait for every case.
     for (name, streams, codec), (memory, disk, frame) in figures.items():
         for place, (where, value) in enumerate((("memory", memory), ("disk", disk))):
             limits = [GAME_LIMITS[codec]] if name in games else []
