@@ -63,7 +63,8 @@ def main(results: Path, output: Path) -> None:
     machine = report["machine"]
     caption = (
         "Median time; shorter is better. 1M transitions, or 33K Atari steps. NumPy is hand-written. "
-        f"Only replaydb syncs its save and verifies its load.\n{machine['cpu']}, {machine['cores']} cores."
+        "Only replaydb syncs its save; its load verifies every byte.\n"
+        f"{machine['cpu']}, {machine['cores']} cores."
     )
     figure.text(0.02, 0.02, caption, color=MUTED, size=8.5, linespacing=1.5)
     output.parent.mkdir(parents=True, exist_ok=True)

@@ -3,7 +3,8 @@
 Peers save to a fresh file, which is quicker than overwriting, and none calls fsync, so their time is a copy
 into the page cache. replaydb's checkpoint is durable, and its floor writes and fsyncs the same bytes. While
 `checkpoint_async` writes, a loop adds and samples with no rest; "idle" is that loop with no checkpoint. Loads
-read from a warm page cache, their floor is a copy in memory, and only replaydb's verifies checksums.
+read from a warm page cache, and their floor is a copy in memory. Only replaydb's and cpprb's (a zip file)
+verify checksums.
 
 "TorchRL (mapped)" keeps its rows in the files that it saves to. Its save copies nothing, but is no snapshot:
 the next add changes it. So it is shown, but is not the peer to beat for saving. Its load reads nothing, so it
