@@ -383,6 +383,19 @@ def test_a_call_that_was_interrupted_does_not_answer_the_next(buf, conn):
     assert conn.get([1])["x"] == 5
 
 
+def test_a_signal_handler_may_close_a_connection_in_mid_call(buf, conn):
+    conn.extend(x=[4, 5])
+    previous = signal.signal(signal.SIGUSR1, lambda *_: conn.close())
+    try:
+        with buf._lock, pytest.raises(rdb.StateError, match="connection is closed"):
+            conn.add(x=6)
+            threading.Timer(0.05, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1)).start()
+            conn.get([0])
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    eventually(lambda: len(buf) == 3)
+
+
 def test_updates_for_rows_sampled_before_a_rollback_are_dropped(tmp_path):
     options = {"sampler": rdb.Prioritized(), "fields": {"x": rdb.Field(mutable=True)}, "save_on_close": False}
     with rdb.Buffer(100, tmp_path, **options) as buf, buf.share().connect() as conn:

@@ -51,4 +51,5 @@ cdef class Area:
     cdef object __weakref__
 
     cdef int64_t* word(self, int index) except NULL
+    cpdef int add_if_below(self, int index, int64_t by, int limit_index) except -1
     cdef char* span(self, Py_ssize_t offset, Py_ssize_t size) except NULL

@@ -102,7 +102,7 @@ cdef class Area:
     def add(self, int index, int64_t by):
         increase(self.word(index), by)
 
-    def add_if_below(self, int index, int64_t by, int limit_index):
+    cpdef int add_if_below(self, int index, int64_t by, int limit_index) except -1:
         """Returns whether the word was below the other, and so has been increased."""
         cdef int64_t* word = self.word(index)
         cdef int64_t seen = acquire(word)

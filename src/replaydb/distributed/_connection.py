@@ -71,7 +71,7 @@ class Handle:
                 os.set_inheritable(area.fd, False)  # Some Pythons drop the flag above.
                 undo.callback(area.close)
             if len(areas) < 2:
-                raise owner_gone(self.pid, "has closed it, has died, or is on another machine")
+                raise owner_gone(self.pid, "has closed it, has died, or cannot be reached from here")
             channel.area = areas[0]
             connection = Connection(channel, *areas[1:])
             connection._run = _rollbacks.run_at(self._address, connection._store)
@@ -180,7 +180,8 @@ class Connection(Publisher):
         except StateError:
             return
         try:
-            self.flush()
+            if not self._in_call:  # A signal handler may close. The rows are published either way.
+                self.flush()
         except DisconnectedError:
             if self._has_unsettled_rows():
                 raise

@@ -9,5 +9,6 @@ class Inbox:
     partitions: list[int | str]
     failure: Exception | None
     pending: bool
+    busy: bool
     def __init__(self, table: Table, ring: Area) -> None: ...
     def take(self, make_room: Callable[[], None]) -> None: ...

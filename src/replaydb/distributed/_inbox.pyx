@@ -35,7 +35,7 @@ cdef class Inbox:
     cdef readonly Area ring
     cdef readonly list streams, partitions  # By lane.
     cdef public object failure  # Why rows were refused, until the connection has been told.
-    cdef bint busy
+    cdef readonly bint busy
 
     def __init__(self, Table table not None, Area ring not None):
         self.table, self.ring, self.streams, self.partitions = table, ring, [], []

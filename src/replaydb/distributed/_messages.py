@@ -13,7 +13,7 @@ from replaydb.distributed._area import Area
 from replaydb.store import objects
 
 _START, _END = 0, 1  # Header words: where the MessagePack lies. The arrays come before it.
-_ARRAY, _TUPLE, _OTHER = range(3)
+_ARRAY, _TUPLE, _LIST, _OTHER = range(4)
 _KEPT_BYTES = 64 << 20
 
 _VIEW_ATTRIBUTES = ("discount", "mask", "first", "step_ids")
@@ -25,14 +25,16 @@ def write(area: Area, message: Any) -> None:
     def outline(value: Any) -> Any:
         nonlocal end
         kind = type(value)
-        if kind is np.ndarray and value.dtype.kind in "biufc":
+        if kind is np.ndarray and value.dtype.kind in "biufc" and value.dtype.isnative:
             start, end = end, end + value.nbytes
             area.write(start, np.ascontiguousarray(value))
-            return [_ARRAY, value.dtype.str, value.shape, start]
+            return [_ARRAY, value.dtype.char, value.shape, start]
         if value is None or kind in (bool, float, str) or (kind is int and abs(value) < 1 << 63):
             return value
         if kind is tuple:
             return [_TUPLE, *map(outline, value)]
+        if kind is list and value and type(value[0]) in (np.ndarray, list):  # A ragged field.
+            return [_LIST, *map(outline, value)]
         if kind is dict and all(type(key) is str for key in value):
             return {key: outline(item) for key, item in value.items()}
         return [_OTHER, objects.encode(value, "an argument")]
@@ -51,7 +53,9 @@ def read(area: Area) -> Any:
             return node
         if node[0] == _ARRAY:
             return area.read_into(node[3], np.empty(node[2], node[1]))
-        return tuple(map(filled, node[1:])) if node[0] == _TUPLE else objects.decode(node[1])
+        if node[0] == _OTHER:
+            return objects.decode(node[1])
+        return (tuple if node[0] == _TUPLE else list)(map(filled, node[1:]))
 
     start, end = area.load(_START), area.load(_END)
     message = filled(msgspec.msgpack.decode(area.read_into(start, bytearray(end - start))))

@@ -8,9 +8,8 @@ from replaydb.distributed._area import Area
 
 class Outbox:
     _lanes: dict[int | str, dict[int | str, int]]
-    _limited: bool
     _needs_flush: bool
-    def __init__(self, table: Table, ring: Area) -> None: ...
+    def __init__(self, table: Table, ring: Area, counts: Area | None) -> None: ...
     def add(
         self,
         row: Mapping[str, Any] | None = None,

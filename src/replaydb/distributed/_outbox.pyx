@@ -17,8 +17,10 @@ from replaydb._kernels.layout cimport FIXED, Column, Layout, align8
 from replaydb._kernels.native cimport nanoseconds
 from replaydb._kernels.table cimport Table
 from replaydb.distributed._area cimport (
+    ALLOWED,
     ATTENTION,
     HEAD,
+    INSERTED,
     NOTE,
     PADDING,
     RING_BYTES,
@@ -43,13 +45,13 @@ cdef class Outbox:
     """The subclass supplies the methods that talk to the owner."""
 
     cdef Table table  # Empty, with the owner's fields and sampler.
-    cdef Area ring
+    cdef Area ring, counts  # The second is None without a rate limit.
     cdef int64_t check_at, tail
     cdef readonly dict _lanes  # By partition, then by stream.
-    cdef public bint _limited, _needs_flush
+    cdef public bint _needs_flush
 
-    def __init__(self, Table table not None, Area ring not None):
-        self.table, self.ring, self._lanes = table, ring, {}
+    def __init__(self, Table table not None, Area ring not None, Area counts):
+        self.table, self.ring, self.counts, self._lanes = table, ring, counts, {}
 
     def add(self, row=None, /, *, stream=0, partition=0, priority=None, **fields):
         """Publishes one row, given as a dict or as keywords. Returns None: the owner gives it its id later."""
@@ -106,7 +108,7 @@ cdef class Outbox:
             if intake.rows == 0:
                 return True
             record = self.open_record(payload_bytes(self.table.layout, intake, lane, priority))
-            if self._limited and not self._admit(intake.rows):
+            if self.counts is not None and not self.counts.add_if_below(INSERTED, intake.rows, ALLOWED):
                 return False
             fill(record, self.table.layout, intake, lane, priority)
             self.close_record(record)
@@ -117,18 +119,21 @@ cdef class Outbox:
             self.table.lock.release()
 
     cdef Record* open_record(self, int64_t payload) except NULL:
+        """No Python code may run until it is closed: a signal handler could use or close the ring."""
         cdef int64_t unit = sizeof(Record), size = (payload + 2 * unit - 1) // unit * unit
         cdef int64_t head, ring_bytes, at, left
         cdef Record* record
-        if RECORDS_PER_RING * size > acquire(self.ring.word(RING_BYTES)):
-            self._grow_ring(RECORDS_PER_RING * size)
-        head, ring_bytes = acquire(self.ring.word(HEAD)), acquire(self.ring.word(RING_BYTES))
-        at = head % ring_bytes
-        left = ring_bytes - at if at + size > ring_bytes else 0
-        if head + left + size - self.tail > ring_bytes:
-            self.tail = acquire(self.ring.word(TAIL))
-            if head + left + size - self.tail > ring_bytes:
+        while True:
+            head, ring_bytes = acquire(self.ring.word(HEAD)), acquire(self.ring.word(RING_BYTES))
+            at = head % ring_bytes
+            left = ring_bytes - at if at + size > ring_bytes else 0
+            if RECORDS_PER_RING * size > ring_bytes:
+                self._grow_ring(RECORDS_PER_RING * size)
+            elif head + left + size - self.tail <= ring_bytes:
+                break
+            elif self.tail == acquire(self.ring.word(TAIL)):
                 self.flush()
+            self.tail = acquire(self.ring.word(TAIL))
         if left:
             record = <Record*>self.ring.span(at, left)
             record.size, record.kind, at = left, PADDING, 0

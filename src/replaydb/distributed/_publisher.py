@@ -13,7 +13,7 @@ from replaydb.buffer import Buffer
 from replaydb.buffer._options import declarations
 from replaydb.distributed import _messages
 from replaydb.distributed._area import ATTENTION, HEAD, INSERTED, RING_BYTES, TAIL, Area
-from replaydb.distributed._channel import Channel, DisconnectedError
+from replaydb.distributed._channel import Channel
 from replaydb.distributed._outbox import Outbox
 from replaydb.distributed._rate_limit import RateLimit, admit_insert, attempts
 from replaydb.errors import StateError
@@ -35,7 +35,7 @@ _FORKED = (
 class Publisher(Outbox):
     def __init__(self, channel: Channel, ring: Area, counts: Area | None = None) -> None:
         self._channel, self._ring, self._counts = channel, ring, counts
-        self._in_function = False
+        self._in_call = False
         described = self._exchange(("describe",), None)
         self._store: str = described["store"]
         self._options = msgspec.json.decode(described["options"], type=Options)
@@ -46,8 +46,7 @@ class Publisher(Outbox):
         self._table, self._lock = contents.table, contents.table.lock
         self._table.write_refusal, self._lock.refusal_after_fork = described["write_refusal"], _FORKED
         self._adopt_layout(described)
-        super().__init__(self._table, ring)
-        self._limited = counts is not None
+        super().__init__(self._table, ring, counts)
         self._lane_count, self._may_lack_room = 0, False
         self._last_lanes: tuple[object, Any] = (None, None)
         self._resize_ring(_RING_BYTES)
@@ -61,33 +60,31 @@ class Publisher(Outbox):
             return self._exchange(request, functions)
 
     def _exchange(self, request: tuple[Any, ...], functions: object) -> Any:
-        self._finish_interrupted()
+        if self._in_call:
+            raise StateError("a view's function or a signal handler cannot use the connection in mid-call")
         try:
+            self._in_call = True
+            self._finish_interrupted()
             self._channel.send(request)
             kind, content = self._channel.receive()
             while kind == "call":
-                self._channel.send((True, self._run_function(functions, *content)))
+                name, arguments = content
+                result = as_array(getattr(functions, name)(*arguments), name.removesuffix("_fn"))
+                self._channel.send((True, result))
                 kind, content = self._channel.receive()
         except BaseException:
             if functions is not None:  # The owner may be holding its lock for our answer.
-                with suppress(DisconnectedError):
+                with suppress(StateError):
                     self._finish_interrupted()
             raise
+        finally:
+            self._in_call = False
         if kind == "error":
             raise _messages.error_of(content)
         return content
 
-    def _run_function(self, view: object, name: str, arguments: tuple[Any, ...]) -> Any:
-        self._in_function = True
-        try:
-            return as_array(getattr(view, name)(*arguments), name.removesuffix("_fn"))
-        finally:
-            self._in_function = False
-
     def _finish_interrupted(self) -> None:
         """Sees out a call that Ctrl-C or an error broke off."""
-        if self._in_function:
-            raise StateError("a view's function cannot use the connection that is sampling with it")
         channel = self._channel
         while not channel.has_turn or channel.is_asked:
             if channel.has_turn:
@@ -128,9 +125,9 @@ class Publisher(Outbox):
             if len(ids) == 0:
                 return False
             rows, priority = scratch.get(ids)._fields, None if priority is None else scratch.priorities(ids)
-        if self._limited and not self._admit(len(ids)):
+        if not self._admit(len(ids)):
             for _ in self._insert_attempts():
-                self.flush()
+                self.flush()  # To notice if the owner goes.
                 if self._admit(len(ids)):
                     break
         with self._lock:
@@ -183,8 +180,7 @@ class Publisher(Outbox):
             self._needs_flush = self._may_lack_room = True  # Only the owner can tell, so each call asks.
 
     def _admit(self, rows: int) -> bool:
-        assert self._counts is not None
-        return admit_insert(self._counts, rows)
+        return self._counts is None or admit_insert(self._counts, rows)
 
     def _insert_attempts(self) -> Iterator[None]:
         return attempts(self._rate_limit, "insert")

@@ -62,7 +62,7 @@ def attempts(limit: RateLimit | None, call: str) -> Iterator[None]:
 
 
 def admit_insert(counts: Area, rows: int) -> bool:
-    return counts.add_if_below(INSERTED, rows, ALLOWED)
+    return bool(counts.add_if_below(INSERTED, rows, ALLOWED))
 
 
 class Limiter:

@@ -110,7 +110,8 @@ class Session(Inbox):
     def hang_up(self) -> None:
         self._channel.hang_up()
         self.ring.store(ATTENTION, 1)
-        self.ring.close()
+        if not self.busy:  # A signal handler may close the buffer in the middle of `take`.
+            self.ring.close()
 
     def _stream(self, name: int | str) -> str:
         """The buffer's name for one of this connection's streams."""

@@ -104,21 +104,24 @@ class Sharing:
             self.limiter.counts.close()
 
     def _run(self) -> None:
-        events, last_rows, failing = select.poll(), 0.0, False
+        events = select.poll()
         events.register(self._listener, select.POLLIN)
-        accepted = False
+        last_work, failing, accepted = 0.0, False, False
         with self._listener:
             while not self._closed:
-                busy = time.monotonic() - last_rows < _BUSY_SECONDS and not failing
+                busy = time.monotonic() - last_work < _BUSY_SECONDS
+                pause = _BUSY_MILLISECONDS if busy else _IDLE_MILLISECONDS
                 try:
-                    if events.poll(_BUSY_MILLISECONDS if busy else _IDLE_MILLISECONDS if accepted else None):
-                        accepted = True
-                        self._accept()
-                    if self._has_work():
-                        last_rows = time.monotonic()
-                        with self.buffer._lock:
-                            self.take_in()
-                        failing = False
+                    try:
+                        if events.poll(pause if accepted else None):
+                            accepted = True
+                            self._accept()
+                    finally:  # Neither job waits for the other to stop failing.
+                        if self._has_work():
+                            last_work = time.monotonic()
+                            with self.buffer._lock:
+                                self.take_in()
+                    failing = False
                 except Exception as error:  # Such as a full disk, which the next flush or checkpoint raises.
                     if not failing and not self._closed:
                         logger.warning("the shared buffer cannot serve its connections for now: %s", error)
