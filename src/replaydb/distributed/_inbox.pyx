@@ -1,4 +1,4 @@
-"""The owner's end of a ring. Each record is appended as the `add` or `extend` that wrote it would have been."""
+"""The owner's end of a ring. Each record is appended as one `add` or `extend`."""
 
 import numpy as np
 

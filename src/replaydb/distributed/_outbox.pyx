@@ -54,7 +54,7 @@ cdef class Outbox:
         self.table, self.ring, self.counts, self._lanes = table, ring, counts, {}
 
     def add(self, row=None, /, *, stream=0, partition=0, priority=None, **fields):
-        """Publishes one row, given as a dict or as keywords. Returns None: the owner gives it its id later."""
+        """Publishes one row, as a dict or as keywords. Returns None: the owner gives it its id later."""
         self.publish(joined(row, fields), stream, partition, priority, False)
 
     def extend(self, rows=None, /, *, stream=0, partition=0, priority=None, **fields):
