@@ -1,6 +1,7 @@
 """Every use of Ray: starting actors, calling them and stopping them. Ray is imported on first use."""
 
 import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -34,6 +35,10 @@ def start(kind: type, options: Mapping[str, Any], *args: Any) -> Actor:
     return _actor_class(kind).options(**{**_DEFAULTS, **options}).remote(*args)
 
 
+def named(name: str) -> Actor:
+    return _ray().get_actor(name)
+
+
 def stop(actors: Sequence[Actor]) -> None:
     if _ray().is_initialized():
         for actor in actors:
@@ -46,7 +51,8 @@ def is_running() -> bool:
 
 def was_restarted() -> bool:
     """Within an actor: whether it takes the place of one that died."""
-    return bool(_ray().get_runtime_context().was_current_actor_reconstructed)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # Of Ray's own internals.
+        return bool(_ray().get_runtime_context().was_current_actor_reconstructed)
 
 
 def outcomes(calls: Sequence[tuple[Actor, str, tuple[Any, ...]]]) -> list[Any]:

@@ -49,7 +49,9 @@ class Started(NamedTuple):
 
 
 class Coordinator:
-    def __init__(self, shards: Sequence[_ray.Actor], arguments: Arguments) -> None:
+    def __init__(self, names: Sequence[str], arguments: Arguments) -> None:
+        """Takes the shards by name: Ray does not promise to restart an actor whose arguments hold handles."""
+        shards = [_ray.named(name) for name in names]
         self._given = arguments
         self._shards = Group(shards)
         self._healing = Group(shards, self.recover)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import secrets
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
@@ -27,7 +28,7 @@ from replaydb.store.urls import PathLike, local_path, remote_url
 
 logger = logging.getLogger("replaydb")
 
-_MAX_SHARDS = 4096
+_MAX_SHARDS = 1024
 _COORDINATOR_THREADS = 16
 _SUMMED = (
     "rows",
@@ -89,8 +90,13 @@ class ShardedBuffer(Client):
         entropy = Buffer(1, seed=seed)._contents.drawer.generator.bytes(16).hex()
         arguments = Arguments(root, options, keep, entropy, number)
 
-        actors = [_ray.start(Shard, ray_options or {}, index, count, root, verify) for index in range(count)]
-        coordinator = _ray.start(Coordinator, {"max_concurrency": _COORDINATOR_THREADS}, actors, arguments)
+        token = secrets.token_hex(6)
+        names = [f"replaydb-{token}-{index}" for index in range(count)]
+        actors = [
+            _ray.start(Shard, {**(ray_options or {}), "name": name}, index, count, root, verify)
+            for index, name in enumerate(names)
+        ]
+        coordinator = _ray.start(Coordinator, {"max_concurrency": _COORDINATOR_THREADS}, names, arguments)
         try:
             started: Started = _ray.call(coordinator, "start")
             if started.warning:

@@ -60,10 +60,11 @@ class LocalActor:
         self.kind, self.args = kind, args
         self.lock = nullcontext() if "max_concurrency" in options else threading.Lock()
         self.instance = kind(*args)
-        self.live[id(self)] = self
+        self.name = options.get("name", id(self))
+        self.live[self.name] = self
 
     def __reduce__(self):
-        return _local_actor, (id(self),)
+        return _local_actor, (self.name,)
 
     def stop(self):
         instance, self.instance = self.instance, None
@@ -105,6 +106,7 @@ def _local_actor(key):
 
 def run_actors_here(monkeypatch):
     monkeypatch.setattr(_ray, "start", LocalActor)
+    monkeypatch.setattr(_ray, "named", _local_actor)
     monkeypatch.setattr(_ray, "stop", lambda actors: [actor.stop() for actor in actors])
     monkeypatch.setattr(_ray, "was_restarted", lambda: LocalActor.restarting)
     monkeypatch.setattr(_ray, "outcomes", lambda calls: [actor.outcome(*call) for actor, *call in calls])
