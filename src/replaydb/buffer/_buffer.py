@@ -28,8 +28,8 @@ from replaydb.store.copying import Copier
 from replaydb.store.directory import SEGMENTS, Directory
 from replaydb.store.manifest import Identity
 from replaydb.store.mirror import Mirror, open_mirrored
+from replaydb.store.opening import open_store
 from replaydb.store.remote_store import RemoteStore
-from replaydb.store.scratch import Scratch
 from replaydb.store.urls import PathLike, local_path, remote_url, shown
 
 if TYPE_CHECKING:
@@ -377,6 +377,8 @@ class Buffer(Rows):
         try:
             self._lock.__enter__()
         except StateError:
+            if self._backing is not None and self._lock.refusal != _FORKED:
+                self._backing.release()
             return
         try:
             if save is not False:
@@ -436,31 +438,9 @@ def open(
             checked now, and compressed and variable values as they are read.
     """
     number = None if checkpoint is None else as_count(checkpoint, "a checkpoint's number", 0)
-    if url := remote_url(path):
-        return _open_remote(url, number, readonly, verify)
-    directory = Directory(local_path(path), writable=not readonly)
-    try:
-        loaded = loading.load(directory, number, verify, "" if readonly else directory.path / SEGMENTS)
-        buffer = Buffer.__new__(Buffer)
-        buffer._start(loaded.contents, Backing(directory, loaded, writable=not readonly), readonly, None)
-    except BaseException:
-        directory.close()
-        raise
-    return buffer
-
-
-def _open_remote(url: str, number: int | None, readonly: bool, verify: bool) -> Buffer:
-    remote = RemoteStore(url)
-    with ExitStack() as on_failure:
-        scratch = on_failure.enter_context(Scratch())
-        directory, loaded = remote_copying.load(remote, scratch.path, number, verify, writable=not readonly)
-        on_failure.callback(directory.close)
-        mirror = None if readonly else Mirror(remote, directory, required=True)
-        backing = Backing(directory, loaded, writable=not readonly, mirror=mirror, scratch=scratch)
-        buffer = Buffer.__new__(Buffer)
-        buffer._start(loaded.contents, backing, readonly, None)
-        buffer._url = url
-        on_failure.pop_all()
+    buffer = Buffer.__new__(Buffer)
+    buffer._start(*open_store(path, number, verify, writable=not readonly), readonly, None)
+    buffer._url = remote_url(path)
     return buffer
 
 

@@ -4,19 +4,12 @@ That thread never takes the buffer's lock: it works on snapshots, and leaves the
 a queue for the next caller. So a caller may wait for it while holding the lock, as a signal handler might.
 """
 
-import atexit
-import functools
 import logging
-import os
-import threading
 import time
-import traceback
 import weakref
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from concurrent.futures import Future
+from typing import NamedTuple
 
 from replaydb.store import tuning
 from replaydb.store.catalog import Catalog, Logs, Placement
@@ -27,27 +20,11 @@ from replaydb.store.loading import Loaded
 from replaydb.store.manifest import Identity, Manifest
 from replaydb.store.mirror import Mirror
 from replaydb.store.scratch import Scratch
+from replaydb.store.writer_thread import Job, WriterThread
 
 logger = logging.getLogger("replaydb")
 
 _MAX_IN_FLIGHT = 8
-
-T = TypeVar("T")
-
-
-class _Outcome(Future[T]):
-    """Knows whether anyone has been told how it ended."""
-
-    observed = False
-
-    def result(self, timeout: float | None = None) -> T:
-        self.exception(timeout)
-        return super().result()
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = super().exception(timeout)
-        self.observed = True
-        return error
 
 
 class Saved(NamedTuple):
@@ -83,9 +60,10 @@ class Backing:
         self._catalog = Catalog(
             directory, loaded.segments, loaded.manifest.merge_credit if loaded.manifest else 0
         )
-        self._thread = ThreadPoolExecutor(1, "replaydb-writer")
-        self._checkpoints: list[_Outcome[Checkpoint]] = []
-        self._spill: Future[None] | None = None
+        self._thread = WriterThread()
+        self._checkpoints: list[Job[Checkpoint]] = []
+        self._spill: Job[None] | None = None
+        self._spill_ending = False
         self._placements: deque[Placement] = deque()
         self._spill_at = tuning.SPILL_BYTES
         if writable:
@@ -93,7 +71,7 @@ class Backing:
             self._arena.alarm = self._spill_at
         if mirror is not None:
             weakref.finalize(self, mirror.stop).atexit = False
-            _mirrored().add(self)
+            self._thread.at_exit = mirror.finish
             if not mirror.required:
                 mirror.request()
 
@@ -106,32 +84,13 @@ class Backing:
             for found in self.directory.intact()
         ]
 
-    def _run(self, job: Callable[[], T]) -> _Outcome[T]:
-        outcome: _Outcome[T] = _Outcome()
-        outcome.set_running_or_notify_cancel()
-
-        def work() -> None:
-            try:
-                result = job()
-            except BaseException as error:
-                traceback.clear_frames(error.__traceback__)  # They hold on to the snapshot's memory.
-                outcome.set_exception(error)
-            else:
-                outcome.set_result(result)
-
-        try:
-            self._thread.submit(work)
-        except RuntimeError:  # In an atexit handler, by when the thread has finished its queue.
-            work()
-        return outcome
-
     def wait(self) -> None:
         """Until every checkpoint asked for so far has been written or has failed."""
-        wait(self._checkpoints.copy())
+        self._thread.wait()
 
     def raise_unobserved_failure(self) -> None:
         """Call with the lock held."""
-        for outcome in [outcome for outcome in self._checkpoints if outcome.done()]:
+        for outcome in [outcome for outcome in self._checkpoints if outcome.finished]:
             self._checkpoints.remove(outcome)
             if not outcome.observed:
                 outcome.result()
@@ -158,8 +117,8 @@ class Backing:
             finally:
                 snapshot.logs.clear()
 
-        wait(self._checkpoints[:-_MAX_IN_FLIGHT])  # Each holds its meta in memory.
-        outcome = self._run(commit)
+        self._thread.wait(all_but=_MAX_IN_FLIGHT)  # Each holds its meta in memory.
+        outcome = self._thread.submit(commit)
         self._checkpoints.append(outcome)
         return outcome
 
@@ -172,7 +131,7 @@ class Backing:
             self.directory.remove_unneeded(self._catalog.segments)
             self._upload()
 
-        self._run(change).result()
+        self._thread.submit(change).result()
 
     def _upload(self) -> None:
         if self.mirror is not None:
@@ -183,8 +142,7 @@ class Backing:
     def wait_for_mirror(self, timeout: float | None) -> None:
         if self.mirror is not None:
             began = time.monotonic()
-            if wait(self._checkpoints.copy(), timeout).not_done:
-                raise TimeoutError("a checkpoint is still being written")
+            self._thread.wait(timeout)
             self.mirror.wait(None if timeout is None else max(timeout - (time.monotonic() - began), 0))
 
     def _hand_over(self, logs: Logs) -> None:
@@ -209,26 +167,29 @@ class Backing:
                 spill = self._advance_spill(start=may_wait)
             if spill is None or not may_wait:
                 return
-            wait([spill])
+            spill.wait()
 
-    def _advance_spill(self, start: bool) -> "Future[None] | None":
+    def _advance_spill(self, start: bool) -> Job[None] | None:
         """Returns the spill in progress, if it has to be waited for."""
         arena, headroom = self._arena, tuning.SPILL_BYTES // 4
-        finished = self._spill if self._spill is not None and self._spill.done() else None
+        finished = self._spill if self._spill is not None and self._spill.finished else None
         self.take_placements()
+        failed = finished is not None and finished.exception() is not None
         if finished:
             self._spill = None
-            finished.result()
-            # A `save` in another thread may be holding on to blocks that no spill can free.
-            self._spill_at = max(tuning.SPILL_BYTES, arena.log_bytes + headroom)
+            if not failed:
+                # A `save` in another thread may be holding on to blocks that no spill can free.
+                self._spill_at = max(tuning.SPILL_BYTES, arena.log_bytes + headroom)
+            elif not start:
+                finished.result()
         if self._spill is None and arena.log_bytes > self._spill_at and start:
-            logs = self._contents.frozen_logs()
-            self._spill = self._run(lambda: self._write_out(logs))
-            self._spill.add_done_callback(lambda _: setattr(arena, "alarm", -1))
+            logs, self._spill_ending = self._contents.frozen_logs(), False
+            self._spill = self._thread.submit(lambda: self._write_out(logs))
         arena.alarm = self._spill_at + (headroom if self._spill else 0)
-        if self._placements or (self._spill and self._spill.done()):
+        if self._placements or (self._spill and self._spill_ending):
             arena.alarm = -1
-        return self._spill if arena.log_bytes > self._spill_at + headroom else None
+        # The cause of an earlier failure may have passed, so only that of a fresh try is raised.
+        return self._spill if failed or arena.log_bytes > self._spill_at + headroom else None
 
     def _write_out(self, logs: Logs) -> None:
         try:
@@ -236,36 +197,24 @@ class Backing:
             self._hand_over(logs)
         finally:
             logs.clear()
+            self._spill_ending, self._arena.alarm = True, -1
 
     def close(self, *, writable: bool) -> None:
-        self._thread.shutdown()
-        self._placements.clear()
-        self._catalog.segments.clear()
         try:
+            self._thread.close()
+            self._placements.clear()
+            self._catalog.segments.clear()
             if self.mirror is not None:
-                _mirrored().discard(self)
                 self.mirror.finish()
             if writable and not self.directory.damaged:
                 self.directory.remove_unneeded(())  # Spilled rows that no checkpoint holds.
         finally:
-            self.directory.close()
-            if self._scratch is not None:
-                self._scratch.close()
+            self.release()
 
-
-@functools.cache
-def _mirrored() -> "weakref.WeakSet[Backing]":
-    """The open stores with mirrors. A program that ends without closing them still waits for the uploads."""
-    backings: weakref.WeakSet[Backing] = weakref.WeakSet()
-
-    def finish() -> None:
-        for backing in list(backings):
-            backing.wait()
-            if backing.mirror is not None:
-                backing.mirror.finish()
-
-    os.register_at_fork(after_in_child=backings.clear)
-    # By the time that atexit runs, executors take no more work, and asyncio needs one to look up a host.
-    with suppress(RuntimeError):
-        getattr(threading, "_register_atexit", atexit.register)(finish)
-    return backings
+    def release(self) -> None:
+        """May be called again, as after a `close` that was interrupted."""
+        if self.mirror is not None:
+            self.mirror.stop()
+        self.directory.close()
+        if self._scratch is not None:
+            self._scratch.close()

@@ -40,7 +40,7 @@ class Catalog:
         directory, logs = self.directory, snapshot.logs
         try:
             self._compact(logs)
-            self._write_missing(logs)
+            self.merge_credit = compaction.charge(self.merge_credit, self._write_missing(logs))
             self._open = None
             for segment in self.segments.values():
                 segment.sync()
@@ -127,17 +127,20 @@ class Catalog:
                     yield Content(number, at, log.read(at, min(start, log.end)))
                 at = max(at, end)
 
-    def _write_missing(self, logs: Logs) -> None:
+    def _write_missing(self, logs: Logs) -> int:
+        """Returns the number of pieces."""
         live = sum(log.end - log.start for log in logs.values())
         limit = min(max(live // 8, tuning.MIN_SEGMENT_BYTES), tuning.MAX_SEGMENT_BYTES)
         if len(self.segments) > tuning.MAX_SEGMENTS // 2:
             limit = tuning.MAX_SEGMENT_BYTES
-        for run in _runs(list(self._missing(logs)), limit):
+        missing = list(self._missing(logs))
+        for run in _runs(missing, limit):
             size, segment = run_bytes(run), self._open
             if segment is None or segment.size + size > segment.room:
                 segment = self.directory.new_segment(max(size, limit))
             segment.append(run)
             self._open = self.segments[segment.name] = segment
+        return len(missing)
 
 
 def _runs(contents: list[Content], limit: int) -> Iterator[list[Content]]:

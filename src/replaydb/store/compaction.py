@@ -8,7 +8,8 @@ from replaydb.store import tuning
 
 _MERGE_AT_LEAST, _MERGE_AT_MOST = 8, 64
 _SMALL_PIECE_BYTES = 16 << 10
-_MOST_CREDIT = 64 << 20
+_FLAT_CREDIT, _MOST_CREDIT = 96 << 10, 64 << 20
+_BYTES_PER_PIECE = 48
 
 
 class Usage(NamedTuple):
@@ -20,7 +21,12 @@ class Usage(NamedTuple):
 
 def earn(credit: int, new_bytes: int) -> int:
     """Merging is paid for out of what checkpoints may write beyond their new bytes."""
-    return min(credit + min(new_bytes, 4 << 20) // 5 + (96 << 10), _MOST_CREDIT)
+    return min(credit + min(new_bytes, 4 << 20) // 5 + _FLAT_CREDIT, _MOST_CREDIT)
+
+
+def charge(credit: int, pieces_written: int) -> int:
+    """With many partitions, the bookkeeping for their pieces has a prior claim on the same allowance."""
+    return max(credit - min(pieces_written * _BYTES_PER_PIECE, _FLAT_CREDIT), 0)
 
 
 def choose(usages: list[Usage], credit: int) -> tuple[set[str], int]:

@@ -27,6 +27,7 @@ _WRITERS_REMEMBERED = 128
 
 MANIFEST_NAME = re.compile(r"([0-9]{9,18})\.json")
 # An empty file that names the highest checkpoint, so that losing manifests does not go unnoticed.
+# It is there, naming 0, before any segment is.
 MARKER_NAME = re.compile(r"latest-([0-9]{1,18})")
 SEGMENT_NAME = re.compile(r"([0-9a-f]{16}-[0-9]+)\.seg")
 _LEFTOVER = re.compile(r"scratch-\w{6}|(latest-)?[0-9a-f-]+(\.json|\.seg)?(\.[0-9a-f]{8})?\.tmp")
@@ -96,6 +97,9 @@ class Directory:
                 self._write_identity(create)
             self.identity = self._read_identity()
             self.scan()
+            if writable and self._marker is None and not self.highest:
+                files.make_directory(path / CHECKPOINTS)
+                self._move_marker(0)
         except BaseException:
             self.close()
             raise
@@ -113,17 +117,19 @@ class Directory:
             return None  # Every manifest repeats what it says.
 
     def _write_identity(self, identity: Identity) -> None:
+        files.sync_ancestors(self.path)
         for name in (CHECKPOINTS, SEGMENTS):
             files.make_directory(self.path / name)
         files.publish(self.path / IDENTITY, manifest.encode(identity))
         self.identity = identity
 
     def scan(self) -> None:
+        has_segments = any(map(SEGMENT_NAME.fullmatch, files.names_in(self.path / SEGMENTS)))
         names = files.names_in(self.path / CHECKPOINTS)
         numbers, markers = numbers_in(names, MANIFEST_NAME), numbers_in(names, MARKER_NAME)
         self.manifests, self.damaged = {}, {}
         self._marker = markers[-1] if markers else None
-        self.highest = max([0, *numbers, *markers])
+        self.highest = max([*numbers, *markers], default=1 if has_segments else 0)
         for number in sorted({*numbers, self.highest} - {0}):
             path = self.manifest_path(number)
             try:

@@ -63,7 +63,7 @@ def place_manifests(listing: Listing, path: Path, numbers: Collection[int]) -> N
     for number in sorted(listing.texts.keys() & numbers):
         files.publish(folder / manifest_name(number), listing.texts[number])
     markers = {int(match[1]) for match in map(MARKER_NAME.fullmatch, files.names_in(folder)) if match}
-    if listing.highest > max(markers, default=0):
+    if (listing.markers or listing.highest) and listing.highest > max(markers, default=-1):
         files.write_at(folder / f"latest-{listing.highest}", 0, [])
         for number in markers:
             files.remove(folder / f"latest-{number}")

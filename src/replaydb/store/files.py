@@ -82,6 +82,14 @@ def make_directory(path: Path) -> None:
         sync(path.parent)
 
 
+def sync_ancestors(path: Path) -> None:
+    """Whoever made the directories that lead to a store may not have made them durable."""
+    device = path.stat().st_dev
+    for ancestor in path.parents:
+        if os.access(ancestor, os.R_OK | os.W_OK) and ancestor.stat().st_dev == device:
+            sync(ancestor)
+
+
 def publish(path: Path, data: bytes) -> None:
     """Puts a whole, durable file in place at once."""
     temporary = path.with_name(path.name + TEMPORARY)

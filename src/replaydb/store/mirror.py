@@ -39,6 +39,8 @@ def open_mirrored(path: Path, identity: Identity, store: RemoteStore) -> Directo
             stacklevel=4,
         )
         return Directory(path, writable=True)
+    if listing.sizes and not (has_checkpoints or listing.markers or listing.highest):
+        raise CorruptionError(f"{store.shown} has lost its checkpoints: choose another mirror to start anew")
     with ExitStack() as on_failure:
         directory = Directory(path, writable=True, create=identity)
         on_failure.callback(directory.close)
@@ -108,7 +110,7 @@ class Mirror:
         self.store, self._directory, self.required = store, directory, required
         self._changed = threading.Condition()
         # Requests are counted. A round serves all that were made before it began.
-        self._requested = self._tried = self._served = 0
+        self._requested = self._tried = self._served = self._warned_at = 0
         self._running = self._stopped = self._untidy = False
         self._error: Exception | None = None
         self._uploaded = directory.highest if required else 0
@@ -145,14 +147,15 @@ class Mirror:
 
     def finish(self) -> None:
         """The last upload. Its failure is only a warning, since the local store is whole."""
+        if self._warned_at == self._requested:
+            return
         try:
             self.wait()
         except ReplayError as error:
+            self._warned_at = self._requested
             if not self.required:  # Or else `checkpoint` has raised it.
                 message = f"{error}. The checkpoints are safe in {self._directory.path}, and opening it "
                 warnings.warn(message + "with this mirror uploads them", RuntimeWarning, stacklevel=4)
-        finally:
-            self.stop()
 
     def stop(self) -> None:
         with self._changed:

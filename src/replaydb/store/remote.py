@@ -159,16 +159,21 @@ class Remote:
                 send(fs, path)
                 return
             temporary = path + files.TEMPORARY if name == IDENTITY else _temporary(path)
-            if self.folder:
-                files.make_directory(Path(path).parent)
-                send(fs, temporary)
-                files.sync(Path(temporary))
-                files.rename(Path(temporary), Path(path))
-                files.sync(Path(path).parent)
-            else:
-                fs.makedirs(path.rpartition("/")[0], exist_ok=True)
-                send(fs, temporary)
-                fs.mv(temporary, path)
+            try:
+                if self.folder:
+                    files.make_directory(Path(path).parent)
+                    send(fs, temporary)
+                    files.sync(Path(temporary))
+                    files.rename(Path(temporary), Path(path))
+                    files.sync(Path(path).parent)
+                else:
+                    fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+                    send(fs, temporary)
+                    fs.mv(temporary, path)
+            except Exception:
+                with suppress(Exception):  # Or retries on a nearly full disk would fill it.
+                    fs.rm_file(temporary)
+                raise
 
         self._call("write", name, put, size)
         with self._counting:

@@ -32,10 +32,10 @@ def load(
 
     listing = downloading.existing(store)
     try:
-        if not writable:
+        if not writable and listing.highest:
             listing = downloading.copy_store(store, listing, path, one_checkpoint)
             directory = Directory(path, writable=False)
-            chosen = (directory.highest or None) if number is None else number
+            chosen = directory.highest if number is None else number
             try:
                 return directory, loading.load(directory, chosen, verify, "")
             except CorruptionError:

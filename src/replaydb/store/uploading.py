@@ -71,6 +71,8 @@ class Upload:
             identity = Identity(checkpoint.state.store, checkpoint.state.options)
             self._remote.write(IDENTITY, manifest.encode(identity))
             listing.identity = identity
+        if not listing.markers:
+            self._mark(0)
         sizes = {name: self._size(name) for name in checkpoint.file_names()}
         if missing := {name: size for name, size in sizes.items() if listing.sizes.get(name) != size}:
             ranges = live_ranges(checkpoint.state)
@@ -82,8 +84,11 @@ class Upload:
         if theirs is None or (theirs.pinned and not checkpoint.pinned):
             self._publish(checkpoint)
         if number > max(listing.markers, default=0):
-            self._remote.write(f"{CHECKPOINTS}/latest-{number}", b"")
-            listing.markers.append(number)
+            self._mark(number)
+
+    def _mark(self, number: int) -> None:
+        self._remote.write(f"{CHECKPOINTS}/latest-{number}", b"")
+        self.listing.markers.append(number)
 
     def would_keep(self, checkpoint: Manifest) -> bool:
         keep = self._head.state.options.keep
