@@ -1,0 +1,74 @@
+"""Kills writers of one store at random moments, and checks it after each."""
+
+import os
+import random
+import signal
+import time
+import traceback
+import warnings
+from collections import Counter
+
+import numpy as np
+
+import replaydb as rdb
+from replaydb import maintenance
+from tests.buffer.support import tuned
+from tests.store.support import assert_whole, rows
+
+SIZES = {"MAX_BLOCK_BYTES": 1 << 12, "SPILL_BYTES": 1 << 15, "MIN_SEGMENT_BYTES": 1 << 15}
+
+
+def open_buffer(path):
+    return rdb.Buffer(1000, path, fields={"seen": rdb.Field(mutable=True)}, sampler=rdb.Prioritized(), keep=2)
+
+
+def write(path, report, seed):
+    """Reports each checkpoint that has returned. At each, every row is stamped with the count so far."""
+    chance = random.Random(seed)
+    os.write(report, b"0\n")
+    with tuned(SIZES), open_buffer(path) as buf:
+        added = buf.meta.get("added", 0)
+        while True:
+            count = chance.randint(1, 400)
+            buf.extend(rows(added, added + count), seen=np.zeros(count, int))
+            added += count
+            buf.update(buf.ids(), seen=np.full(len(buf), added))
+            buf.update_priorities(buf.ids(), float(added))
+            future = buf.checkpoint_async({"added": added})
+            for _ in range(chance.randint(0, 20)):
+                buf.add({name: column[0] for name, column in rows(added, added + 1).items()}, seen=0)
+                added += 1
+            os.write(report, b"%d\n" % future.result().meta["added"])
+
+
+def kill_writers(path, kills):
+    warnings.simplefilter("error", RuntimeWarning)
+    chance, counts, durable = random.Random(0), Counter(), 0
+    open_buffer(path).close()
+    for seed in range(kills):
+        reports, report = os.pipe()
+        if (writer := os.fork()) == 0:
+            try:
+                write(path, report, seed)
+            except BaseException:
+                traceback.print_exc()
+            os._exit(1)
+        os.close(report)
+        with open(reports) as lines:
+            # A quarter are killed while opening, and the rest once they are under way.
+            returned = [int(lines.readline()) for _ in range(1 if seed % 4 == 3 else 2)]
+            time.sleep(chance.uniform(0, 0.01 if seed % 4 == 3 else 0.05))
+            os.kill(writer, signal.SIGKILL)
+            assert os.waitstatus_to_exitcode(os.waitpid(writer, 0)[1]) == -signal.SIGKILL
+            returned += map(int, lines)
+        durable = max(durable, *returned)
+        assert maintenance.verify(path).ok
+        with rdb.open(path, readonly=True) as buf:
+            added = buf.meta["added"]
+            assert added >= durable
+            assert_whole(buf)
+            assert set(buf.get(buf.ids())["seen"]) == set(buf.priorities(buf.ids())) == {added}
+        counts["checkpoints returned"] += len(returned) - 1
+        counts["opened at one that had not yet returned"] += added > durable
+        durable = added
+    print(f"{kills} kills: {dict(counts)}")

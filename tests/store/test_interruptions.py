@@ -1,0 +1,163 @@
+"""Real kills, Ctrl-C, exits and full disks."""
+
+import itertools
+import shutil
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import replaydb as rdb
+from replaydb import maintenance
+from tests.buffer.support import TINY, tuned
+from tests.store.support import SCALE, assert_whole, finish, grow, rows, start_python
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+
+def test_kills_at_random_moments(tmp_path):
+    """20 kills, times REPLAYDB_TEST_SCALE. A process without threads forks the writers, for speed."""
+    code = "from tests.store.kills import kill_writers; kill_writers(sys.argv[1], int(sys.argv[2]))"
+    out, _ = finish(start_python(code, tmp_path / "a", 20 * SCALE))
+    print("\n" + out)
+    assert out.startswith(f"{20 * SCALE} kills")
+
+
+def interrupted(call, at):
+    """Raises KeyboardInterrupt at the `at`th point where Python looks for signals. False if it had fewer."""
+    points = itertools.count()
+
+    def profile(frame, event, argument):
+        if event in ("call", "c_return") and frame.f_code.co_filename != __file__ and next(points) == at:
+            raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return next(points) > at  # It was raised where Python ignores exceptions.
+
+
+def add_in_step(buf, count):
+    added = buf.stats()["added"]
+    step = np.arange(added, added + count)
+    return lambda: buf.extend(rows(added, added + count), value=step, priority=step + 1.0)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("call", ["extend", "checkpoint", "checkpoint_async", "save", "close"])
+def test_ctrl_c_at_any_point(call, ram):
+    options = {"fields": {"value": rdb.Field(mutable=True)}, "sampler": rdb.Prioritized()}
+    stride = 1 if SCALE > 1 else {"extend": 1, "save": 47}.get(call, 7)
+    for count, at in enumerate(itertools.count(0, stride)):
+        with tuned(TINY), rdb.Buffer(50, ram / "a", save_on_close=call == "close", **options) as buf:
+            add_in_step(buf, 24)()
+            meta = {"added": 24}
+            action = {
+                "extend": add_in_step(buf, 20),
+                "checkpoint": lambda buf=buf, meta=meta: buf.checkpoint(meta),
+                "checkpoint_async": lambda buf=buf, meta=meta: buf.checkpoint_async(meta).result(),
+                "save": lambda buf=buf, meta=meta: buf.save(ram / "copy", meta=meta),
+                "close": buf.close,
+            }[call]
+            hit = interrupted(action, at)
+            if call != "close":
+                assert len(buf) in (24, 44)
+                add_in_step(buf, 5)()
+                meta = {"added": len(buf)}
+                buf.save(ram / "copy", meta=meta) if call == "save" else buf.checkpoint(meta)
+        with rdb.open(path := ram / ("copy" if call == "save" else "a")) as buf:
+            assert buf.meta == ({} if call == "close" else meta)
+            assert buf.get(buf.ids())["value"].tolist() == list(range(meta["added"]))
+            assert np.array_equal(buf.priorities(buf.ids()), buf.ids() + 1.0)
+        assert maintenance.verify(path).ok
+        for path in ram.iterdir():
+            shutil.rmtree(path)
+        if not hit:
+            print(f"\n{call}: {count} interruptions")
+            assert count > 3
+            break
+
+
+def test_real_ctrl_c_in_a_training_loop(tmp_path):
+    code = """
+        import random, signal
+        from replaydb.store import tuning
+        tuning.MAX_BLOCK_BYTES, tuning.SPILL_BYTES = 1 << 14, 1 << 17
+        chance, armed = random.Random(0), False
+
+        def ctrl_c(*_):
+            if armed:
+                raise KeyboardInterrupt
+
+        signal.signal(signal.SIGALRM, ctrl_c)
+        with rdb.Buffer(3000, sys.argv[1]) as buf:
+            for _ in range(int(sys.argv[2])):
+                before = buf.stats()["added"]
+                try:
+                    armed = True
+                    signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 4e-3), 0.05)
+                    while True:
+                        grow(buf, 500)
+                except KeyboardInterrupt:
+                    armed = False
+                assert (buf.stats()["added"] - before) % 500 == 0
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            grow(buf, 1)
+            assert_whole(buf)
+    """
+    finish(start_python(code, tmp_path / "a", 50 * SCALE))
+    assert maintenance.verify(tmp_path / "a").ok
+    with rdb.open(tmp_path / "a") as buf:
+        assert_whole(buf)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "save(); sys.exit()",
+        "save(); del buf",
+        "save(); sys.excepthook = lambda *_: None; raise KeyboardInterrupt",
+        "import atexit; atexit.register(save)",
+        "import threading; threading.Thread(target=lambda: (threading.main_thread().join(), save())).start()",
+    ],
+    ids=["exit", "dropped", "uncaught", "atexit", "thread"],
+)
+def test_a_checkpoint_in_flight_at_exit_is_finished(ending, tmp_path):
+    code = f"""
+        import time
+        from replaydb.store import files
+        sync = files.sync
+        buf = rdb.Buffer(100, sys.argv[1])
+        buf.extend(rows(0, 50))
+        files.sync = lambda path: (time.sleep(0.02), sync(path))
+        save = lambda: buf.checkpoint_async({{"added": 50}})
+        {ending}
+    """
+    assert start_python(code, tmp_path / "a").communicate(timeout=120) == ("", "")
+    with rdb.open(tmp_path / "a") as buf:
+        assert_whole(buf)
+
+
+def test_a_callback_may_use_the_buffer_while_it_waits_for_the_writer(tmp_path):
+    called = threading.Event()
+    with rdb.Buffer(100, tmp_path / "a") as buf:
+        with buf._lock:
+            buf.checkpoint_async().add_done_callback(lambda _: (buf.stats(), called.set()))
+            grow(buf, 1)
+        assert called.wait(60)
+
+
+def test_a_really_full_disk(tmp_path):
+    mount = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=2m none "$0" && exec "$@"', str(tmp_path)]
+    if not shutil.which("unshare") or subprocess.run([*mount, "true"], capture_output=True).returncode:
+        pytest.skip("`unshare -rm` cannot mount a small file system here")
+    code = "from tests.store.full_disk import fill_and_free; fill_and_free(sys.argv[1])"
+    out, _ = finish(start_python(code, tmp_path, prefix=mount))
+    print("\n" + out)
+    assert "refused" in out
