@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import zipfile
 from collections import OrderedDict, deque
 
 import h5py
@@ -182,6 +183,14 @@ class TestMultiAgent:
         path = source / "buffer" / "100" / "done.npz"
         path.write_bytes(path.read_bytes()[:-30])
         with pytest.warns(SkippedFileWarning, match="100.*done.npz"):
+            assert counters(rdb.import_from(source)) == counters(rdb.import_from(source, name="20"))
+
+    @pytest.mark.parametrize("header", [b"{'descr': (", b"{[]: 1}", b"  1\n 2\n"])
+    def test_a_damaged_array_header_skips_the_step(self, header, tmp_path):
+        source = copy_case("multi-agent-npz/several-steps", tmp_path / "data")
+        with zipfile.ZipFile(source / "buffer" / "100" / "done.npz", "w") as archive:
+            archive.writestr("arr_0.npy", b"\x93NUMPY\x01\x00" + bytes([len(header), 0]) + header)
+        with pytest.warns(SkippedFileWarning, match="done.npz"):
             assert counters(rdb.import_from(source)) == counters(rdb.import_from(source, name="20"))
 
     def test_any_level_of_the_folder_will_do(self, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -156,7 +157,10 @@ def _open_array(path: Path, files: ExitStack) -> _Array:
     file.seek(0)
     if np.lib.format.read_magic(file) != (1, 0):
         raise ValueError("it is not a plain array")
-    shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
+    try:
+        shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
+    except (tokenize.TokenError, SyntaxError, TypeError, IndexError) as error:  # NumPy lets these through.
+        raise ValueError("its header is damaged") from error
     if fortran or dtype.kind not in "biuf" or not shape or min(shape) < 1:
         raise ValueError("it is not an array of numbers, rows first")
     array = _Array(file, file.tell(), shape[0], shape[1:], dtype)
