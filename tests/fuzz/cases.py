@@ -95,7 +95,8 @@ def exercise(rng, store, scratch):
     buf = rdb.open(store, verify=rng.random() < 0.5)
     try:
         calls = [
-            *(lambda name=name: buf.get(buf.ids(), fields=[name]).padded() for name in buf.fields),
+            *(lambda name=name: buf.get(buf.ids(), fields=[name]) for name in buf.fields),
+            lambda: buf.sample(8, fields=["cloud"]).padded(),
             lambda: buf.sample(8, view=rdb.Window(3), mix="equal", fields=["i"]),
             lambda: buf.sample(8, view=rdb.NStep(3, 0.5), replace=False, fields=["reward", "next_obs/game"]),
             lambda: (buf.episodes(), buf.stats(), repr(buf), buf.meta),

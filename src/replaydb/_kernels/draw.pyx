@@ -187,6 +187,15 @@ def measure(list partitions not None, list starts):
         free(pools)
 
 
+def all_have_rows(list partitions not None):
+    """Whether each has a row with a chance. Much quicker than `measure`."""
+    cdef Partition partition
+    for partition in partitions:
+        if partition.first == partition.end or (partition.masses is not None and not partition.masses.positive):
+            return False
+    return True
+
+
 cdef int describe(Pool* pools, list partitions, list starts, list shares) except -1:
     cdef Py_ssize_t k
     cdef Partition partition

@@ -2,16 +2,16 @@
 
 cimport numpy as cnp
 from cpython.ref cimport Py_INCREF
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
 
 from .arrays cimport int64s
 from .heap_reader cimport read_heap_columns
 from .layout cimport FIXED, MAX_DIMS, Column, Layout
-from .log cimport find
+from .log cimport Extent, Log, search
 from .memory cimport Span, ask_disk_for, next_look, read_ahead, waited_for_disk
-from .native cimport copy, nanoseconds, prefetch_far, row_of
+from .native cimport copy, nanoseconds, prefetch, row_of
 from .partition cimport Partition
 from .side cimport cell
 from .table cimport Table, holder
@@ -22,8 +22,11 @@ cdef extern from "numpy/arrayobject.h":
     object PyArray_Empty(int ndim, const cnp.npy_intp* shape, cnp.dtype dtype, int fortran)
 
 cdef enum:
-    AHEAD = 16  # Rows between asking for a row and copying it.
+    AHEAD = 8  # Rows between asking for a row and copying it.
     LONG_COPY = 1 << 20  # Bytes worth the cost of letting other threads run.
+    NEAR = 1024
+    STRIP = 256
+    MOST_IN_STRIPS = 16384  # Strips are too short to release the GIL for.
     MAX_ID_DIMS = 16
 
 
@@ -45,7 +48,7 @@ def gather(Table table not None, list columns not None, cnp.ndarray ids, bint pa
     With `pad`, an id of -1 gives zeros. With `check`, unverified blocks of any kind are verified.
     """
     cdef const int64_t* row_ids = int64s(ids)
-    cdef Py_ssize_t count = cnp.PyArray_SIZE(ids), packed_count = 0, mutable_count = 0
+    cdef Py_ssize_t count = cnp.PyArray_SIZE(ids), packed_count = 0, mutable_count = 0, start = 0, strip, k
     cdef Layout layout = table.layout
     cdef Column column
     cdef list results = [], heap_columns = None, heap_results = None
@@ -75,12 +78,19 @@ def gather(Table table not None, list columns not None, cnp.ndarray ids, bint pa
                 packed[packed_count] = Output(cnp.PyArray_BYTES(result), column.offset, column.size)
                 packed_count += 1
 
-        locate(table, row_ids, count, records, pad, check)
         if count == 0:
             return results
-        if not copy_out(records, count, packed, packed_count, table.arena.has_files):
-            if heap_columns and table.arena.has_files:
-                read_ahead(records, count)
+        # In strips, the searches overlap with the cache misses. A cold batch has to be known whole.
+        strip = count if table.arena.has_files or count > MOST_IN_STRIPS else STRIP
+        while start < count:
+            strip = min(strip, count - start)
+            locate(table, row_ids + start, strip, records + start, pad, check)
+            if not copy_out(records + start, strip, packed, packed_count, table.arena.has_files):
+                if heap_columns and table.arena.has_files:
+                    read_ahead(records, count)
+            for k in range(packed_count):
+                packed[k].data += strip * packed[k].size
+            start += strip
         if heap_columns:
             read_heap_columns(table, heap_columns, heap_results, row_ids, records, count, check)
         if mutable_count:
@@ -103,7 +113,12 @@ cdef cnp.ndarray allocate(Column column, cnp.ndarray ids):
 
 cdef int locate(Table table, const int64_t* ids, Py_ssize_t count, Span* records, bint pad, bint check) except -1:
     cdef Py_ssize_t i, width = table.layout.width if table.layout is not None else 0
+    cdef int64_t offset, previous_id = -1 - NEAR
     cdef void* partition
+    cdef void* rows
+    cdef void* previous_rows = NULL
+    cdef const Extent* extent = NULL
+    cdef bint near
     cdef const char* record
     for i in range(count):
         partition = holder(table, ids[i])
@@ -112,10 +127,21 @@ cdef int locate(Table table, const int64_t* ids, Py_ssize_t count, Span* records
                 raise KeyError(f"no row has id {ids[i]}: it was evicted, or never added")
             records[i] = Span(NULL, 0)
             continue
-        record = find((<Partition>partition).rows, row_of(ids[i]) * width, width)
-        if record == NULL or (check and (<Partition>partition).rows.guarded):
-            record = (<Partition>partition).rows.checked(row_of(ids[i]) * width, width)
+        rows, offset = <void*>(<Partition>partition).rows, row_of(ids[i]) * width
+        # The steps of a window usually lie in one extent.
+        near = <uint64_t>(ids[i] - previous_id) <= NEAR and rows == previous_rows
+        if not near or extent == NULL or offset >= extent.end:
+            extent = search((<Log>rows).extents, (<Log>rows).count, offset)
+        previous_id, previous_rows = ids[i], rows
+        if extent == NULL or (<Log>rows).count == 0 or not extent.start <= offset <= extent.end - width:
+            record, extent = (<Log>rows).checked(offset, width), NULL
+        elif check and (<Log>rows).guarded:
+            record = (<Log>rows).checked(offset, width)
+        else:
+            record = extent.data + (offset - extent.start)
         records[i] = Span(record, width)
+        if i < STRIP:
+            prefetch(record + width // 2)
     return 0
 
 
@@ -167,9 +193,9 @@ cdef Py_ssize_t copy_while_warm(const Copying* copying, bint may_be_cold) noexce
 cdef inline void ask_for(const char* record, Py_ssize_t low, Py_ssize_t high) noexcept nogil:
     if record != NULL:
         while low < high - 1:
-            prefetch_far(record + low)
+            prefetch(record + low)
             low += 64
-        prefetch_far(record + high - 1)
+        prefetch(record + high - 1)
 
 
 cdef void copy_records(const Copying* copying, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:

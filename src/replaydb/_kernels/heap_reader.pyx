@@ -36,7 +36,7 @@ from .partition cimport Partition
 from .side cimport cell
 from .table cimport holder
 
-from replaydb._kernels.threads import in_parallel, inflate_all
+from replaydb._kernels.inflate import decoding_threads, inflate_all
 from replaydb.errors import CorruptionError
 
 cnp.import_array()
@@ -44,12 +44,24 @@ cnp.import_array()
 cdef extern from "numpy/arrayobject.h":
     object PyArray_Empty(int ndim, const cnp.npy_intp* shape, cnp.dtype dtype, int fortran)
 
+cdef extern from "helpers.h" nogil:
+    void run_with_help "rdb_run_with_help" (void (*work)(void*) noexcept nogil, void* context, int count)
+    Py_ssize_t take "rdb_take" (Py_ssize_t* counter, Py_ssize_t amount)
+    void prepare_helpers "rdb_prepare_helpers" ()
+
+prepare_helpers()
+
 cdef enum:
+    BYTES_PER_THREAD = 768 << 10  # Less is done before a sleeping thread has woken.
+    BYTES_PER_TURN = 64 << 10
     RELEASE_GIL_BYTES = 64 << 10
+    TWIN_REACH = 16
 
 
 cdef struct Blob:
-    void* log  # NULL for padding.
+    void* log  # NULL for padding, and for a twin.
+    Py_ssize_t twin  # How far back the same frame came before, or 0.
+    const char* decoded  # Where the frame has been written, if it lies there in one piece.
     int64_t offset
     const char* data
     Py_ssize_t size, frame_size  # The latter is -1 where it varies.
@@ -80,12 +92,29 @@ cdef int read_heap_columns(
         reading.load(reading.keys, table.arena.has_files, check)
     reading.inflate()
     if reading.row_bytes:
-        in_parallel(reading.assemble, count, count * reading.row_bytes)
+        reading.assemble()
     for column, result in zip(columns, results):
         if column.kind != FIXED:
             reading.build_values(column, position, result)
         position += column.frames
     return 0
+
+
+cdef inline void find_twin(Blob* blob, Py_ssize_t reach) noexcept:
+    """obs and next_obs share most of their frames, which need decoding only once."""
+    cdef Py_ssize_t back
+    cdef const Blob* other
+    for back in range(1, reach + 1):
+        other = blob - back
+        if other.offset == blob.offset and other.log == blob.log and other.frame_size == blob.frame_size:
+            blob.log, blob.twin = NULL, back
+            return
+
+
+cdef inline void ask_for(const char* data, Py_ssize_t size) noexcept nogil:
+    cdef Py_ssize_t at
+    for at in range(0, min(size, 1024), 64):
+        prefetch(data + at)
 
 
 @cython.final
@@ -94,7 +123,8 @@ cdef class Reading:
     cdef Blob* keys  # The key frame of each blob that has one.
     cdef Span* spans
     cdef Part* parts
-    cdef Py_ssize_t rows, per_row, total, part_count, row_bytes, scratch_bytes
+    cdef Py_ssize_t rows, per_row, total, part_count, row_bytes, scratch_bytes, next_row
+    cdef bint found_damage
     cdef list kept  # What inflated blobs point into.
 
     def __dealloc__(self):
@@ -142,6 +172,8 @@ cdef class Reading:
                         blob.offset = load64(record) + 8 * <int64_t>load32(record + column.offset + 4 * frame)
                     blob.frame_size = column.frame_size if column.kind == FIXED else -1
                     blob.size = 0 if column.compress or column.kind != FIXED else column.frame_size
+                    if column.kind == FIXED:
+                        find_twin(blob, min(blob - (self.blobs + i * self.per_row), TWIN_REACH))
                     blob += 1
         return 0
 
@@ -169,7 +201,7 @@ cdef class Reading:
             blob.size = load32(blob.data)
             blob.codec = load32(blob.data + 4) & ((1 << CODEC_BITS) - 1)
             blob.argument = load32(blob.data + 4) >> CODEC_BITS
-            if check or find(<Log>blob.log, blob.offset, HEADER + blob.size) == NULL:
+            if (check and (<Log>blob.log).guarded) or find(<Log>blob.log, blob.offset, HEADER + blob.size) == NULL:
                 (<Log>blob.log).checked(blob.offset, HEADER + blob.size)
             blob.data += HEADER
             self.spans[i] = Span(blob.data, blob.size)
@@ -190,6 +222,8 @@ cdef class Reading:
                     raise damaged("a variable value refers to a key frame")
                 self.keys[i].log, self.keys[i].frame_size = blob.log, blob.frame_size
                 self.keys[i].offset = blob.offset - 8 * <int64_t>blob.argument
+                if any_keys:
+                    find_twin(self.keys + i, min(i, TWIN_REACH))
                 any_keys = True
         return any_keys
 
@@ -230,25 +264,38 @@ cdef class Reading:
                 blob.codec = RAW
         return 0
 
-    def assemble(self, Py_ssize_t start, Py_ssize_t stop):
-        cdef bint intact
-        cdef char* scratch = <char*>malloc(self.scratch_bytes + 1)
-        if scratch == NULL:
-            raise MemoryError
-        start, stop = max(start, 0), min(stop, self.rows)
-        if (stop - start) * self.row_bytes < RELEASE_GIL_BYTES:
-            intact = self._assemble(start, stop, scratch)
+    cdef int assemble(self) except -1:
+        cdef Py_ssize_t size = self.rows * self.row_bytes
+        cdef int helpers = min(size // BYTES_PER_THREAD, self.rows) - 1
+        if helpers > 0:
+            helpers = min(helpers, decoding_threads() - 1)
+        if size < RELEASE_GIL_BYTES:
+            assemble_in_turns(<void*>self)
         else:
             with nogil:
-                intact = self._assemble(start, stop, scratch)
-        free(scratch)
-        if not intact:
+                run_with_help(assemble_in_turns, <void*>self, helpers)
+        if self.next_row < self.rows:
+            raise MemoryError
+        if self.found_damage:
             raise damaged("a frame's differences lie outside it")
+        return 0
+
+    cdef void take_turns(self) noexcept nogil:
+        cdef Py_ssize_t start, turn = BYTES_PER_TURN // self.row_bytes + 1
+        cdef char* scratch = <char*>malloc(self.scratch_bytes + 1)
+        while scratch != NULL:
+            start = take(&self.next_row, turn)
+            if start >= self.rows:
+                break
+            if not self._assemble(start, min(start + turn, self.rows), scratch):
+                self.found_damage = True
+        free(scratch)
 
     cdef bint _assemble(self, Py_ssize_t start, Py_ssize_t stop, char* scratch) noexcept nogil:
         cdef Py_ssize_t row, k, frame, at, size
         cdef const Part* part
-        cdef const Blob* blob
+        cdef Blob* blob
+        cdef const char* key
         cdef char* value
         cdef char* target
         for row in range(start, stop):
@@ -258,21 +305,38 @@ cdef class Reading:
                 value = part.data + row * part.frames * size
                 for frame in range(part.frames):
                     at = row * self.per_row + part.first_blob + frame
-                    blob = self.blobs + at
+                    if row + 1 < self.rows:
+                        self._ask_for(at + self.per_row, part.first_blob + frame)
+                    at -= self.blobs[at].twin
+                    blob, key = self.blobs + at, self.keys[at - self.keys[at].twin].data
                     target = (scratch if part.outer > 1 else value) + frame * size
-                    if blob.log == NULL:
+                    if blob.decoded != NULL:
+                        memcpy(target, blob.decoded, size)
+                    elif blob.log == NULL:
                         memset(target, 0, size)
                     elif blob.codec == RAW:
                         memcpy(target, blob.data, size)
                     elif blob.codec == ZSTD_XOR:
-                        xor(target, blob.data, self.keys[at].data, size)
+                        xor(target, blob.data, key, size)
                     else:
-                        memcpy(target, self.keys[at].data, size)
+                        memcpy(target, key, size)
                         if not patch_sparse(target, size, blob.data, blob.size):
                             return False
+                    if part.outer == 1:
+                        blob.decoded = target
                 if part.outer > 1:
                     join_frames(value, scratch, part.outer, part.frames, size // part.outer)
         return True
+
+    cdef inline void _ask_for(self, Py_ssize_t at, Py_ssize_t position) noexcept nogil:
+        """While a frame is written: the next row's frame in the same position, and a share of its key."""
+        cdef Py_ssize_t first = at - position
+        cdef const Blob* key = self.keys + first - self.keys[first].twin
+        cdef Py_ssize_t share = key.size // self.per_row
+        if self.blobs[at].log != NULL:
+            ask_for(self.blobs[at].data, self.blobs[at].size)
+        if key.log != NULL:
+            ask_for(key.data + position * share, share)
 
     cdef int build_values(self, Column column, Py_ssize_t position, list values) except -1:
         cdef Py_ssize_t row
@@ -284,6 +348,10 @@ cdef class Reading:
             elif blob.log != NULL:
                 values[row] = column.decode(PyBytes_FromStringAndSize(blob.data, blob.size))
         return 0
+
+
+cdef void assemble_in_turns(void* reading) noexcept nogil:
+    (<Reading>reading).take_turns()
 
 
 cdef bytes without_planes(object planes, Py_ssize_t stride):
@@ -314,7 +382,7 @@ cdef cnp.ndarray ragged_array(Column column, const Blob* blob):
             seen += 1
         size *= shape[axis]
         extent *= max(shape[axis], 1)
-    if blob.log != NULL and (size != blob.size - lead or extent > 1e17):
+    if blob.log != NULL and (size != blob.size - lead or extent * column.dtype.itemsize > MAX_VALUE):
         raise damaged(f"a value of {column.name!r} does not match its shape")
     Py_INCREF(column.dtype)  # NumPy takes this reference.
     cdef cnp.ndarray array = PyArray_Empty(column.ndim, shape, column.dtype, 0)

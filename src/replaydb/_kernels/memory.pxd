@@ -14,10 +14,12 @@ cdef class Arena:
     cdef bint has_files  # Some rows may have to come from disk.
     cdef bytes scratch_template
     cdef char* spare
-    cdef Py_ssize_t spare_size
+    cdef void* shared_page  # The block (borrowed) that shares are being cut from, or NULL.
+    cdef Py_ssize_t spare_size, shared_bytes
 
     cdef Block log_block(self, Py_ssize_t held, Py_ssize_t needed)
     cdef Block side_block(self, Py_ssize_t size)
+    cdef Block _share_of_huge_page(self, Py_ssize_t size)
     cdef Block _allocate(self, Py_ssize_t size, bint in_file, bint for_log)
 
 
@@ -25,6 +27,7 @@ cdef class Arena:
 @cython.no_gc
 cdef class Block(Region):
     cdef Arena arena
+    cdef Block page  # The block that this is a share of, or None.
     cdef bint mapped, in_file, for_log
 
 

@@ -34,6 +34,7 @@ from .native cimport allocate_file, disk_faults, nanoseconds, populate, prefer_h
 cdef enum:
     HUGE_PAGE = 2 << 20
     SMALLEST_BLOCK = 512
+    SMALLEST_SHARE = 32 << 10
     SMALLEST_MAPPING = 1 << 20  # Less comes from malloc: a process may hold only so many mappings.
     LARGEST_SCRATCH_BLOCK = 256 << 20
     DISK_READ_NANOSECONDS = 25000  # Longer than a few cache misses, shorter than any disk.
@@ -53,8 +54,10 @@ cdef class Region:
 @cython.no_gc
 cdef class Block(Region):
     def __dealloc__(self):
-        if self.data == NULL:
+        if self.data == NULL or self.page is not None:
             return
+        if self.arena.shared_page == <void*>self:
+            self.arena.shared_page = NULL
         if self.for_log:
             self.arena.log_bytes -= self.size
         elif not self.in_file:
@@ -87,13 +90,27 @@ cdef class Arena:
     cdef Block log_block(self, Py_ssize_t held, Py_ssize_t needed):
         """Blocks grow with what the log holds, so that small partitions stay small."""
         cdef bint in_file = self.scratch_template is not None and self.log_bytes > self.log_limit
-        cdef Py_ssize_t size = max(held // 8, SMALLEST_BLOCK)
-        if held >= 2 * HUGE_PAGE:
-            size = max(size // HUGE_PAGE, 1) * HUGE_PAGE
+        cdef Py_ssize_t size = max(held // 8, min(held // 2, SMALLEST_SHARE), SMALLEST_BLOCK)
+        if size > HUGE_PAGE:
+            size -= size % HUGE_PAGE
         size = min(size, LARGEST_SCRATCH_BLOCK if in_file else self.max_block)
         if needed > size // 8:
             size = max(size // needed, 1) * needed
+        if needed <= SMALLEST_SHARE <= size < HUGE_PAGE and self.log_bytes > 4 * HUGE_PAGE and not in_file:
+            return self._share_of_huge_page(size)
         return self._allocate(size, in_file and size >= SMALLEST_MAPPING, True)
+
+    cdef Block _share_of_huge_page(self, Py_ssize_t size):
+        """Many middling partitions on small pages would cost a page walk for every row sampled."""
+        cdef Block page = <Block>self.shared_page if self.shared_page != NULL else None
+        cdef Block share = Block.__new__(Block)
+        if page is None or self.shared_bytes + SMALLEST_SHARE > HUGE_PAGE:
+            page = self._allocate(HUGE_PAGE, False, True)
+            self.shared_page, self.shared_bytes = <void*>page, 0
+        share.page, share.data = page, page.data + self.shared_bytes
+        share.size = min(size, HUGE_PAGE - self.shared_bytes)
+        self.shared_bytes += (share.size + 63) // 64 * 64
+        return share
 
     cdef Block side_block(self, Py_ssize_t size):
         """A block of zeros, aligned to a cache line."""

@@ -9,8 +9,8 @@
 #include <time.h>
 #include <unistd.h>
 
-#define rdb_prefetch(address) __builtin_prefetch((address), 0)
-#define rdb_prefetch_far(address) __builtin_prefetch((address), 0, 2)
+/* The empty asm keeps GCC from deleting a loop that does nothing but prefetch. */
+#define rdb_prefetch(address) do { __builtin_prefetch((address), 0); __asm__ volatile(""); } while (0)
 #define rdb_lowest_bit(word) __builtin_ctzll(word)
 
 static inline uint64_t rdb_load64(const char *from) { uint64_t v; memcpy(&v, from, 8); return v; }

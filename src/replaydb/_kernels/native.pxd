@@ -2,7 +2,6 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 cdef extern from "native.h" nogil:
     void prefetch "rdb_prefetch" (const void* address)
-    void prefetch_far "rdb_prefetch_far" (const void* address)
     int lowest_bit "rdb_lowest_bit" (uint64_t word)
     uint64_t load64 "rdb_load64" (const char* source)
     uint32_t load32 "rdb_load32" (const char* source)

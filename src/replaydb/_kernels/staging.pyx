@@ -23,7 +23,6 @@ from .native cimport (
     equal,
     load32,
     load64,
-    prefetch_far,
     scatter,
     store32,
     store64,
@@ -154,11 +153,11 @@ cdef Py_ssize_t stage_run(
         share = RUN * width // (layout.copy_count + layout.pair_count) + 1
         for k in range(layout.copy_count):
             part = layout.copies + k
-            ask_for(records + RUN * width + k * share, share)
+            ask_for(records + 2 * RUN * width + k * share, share)
             scatter(records + part.offset, width, values[part.column].data + at * part.size, part.size, count)
         for k in range(layout.pair_count):
             pair = layout.pairs + k
-            ask_for(records + RUN * width + (layout.copy_count + k) * share, share)
+            ask_for(records + 2 * RUN * width + (layout.copy_count + k) * share, share)
             compare_and_replace(
                 differs, expected, pair.offset, values[pair.current].data + at * pair.size,
                 values[pair.following].data + at * pair.size, pair.size, count,
@@ -179,10 +178,17 @@ cdef Py_ssize_t stage_run(
     return at - start
 
 
-cdef inline void ask_for(const char* address, Py_ssize_t size) noexcept:
-    cdef Py_ssize_t line
-    for line in range(0, min(size, 2048), 64):
-        prefetch_far(address + line)
+cdef extern from *:
+    """
+    /* Into the second-level cache, which can wait for more lines at once than the first. */
+    static inline void ask_for(const char *address, Py_ssize_t size) {
+        for (Py_ssize_t at = 0; at < size && at < 2048; at += 64) {
+            __builtin_prefetch(address + at, 0, 2);
+            __asm__ volatile("");
+        }
+    }
+    """
+    void ask_for(const char* address, Py_ssize_t size)
 
 
 cdef inline bint any_flag_bytes(Layout layout, const Value* values, Py_ssize_t start, Py_ssize_t count) noexcept:

@@ -216,6 +216,8 @@ cdef object place(Table table, Layout layout, Intake* intake, stream, partition,
 
 
 cdef inline bint is_sequence(object names) except -1:
+    if type(names) is cnp.ndarray:
+        return cnp.PyArray_NDIM(names) > 0
     if type(names) is int or isinstance(names, (str, bytes)):
         return False
     return hasattr(names, "__len__") and getattr(names, "ndim", 1) > 0
@@ -231,6 +233,8 @@ cdef cnp.ndarray per_row(cnp.ndarray values, str role, Py_ssize_t rows):
 
 cdef tuple coded(object names, str role, Py_ssize_t rows):
     """A private int64 array of the names; or of indexes into a list, where they are not all plain ints."""
+    if type(names) is cnp.ndarray and cnp.PyArray_TYPE(names) == cnp.NPY_INT64 and cnp.PyArray_ISNOTSWAPPED(names):
+        return per_row(cnp.PyArray_Copy(names), role, rows), None
     if hasattr(names, "detach"):
         names = names.detach().cpu().numpy()
     if isinstance(names, np.ndarray) and names.dtype.kind in "iu" and names.dtype != np.uint64:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaydb._kernels.draw import measure
+from replaydb._kernels.draw import all_have_rows, measure
 from replaydb._kernels.gather import gather
 from replaydb._kernels.partition import Partition, Starts
 from replaydb._kernels.streams import plain_name
@@ -118,6 +118,8 @@ class Reader:
         if isinstance(mix, str) and mix == "equal":
             members = self._table.partitions
             starts = view and view._starts(members)
+            if members and starts is None and all_have_rows(members):
+                return members, None, [1 / len(members)] * len(members)
             usable = [k for k, (_, drawable, _) in enumerate(measure(members, starts)) if drawable]
             if usable and len(usable) < len(members):
                 members, starts = [members[k] for k in usable], starts and [starts[k] for k in usable]

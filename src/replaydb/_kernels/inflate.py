@@ -1,0 +1,41 @@
+"""Decompresses a batch's Zstandard frames together."""
+
+import os
+from array import array
+from functools import cache
+
+import zstandard
+
+from replaydb.errors import CorruptionError
+
+_MAX_THREADS = 8
+_INFLATE_BYTES_PER_THREAD = 256 << 10
+_MAX_ZSTD_RATIO = 1 << 15  # The format's limit: 4 bytes for a run of 128 KiB.
+
+
+@cache
+def decoding_threads() -> int:
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(usable or 1, _MAX_THREADS)
+
+
+def inflate_all(frames: list[memoryview], sizes: list[int], largest: int) -> list[object]:
+    """Decompresses Zstandard frames in one release of the GIL. A size of -1 is read from its frame."""
+    try:
+        for i, frame in enumerate(frames):
+            if sizes[i] < 0:
+                sizes[i] = zstandard.frame_content_size(frame)
+            if not 0 < sizes[i] <= min(largest, _MAX_ZSTD_RATIO * len(frame)):
+                raise zstandard.ZstdError(f"{len(frame)} bytes cannot hold {sizes[i]}")
+        threads = min(sum(sizes) // _INFLATE_BYTES_PER_THREAD, decoding_threads())
+        inflated = zstandard.ZstdDecompressor().multi_decompress_to_buffer(
+            frames,  # type: ignore[arg-type]
+            decompressed_sizes=array("Q", sizes).tobytes(),
+            threads=threads if threads > 1 else 0,
+        )
+    except (zstandard.ZstdError, ValueError) as error:
+        raise CorruptionError(
+            f"the store is damaged: a compressed value cannot be decoded ({error}). "
+            "`replaydb repair` copies what is intact"
+        ) from error
+    return [inflated[i] for i in range(len(frames))]
