@@ -124,6 +124,8 @@ cdef void set_mutable(Partition partition, const Value* values, Py_ssize_t i) no
     for column in partition.layout.mutable_columns:
         if column.in_heap:
             record = find(partition.rows, partition.end * partition.layout.width, partition.layout.width)
-            store64(mutable + column.mutable_offset, load64(record) + 8 * <int64_t>load32(record + column.offset))
+            store64(
+                mutable + column.mutable_offset, load64(record) + 8 * <int64_t>load32(record + column.offset)
+            )
         else:
             copy(mutable + column.mutable_offset, values[column.index].data + i * column.size, column.size)

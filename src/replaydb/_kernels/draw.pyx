@@ -82,7 +82,9 @@ cdef class Drawer:
             bits = self.bits.next_uint64(self.bits.state)
         return multiply_high(bits, bound)
 
-    cdef int uniform(self, Pool* pools, Py_ssize_t count, int64_t* ids, Py_ssize_t size, bint replace) except -1:
+    cdef int uniform(
+        self, Pool* pools, Py_ssize_t count, int64_t* ids, Py_ssize_t size, bint replace
+    ) except -1:
         cdef int64_t position, total = <int64_t>pools[count - 1].through
         cdef Py_ssize_t i
         cdef const Pool* pool
@@ -112,7 +114,9 @@ cdef class Drawer:
             other = self.below(i + 1)
             chosen[i], chosen[other] = chosen[other], chosen[i]
 
-    cdef int uniform_within(self, const Pool* pools, cnp.ndarray chosen, cnp.ndarray ids, bint replace) except -1:
+    cdef int uniform_within(
+        self, const Pool* pools, cnp.ndarray chosen, cnp.ndarray ids, bint replace
+    ) except -1:
         cdef Py_ssize_t i, k
         cdef const int64_t* pool_of = int64s(chosen)
         cdef int64_t* row_ids = int64s(ids)
@@ -163,7 +167,9 @@ cdef class Drawer:
         accumulate(pools, count)
         return 0
 
-    cdef inline Descent aim(self, const Pool* pools, Py_ssize_t count, int64_t* chosen, bint allotted) noexcept:
+    cdef inline Descent aim(
+        self, const Pool* pools, Py_ssize_t count, int64_t* chosen, bint allotted
+    ) noexcept:
         cdef const Pool* pool = pools
         if allotted:
             pool += chosen[0]
@@ -191,7 +197,9 @@ def all_have_rows(list partitions not None):
     """Whether each has a row with a chance. Much quicker than `measure`."""
     cdef Partition partition
     for partition in partitions:
-        if partition.first == partition.end or (partition.masses is not None and not partition.masses.positive):
+        if partition.first == partition.end or (
+            partition.masses is not None and not partition.masses.positive
+        ):
             return False
     return True
 
@@ -248,7 +256,9 @@ cdef int require(
     return 0
 
 
-cdef int refuse(const Pool* pool, int64_t candidates, int64_t drawable, int64_t needed, bint windows) except -1:
+cdef int refuse(
+    const Pool* pool, int64_t candidates, int64_t drawable, int64_t needed, bint windows
+) except -1:
     where = "the buffer"
     if pool != NULL and ((<Partition>pool.partition).name != 0 or (<Partition>pool.partition).index):
         where = f"partition {(<Partition>pool.partition).name!r}"

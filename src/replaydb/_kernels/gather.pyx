@@ -111,7 +111,9 @@ cdef cnp.ndarray allocate(Column column, cnp.ndarray ids):
     return PyArray_Empty(lead + column.ndim, shape, column.dtype, 0)
 
 
-cdef int locate(Table table, const int64_t* ids, Py_ssize_t count, Span* records, bint pad, bint check) except -1:
+cdef int locate(
+    Table table, const int64_t* ids, Py_ssize_t count, Span* records, bint pad, bint check
+) except -1:
     cdef Py_ssize_t i, width = table.layout.width if table.layout is not None else 0
     cdef int64_t offset, previous_id = -1 - NEAR
     cdef void* partition

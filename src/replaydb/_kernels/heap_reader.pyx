@@ -201,7 +201,9 @@ cdef class Reading:
             blob.size = load32(blob.data)
             blob.codec = load32(blob.data + 4) & ((1 << CODEC_BITS) - 1)
             blob.argument = load32(blob.data + 4) >> CODEC_BITS
-            if (check and (<Log>blob.log).guarded) or find(<Log>blob.log, blob.offset, HEADER + blob.size) == NULL:
+            if (check and (<Log>blob.log).guarded) or find(
+                <Log>blob.log, blob.offset, HEADER + blob.size
+            ) == NULL:
                 (<Log>blob.log).checked(blob.offset, HEADER + blob.size)
             blob.data += HEADER
             self.spans[i] = Span(blob.data, blob.size)

@@ -1,7 +1,7 @@
 /* Threads that join in a piece of work if they wake in time.
  *
- * The caller starts at once and never waits for a thread that has not begun, so asking for help costs little even
- * when every core is busy. An executor's hand-over costs about as much as decoding a whole Atari batch.
+ * The caller starts at once and never waits for a thread that has not begun, so asking for help costs little
+ * even when every core is busy. An executor's hand-over costs about as much as decoding a whole Atari batch.
  */
 #pragma once
 #include <pthread.h>

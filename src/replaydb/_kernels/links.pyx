@@ -176,7 +176,9 @@ def discounted_sums(cnp.ndarray rewards, double gamma):
             total = 0
             for k in range(steps - 1, -1, -1):
                 at = (i * steps + k) * width + j
-                total = total * gamma + ((<const float*>source)[at] if single else (<const double*>source)[at])
+                total = total * gamma + (
+                    (<const float*>source)[at] if single else (<const double*>source)[at]
+                )
             if single:
                 (<float*>cnp.PyArray_DATA(sums))[i * width + j] = total
             else:

@@ -51,59 +51,6 @@ static inline __attribute__((always_inline)) int rdb_equal(const char *a, const 
     return (differ[0] | differ[1]) == 0;
 }
 
-/* Runs `body` with `chunks` a constant where it is small, so that the compiler unrolls the inner loop. */
-#define RDB_BY_CHUNKS(size, body)                                                              \
-    switch (((size) - 1) / 16) {                                                               \
-        case 0: { const size_t chunks = 0; body } break;                                       \
-        case 1: { const size_t chunks = 1; body } break;                                       \
-        case 2: { const size_t chunks = 2; body } break;                                       \
-        case 3: { const size_t chunks = 3; body } break;                                       \
-        case 4: { const size_t chunks = 4; body } break;                                       \
-        case 5: { const size_t chunks = 5; body } break;                                       \
-        default: { const size_t chunks = ((size) - 1) / 16; body }                             \
-    }
-
-/* Copies `count` adjacent values to places `stride` apart. */
-static inline void rdb_scatter(char *to, size_t stride, const char *from, size_t size, size_t count) {
-    if (size >= 16) {
-        RDB_BY_CHUNKS(size, for (; count; count--, to += stride, from += size) {
-            for (size_t k = 0; k < chunks; k++) ((rdb_pair *)to)[k] = ((const rdb_pair *)from)[k];
-            *(rdb_pair *)(to + size - 16) = *(const rdb_pair *)(from + size - 16);
-        })
-    } else if (size == 4) {
-        for (; count; count--, to += stride, from += 4) memcpy(to, from, 4);
-    } else if (size == 1) {
-        for (; count; count--, to += stride, from++) *to = *from;
-    } else {
-        for (; count; count--, to += stride, from += size) rdb_copy(to, from, size);
-    }
-}
-
-/* For each i in turn: notes in `differs` whether `current` is not `*expected`, then expects `following`. */
-static inline void rdb_compare_and_replace(
-    uint8_t *differs, char *const *expected, size_t offset, const char *current, const char *following,
-    size_t size, size_t count
-) {
-    if (size < 16) {
-        for (size_t i = 0; i < count; i++, current += size, following += size) {
-            differs[i] |= memcmp(expected[i] + offset, current, size) != 0;
-            rdb_copy(expected[i] + offset, following, size);
-        }
-        return;
-    }
-    RDB_BY_CHUNKS(size, for (size_t i = 0; i < count; i++, current += size, following += size) {
-        rdb_pair *old = (rdb_pair *)(expected[i] + offset);
-        rdb_pair *tail = (rdb_pair *)((char *)old + size - 16);
-        rdb_pair differ = *tail ^ *(const rdb_pair *)(current + size - 16);
-        for (size_t k = 0; k < chunks; k++) {
-            differ |= old[k] ^ ((const rdb_pair *)current)[k];
-            old[k] = ((const rdb_pair *)following)[k];
-        }
-        *tail = *(const rdb_pair *)(following + size - 16);
-        differs[i] |= (differ[0] | differ[1]) != 0;
-    })
-}
-
 static inline uint64_t rdb_multiply_high(uint64_t a, uint64_t b) {
     return (uint64_t)(((unsigned __int128)a * b) >> 64);
 }

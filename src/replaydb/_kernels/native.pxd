@@ -1,4 +1,4 @@
-from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 cdef extern from "native.h" nogil:
     void prefetch "rdb_prefetch" (const void* address)
@@ -9,11 +9,6 @@ cdef extern from "native.h" nogil:
     void store32 "rdb_store32" (char* target, uint32_t value)
     void copy "rdb_copy" (char* target, const char* source, size_t size)
     bint equal "rdb_equal" (const char* a, const char* b, size_t size)
-    void scatter "rdb_scatter" (char* target, size_t stride, const char* source, size_t size, size_t count)
-    void compare_and_replace "rdb_compare_and_replace" (
-        uint8_t* differs, char** expected, size_t offset, const char* current, const char* following,
-        size_t size, size_t count,
-    )
     long disk_faults "rdb_disk_faults" ()
     uint64_t multiply_high "rdb_multiply_high" (uint64_t a, uint64_t b)
     int64_t nanoseconds "rdb_nanoseconds" ()

@@ -152,7 +152,9 @@ cdef class Heap:
         cdef Stored stored
         if not column.compress:
             return store_raw(self.log, data, size)
-        store_compressed(&stored, self.log, self.log.end, column, Habit.__new__(Habit), None, data, size, NULL)
+        store_compressed(
+            &stored, self.log, self.log.end, column, Habit.__new__(Habit), None, data, size, NULL
+        )
         return stored.offset
 
     cdef void take_back(self, int64_t end, int64_t floor) noexcept:

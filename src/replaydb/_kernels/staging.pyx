@@ -12,31 +12,25 @@ from libc.string cimport memcpy
 from .layout cimport Column, Copy, Flag, Layout, Pair, Value
 from .log cimport append, claim
 from .memory cimport grow
-from .native cimport (
-    BEGINS,
-    ENDS,
-    GAP,
-    STEP_BITS,
-    TERMINATED,
-    compare_and_replace,
-    copy,
-    equal,
-    load32,
-    load64,
-    scatter,
-    store32,
-    store64,
-)
+from .native cimport BEGINS, ENDS, GAP, STEP_BITS, TERMINATED, copy, equal, load32, load64, store32, store64
 from .streams cimport CUT, Stream, Streams
 
 from replaydb.errors import SchemaError
+
+cdef extern from "columns.h":
+    void scatter "rdb_scatter" (char* target, size_t stride, const char* source, size_t size, size_t count)
+    void compare_and_replace "rdb_compare_and_replace" (
+        uint8_t* differs, char** expected, size_t offset, const char* current, const char* following,
+        size_t size, size_t count,
+    )
+    void ask_for "rdb_ask_for" (const char* address, size_t size)
 
 cdef enum:
     FLAG_TERMINATED = 0
     FLAG_TRUNCATED = 1
     FLAG_DONE = 2  # Beside a `terminated` field.
     FLAG_DONE_ALONE = 3
-    RUN = 16  # Rows staged together: few enough to stay in the first-level cache.
+    RUN = 32  # Rows staged together: few enough to stay in the first-level cache.
 
 cdef int64_t REFERENCE_REACH = <int64_t>8 << 32
 
@@ -54,7 +48,9 @@ cdef int stage(Table table, Intake* intake, const Placement* placement, stream, 
     try:
         memcpy(widened.values, intake.values, columns * sizeof(Value))
         for k, (column, dtype) in enumerate(layout.casts if intake.rows else ()):
-            raw = PyMemoryView_FromMemory(<char*>intake.values[column.index].data, intake.rows * column.size, PyBUF_READ)
+            raw = PyMemoryView_FromMemory(
+                <char*>intake.values[column.index].data, intake.rows * column.size, PyBUF_READ
+            )
             kept.append(np.frombuffer(raw, column.dtype).astype(dtype).tobytes())
             widened.values[columns + k].data = <bytes>kept[k]
             widened.values[columns + k].size = len(kept[k]) // intake.rows
@@ -123,9 +119,11 @@ cdef Py_ssize_t stage_run(
     cdef const Value* values = intake.values
     cdef Stream* states = streams.states
     cdef const int* numbered = streams.numbered
-    cdef uint64_t numbered_count = streams.numbered_count
+    cdef uint64_t name, numbered_count = streams.numbered_count
     cdef Py_ssize_t width = layout.width, pair_bytes = layout.pair_bytes, at = start, count, i, k, share
-    cdef Py_ssize_t stop = min(intake.rows, start + partition.rows.room // width, start + partition.steps.room // 4)
+    cdef Py_ssize_t stop = min(
+        intake.rows, start + partition.rows.room // width, start + partition.steps.room // 4
+    )
     cdef int64_t row, episodes = 0, cuts = 0
     cdef char* records
     cdef char* words
@@ -141,7 +139,8 @@ cdef Py_ssize_t stage_run(
         count = 0
         while count < min(RUN, stop - at):
             if names:
-                index = numbered[names[at + count]] - 1 if <uint64_t>names[at + count] < numbered_count else -1
+                name = names[at + count]
+                index = numbered[name] - 1 if name < numbered_count else -1
             if index < 0 or states[index].digested:
                 stop = at + count
                 break
@@ -153,11 +152,11 @@ cdef Py_ssize_t stage_run(
         share = RUN * width // (layout.copy_count + layout.pair_count) + 1
         for k in range(layout.copy_count):
             part = layout.copies + k
-            ask_for(records + 2 * RUN * width + k * share, share)
+            ask_for(records + RUN * width + k * share, share)
             scatter(records + part.offset, width, values[part.column].data + at * part.size, part.size, count)
         for k in range(layout.pair_count):
             pair = layout.pairs + k
-            ask_for(records + 2 * RUN * width + (layout.copy_count + k) * share, share)
+            ask_for(records + RUN * width + (layout.copy_count + k) * share, share)
             compare_and_replace(
                 differs, expected, pair.offset, values[pair.current].data + at * pair.size,
                 values[pair.following].data + at * pair.size, pair.size, count,
@@ -178,20 +177,9 @@ cdef Py_ssize_t stage_run(
     return at - start
 
 
-cdef extern from *:
-    """
-    /* Into the second-level cache, which can wait for more lines at once than the first. */
-    static inline void ask_for(const char *address, Py_ssize_t size) {
-        for (Py_ssize_t at = 0; at < size && at < 2048; at += 64) {
-            __builtin_prefetch(address + at, 0, 2);
-            __asm__ volatile("");
-        }
-    }
-    """
-    void ask_for(const char* address, Py_ssize_t size)
-
-
-cdef inline bint any_flag_bytes(Layout layout, const Value* values, Py_ssize_t start, Py_ssize_t count) noexcept:
+cdef inline bint any_flag_bytes(
+    Layout layout, const Value* values, Py_ssize_t start, Py_ssize_t count
+) noexcept:
     cdef const Value* value
     cdef Py_ssize_t k, i
     cdef char seen = 0
@@ -237,7 +225,9 @@ cdef inline int stage_row(
         else:
             for k in range(layout.pair_count):
                 pair = layout.pairs + k
-                differs |= not equal(expected + pair.offset, values[pair.current].data + i * pair.size, pair.size)
+                differs |= not equal(
+                    expected + pair.offset, values[pair.current].data + i * pair.size, pair.size
+                )
         if differs:
             state.pending = BEGINS | CUT
     for k in range(layout.pair_count):
@@ -249,7 +239,9 @@ cdef inline int stage_row(
             raise SchemaError("the row is too large: its values may take at most 16 GiB together")
 
     flags = ending(layout, values, i)
-    store32(append(partition.steps, 4), <uint32_t>index << STEP_BITS | flags | (state.pending & (BEGINS | GAP)))
+    store32(
+        append(partition.steps, 4), <uint32_t>index << STEP_BITS | flags | (state.pending & (BEGINS | GAP))
+    )
     if state.pending:
         table.episodes += 1
         table.cuts += (state.pending & CUT) != 0

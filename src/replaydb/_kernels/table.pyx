@@ -40,7 +40,9 @@ cdef class Table:
     def set_limits(self, int64_t capacity, int64_t default_limit, dict limits not None):
         """Evicts what no longer fits. The limits by name must not add up to more than the capacity."""
         cdef Partition partition
-        if min(capacity, default_limit, *limits.values()) < 1 or min(sum(limits.values()), UNLIMITED) > capacity:
+        if min(
+            capacity, default_limit, *limits.values()
+        ) < 1 or min(sum(limits.values()), UNLIMITED) > capacity:
             raise ValueError("the limits do not fit the capacity")
         self.capacity, self.default_limit, self.limits = capacity, default_limit, limits
         self.reserved = sum(limits.values()) if capacity < UNLIMITED else 0

@@ -39,7 +39,7 @@ cdef class Tree:
         self.stale_count = 0
 
     cdef double peak(self) noexcept:
-        """The largest leaf. Nodes are only upper bounds: this lowers those in the way until the root is true."""
+        """The largest leaf. Nodes are upper bounds: this lowers those in the way until the root is true."""
         cdef int level, child
         cdef int64_t node
         cdef double claimed

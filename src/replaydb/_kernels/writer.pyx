@@ -35,6 +35,7 @@ cdef extern from "Python.h":
     void PyType_Modified(PyTypeObject* owner)
 
 cdef str STREAM = "stream", PARTITION = "partition", PRIORITY = "priority"
+cdef object INT64 = np.dtype(np.int64)
 
 
 cdef class Writer:
@@ -226,14 +227,14 @@ cdef inline bint is_sequence(object names) except -1:
 cdef cnp.ndarray per_row(cnp.ndarray values, str role, Py_ssize_t rows):
     if cnp.PyArray_SIZE(values) != rows or cnp.PyArray_DIM(values, 0) != rows:
         raise ValueError(
-            f"{role} must be one value or one for each of the {rows} rows, but has shape {(<object>values).shape}"
+            f"{role} must be one value or one for each of the {rows} rows, but has shape {np.shape(values)}"
         )
     return values
 
 
 cdef tuple coded(object names, str role, Py_ssize_t rows):
     """A private int64 array of the names; or of indexes into a list, where they are not all plain ints."""
-    if type(names) is cnp.ndarray and cnp.PyArray_TYPE(names) == cnp.NPY_INT64 and cnp.PyArray_ISNOTSWAPPED(names):
+    if type(names) is cnp.ndarray and (<cnp.ndarray>names).descr is INT64:
         return per_row(cnp.PyArray_Copy(names), role, rows), None
     if hasattr(names, "detach"):
         names = names.detach().cpu().numpy()
@@ -241,7 +242,9 @@ cdef tuple coded(object names, str role, Py_ssize_t rows):
         return per_row(np.array(names, np.int64, order="C"), role, rows), None
     cdef dict codes = {}
     indexes = [
-        codes.setdefault(name if type(name) is str or type(name) is int else checked_name(name, role), len(codes))
+        codes.setdefault(
+            name if type(name) is str or type(name) is int else checked_name(name, role), len(codes)
+        )
         for name in (names.tolist() if hasattr(names, "tolist") else names)
     ]
     return per_row(np.array(indexes, np.int64), role, rows), [checked_name(name, role) for name in codes]
