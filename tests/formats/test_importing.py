@@ -1,8 +1,10 @@
 """What `import_from` does whatever the format: detection, paths, staging and refusals."""
 
+import errno
 import io
 import os
 import pickle
+import stat
 import subprocess
 import sys
 from collections import deque
@@ -161,3 +163,13 @@ def test_torch_and_tensorflow_are_not_loaded():
     )
     folders = [ROOT / layout / "part-filled" / "data" for layout in LAYOUTS[1:]]
     assert subprocess.check_output([sys.executable, "-c", script, *folders], text=True) == "set()\n"
+
+
+def test_a_mount_that_cannot_sync_folders_takes_imports_and_exports(source, tmp_path, monkeypatch):
+    def fsync(fd):
+        if stat.S_ISDIR(os.fstat(fd).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with rdb.import_from(source, tmp_path / "new" / "store") as buffer:
+        assert rdb.export_to(buffer, tmp_path / "out" / "rows.npz", fields=["reward"]) == 6

@@ -15,7 +15,7 @@ from replaydb.cli import _info, _report
 from replaydb.cli import _wording as words
 from replaydb.cli._terminal import plain_messages, progress_bar, say, table
 from replaydb.formats import EXPORT_FORMATS, FORMATS
-from replaydb.formats._exporting import staged_beside
+from replaydb.formats._staging import staged_beside
 from replaydb.store.urls import PathLike, local_path, remote_url, shown
 
 

@@ -1,11 +1,8 @@
 """Writes a buffer or a store as a dataset that other programs read."""
 
-import inspect
 import os
-import shutil
-import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +12,8 @@ from replaydb.buffer import Buffer
 from replaydb.buffer import open as open_store
 from replaydb.formats import _d4rl, _minari_export, _npz
 from replaydb.formats._selection import Exporter, Selection
-from replaydb.formats._source import FormatError
+from replaydb.formats._source import FormatError, check_options
+from replaydb.formats._staging import staged_beside
 from replaydb.store.urls import local_path, remote_url, shown
 
 EXPORTERS = {each.name: each for each in (_d4rl.EXPORTER, _minari_export.EXPORTER, _npz.EXPORTER)}
@@ -51,10 +49,7 @@ def export_to(
         raise ValueError(f"Cannot export straight to {shown(dest)}. Export to a local path, then copy that.")
     target = local_path(dest)
     exporter = _find_exporter(target, format)
-    known = list(inspect.signature(exporter.write).parameters)[3:]
-    if unknown := [option for option in options if option not in known]:
-        hint = f"Its options are: {', '.join(known)}." if known else "Leave it out."
-        raise ValueError(f"The format {exporter.name!r} has no option {unknown[0]!r}. {hint}")
+    check_options(exporter.name, exporter.write, 3, options)
     _check_free(target, exporter, overwrite)
     with ExitStack() as stack:
         buf = source if isinstance(source, Buffer) else stack.enter_context(open_store(source, readonly=True))
@@ -69,29 +64,6 @@ def export_to(
         with staged_beside(target) as staging:
             exporter.write(selection, staging, target, **options)
         return len(selection.ids)
-
-
-@contextmanager
-def staged_beside(target: Path) -> Iterator[Path]:
-    """Yields an unused path. What is made there becomes `target` on success, and is removed otherwise."""
-    anchor = next(folder for folder in target.parents if folder.exists())
-    if not anchor.is_dir():
-        raise NotADirectoryError(f"{target} cannot be created, because {anchor} is a file.")
-    if not os.access(anchor, os.W_OK):
-        raise PermissionError(f"{target} cannot be created, because {anchor} is not writable.")
-    staging = anchor / f".replaydb-{uuid.uuid4().hex}"
-    try:
-        yield staging
-        for file in filter(Path.is_file, (staging, *staging.rglob("*"))):
-            with file.open("rb") as written:
-                os.fsync(written.fileno())
-        target.parent.mkdir(parents=True, exist_ok=True)
-        staging.replace(target)
-    finally:
-        if staging.is_dir():
-            shutil.rmtree(staging, ignore_errors=True)
-        else:
-            staging.unlink(missing_ok=True)
 
 
 def _find_exporter(target: Path, format: str | None) -> Exporter:

@@ -1,5 +1,6 @@
 """What an importer is: it recognises a source, and reads it as a stream of blocks."""
 
+import inspect
 import os
 import sys
 import warnings
@@ -72,6 +73,15 @@ class Importer:
     looks_for: str
     detect: Callable[[Path], bool]
     open: Callable[..., AbstractContextManager[Source]]
+
+
+def check_options(format: str, function: Callable[..., Any], positional: int, options: Iterable[str]) -> None:
+    """Refuses an option that is not among the parameters of `function` after its `positional` ones."""
+    known = list(inspect.signature(function).parameters)[positional:]
+    for option in options:
+        if option not in known:
+            hint = f"Its options are: {', '.join(known)}." if known else "Leave it out."
+            raise ValueError(f"The format {format!r} has no option {option!r}. {hint}")
 
 
 def warn(message: str, category: type[SourceWarning] = SourceWarning) -> None:
