@@ -28,6 +28,7 @@ from .codec cimport (
     patch_sparse,
     xor,
 )
+from .helpers cimport prepare_helpers, run_with_help, take
 from .layout cimport FIXED, MAX_DIMS, OBJECT, Column, align8
 from .log cimport Log, find
 from .memory cimport grow, read_ahead
@@ -36,18 +37,13 @@ from .partition cimport Partition
 from .side cimport cell
 from .table cimport holder
 
-from replaydb._kernels.inflate import decoding_threads, inflate_all
+from replaydb._kernels.inflate import usable_threads, inflate_all
 from replaydb.errors import CorruptionError
 
 cnp.import_array()
 
 cdef extern from "numpy/arrayobject.h":
     object PyArray_Empty(int ndim, const cnp.npy_intp* shape, cnp.dtype dtype, int fortran)
-
-cdef extern from "helpers.h" nogil:
-    void run_with_help "rdb_run_with_help" (void (*work)(void*) noexcept nogil, void* context, int count)
-    Py_ssize_t take "rdb_take" (Py_ssize_t* counter, Py_ssize_t amount)
-    void prepare_helpers "rdb_prepare_helpers" ()
 
 prepare_helpers()
 
@@ -270,7 +266,7 @@ cdef class Reading:
         cdef Py_ssize_t size = self.rows * self.row_bytes
         cdef int helpers = min(size // BYTES_PER_THREAD, self.rows) - 1
         if helpers > 0:
-            helpers = min(helpers, decoding_threads() - 1)
+            helpers = min(helpers, usable_threads() - 1)
         if size < RELEASE_GIL_BYTES:
             assemble_in_turns(<void*>self)
         else:

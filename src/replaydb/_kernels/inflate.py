@@ -14,7 +14,7 @@ _MAX_ZSTD_RATIO = 1 << 15  # The format's limit: 4 bytes for a run of 128 KiB.
 
 
 @cache
-def decoding_threads() -> int:
+def usable_threads() -> int:
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(usable or 1, _MAX_THREADS)
 
@@ -27,7 +27,7 @@ def inflate_all(frames: list[memoryview], sizes: list[int], largest: int) -> lis
                 sizes[i] = zstandard.frame_content_size(frame)
             if not 0 < sizes[i] <= min(largest, _MAX_ZSTD_RATIO * len(frame)):
                 raise zstandard.ZstdError(f"{len(frame)} bytes cannot hold {sizes[i]}")
-        threads = min(sum(sizes) // _INFLATE_BYTES_PER_THREAD, decoding_threads())
+        threads = min(sum(sizes) // _INFLATE_BYTES_PER_THREAD, usable_threads())
         inflated = zstandard.ZstdDecompressor().multi_decompress_to_buffer(
             frames,  # type: ignore[arg-type]
             decompressed_sizes=array("Q", sizes).tobytes(),

@@ -19,6 +19,8 @@ cdef class Arena:
 
     cdef Block log_block(self, Py_ssize_t held, Py_ssize_t needed)
     cdef Block side_block(self, Py_ssize_t size)
+    cdef Block mutable_block(self, Py_ssize_t size)
+    cdef Block _zeros(self, Py_ssize_t size, Py_ssize_t limit)
     cdef Block _share_of_huge_page(self, Py_ssize_t size)
     cdef Block _allocate(self, Py_ssize_t size, bint in_file, bint for_log)
 

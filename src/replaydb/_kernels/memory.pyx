@@ -113,11 +113,19 @@ cdef class Arena:
         return share
 
     cdef Block side_block(self, Py_ssize_t size):
-        """A block of zeros, aligned to a cache line."""
-        cdef bint in_file = self.scratch_template is not None and self.side_bytes + size > self.side_limit
+        """A block of zeros, aligned to a cache line, for priorities or an index.
+
+        These get more memory than mutable values do: in a file, each scattered write would be a page fault.
+        """
+        return self._zeros(size, 8 * self.side_limit)
+
+    cdef Block mutable_block(self, Py_ssize_t size):
+        return self._zeros(size, self.side_limit)
+
+    cdef Block _zeros(self, Py_ssize_t size, Py_ssize_t limit):
+        cdef bint in_file = self.scratch_template is not None and self.side_bytes + size > limit
         size = max(size, 1)
-        in_file = in_file and size >= min(self.side_limit, SMALLEST_MAPPING)
-        cdef Block block = self._allocate(size, in_file, False)
+        cdef Block block = self._allocate(size, in_file and size >= min(limit, SMALLEST_MAPPING), False)
         if not block.mapped:
             memset(block.data, 0, size)
         return block

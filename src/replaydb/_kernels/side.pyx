@@ -17,7 +17,7 @@ cnp.import_array()
 cdef SideColumn new_side_column(Arena arena, Py_ssize_t width, int64_t slots):
     cdef SideColumn column = SideColumn.__new__(SideColumn)
     column.width, column.mask = width, slots - 1
-    column.values = arena.side_block(slots * width)
+    column.values = arena.side_block(slots * width) if width <= 8 else arena.mutable_block(slots * width)
     column.changed = arena.side_block((slots + 63) // 64 * 8)
     return column
 

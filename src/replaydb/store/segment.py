@@ -5,15 +5,18 @@ of those two, a checksum for each block of each piece, and then the pieces, each
 """
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from xxhash import xxh3_64_intdigest as checksum
 
 from replaydb._kernels import memory
+from replaydb._kernels.checksums import block_sums
+from replaydb._kernels.inflate import usable_threads
 from replaydb.errors import CorruptionError
 from replaydb.store import files
 
@@ -66,24 +69,6 @@ def run_bytes(contents: Sequence[Content]) -> int:
     """What writing these adds to a file, with room to end it."""
     sizes = [content.size for content in contents]
     return 2 * _END_BYTES + sum(_ENTRY.size + 8 * _blocks(size) + _padded(size) for size in sizes)
-
-
-def _block_sums(views: list[memoryview]) -> Iterator[int]:
-    block, carried = block_bytes(sum(map(len, views))), bytearray()
-    for view in views:
-        if carried:
-            taken = block - len(carried)
-            carried += view[:taken]
-            view = view[taken:]
-            if len(carried) < block:
-                continue
-            yield checksum(carried)
-        whole = len(view) - len(view) % block
-        for at in range(0, whole, block):
-            yield checksum(view[at : at + block])
-        carried = bytearray(view[whole:])
-    if carried:
-        yield checksum(carried)
 
 
 class Segment:
@@ -151,8 +136,8 @@ class Segment:
         entries = [(content.log, content.start, content.size) for content in contents]
         table = _HEADER.pack(_MAGIC, checksum(self.name.encode()), len(entries))
         table += b"".join(_ENTRY.pack(*entry) for entry in entries)
-        sums = [checksum(table), *(value for content in contents for value in _block_sums(content.views))]
-        parts: list[files.Bytes] = [table, struct.pack(f"<{len(sums)}Q", *sums)]
+        parts: list[files.Bytes] = [table, _SUM.pack(checksum(table))]
+        parts += [block_sums(content.views, block_bytes(content.size)).tobytes() for content in contents]
         for content, (_, _, size) in zip(contents, entries, strict=True):
             parts += [*content.views, bytes(-size % 8)]
         try:
@@ -189,14 +174,13 @@ class Segment:
         mapping = self.mapping()
         offset = min(piece.offset, mapping.size)
         size = min(piece.end - piece.start, mapping.size - offset)
-        check = partial(_check_block, self.path, mapping, piece) if check_on_use else None
+        check = partial(_check_blocks, self.path, mapping, piece) if check_on_use else None
         return memory.Piece(mapping, offset, size, block_bytes(piece.end - piece.start), check)
 
     def verify(self, piece: Piece, start: int = 0) -> None:
         """Checks the piece's blocks from log offset `start` on."""
-        mapping, blocks = self.mapping(), _blocks(piece.end - piece.start)
-        unit = block_bytes(piece.end - piece.start)
-        step = _VERIFY_BYTES // unit
+        mapping, unit = self.mapping(), block_bytes(piece.end - piece.start)
+        blocks, step = _blocks(piece.end - piece.start), _VERIFY_BYTES // unit
         for first in range(max(start - piece.start, 0) // unit, blocks, step):
             offset = min(piece.offset + first * unit, mapping.size)
             end = min(offset + _VERIFY_BYTES, piece.offset + piece.end - piece.start, mapping.size)
@@ -204,8 +188,7 @@ class Segment:
                 mapping.load(offset, end - offset, True)
             except OSError as error:
                 raise OSError(error.errno, error.strerror, str(self.path)) from None
-            for block in range(first, min(first + step, blocks)):
-                _check_block(self.path, mapping, piece, block)
+            _check_blocks(self.path, mapping, piece, first, min(step, blocks - first))
 
     def block_is_intact(self, piece: Piece, block: int) -> bool:
         mapping = self.mapping()
@@ -213,7 +196,7 @@ class Segment:
         offset = min(piece.offset + block * unit, mapping.size)
         try:
             mapping.load(offset, min(unit, mapping.size - offset), False)
-            _check_block(self.path, mapping, piece, block)
+            _check_blocks(self.path, mapping, piece, block)
         except (CorruptionError, OSError):
             return False
         return True
@@ -222,14 +205,18 @@ class Segment:
         return CorruptionError(f"{self.path} is damaged: {how}")
 
 
-def _check_block(path: Path, mapping: memory.Mapping, piece: Piece, block: int) -> None:
+def _check_blocks(path: Path, mapping: memory.Mapping, piece: Piece, first: int, count: int = 1) -> None:
+    """The last block's check includes the padding after it."""
     data, size = memoryview(mapping), piece.end - piece.start
-    unit = block_bytes(piece.end - piece.start)
-    start, end = piece.offset + block * unit, piece.offset + size
-    if (
-        min(start + unit, piece.offset + _padded(size)) > len(data)
-        or _SUM.unpack_from(data, piece.sums_offset + 8 * block)[0]
-        != checksum(data[start : min(start + unit, end)])
-        or (start + unit >= end and any(data[end : piece.offset + _padded(size)]))
-    ):
-        raise CorruptionError(f"{path} is damaged: the block at byte {start:,} fails its checksum")
+    unit = block_bytes(size)
+    start = piece.offset + first * unit
+    end = min(start + count * unit, piece.offset + size)
+    padded_end = piece.offset + _padded(end - piece.offset)
+    if padded_end > len(data):
+        raise CorruptionError(f"{path} is damaged: it is cut short")
+    saved = np.frombuffer(data, "<u8", count, piece.sums_offset + 8 * first)
+    wrong = block_sums([data[start:end]], unit, usable_threads()) != saved
+    wrong[-1] |= any(data[end:padded_end])
+    if wrong.any():
+        at = start + int(wrong.argmax()) * unit
+        raise CorruptionError(f"{path} is damaged: the block at byte {at:,} fails its checksum")
