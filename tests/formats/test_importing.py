@@ -1,5 +1,6 @@
 """What `import_from` does whatever the format: detection, paths, staging and refusals."""
 
+import dataclasses
 import errno
 import io
 import os
@@ -9,6 +10,7 @@ import subprocess
 import sys
 from collections import deque
 
+import numpy as np
 import pytest
 
 import replaydb as rdb
@@ -132,11 +134,26 @@ def test_a_foreign_global_is_refused_by_name_and_never_runs(layout, name, tmp_pa
     assert (os.listdir(tmp_path), contents(source)) == (["data"], before)
 
 
-def test_declarations_replace_the_importers(tmp_path):
-    source = copy_case("mtrl/pixels", tmp_path / "data")
-    buffer = rdb.import_from(source, fields={"env_obs": rdb.Field(compress=True)})
-    assert buffer.fields["env_obs"].compress
-    assert counters(buffer) == list(range(100, 106))
+@pytest.mark.parametrize(
+    ("case", "name", "compressed"),
+    [
+        ("mtrl/pixels", "env_obs", {"env_obs", "next_env_obs"}),
+        ("hdf5-items/ragged-clouds", "pcd", {"pcd"}),
+        ("replay-memory/info-dicts", "info", {"info"}),
+    ],
+)
+def test_a_declaration_adds_to_what_the_importer_found(case, name, compressed, tmp_path):
+    source = copy_case(case, tmp_path / "data")
+    plain = rdb.import_from(source)
+    buffer = rdb.import_from(source, fields={name: rdb.Field(compress=True)})
+    assert buffer.fields == {
+        key: dataclasses.replace(field, compress=key in compressed) for key, field in plain.fields.items()
+    }
+    np.testing.assert_equal(dict(buffer.get(buffer.ids())), dict(plain.get(plain.ids())))
+
+
+def test_a_declared_dtype_replaces_the_importers(source):
+    assert rdb.import_from(source, fields={"reward": rdb.Field(dtype="f2")}).fields["reward"].dtype == "f2"
 
 
 def test_warnings_point_at_the_caller(tmp_path):

@@ -1,5 +1,6 @@
 """Turns a source in any known format into a buffer or a store."""
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +13,7 @@ from replaydb.errors import StoreError
 from replaydb.formats._registry import find_importer
 from replaydb.formats._source import Source, check_options
 from replaydb.formats._staging import staged_store
-from replaydb.schema import Field
+from replaydb.schema import Field, checked_declarations, declaration_for
 from replaydb.store.urls import local_path, remote_url, shown
 
 
@@ -35,7 +36,8 @@ def import_from(
             only if the import succeeds. Without it the buffer is in memory.
         format: One of `replaydb.formats.FORMATS`. By default it is detected.
         name: Picks among several buffers in one folder.
-        fields: Declarations that replace the importer's own, such as `Field(compress=True)`.
+        fields: Declarations such as `Field(compress=True)`. One with a shape or dtype replaces the
+            importer's own; any other adds to it.
         options: Passed to the format's reader.
     """
     if remote_url(source):
@@ -64,7 +66,7 @@ def build(source: Source, path: Path | None = None, *, fields: Mapping[str, Fiel
     buffer = Buffer(
         source.capacity,
         path,
-        fields={**source.fields, **(fields or {})},
+        fields=_declarations(source.fields, checked_declarations(fields)),
         partition_capacity=source.partition_capacity,
         save_on_close=None if path is None else False,
     )
@@ -75,6 +77,21 @@ def build(source: Source, path: Path | None = None, *, fields: Mapping[str, Fiel
         buffer.close()
         raise
     return buffer
+
+
+def _declarations(found: Mapping[str, Field], given: Mapping[str, Field]) -> dict[str, Field]:
+    declared = {**found, **given}
+    for name, own in found.items():
+        _, asked = declaration_for(given, tuple(name.split("/")))
+        if asked.shape is None and asked.dtype is None:
+            declared[name] = dataclasses.replace(
+                asked,
+                shape=own.shape,
+                dtype=own.dtype,
+                mutable=asked.mutable or own.mutable,
+                shared=asked.shared or own.shared,
+            )
+    return declared
 
 
 def fill(buffer: Buffer, source: Source) -> None:
