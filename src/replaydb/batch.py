@@ -29,6 +29,7 @@ class Batch(Mapping[str, Any]):
         lengths: After `padded()`: the true lengths of each ragged field, by flat name.
     """
 
+    ids: NDArray[np.int64]
     discount: Any = None
     mask: Any = None
     first: Any = None

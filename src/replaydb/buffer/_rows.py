@@ -1,4 +1,4 @@
-"""A buffer's rows: changing and reading them. `_buffer.py` adds the store."""
+"""A buffer's rows: changing and reading them. `_durable.py` adds the store."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal

@@ -7,7 +7,7 @@ SPILL_BYTES = 192 << 20
 """With a path, rows in private memory beyond this are written out and mapped."""
 
 SIDE_BYTES = 128 << 20
-"""With a path, mutable fields beyond this live in scratch files; priorities and indexes, beyond 8 times it."""
+"""With a path, mutable fields beyond this live in scratch files. Indexes get 8 times as much."""
 
 MIN_SEGMENT_BYTES = 32 << 20
 MAX_SEGMENT_BYTES = 1 << 30

@@ -1,0 +1,192 @@
+"""Rows with a store behind them: checkpoints, and closing."""
+
+import logging
+import threading
+import weakref
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from replaydb._values import as_count
+from replaydb.buffer._loader import Loader, forget_batches_ahead
+from replaydb.buffer._rows import Rows
+from replaydb.errors import StateError
+from replaydb.store import remote_copying
+from replaydb.store.backing import Backing
+from replaydb.store.checkpoint import Checkpoint, encode_meta
+from replaydb.store.contents import Contents, Snapshot
+from replaydb.store.copying import Copier
+from replaydb.store.urls import shown
+
+if TYPE_CHECKING:
+    from replaydb.distributed._sharing import Sharing
+
+logger = logging.getLogger("replaydb")
+
+_FORKED = (
+    "this buffer belongs to the process that made it, and cannot be used in a forked child. Pass "
+    "buf.share() to other processes, or open the store there with rdb.open(path, readonly=True)"
+)
+
+
+class Durable(Rows):
+    def _start(
+        self, contents: Contents, backing: Backing | None, readonly: bool, save_on_close: bool | None
+    ) -> None:
+        self._hold(contents)
+        self._backing, self._save_on_close = backing, save_on_close
+        self._unsaved_meta: Any = {}  # What an import into memory learnt about its source.
+        self._copier, self._copying = Copier(), threading.RLock()
+        self._remote_copier = remote_copying.RemoteCopier()
+        self._url: str | None = None  # Where it was opened from, if `path` is only a temporary copy.
+        self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
+        self._sharing: Sharing | None = None
+        if readonly:
+            self._table.write_refusal = "the buffer is read-only: open it without readonly=True to change it"
+        else:
+            self._lock.refusal_after_fork = _FORKED
+
+    def _make_room(self) -> None:
+        if self._backing is not None:
+            self._backing.make_room()
+
+    @property
+    def path(self) -> Path | None:
+        return self._backing.directory.path if self._backing else None
+
+    @property
+    def _location(self) -> str:
+        return shown(self._url or str(self.path))
+
+    @property
+    def readonly(self) -> bool:
+        return self._table.write_refusal is not None
+
+    @property
+    def closed(self) -> bool:
+        return self._lock.refusal is not None
+
+    @property
+    def meta(self) -> Any:
+        """The meta of the checkpoint that was loaded or written last; `{}` if there is none."""
+        latest = self._backing and self._backing.saved.checkpoint
+        return latest.meta if latest else self._unsaved_meta
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        """The kept checkpoints, oldest first."""
+        return self._backing.kept() if self._backing else []
+
+    def _take_in_published(self) -> None:
+        if self._sharing is not None:
+            with self._lock:
+                self._sharing.take_in()
+
+    def _snapshot(self) -> Snapshot:
+        forget_batches_ahead(list(self._loaders))
+        if self._backing is not None:
+            self._backing.take_placements()
+        return self._contents.snapshot()
+
+    def _writable_backing(self) -> Backing:
+        self._table.check_writable()
+        if self._backing is None:
+            raise StateError("a buffer without a path has no checkpoints: give it one, or use buf.save(path)")
+        return self._backing
+
+    def checkpoint(self, meta: Any = None, *, pin: bool = False) -> Checkpoint:
+        """Saves rows, episodes, priorities, random state and `meta` in one commit, durable on return.
+
+        `meta` is plain data, arrays included. A pinned checkpoint is outside `keep` until `unpin`.
+        """
+        return self._checkpoint(encode_meta(meta), pin)
+
+    def _checkpoint(self, meta: bytes | None, pin: bool) -> Checkpoint:
+        with self._lock:
+            backing = self._writable_backing()
+        backing.wait()
+        return self._begin_checkpoint(meta, pin).result()
+
+    def checkpoint_async(self, meta: Any = None, *, pin: bool = False) -> Future[Checkpoint]:
+        """Like `checkpoint`, of the state as of this call, but written while training goes on.
+
+        A failure is raised by the future and, if nobody asked it, by the next checkpoint or `close`.
+        """
+        return self._begin_checkpoint(encode_meta(meta), pin)
+
+    def _begin_checkpoint(self, meta: bytes | None, pin: bool) -> Future[Checkpoint]:
+        with self._lock:
+            backing = self._writable_backing()
+            backing.raise_unobserved_failure()
+            self._take_in_published()
+            return backing.checkpoint(self._snapshot(), meta, bool(pin))
+
+    def unpin(self, number: int) -> None:
+        """Lets `keep` apply to a pinned checkpoint again."""
+        with self._lock:
+            self._writable_backing().set_pinned(as_count(number, "a checkpoint's number"), False)
+
+    def wait_for_mirror(self, timeout: float | None = None) -> None:
+        """Blocks until the mirror has every checkpoint asked for so far. Other threads may go on meanwhile.
+
+        Raises `RemoteError` if the upload fails, and `TimeoutError` after `timeout` seconds.
+        """
+        with self._lock:
+            if self._backing is None or self._backing.mirror is None:
+                raise StateError("this buffer has no mirror: pass mirror=URL when opening it")
+        self._backing.wait_for_mirror(timeout)
+
+    def close(self, *, save: bool | None = None) -> None:
+        """Finishes checkpoints in flight, saves unsaved changes as `save_on_close` says, and frees the store.
+
+        If that last checkpoint fails, the buffer stays open: make room and close again, or pass `save=False`.
+        """
+        try:
+            self._lock.__enter__()
+        except StateError:
+            if self._backing is not None and self._lock.refusal != _FORKED:
+                self._backing.release()
+            return
+        try:
+            if save is not False:
+                self._take_in_published()
+            backing = self._backing
+            if backing is not None:
+                backing.wait()
+                if not self.readonly:
+                    self._save_unsaved(backing, self._save_on_close if save is None else save)
+            self._lock.refusal = "the buffer is closed" + (
+                f": open {self._location} again" if backing else ""
+            )
+            if self._sharing is not None:
+                self._sharing.close()
+            self._contents.close()
+            self._remote_copier.close()
+            if backing is not None:
+                backing.close(writable=not self.readonly)
+                backing.raise_unobserved_failure()
+        finally:
+            self._lock.__exit__(None, None, None)
+
+    def _save_unsaved(self, backing: Backing, save: bool | None) -> None:
+        saved = backing.saved
+        if saved.version == self._table.version:
+            return
+        if save or (save is None and saved.meta is None):
+            backing.checkpoint(self._snapshot(), saved.meta, False).result()
+        elif save is None:
+            logger.warning(
+                "closing %s without the changes since its last checkpoint (%d new rows): they would not "
+                "match the meta saved with it. Pass save_on_close=True to keep them",
+                self.path, sum(partition.end for partition in self._table.partitions) - saved.added,
+            )  # fmt: skip
+
+    def __enter__(self) -> Self:
+        with self._lock:
+            return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self.close()
+        finally:
+            self.close(save=False)
