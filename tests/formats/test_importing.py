@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
-from replaydb.formats import FORMATS, FormatError, SkippedFileWarning
+from replaydb.formats import FORMATS, FormatError, SkippedFileWarning, SourceWarning
 from tests.formats.legacy_cases import ROOT, contents, copy_case, counters
 from tests.formats.legacy_writers import MakesFolder, write_chunk
 
@@ -190,3 +190,22 @@ def test_a_mount_that_cannot_sync_folders_takes_imports_and_exports(source, tmp_
     monkeypatch.setattr(os, "fsync", fsync)
     with rdb.import_from(source, tmp_path / "new" / "store") as buffer:
         assert rdb.export_to(buffer, tmp_path / "out" / "rows.npz", fields=["reward"]) == 6
+
+
+@pytest.mark.parametrize(
+    ("layout", "store"),
+    [
+        ("mtrl", "replaydb"),
+        ("multi-agent-npz", "buffer/30/replaydb"),
+        ("replay-memory", "replay_memory-agent.replaydb-2"),
+    ],
+)
+def test_what_a_drop_in_class_saved_is_pointed_out(layout, store, tmp_path):
+    later = rdb.Buffer(1)
+    later.add(reward=1.0)
+    later.save(copy_case(f"{layout}/part-filled", tmp_path / "both") / store)
+    later.save(tmp_path / "new" / store)
+    with pytest.warns(SourceWarning, match=f"out of date.*both/{store}"):
+        rdb.import_from(tmp_path / "both")
+    with pytest.raises(FormatError, match=f"needs no import.*new/{store}"):
+        rdb.import_from(tmp_path / "new")

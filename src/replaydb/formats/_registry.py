@@ -12,7 +12,8 @@ from replaydb.formats import (
     _npz,
     _replay_memory,
 )
-from replaydb.formats._source import FormatError, Importer
+from replaydb.formats._source import FormatError, Importer, warn
+from replaydb.store.directory import IDENTITY
 
 _ALL: list[Importer] = [
     _d4rl.IMPORTER,
@@ -27,6 +28,9 @@ _ALL: list[Importer] = [
 
 IMPORTERS = {importer.name: importer for importer in _ALL}
 
+# Where the classes of `replaydb.compat` save, under the folder that the original wrote to.
+_DROP_IN_STORES = ("replaydb", "[0-9]*/replaydb", "buffer/*/replaydb", "replay_memory-*.replaydb-*")
+
 
 def find_importer(source: Path, format: str | None) -> Importer:
     """The importer named `format`, or the only one that recognises `source`."""
@@ -34,13 +38,27 @@ def find_importer(source: Path, format: str | None) -> Importer:
         raise FormatError(f"Unknown format {format!r}. The formats are: {', '.join(IMPORTERS)}.")
     candidates = _ALL if format is None else [IMPORTERS[format]]
     matches = [importer for importer in candidates if importer.detect(source)]
+    saved = _drop_in_saves(source)
     if len(matches) == 1:
+        if saved:
+            warn(f"Only the original's files are imported, and they may be out of date. {saved}")
         return matches[0]
     if matches:
         names = ", ".join(importer.name for importer in matches)
-        raise FormatError(f"{source} holds files of several formats ({names}). Choose one with format=.")
-    if (source / "replaydb.json").is_file():
+        raise FormatError(f"{source} holds several formats ({names}). Choose one with format= (--format).")
+    if (source / IDENTITY).is_file():
         raise FormatError(f"{source} is already a replaydb store. Open it with replaydb.open().")
+    if saved and format is None:
+        raise FormatError(f"{source} needs no import. {saved}")
     looked_for = "".join(f"\n  {importer.name}: {importer.looks_for}" for importer in candidates)
     verdict = "in no known format" if format is None else f"not in the format {format!r}"
     raise FormatError(f"{source} is {verdict}. Looked for:{looked_for}")
+
+
+def _drop_in_saves(source: Path) -> str | None:
+    """A sentence that names the newest store that a drop-in class saved in `source`, if there is one."""
+    found = [path for pattern in _DROP_IN_STORES for path in source.glob(f"{pattern}/{IDENTITY}")]
+    if not found:
+        return None
+    newest = max(found, key=lambda path: path.stat().st_mtime_ns).parent
+    return f"What replaydb has saved there is in {newest}: open it with replaydb.open()."

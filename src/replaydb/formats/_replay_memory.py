@@ -38,7 +38,8 @@ def _newest_readable(folder: Path, name: str | None) -> deque[Any]:
         name = names[0]
     if name not in names:
         problem = "holds several memories" if name is None else f"holds no memory named {name!r}"
-        raise FormatError(f"{folder} {problem}. Choose one with name=: {', '.join(map(repr, names))}.")
+        choices = ", ".join(map(repr, names))
+        raise FormatError(f"{folder} {problem}. Choose one with name= (--name): {choices}.")
     for _, path in sorted(((int(m[2]), path) for path, m in files if m[1] == name), reverse=True):
         try:
             queue = load_pickle(path)
