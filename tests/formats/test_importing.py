@@ -209,3 +209,20 @@ def test_what_a_drop_in_class_saved_is_pointed_out(layout, store, tmp_path):
         rdb.import_from(tmp_path / "both")
     with pytest.raises(FormatError, match=f"needs no import.*new/{store}"):
         rdb.import_from(tmp_path / "new")
+
+
+@pytest.mark.parametrize("layout", ["mtrl", "multi-agent-npz"])
+def test_a_subfolder_that_may_not_be_entered_is_passed_over(layout, tmp_path, monkeypatch):
+    source = copy_case(f"{layout}/part-filled", tmp_path / "data")
+    wanted = counters(rdb.import_from(source))
+    locked = source / ("buffer" if layout == "multi-agent-npz" else "") / "lost+found"
+    locked.mkdir()
+    real_stat = os.stat
+
+    def guarded_stat(path, **options):  # Permissions alone would not stop root.
+        if str(path).startswith(f"{locked}/"):
+            raise PermissionError(errno.EACCES, "Permission denied", path)
+        return real_stat(path, **options)
+
+    monkeypatch.setattr(os, "stat", guarded_stat)
+    assert counters(rdb.import_from(source)) == wanted

@@ -262,7 +262,7 @@ class TestPickledRows:
     def test_several_names_need_a_choice(self, tmp_path):
         source = copy_case("replay-memory/two-names", tmp_path / "data")
         for name in (None, "tra.n"):
-            with pytest.raises(FormatError, match="--name.: 'train', 'train-eval'"):
+            with pytest.raises(FormatError, match=r"\(--name\): 'train', 'train-eval'"):
                 rdb.import_from(source, name=name)
 
     def test_no_readable_checkpoint_is_an_error(self, tmp_path):

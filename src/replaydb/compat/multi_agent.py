@@ -113,7 +113,7 @@ class ReplayBuffer(ArrayRing):
         folders = [
             folder
             for folder in snapshot_folders(Path(root_dir).expanduser())
-            if ((folder / STORE).is_dir() or holds_snapshot(folder))
+            if (os.path.isdir(folder / STORE) or holds_snapshot(folder))
             and (step is None or folder.name == str(step))
         ]
         if not folders:

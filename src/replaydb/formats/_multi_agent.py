@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import tokenize
 import zipfile
@@ -61,7 +62,8 @@ class _Array:
 
 
 def holds_snapshot(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in ("state.npz", "next_state.npz"))
+    # Unlike `Path.is_file`, this passes over a folder that may not be entered, such as lost+found.
+    return any(os.path.isfile(folder / name) for name in ("state.npz", "next_state.npz"))
 
 
 def snapshot_folders(root: Path) -> list[Path]:
