@@ -42,11 +42,19 @@ cdef struct Copying:
     Py_ssize_t low, high  # The part of a record to prefetch.
 
 
-def gather(Table table not None, list columns not None, cnp.ndarray ids, bint pad=False, bint check=False):
+def gather_named(Table table not None, dict columns not None, cnp.ndarray ids, bint pad=False):
+    """`gather`, from and to a dict."""
+    cdef list values = gather(table, list(columns.values()), ids, pad)
+    return {key: values[i] for i, key in enumerate(columns)}
+
+
+cpdef list gather(Table table, list columns, cnp.ndarray ids, bint pad=False, bint check=False):
     """Each column's values for `ids`, in its shape; flat lists for ragged and object columns.
 
     With `pad`, an id of -1 gives zeros. With `check`, unverified blocks of any kind are verified.
     """
+    if table is None or columns is None:
+        raise TypeError("gather needs a table and columns")
     cdef const int64_t* row_ids = int64s(ids)
     cdef Py_ssize_t count = cnp.PyArray_SIZE(ids), packed_count = 0, mutable_count = 0, start = 0, strip, k
     cdef Layout layout = table.layout

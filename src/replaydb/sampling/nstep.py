@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaydb._kernels.gather import gather
+from replaydb._kernels.gather import gather_named
 from replaydb._kernels.links import discounted_sums, follow
 from replaydb._kernels.table import Table
 from replaydb._values import as_count, as_real
@@ -48,13 +48,13 @@ class NStep(View):
     def _build(self, table: Table, selection: Selection, ids: Ids, generator: np.random.Generator) -> Built:
         roles: _Roles = selection.cache[NStep]
         step_ids, last_ids, lengths, _ = follow(table, ids, min(self.n, table.size), False, False)
-        values = roles.read(table, roles.current, ids)
-        rewards = roles.read(table, roles.rewards, step_ids)
+        values = gather_named(table, roles.current, ids)
+        rewards = gather_named(table, roles.rewards, step_ids, True)
         terminated: NDArray[np.bool_] | None
         if selection.plan.agents:
             lengths, terminated = self._per_agent(table, selection, step_ids, lengths, rewards, values)
         else:
-            values |= roles.read(table, roles.following, last_ids)
+            values |= gather_named(table, roles.following, last_ids)
             terminated = terminated_rows(selection.plan, values)
             values |= {index: self._summed(reward) for index, reward in rewards.items()}
         discount = _powers(self.gamma, step_ids.shape[1], roles.dtype).take(lengths)
@@ -73,7 +73,9 @@ class NStep(View):
         """Fills in `values`. Returns each agent's number of steps, and whether it terminated."""
         roles: _Roles = selection.cache[NStep]
         rows, steps = np.arange(len(step_ids)), np.arange(step_ids.shape[1])
-        ended, terminated = endings(selection.plan, roles.read(table, roles.flags, step_ids), step_ids.shape)
+        ended, terminated = endings(
+            selection.plan, gather_named(table, roles.flags, step_ids, True), step_ids.shape
+        )
         ended[rows, lengths - 1] = True
         last = ended.argmax(axis=1)
         terminated = np.take_along_axis(terminated, last[:, None], axis=1)[:, 0]
@@ -85,10 +87,10 @@ class NStep(View):
         for index in roles.following:
             owner = roles.owner[index]
             last_ids = own_last_ids[:, owner].copy() if isinstance(owner, int) else common_last_ids
-            values |= roles.read(table, [index], last_ids)
+            values |= gather_named(table, {index: roles.following[index]}, last_ids)
             for agent in range(last.shape[1]) if owner == _AXIS and only is None else ():
                 early = np.flatnonzero(own_last_ids[:, agent] != common_last_ids)
-                own = roles.read(table, [index], own_last_ids[early, agent])[index]
+                own = gather_named(table, {index: roles.following[index]}, own_last_ids[early, agent])[index]
                 for row, value in zip(early, own, strict=True):
                     if value.shape != values[index][row].shape:
                         raise SchemaError(
@@ -116,28 +118,27 @@ class _Roles:
 
     def __init__(self, view: NStep, selection: Selection) -> None:
         schema, plan = selection.schema, selection.plan
-        self._columns = selection.layout.columns
+        columns = selection.layout.columns
         rewards = selection.require(view, "reward")
         if any(schema.fields[index].dtype.kind == "c" for index in rewards):
             raise SchemaError("NStep needs a real 'reward', not a complex one")
         self.dtype = _sum_dtype(schema.fields[rewards[0]].dtype)
-        self.flags = flag_columns(plan)
-        self.rewards = [index for index in selection.indexes if index in rewards]
-        self.following = self.flags + [
-            index
-            for index in selection.indexes
-            if index not in self.flags
-            and (current_of(schema.paths[index]) or schema.paths[index][0] in FLAG_NAMES)
-            and index not in rewards
-        ]
-        self.current = [i for i in selection.indexes if i not in self.following and i not in self.rewards]
+        self.flags = {index: columns[index] for index in flag_columns(plan)}
+        self.rewards, self.following, self.current = {}, dict(self.flags), {}
+        for index in selection.indexes:
+            if index in rewards:
+                self.rewards[index] = columns[index]
+            elif current_of(schema.paths[index]) or schema.paths[index][0] in FLAG_NAMES:
+                self.following[index] = columns[index]
+            else:
+                self.current[index] = columns[index]
 
         # An agent's position among the flags; _AXIS for a field with all of them; None for one of no agent.
         self.owner: dict[int, int | str | None] = {}
         by_position = plan.agents == [(str(i),) for i in range(len(plan.agents))] and all(
             len(schema.paths[index]) == 1 for index in self.flags
         )
-        for index in self.following + self.rewards:
+        for index in self.following | self.rewards:
             field, keys = schema.fields[index], schema.paths[index][1:]
             named = (i for i, agent in enumerate(plan.agents) if keys[: len(agent)] == agent)
             has_axis = by_position and field.shape and field.shape[0] == len(plan.agents)
@@ -149,9 +150,6 @@ class _Roles:
             self.only_agent = selection.agent % len(plan.agents)
         elif (selection.agent,) in plan.agents:
             self.only_agent = plan.agents.index((str(selection.agent),))
-
-    def read(self, table: Table, indexes: list[int], ids: Ids) -> dict[int, Any]:
-        return dict(zip(indexes, gather(table, [self._columns[i] for i in indexes], ids, True), strict=False))
 
 
 def _sum_dtype(dtype: np.dtype[Any]) -> type[np.floating[Any]]:

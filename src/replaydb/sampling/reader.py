@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaydb._kernels.draw import all_have_rows, measure
-from replaydb._kernels.gather import gather
+from replaydb._kernels.gather import gather, gather_named
 from replaydb._kernels.partition import Partition, Starts
 from replaydb._kernels.streams import plain_name
 from replaydb._values import as_real
@@ -80,7 +80,10 @@ class Reader:
 
         ids, probabilities, weights = drawer.draw(members, size, starts, shares, replace, beta)
         if view is None:
-            values = selection.assemble(gather(table, selection.columns, ids), (size,))
+            if selection.flat is not None:
+                values = gather_named(table, selection.flat, ids)
+            else:
+                values = selection.assemble(gather(table, selection.columns, ids), (size,))
             return Batch(values, ids, self.names(), probabilities, weights, selection.ragged)
         built = view._build(table, selection, ids, drawer.generator)
         values = selection.assemble(built.values, built.lead)

@@ -42,7 +42,9 @@ class Selection:
         self.position = {index: position for position, index in enumerate(self.indexes)}
         self._sliced = _with_agent_axis(schema, self.indexes, agent) if isinstance(agent, int) else []
         self._lists = [p for p, i in enumerate(self.indexes) if _is_list(schema, i)]
-        self._keys = list(tree) if all(isinstance(child, int) for child in tree.values()) else None
+        # For the common batch, of whole arrays and no dicts, which needs no assembling.
+        is_flat = all(isinstance(child, int) for child in tree.values()) and not self._sliced + self._lists
+        self.flat = dict(zip(tree, self.columns, strict=True)) if is_flat else None
         self.ragged = {
             "/".join(path): ((field.shape or ())[position in self._sliced :], field.dtype)
             for position, (path, index) in enumerate(found)
@@ -59,8 +61,8 @@ class Selection:
                 values[position] = values[position].take(self.agent, axis=len(lead))
         for position in self._lists:
             values[position] = _nested(values[position], lead)
-        if self._keys is not None:
-            return dict(zip(self._keys, values))  # noqa: B905 (a keyword costs as much as the rest)
+        if self.flat is not None:
+            return dict(zip(self.flat, values))  # noqa: B905 (a keyword costs as much as the rest)
         return self._filled(self.tree, values)
 
     def _filled(self, tree: Tree, values: list[Any]) -> dict[str, Any]:
