@@ -1,7 +1,6 @@
 """Checking a store, and copying what is intact out of a damaged one. Neither changes it."""
 
 import os
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -9,8 +8,9 @@ from pathlib import Path
 
 from replaydb.buffer import Buffer, _transfer
 from replaydb.errors import CorruptionError, StoreError
-from replaydb.store import files, loading, objects, urls
-from replaydb.store.directory import IDENTITY, Directory, is_store
+from replaydb.formats._staging import staged_store
+from replaydb.store import loading, objects, urls
+from replaydb.store.directory import IDENTITY, Directory
 from replaydb.store.downloading import downloaded
 from replaydb.store.manifest import Manifest
 from replaydb.store.salvage import Progress, Salvage, Survey, salvage
@@ -103,14 +103,11 @@ def repair(
 
 
 def _repair(directory: Directory, target: Path, progress: Progress | None) -> Repair:
-    if target.is_relative_to(directory.path.resolve()) or is_store(target) or files.names_in(target):
+    if target.is_relative_to(directory.path.resolve()):
         raise StoreError(f"{target} must be a new or empty directory outside the damaged store")
-    best = _best_salvage(Survey(directory, progress))
-    files.make_directory(target.parent)
-    with tempfile.TemporaryDirectory(prefix=".replaydb-", dir=target.parent) as staging:
-        _write(best, Path(staging, "store"))
-        files.rename(Path(staging, "store"), target)
-        files.sync(target.parent)
+    with staged_store(target) as staging:
+        best = _best_salvage(Survey(directory, progress))
+        _write(best, staging)
     notes = best.notes
     if best.manifest.number < directory.highest:
         notes = [

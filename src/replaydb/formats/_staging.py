@@ -26,7 +26,7 @@ def staged_beside(target: Path) -> Iterator[Path]:
 def staged_store(target: Path) -> Iterator[Path]:
     """The same for a store, which makes its own files durable. `target` may be an empty folder."""
     if target.exists() and not (target.is_dir() and all(n.startswith(".") for n in os.listdir(target))):
-        raise StoreError(f"{target} already exists and is not an empty folder. Import to a new path.")
+        raise StoreError(f"{target} already exists and is not an empty folder. Choose a new path.")
     with _hidden(target, near=target) as staging:
         yield staging
         if staging.parent != target:
