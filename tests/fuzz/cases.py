@@ -87,7 +87,7 @@ def mutate_tree(rng, node):
 
 def exercise(rng, store, scratch):
     """Everything that reads a store. One refusal must not spare the rest."""
-    refusals = (rdb.ReplayError, KeyError)  # An id or a field that the damaged store no longer has.
+    damage = None
     if rng.random() < 0.3:
         with contextlib.suppress(rdb.ReplayError):
             maintenance.verify(store)
@@ -106,11 +106,17 @@ def exercise(rng, store, scratch):
             lambda: buf.resize(12),
         ]
         for call in calls:
-            with contextlib.suppress(*refusals):
+            try:
                 call()
+            except rdb.CorruptionError as error:
+                damage = error
+            except (rdb.ReplayError, KeyError):  # An id or a field that the damaged store no longer has.
+                pass
         assert buf.stats()["memory_bytes"] < MEMORY_BYTES
     finally:
         buf.close(save=False)
+    if damage:
+        raise damage
 
 
 def only_newest(seed_store, scratch):
