@@ -61,7 +61,7 @@ class Scenario:
             ("evict", lambda: [self.extend(12) for _ in range(2)]),
             ("compact and clean up", self.checkpoint),
             ("save again", self.save),
-            ("unsaved rows", lambda: [self.extend(10) for _ in range(2)]),
+            ("unsaved rows", lambda: [self.extend(10) for _ in range(4)]),
             ("close", self.close),
             ("resume", self.open),
             ("checkpoint after resuming", self.checkpoint),

@@ -88,7 +88,7 @@ def start_python(code, *arguments, prefix=()):
 def finish(process):
     """Its output, once it has ended well."""
     try:
-        out, errors = process.communicate(timeout=240)
+        out, errors = process.communicate(timeout=240 * SCALE)
     finally:
         process.kill()
     assert process.returncode == 0, errors

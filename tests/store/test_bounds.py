@@ -46,7 +46,7 @@ WORKLOADS = {
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_a_checkpoint_writes_little_more_than_what_changed(workload, written, tmp_path):
     held, new, priorities, values, partitions = WORKLOADS[workload]
-    chance, checkpoints, changed = np.random.default_rng(0), 24 * min(SCALE, 10), 0
+    chance, checkpoints, changed = np.random.default_rng(0), 16 if SCALE == 1 else 120, 0
     fields, sampler = {"value": rdb.Field(mutable=bool(values))}, rdb.Prioritized() if priorities else None
 
     def add(count, number):

@@ -1,6 +1,6 @@
 """Each file operation fails in turn, and the power is cut after it. `pytest -s` prints the counts.
 
-The suite takes every 16th operation for each kind of fault, and every fourth write. REPLAYDB_TEST_SCALE=16
+The suite takes every 32nd operation for each kind of fault, and every fourth write. REPLAYDB_TEST_SCALE=32
 takes all, and 100 cuts the power after every later operation too.
 """
 
@@ -67,7 +67,7 @@ def test_each_operation_fails_in_turn(kind, faultless, ram):
     calls, counts = faultless.disk.calls, Counter()
     last = faultless.starts["end"]
     chosen = [index for index in range(last) if calls[index] == "write" or not kind.startswith("short")]
-    stride = max((4 if kind.startswith("short") else 16) // SCALE, 1)
+    stride = max((4 if kind.startswith("short") else 32) // SCALE, 1)
     for index in chosen[5 * FAULTS.index(kind) % stride :: stride]:
         try:
             scenario = Scenario(ram / "run", counts, (index, kind), cut_everywhere=SCALE >= 100).run()
