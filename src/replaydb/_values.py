@@ -91,7 +91,7 @@ def conform(value: Any, name: str, shape: Shape, dtype: np.dtype[Any], many: boo
         )
     if array.dtype != dtype:
         array = _cast(array, name, dtype)
-    return np.require(array, requirements="CA").view(dtype)
+    return np.require(array, requirements=["C", "A"]).view(dtype)
 
 
 def _cast(array: NDArray[Any], name: str, dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -83,7 +83,7 @@ class Batch(Mapping[str, Any]):
     def partitions(self) -> NDArray[Any]:
         """Each row's partition: int64 if all the buffer's are named by ints, or else objects."""
         numbered = all(isinstance(name, int) for name in self._names)
-        return np.array(self._names, np.int64 if numbered else object)[self.ids >> ROW_BITS]
+        return np.asarray(np.array(self._names, np.int64 if numbered else object).take(self.ids >> ROW_BITS))
 
     @property
     def weights(self) -> Any:

@@ -52,7 +52,7 @@ class Field:
         try:
             if self.shape is not None:
                 lengths = self.shape if np.iterable(self.shape) else [self.shape]
-                self._set("shape", tuple(None if n is None else operator.index(n) for n in lengths))  # type: ignore[arg-type]
+                self._set("shape", tuple(None if n is None else operator.index(n) for n in lengths))
             if self.dtype is not None:
                 dtype = np.dtype(self.dtype)
                 self._set("dtype", dtype if dtype.kind == "O" else number_dtype(dtype))

@@ -146,3 +146,16 @@ def test_a_bad_mix_is_refused(mix):
 def test_partition_and_mix_exclude_each_other():
     with pytest.raises(ValueError, match=r"partition.*mix|mix.*partition"):
         fill(rdb.Buffer(10), a=2).sample(4, partition="a", mix="equal")
+
+
+def test_names_that_are_unordered_or_repeated_are_refused():
+    class Named:
+        ndim, item = 0, lambda self: 0
+
+    buf = rdb.Buffer(10)
+    buf.add(x=1)
+    with pytest.raises(TypeError, match="partition"):
+        buf.extend(x=[1, 2], partition={5, 3})
+    with pytest.raises(ValueError, match="twice"):
+        buf.sample(2, mix={0: 1, Named(): 1})
+    assert buf.partitions == {0: 1}

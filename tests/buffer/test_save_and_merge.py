@@ -233,3 +233,17 @@ def test_saving_over_a_copy_that_went_its_own_way_mixes_nothing(tmp_path, any_ch
         with rdb.open(tmp_path) as copy:
             assert_same(contents(copy), contents(buf))
         buf.save(tmp_path, rows=100)
+
+
+def test_merge_checks_an_unverified_source_and_its_priorities_before_it_starts(tmp_path):
+    with rdb.Buffer(None, tmp_path, sampler=rdb.Prioritized(alpha=1)) as source:
+        source.extend(x=np.arange(70_000), priority=np.r_[np.ones(69_999), 1e200])
+    target = rdb.Buffer(10, sampler=rdb.Prioritized(alpha=2))
+    with pytest.raises(ValueError, match="too large"):
+        target.merge(tmp_path)
+    (path,) = tmp_path.glob("segments/*")
+    path.write_bytes(path.read_bytes().replace(np.int64([69_990, 69_991]).tobytes(), bytes(16)))
+    plain = rdb.Buffer(10)
+    with pytest.raises(rdb.CorruptionError):
+        plain.merge(rdb.open(tmp_path, readonly=True, verify=False))
+    assert len(target) == len(plain) == 0

@@ -19,6 +19,7 @@ cdef int append_rows(
     Table table, Intake* intake, const Placement* placement, object stream, list stream_names, int64_t* ids
 ) except -1:
     cdef int64_t episodes = table.episodes, cuts = table.cuts
+    table.check_not_reading()
     if table.reserved >= table.capacity:
         check_room(table, intake.rows, placement)
     if table.prioritized:

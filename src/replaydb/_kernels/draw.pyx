@@ -6,7 +6,7 @@ cimport cython
 cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.math cimport ceil, fabs, floor, pow, powf, round
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdlib cimport free
 from numpy.random cimport bitgen_t
 
@@ -36,6 +36,8 @@ cdef class Drawer:
 
     cdef readonly object generator
     cdef bitgen_t* bits
+    cdef uint64_t word  # Unused bits, which do not outlast a draw.
+    cdef int halves
 
     def __cinit__(self, generator):
         self.generator = generator
@@ -53,6 +55,7 @@ cdef class Drawer:
             raise ValueError("a size is negative or does not match")
         cdef cnp.ndarray ids = vector(size, cnp.NPY_INT64), chosen = None
         grow(&pools, 0, count * sizeof(Pool))
+        self.halves = 0
         try:
             describe(pools, partitions, starts, shares)
             require(pools, count, size, shares is not None, replace, starts is not None)
@@ -77,7 +80,16 @@ cdef class Drawer:
 
     cdef inline int64_t below(self, uint64_t bound) noexcept:
         """Exactly uniform, by Lemire's multiply-and-reject."""
-        cdef uint64_t bits = self.bits.next_uint64(self.bits.state)
+        cdef uint64_t bits, product
+        if bound < 1 << 28:  # Half a word is enough, and the other half serves the next row.
+            while True:
+                if not self.halves:
+                    self.word, self.halves = self.bits.next_uint64(self.bits.state), 2
+                product = <uint32_t>self.word * bound
+                self.word, self.halves = self.word >> 32, self.halves - 1
+                if <uint32_t>product >= bound or <uint32_t>product >= (<uint64_t>1 << 32) % bound:
+                    return product >> 32
+        bits = self.bits.next_uint64(self.bits.state)
         while bits * bound < bound and bits * bound < -bound % bound:
             bits = self.bits.next_uint64(self.bits.state)
         return multiply_high(bits, bound)
@@ -197,9 +209,7 @@ def all_have_rows(list partitions not None):
     """Whether each has a row with a chance. Much quicker than `measure`."""
     cdef Partition partition
     for partition in partitions:
-        if partition.first == partition.end or (
-            partition.masses is not None and not partition.masses.positive
-        ):
+        if (partition.end - partition.first if partition.masses is None else partition.masses.positive) == 0:
             return False
     return True
 

@@ -2,14 +2,14 @@
 
 cimport numpy as cnp
 from cpython.ref cimport Py_INCREF
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
 
 from .arrays cimport int64s
 from .heap_reader cimport read_heap_columns
 from .layout cimport FIXED, MAX_DIMS, Column, Layout
-from .log cimport Extent, Log, search
+from .log cimport Extent, extent_of
 from .memory cimport Span, ask_disk_for, next_look, read_ahead, waited_for_disk
 from .native cimport copy, nanoseconds, prefetch, row_of
 from .partition cimport Partition
@@ -24,7 +24,6 @@ cdef extern from "numpy/arrayobject.h":
 cdef enum:
     AHEAD = 8  # Rows between asking for a row and copying it.
     LONG_COPY = 1 << 20  # Bytes worth the cost of letting other threads run.
-    NEAR = 1024
     STRIP = 256
     MOST_IN_STRIPS = 16384  # Strips are too short to release the GIL for.
     MAX_ID_DIMS = 16
@@ -67,6 +66,7 @@ cpdef list gather(Table table, list columns, cnp.ndarray ids, bint pad=False, bi
         raise MemoryError
     cdef Output* packed = <Output*>(records + count)
     cdef Output* mutable = packed + len(columns)
+    table.reading += 1
     try:
         for column in columns:
             if layout is None or column is not layout.columns[column.index]:
@@ -106,6 +106,7 @@ cpdef list gather(Table table, list columns, cnp.ndarray ids, bint pad=False, bi
             copy_out(records, count, mutable, mutable_count, table.arena.has_files)
         return results
     finally:
+        table.reading -= 1
         free(records)
 
 
@@ -123,13 +124,9 @@ cdef int locate(
     Table table, const int64_t* ids, Py_ssize_t count, Span* records, bint pad, bint check
 ) except -1:
     cdef Py_ssize_t i, width = table.layout.width if table.layout is not None else 0
-    cdef int64_t offset, previous_id = -1 - NEAR
+    cdef int64_t offset
     cdef void* partition
-    cdef void* rows
-    cdef void* previous_rows = NULL
-    cdef const Extent* extent = NULL
-    cdef bint near
-    cdef const char* record
+    cdef const Extent* extent
     for i in range(count):
         partition = holder(table, ids[i])
         if partition == NULL:
@@ -137,21 +134,13 @@ cdef int locate(
                 raise KeyError(f"no row has id {ids[i]}: it was evicted, or never added")
             records[i] = Span(NULL, 0)
             continue
-        rows, offset = <void*>(<Partition>partition).rows, row_of(ids[i]) * width
-        # The steps of a window usually lie in one extent.
-        near = <uint64_t>(ids[i] - previous_id) <= NEAR and rows == previous_rows
-        if not near or extent == NULL or offset >= extent.end:
-            extent = search((<Log>rows).extents, (<Log>rows).count, offset)
-        previous_id, previous_rows = ids[i], rows
-        if extent == NULL or (<Log>rows).count == 0 or not extent.start <= offset <= extent.end - width:
-            record, extent = (<Log>rows).checked(offset, width), NULL
-        elif check and (<Log>rows).guarded:
-            record = (<Log>rows).checked(offset, width)
-        else:
-            record = extent.data + (offset - extent.start)
-        records[i] = Span(record, width)
+        offset = row_of(ids[i]) * width
+        extent = extent_of(<void*>(<Partition>partition).rows, offset, width)
+        if check and (<Partition>partition).rows.guarded:
+            (<Partition>partition).rows.checked(offset, width)
+        records[i] = Span(extent.data + (offset - extent.start), width)
         if i < STRIP:
-            prefetch(record + width // 2)
+            prefetch(records[i].data + width // 2)
     return 0
 
 

@@ -177,7 +177,7 @@ cdef class Reading:
         """Reads the headers. On entry a blob's size is its known length, or 0."""
         cdef Py_ssize_t i
         cdef Blob* blob
-        cdef bint more_to_read = False
+        cdef bint must_check, more_to_read = False
         for i in range(self.total):
             blob = blobs + i
             self.spans[i] = Span(NULL, 0)
@@ -197,9 +197,8 @@ cdef class Reading:
             blob.size = load32(blob.data)
             blob.codec = load32(blob.data + 4) & ((1 << CODEC_BITS) - 1)
             blob.argument = load32(blob.data + 4) >> CODEC_BITS
-            if (check and (<Log>blob.log).guarded) or find(
-                <Log>blob.log, blob.offset, HEADER + blob.size
-            ) == NULL:
+            must_check = check and (<Log>blob.log).guarded
+            if must_check or find(<Log>blob.log, blob.offset, HEADER + blob.size) == NULL:
                 (<Log>blob.log).checked(blob.offset, HEADER + blob.size)
             blob.data += HEADER
             self.spans[i] = Span(blob.data, blob.size)

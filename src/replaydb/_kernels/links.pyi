@@ -1,4 +1,4 @@
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,4 +11,3 @@ def follow(
     table: Table, ids: _Ids, length: int, cross_episodes: bool, mark_first: bool
 ) -> tuple[_Ids, _Ids, _Ids, NDArray[np.bool_] | None]: ...
 def pick_in_episode(table: Table, ids: _Ids, fractions: NDArray[np.float64], from_start: bool) -> _Ids: ...
-def discounted_sums(rewards: NDArray[Any], gamma: float) -> NDArray[Any]: ...

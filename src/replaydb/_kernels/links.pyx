@@ -8,7 +8,7 @@ cimport cython
 cimport numpy as cnp
 from libc.string cimport memcpy
 
-from .arrays cimport data_of, doubles, int64s, matrix, vector
+from .arrays cimport doubles, int64s, matrix, vector
 from .log cimport Extent, search
 from .native cimport BEGINS, GAP, STEP_BITS, load32, prefetch, row_of
 from .table cimport Table, holder
@@ -159,28 +159,3 @@ def pick_in_episode(Table table not None, cnp.ndarray ids, cnp.ndarray fractions
                 at += distance(links.ring[at & links.mask].after, False)
         int64s(picked)[i] = at
     return picked
-
-
-def discounted_sums(cnp.ndarray rewards, double gamma):
-    """Sums float32 or float64 rewards of shape [batch, steps, ...] over the steps."""
-    if cnp.PyArray_NDIM(rewards) < 2:
-        raise ValueError("rewards need a batch axis and a step axis")
-    cdef bint single = cnp.PyArray_TYPE(rewards) == cnp.NPY_FLOAT32
-    cdef const void* source = data_of(rewards, cnp.NPY_FLOAT32 if single else cnp.NPY_FLOAT64)
-    cdef Py_ssize_t i, k, j, at, count = cnp.PyArray_DIM(rewards, 0), steps = cnp.PyArray_DIM(rewards, 1)
-    cdef cnp.ndarray sums = rewards[:, 0].copy()
-    cdef Py_ssize_t width = cnp.PyArray_SIZE(sums) // max(count, 1)
-    cdef double total
-    for i in range(count):
-        for j in range(width):
-            total = 0
-            for k in range(steps - 1, -1, -1):
-                at = (i * steps + k) * width + j
-                total = total * gamma + (
-                    (<const float*>source)[at] if single else (<const double*>source)[at]
-                )
-            if single:
-                (<float*>cnp.PyArray_DATA(sums))[i * width + j] = total
-            else:
-                (<double*>cnp.PyArray_DATA(sums))[i * width + j] = total
-    return sums

@@ -87,6 +87,9 @@ cdef class Lock:
                 with nogil:
                     outcome = PyThread_acquire_lock_timed(self.gate, -1, 1)
                 if outcome != PY_LOCK_ACQUIRED:
+                    # A handler may want the lock too, and nobody must hold back for a thread that is in one.
+                    self.overtaken -= was_overtaken
+                    was_overtaken = False
                     PyErr_CheckSignals()
                     continue
                 if self.handed_over and self.overtaken and not was_overtaken:

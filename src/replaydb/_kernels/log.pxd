@@ -1,8 +1,12 @@
 cimport cython
 from cpython.ref cimport PyObject
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint16_t
 
 from .memory cimport Arena, Region
+
+
+cdef enum:
+    HINTS = 1024
 
 
 cdef struct Extent:
@@ -21,11 +25,14 @@ cdef class Log:
     cdef char* tail
     cdef Py_ssize_t room
     cdef bint guarded
+    cdef uint16_t* hints  # By offset, the extent last found near it. Checked on use, so never stale.
+    cdef int hint_shift
 
     cdef int open_block(self, Py_ssize_t needed) except -1
     cdef void free_evicted(self) noexcept
     cdef void truncate(self, int64_t end) noexcept
     cdef const char* checked(self, int64_t offset, int64_t size) except NULL
+    cdef const Extent* look_up(self, int64_t offset, int64_t size) except NULL
     cdef int _make_room(self, Py_ssize_t more) except -1
 
 
@@ -69,3 +76,16 @@ cdef inline const char* find(Log log, int64_t offset, int64_t size) noexcept:
     if offset < extent.start or size > extent.end - offset:
         return NULL
     return extent.data + (offset - extent.start)
+
+
+cdef inline const Extent* extent_of(void* log, int64_t offset, int64_t size) except NULL:
+    """The extent that holds a record, in constant time if a hint serves. Raises if there is none."""
+    cdef const Extent* extent
+    cdef Py_ssize_t hint
+    if (<Log>log).hints != NULL:
+        hint = (<Log>log).hints[offset >> (<Log>log).hint_shift & (HINTS - 1)]
+        if hint < (<Log>log).count:
+            extent = (<Log>log).extents + hint
+            if extent.start <= offset <= extent.end - size:
+                return extent
+    return (<Log>log).look_up(offset, size)

@@ -26,6 +26,7 @@ cdef class Log:
         for i in range(self.count):
             Py_XDECREF(self.extents[i].region)
         free(self.extents)
+        free(self.hints)
 
     def write(self, *parts):
         """Appends byte strings or arrays as one record."""
@@ -172,6 +173,19 @@ cdef class Log:
             if type(region) is Piece:
                 (<Piece>region).check(data, size)
         return data
+
+    cdef const Extent* look_up(self, int64_t offset, int64_t size) except NULL:
+        if find(self, offset, size) == NULL:
+            self.checked(offset, size)
+        cdef const Extent* extent = search(self.extents, self.count, offset)
+        if self.hints == NULL and self.end - self.start > 1 << 20:
+            grow(&self.hints, 0, HINTS * sizeof(uint16_t))
+            self.hint_shift = 14
+        if self.hints != NULL:
+            while (self.end - self.start) >> self.hint_shift >= HINTS:
+                self.hint_shift += 1
+            self.hints[offset >> self.hint_shift & (HINTS - 1)] = <uint16_t>(extent - self.extents)
+        return extent
 
     cdef int _make_room(self, Py_ssize_t more) except -1:
         cdef Py_ssize_t wanted = self.count + more

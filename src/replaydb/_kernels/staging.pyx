@@ -26,10 +26,6 @@ cdef extern from "columns.h":
     void ask_for "rdb_ask_for" (const char* address, size_t size)
 
 cdef enum:
-    FLAG_TERMINATED = 0
-    FLAG_TRUNCATED = 1
-    FLAG_DONE = 2  # Beside a `terminated` field.
-    FLAG_DONE_ALONE = 3
     RUN = 32  # Rows staged together: few enough to stay in the first-level cache.
 
 cdef int64_t REFERENCE_REACH = <int64_t>8 << 32
@@ -313,7 +309,7 @@ cdef inline int ending(Layout layout, const Value* values, Py_ssize_t i) noexcep
             k += 1
         if not raised:
             return 0
-        if not (raised & 1 << FLAG_TERMINATED or raised == 1 << FLAG_DONE_ALONE):
+        if not is_termination(raised):
             flags = ENDS
     return flags if k else 0
 

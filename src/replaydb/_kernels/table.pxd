@@ -20,6 +20,7 @@ cdef class Table:
     cdef public int64_t version, episodes, cuts
     cdef public str write_refusal
     cdef readonly bint prioritized
+    cdef readonly int reading  # Reads in progress, which hold pointers into the logs.
     cdef double alpha, eps, highest, highest_mass
     cdef bint highest_known
     cdef int64_t default_limit, reserved
@@ -28,13 +29,14 @@ cdef class Table:
     cdef Py_ssize_t rank_leaves
 
     cpdef int check_writable(self) except -1
+    cdef int check_not_reading(self) except -1
     cdef Partition partition_named(self, object name)
     cdef int forget_partitions(self, Py_ssize_t keep) except -1
     cdef void rank(self, Partition partition) noexcept
     cdef Partition largest(self)
     cdef void evict_from(self, Partition partition) noexcept
     cdef int find_highest(self) except -1
-    cdef int check_priority(self, double priority) except -1
+    cpdef int check_priority(self, double priority) except -1
     cdef int _set_limit(self, Partition partition) except -1
     cdef int _build_trees(self, Partition partition) except -1
 

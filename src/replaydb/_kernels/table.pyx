@@ -40,9 +40,9 @@ cdef class Table:
     def set_limits(self, int64_t capacity, int64_t default_limit, dict limits not None):
         """Evicts what no longer fits. The limits by name must not add up to more than the capacity."""
         cdef Partition partition
-        if min(
-            capacity, default_limit, *limits.values()
-        ) < 1 or min(sum(limits.values()), UNLIMITED) > capacity:
+        self.check_not_reading()
+        smallest = min(capacity, default_limit, *limits.values())
+        if smallest < 1 or min(sum(limits.values()), UNLIMITED) > capacity:
             raise ValueError("the limits do not fit the capacity")
         self.capacity, self.default_limit, self.limits = capacity, default_limit, limits
         self.reserved = sum(limits.values()) if capacity < UNLIMITED else 0
@@ -55,6 +55,7 @@ cdef class Table:
 
     def clear(self):
         cdef Partition partition
+        self.check_not_reading()
         for partition in self.partitions:
             partition.streams.end_all()
             self.evict(len(partition), partition)
@@ -89,6 +90,7 @@ cdef class Table:
     def evict(self, int64_t count, Partition partition=None):
         """Evicts the oldest rows of one partition, or else each time of the largest that is not exempt."""
         cdef Partition victim
+        self.check_not_reading()
         for _ in range(count):
             victim = self.largest() if partition is None else partition
             if victim is None or victim.first == victim.end:
@@ -101,7 +103,8 @@ cdef class Table:
 
     def close(self):
         """Frees the rows. Only the counts remain."""
-        self.partitions, self.by_name = [], {}
+        if not self.reading:
+            self.partitions, self.by_name = [], {}
 
     def highest_priority(self):
         self.find_highest()
@@ -110,6 +113,12 @@ cdef class Table:
     cpdef int check_writable(self) except -1:
         if self.write_refusal is not None:
             raise StateError(self.write_refusal)
+        return 0
+
+    cdef int check_not_reading(self) except -1:
+        """The lock is re-entrant, so a signal handler can get here in the middle of a read."""
+        if self.reading:
+            raise StateError("rows cannot be added or evicted from a signal handler that interrupted a read")
         return 0
 
     cdef Partition partition_named(self, object name):
@@ -169,7 +178,7 @@ cdef class Table:
             self.highest_mass, self.highest_known = mass_of(self, self.highest), True
         return 0
 
-    cdef int check_priority(self, double priority) except -1:
+    cpdef int check_priority(self, double priority) except -1:
         if not self.prioritized:
             raise ValueError("priorities need a sampler that uses them: pass sampler=rdb.Prioritized()")
         if not isfinite(priority) or priority < 0:

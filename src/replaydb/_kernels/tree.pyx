@@ -128,18 +128,3 @@ cdef void descend(Descent* descents, Py_ssize_t count) noexcept nogil:
             d.node = d.node * FAN + child
             if level > 1:
                 prefetch(d.levels[level - 2] + d.node * FAN)
-
-
-def leaves_under(leaves, fractions):
-    """The leaf that each fraction of the total falls on. For tests, which cannot steer a generator."""
-    cdef int64_t slots = max(FAN, 1 << (len(leaves) - 1).bit_length())
-    cdef Tree tree = new_tree(Arena(1), slots, None, False)
-    cdef Descent descent
-    for slot, value in enumerate(leaves):
-        set_leaf(tree, slot, value)
-    found = []
-    for fraction in fractions:
-        descent = Descent(&tree.levels[0], tree.depth, 0, fraction * root(tree))
-        descend(&descent, 1)
-        found.append(descent.node)
-    return found

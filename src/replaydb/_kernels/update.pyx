@@ -86,9 +86,8 @@ def update_fields(Table table not None, cnp.ndarray ids, dict values not None):
         if column not in table.layout.mutable_columns or len(value) != count:
             raise ValueError(f"field {column.name!r} needs {count} values, and to be mutable")
         array = store_in_heaps(table, column, row_ids, value) if column.in_heap else value
-        if not cnp.PyArray_ISCARRAY_RO(array) or array.nbytes != count * (
-            8 if column.in_heap else column.size
-        ):
+        size = 8 if column.in_heap else column.size
+        if not cnp.PyArray_ISCARRAY_RO(array) or array.nbytes != count * size:
             raise ValueError(f"field {column.name!r} was given the wrong number of bytes")
         staged.append((column, array))
     for i in range(count):

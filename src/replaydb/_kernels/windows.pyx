@@ -67,9 +67,8 @@ cdef int catch_up(Partition partition, WindowStarts starts, int64_t length, bint
     starts.waiting = widened(partition, starts.waiting, sizeof(Waiting))
     for row in range(starts.end, partition.end):
         waiting = <Waiting*>starts.waiting.data + (next_step(partition, &cursor, row) >> STEP_BITS)
-        if waiting.count and waiting.oldest >= partition.first and distance(
-            links.ring[row & mask].before, cross
-        ):
+        gap = distance(links.ring[row & mask].before, cross)
+        if gap and waiting.count and waiting.oldest >= partition.first:
             waiting.count += 1
         else:  # A run begins, or eviction has reached this one.
             waiting[0] = Waiting(row, 1)

@@ -1,6 +1,6 @@
 """`add` and `extend`: the base class that makes them native methods of `Buffer`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 import numpy as np
 
@@ -220,6 +220,8 @@ cdef inline bint is_sequence(object names) except -1:
     if type(names) is cnp.ndarray:
         return cnp.PyArray_NDIM(names) > 0
     if type(names) is int or isinstance(names, (str, bytes)):
+        return False
+    if isinstance(names, (Mapping, Set)):  # They have no order by row.
         return False
     return hasattr(names, "__len__") and getattr(names, "ndim", 1) > 0
 

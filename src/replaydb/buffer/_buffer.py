@@ -83,13 +83,15 @@ class Buffer(Durable):
         try:
             loaded = loading.load(directory, None, verify, directory.path / SEGMENTS)
             contents = loaded.contents
-            options = _options.reconciled(contents, options, keep is not Stored.STORED and keep is not ...)
+            options = _options.reconciled(contents, options, keep is not Stored.STORED)
             if options != contents.options:
                 contents.configure(options, sampler_changed=options.sampler != contents.options.sampler)
                 contents.table.version += 1
             if loaded.manifest is None:
                 contents.drawer = fresh.drawer
-            backing = Backing(directory, loaded, writable=True, mirror=remote and Mirror(remote, directory))
+            backing = Backing(
+                directory, loaded, writable=True, mirror=Mirror(remote, directory) if remote else None
+            )
             self._start(contents, backing, False, save_on_close)
         except BaseException:
             directory.close()

@@ -53,8 +53,8 @@ def checked_options(capacity: Any, fields: Any, sampler: Any, partition_capacity
     options = Options(
         capacity=checked_limit(capacity, "capacity"),
         partition_capacity=limits,
-        sampler=sampler and SamplerRecord(sampler.alpha, sampler.beta, sampler.eps),
-        keep=DEFAULT_KEEP if keep is Stored.STORED or keep is ... else checked_limit(keep, "keep"),
+        sampler=SamplerRecord(sampler.alpha, sampler.beta, sampler.eps) if sampler else None,
+        keep=DEFAULT_KEEP if keep is Stored.STORED else checked_limit(keep, "keep"),
         declared=declared_records(checked_declarations(fields)),
     )
     check_reserved(options)

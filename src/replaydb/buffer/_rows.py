@@ -40,7 +40,7 @@ class Rows(Writer):
     def _infer_layout(self, row: Mapping[str, Any], many: bool) -> Layout | None:
         """Called by the first `add` or `extend`."""
         inferred = schema.infer(row, _options.declarations(self._contents.options), many)
-        return inferred and Plan(inferred).compile()
+        return Plan(inferred).compile() if inferred else None
 
     def _make_room(self) -> None:
         """Called before a write when rows take more private memory than they should."""
@@ -58,7 +58,7 @@ class Rows(Writer):
     @property
     def sampler(self) -> Prioritized | None:
         saved = self._contents.options.sampler
-        return saved and Prioritized(saved.alpha, saved.beta, saved.eps)
+        return Prioritized(saved.alpha, saved.beta, saved.eps) if saved else None
 
     @property
     def fields(self) -> dict[str, Field]:
@@ -187,6 +187,8 @@ class Rows(Writer):
         if type(batch_size) is not int or batch_size < 1:
             batch_size = as_count(batch_size, "batch_size")
         with self._lock:
+            if partition is mix is view is agent is fields is beta is None:  # type: ignore[comparison-overlap]
+                return self._reader.plain(batch_size, replace)
             if not isinstance(view, Hindsight):
                 return self._reader.sample(batch_size, replace, partition, mix, view, agent, fields, beta)
             state = self._contents.random_state

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from replaydb._kernels import BEGINS, GAP, STEP_BITS
 from replaydb._kernels.partition import Partition
+from replaydb._kernels.table import MAX_PARTITIONS
 from replaydb.buffer._options import declarations
 from replaydb.buffer._rows import Rows
 from replaydb.errors import CapacityError, SchemaError
@@ -72,7 +73,7 @@ def fields_to_hold(source: Rows, target: Rows) -> dict[str, Field]:
     if target._table.layout is not None or source._table.layout is None:
         return target.fields
     schema, declared = source._table.layout.plan.schema, declarations(target._contents.options)
-    fields = schema.by_name()
+    fields: dict[str, Field] = schema.by_name()
     for path, name, theirs in zip(schema.paths, schema.names, schema.fields, strict=True):
         declared_as, own = declaration_for(declared, path)
         if declared_as is not None:
@@ -145,6 +146,12 @@ def _check_fits(target: Rows, source: Rows) -> None:
             raise SchemaError(
                 f"cannot merge: field {name!r} is {field} here, but {other} in the other buffer"
             )
+    if source.sampler and target.sampler:
+        target._table.check_priority(source._table.highest_priority())
+    if len(target._table.by_name.keys() | source.partitions.keys()) > MAX_PARTITIONS:
+        raise CapacityError(f"a buffer may have at most {MAX_PARTITIONS:,} partitions")
+    for log in source._contents.logs().values():
+        log.read(log.start, log.end)  # Checks what `verify=False` left unchecked.
     limits = target.partition_capacity
     if isinstance(limits, dict) and sum(limits.values()) == target.capacity:
         held, coming = target.partitions, source.partitions

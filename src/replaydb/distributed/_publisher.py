@@ -118,7 +118,8 @@ class Publisher(Outbox):
         """Returns whether the buffer had fields already. If not, these rows are sent to settle them."""
         if self._knows_fields():
             return True
-        sampler = self._options.sampler and Prioritized(**msgspec.structs.asdict(self._options.sampler))
+        saved = self._options.sampler
+        sampler = Prioritized(**msgspec.structs.asdict(saved)) if saved else None
         with Buffer(None, fields=declarations(self._options), sampler=sampler) as scratch:
             insert: Any = scratch.extend if many else scratch.add
             ids = np.atleast_1d(insert(row, stream=stream, partition=partition, priority=priority))

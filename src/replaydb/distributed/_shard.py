@@ -235,7 +235,7 @@ class Shard:
     def measure(self, view: View | None, take_ticket: bool) -> tuple[Survey, Measures, int]:
         """A ticket numbers a batch. It is the buffer's random state, and is saved with the rows."""
         filled = [partition for partition in self._buffer._table.partitions if len(partition)]
-        measured = measure(filled, view and view._starts(filled))
+        measured = measure(filled, view._starts(filled) if view else None)
         self._tickets += take_ticket
         return self.survey(), {p.name: m for p, m in zip(filled, measured, strict=True)}, self._tickets
 
@@ -247,7 +247,7 @@ class Shard:
     ) -> tuple[Ids, Floats, float, bool]:
         """Local ids, their chances, the mass they were drawn from, and whether no other row had a chance."""
         members = self._buffer._chosen(name)
-        starts = view and view._starts(members)
+        starts = view._starts(members) if view else None
         measured = measure(members, starts)
         drawable = sum(rows for _, rows, _ in measured)
         if not drawable:

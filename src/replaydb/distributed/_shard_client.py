@@ -203,7 +203,7 @@ class Client:
         """Offers the fields of a good first row to the coordinator. Another handle's may have come first."""
         trial = Buffer(1, fields=self._address.declared, sampler=self.sampler)
         (trial.extend if many else trial.add)(rows, **where)
-        return self._checker(trial._table.layout.plan.schema) if len(trial) else None
+        return self._checker(trial._table.layout.plan.schema) if trial._table.layout else None
 
     def _check_room(self, partition: Name | list[Name]) -> None:
         reserved = self._limits().reserved

@@ -131,7 +131,9 @@ class Router:
         shard_of = np.full(count, self._offset, np.int64)
         named = []
         for given, role in ((stream, "stream"), (partition, "partition")):
-            per_row = not isinstance(given, str) and hasattr(given, "__len__") and getattr(given, "ndim", 1)
+            per_row = (
+                not isinstance(given, str) and hasattr(given, "__len__") and getattr(given, "ndim", 1) > 0
+            )
             names = list(_plain(given if per_row else [given], role))
             numbers = {name: self._number(name) for name in set(names)}
             shard_of += [numbers[name] for name in names]

@@ -214,10 +214,12 @@ def _without_replacement(
         for shard, won in winners.items()
     }
     parts = list(group.some("build", arguments).values())
-    pool_of, within = (
-        np.concatenate([entry[k] for won in winners.values() for entry in won]) for k in (1, 2)
+    entries = [entry for won in winners.values() for entry in won]
+    return (
+        parts,
+        np.concatenate([entry[1] for entry in entries]),
+        np.concatenate([entry[2] for entry in entries]),
     )
-    return parts, pool_of, within
 
 
 def arrival_times(chances: Floats, mass: float, exhaustive: bool, generator: np.random.Generator) -> Floats:

@@ -13,10 +13,12 @@ def flag_columns(plan: Plan) -> list[int]:
 
 
 def terminated_rows(plan: Plan, values: dict[int, Any]) -> NDArray[np.bool_] | None:
-    """`endings(...)[1]`, quickly, for one row of flags that are not per agent. None where there is no such flag."""
-    raised = {cell.kind: values[cell.column].astype(bool, copy=False).ravel() for cell in plan.flags}
+    """`endings(...)[1]`, quickly, for flags that are not per agent. None where there is no such flag."""
+    raised: dict[int, Any] = {
+        cell.kind: values[cell.column].astype(bool, copy=False).ravel() for cell in plan.flags
+    }
     if DONE_ALONE in raised and TRUNCATED_FLAG in raised:
-        return np.greater(raised[DONE_ALONE], raised[TRUNCATED_FLAG])
+        raised[DONE_ALONE] = raised[DONE_ALONE] > raised[TRUNCATED_FLAG]
     return raised.get(TERMINATED_FLAG, raised.get(DONE_ALONE))
 
 
@@ -24,7 +26,7 @@ def endings(
     plan: Plan, values: dict[int, Any], lead: tuple[int, ...]
 ) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
     """(ended, terminated), each `[*lead, agents]`, from the flag columns' values by column index."""
-    raised = np.zeros((DONE_ALONE + 1, *lead, max(len(plan.agents), 1)), bool)
+    raised: Any = np.zeros((DONE_ALONE + 1, *lead, max(len(plan.agents), 1)), bool)
     for cell in plan.flags:
         raised[cell.kind, ..., cell.agent] = values[cell.column].reshape(*lead, -1)[
             ..., cell.offset // cell.size

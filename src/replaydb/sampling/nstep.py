@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaydb._kernels.gather import gather_named
-from replaydb._kernels.links import discounted_sums, follow
+from replaydb._kernels.links import follow
+from replaydb._kernels.returns import discounted_sums, packed_returns
 from replaydb._kernels.table import Table
 from replaydb._values import as_count, as_real
 from replaydb.errors import SchemaError
@@ -47,6 +48,13 @@ class NStep(View):
 
     def _build(self, table: Table, selection: Selection, ids: Ids, generator: np.random.Generator) -> Built:
         roles: _Roles = selection.cache[NStep]
+        if roles.packed_reward is not None:
+            reward = selection.layout.columns[roles.packed_reward]
+            last_ids, returns, discount = packed_returns(table, reward, ids, self.n, self.gamma)
+            values = gather_named(table, roles.current, ids) | gather_named(table, roles.following, last_ids)
+            values[roles.packed_reward] = returns
+            return Built([values[index] for index in selection.indexes], ids.shape, {"discount": discount})
+
         step_ids, last_ids, lengths, _ = follow(table, ids, min(self.n, table.size), False, False)
         values = gather_named(table, roles.current, ids)
         rewards = gather_named(table, roles.rewards, step_ids, True)
@@ -133,6 +141,12 @@ class _Roles:
             else:
                 self.current[index] = columns[index]
 
+        # The usual case has a kernel of its own.
+        used = [plan.columns[index] for index in (*rewards, *self.flags)]
+        is_packed = not plan.agents and all(not c.in_heap and c.mutable_offset < 0 for c in used)
+        is_float = len(rewards) == 1 and used[0].shape == () and used[0].dtype in (np.float32, np.float64)
+        self.packed_reward = rewards[0] if is_packed and is_float else None
+
         # An agent's position among the flags; _AXIS for a field with all of them; None for one of no agent.
         self.owner: dict[int, int | str | None] = {}
         by_position = plan.agents == [(str(i),) for i in range(len(plan.agents))] and all(
@@ -152,10 +166,10 @@ class _Roles:
             self.only_agent = plan.agents.index((str(selection.agent),))
 
 
-def _sum_dtype(dtype: np.dtype[Any]) -> type[np.floating[Any]]:
-    return np.float64 if dtype.kind == "f" and dtype.itemsize > 4 else np.float32
+def _sum_dtype(dtype: np.dtype[Any]) -> str:
+    return "float64" if dtype.kind == "f" and dtype.itemsize > 4 else "float32"
 
 
 @lru_cache(16)
-def _powers(gamma: float, n: int, dtype: type[np.floating[Any]]) -> NDArray[Any]:
+def _powers(gamma: float, n: int, dtype: str) -> NDArray[Any]:
     return (gamma ** np.arange(n + 1.0)).astype(dtype)

@@ -54,6 +54,17 @@ class Reader:
         values = selection.assemble(gather(self._table, selection.columns, ids, False, check), ids.shape)
         return Batch(values, ids, self.names(), 1 / max(self._table.size, 1), None, selection.ragged)
 
+    def plain(self, size: int, replace: bool) -> Batch:
+        """`sample` with no options, in as few steps as possible."""
+        table, contents, selection = self._table, self._contents, self._selections.get(None)
+        if selection is None or selection.flat is None or len(self._names) != len(table.partitions):
+            return self.sample(size, replace, None, None, None, None, None, None)
+        sampler = contents.options.sampler
+        ids, probabilities, weights = contents.drawer.draw(
+            table.partitions, size, None, None, replace, sampler.beta if sampler else None
+        )
+        return Batch(gather_named(table, selection.flat, ids), ids, self._names, probabilities, weights)
+
     def sample(
         self,
         size: int,
@@ -80,10 +91,7 @@ class Reader:
 
         ids, probabilities, weights = drawer.draw(members, size, starts, shares, replace, beta)
         if view is None:
-            if selection.flat is not None:
-                values = gather_named(table, selection.flat, ids)
-            else:
-                values = selection.assemble(gather(table, selection.columns, ids), (size,))
+            values = selection.assemble(gather(table, selection.columns, ids), (size,))
             return Batch(values, ids, self.names(), probabilities, weights, selection.ragged)
         built = view._build(table, selection, ids, drawer.generator)
         values = selection.assemble(built.values, built.lead)
@@ -117,10 +125,10 @@ class Reader:
             raise ValueError("pass partition= or mix=, not both")
         if partition is not None:
             members = [self._named(partition)]
-            return members, view and view._starts(members), None
+            return members, view._starts(members) if view else None, None
         if isinstance(mix, str) and mix == "equal":
             members = self._table.partitions
-            starts = view and view._starts(members)
+            starts = view._starts(members) if view else None
             if members and starts is None and all_have_rows(members):
                 return members, None, [1 / len(members)] * len(members)
             usable = [k for k, (_, drawable, _) in enumerate(measure(members, starts)) if drawable]
@@ -129,14 +137,19 @@ class Reader:
             return members, starts, [1 / len(members)] * len(members) if usable else None
         if not isinstance(mix, Mapping):
             raise ValueError(f'mix is "equal" or a dict of shares by partition, not {mix!r}')
-        shares = {name: as_real(share, f"the share of partition {name!r}") for name, share in mix.items()}
+        shares = {
+            plain_name(name, "partition"): as_real(share, f"the share of partition {name!r}")
+            for name, share in mix.items()
+        }
+        if len(shares) < len(mix):
+            raise ValueError(f"mix names a partition twice: {dict(mix)}")
         largest = max(shares.values(), default=0)
         if largest == 0:
             raise ValueError(f"the shares in mix are all zero: {dict(mix)}")
         members = [self._named(name) for name, share in shares.items() if share]
         scaled = [share / largest for share in shares.values() if share]
         total = math.fsum(scaled)
-        return members, view and view._starts(members), [share / total for share in scaled]
+        return members, view._starts(members) if view else None, [share / total for share in scaled]
 
     def _named(self, name: Any) -> Partition:
         partition = self._table.by_name.get(plain_name(name, "partition"))

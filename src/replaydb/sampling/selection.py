@@ -73,7 +73,7 @@ class Selection:
 
     def require(self, view: object, name: str) -> list[int]:
         """The columns of a top-level field that a view cannot do without."""
-        indexes = self.schema.under(name)
+        indexes: list[int] = self.schema.under(name)
         if not indexes or not all(value_bytes(self.schema.fields[index]) for index in indexes):
             raise SchemaError(
                 f"{type(view).__name__} needs a field {name!r} of numbers with a fixed shape; "

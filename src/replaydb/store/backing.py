@@ -153,7 +153,7 @@ class Backing:
 
     def take_placements(self) -> None:
         """Call with the lock held."""
-        if self._placements:
+        if self._placements and not self._contents.table.reading:
             logs = self._contents.logs()
             while self._placements:
                 number, start, region = self._placements[0]

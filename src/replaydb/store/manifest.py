@@ -36,8 +36,9 @@ class FieldRecord(Struct, omit_defaults=True):
     @classmethod
     def of(cls, field: Field) -> "FieldRecord":
         shape = None if field.shape is None else list(field.shape)
+        dtype = None if field.dtype is None else field.dtype.name
         return cls(
-            **vars(field) | {"shape": shape, "dtype": None if field.dtype is None else field.dtype.name}
+            shape, dtype, field.mutable, field.stack_axis, field.stack_size, field.compress, field.shared
         )
 
     def field(self) -> Field:

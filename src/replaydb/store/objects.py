@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from replaydb._values import from_tensor
-from replaydb.errors import CorruptionError, SchemaError
+from replaydb.errors import CorruptionError, ReplayError, SchemaError
 
 MAX_DEPTH = 64
 
@@ -30,6 +30,8 @@ def encode(value: Any, name: str) -> bytes:
 def decode(data: bytes | memoryview) -> Any:
     try:
         return _untagged(msgspec.msgpack.decode(data))
+    except ReplayError:  # From a signal handler, and not about these bytes.
+        raise
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError, SyntaxError) as error:
         raise CorruptionError(f"the store is damaged: an object cannot be decoded ({error})") from error
 

@@ -20,7 +20,7 @@ from replaydb.schema import MAX_VALUE_BYTES, Field, Schema, current_of, is_objec
 from replaydb.store import objects
 
 FLAG_NAMES = ("terminated", "truncated", "done")
-# `done` counts as termination only where there is no `terminated` field. These mirror append.pyx.
+# `done` counts as termination only where there is no `terminated` field. These mirror staging.pxd.
 TERMINATED_FLAG, TRUNCATED_FLAG, DONE_FLAG, DONE_ALONE = range(4)
 
 _SHARED_BYTES = 256  # A smaller value is not worth a reference.
@@ -158,10 +158,10 @@ class Plan:
                     by_kind.setdefault(kind, {})[(*key, str(i)) if count > 1 else key] = cell
         agents = list(dict.fromkeys(agent for cells in by_kind.values() for agent in cells if agent))
         return agents, [
-            cell._replace(agent=position)
+            own._replace(agent=position)
             for position, agent in enumerate(agents or [()])
             for cells in by_kind.values()
-            if (cell := cells.get(agent) or cells.get(()))
+            if (own := cells.get(agent) or cells.get(()))
         ]
 
     def compile(self) -> Layout:

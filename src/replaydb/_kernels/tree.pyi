@@ -1,3 +1,0 @@
-from collections.abc import Sequence
-
-def leaves_under(leaves: Sequence[float], fractions: Sequence[float]) -> list[int]: ...
