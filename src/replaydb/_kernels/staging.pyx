@@ -149,6 +149,7 @@ cdef Py_ssize_t stage_run(
         for k in range(layout.copy_count):
             part = layout.copies + k
             ask_for(records + RUN * width + k * share, share)
+            ask_for(values[part.column].data + (at + RUN) * part.size, RUN * part.size)
             scatter(records + part.offset, width, values[part.column].data + at * part.size, part.size, count)
         for k in range(layout.pair_count):
             pair = layout.pairs + k
