@@ -206,23 +206,7 @@ def infer(row: Mapping[str, Any], declared: Mapping[str, Field], many: bool) -> 
     """The schema of a first row, or of the first of many; None if there are none."""
     examples: list[tuple[Path, Field, Any]] = []
     seen: set[str | None] = set()
-
-    def walk(node: Mapping[str, Any], prefix: Path) -> Tree:
-        tree: Tree = {}
-        for key, value in node.items():
-            path = _checked_path(prefix, key)
-            source, field = declaration_for(declared, path)
-            seen.update((source, "/".join(path)))
-            if isinstance(value, Mapping) and not is_object(field):
-                tree[path[-1]] = walk(value, path)
-            elif len(examples) == MAX_FIELDS:
-                raise SchemaError(f"a row may have at most {MAX_FIELDS:,} fields")
-            else:
-                tree[path[-1]] = len(examples)
-                examples.append((path, field, value))
-        return tree
-
-    tree = walk(row, ())
+    tree = _collect(row, (), declared, examples, seen)
     if absent := [name for name in declared if name not in seen]:
         raise SchemaError(f"missing field {absent[0]!r}: it is declared, but the first row has {list(row)}")
     if many and examples:
@@ -232,6 +216,29 @@ def infer(row: Mapping[str, Any], declared: Mapping[str, Field], many: bool) -> 
         if not all(lengths.values()):
             raise SchemaError(f"the fields have different numbers of rows: {lengths}")
     return Schema(tree, [_completed(path, field, value, many) for path, field, value in examples])
+
+
+def _collect(
+    node: Mapping[str, Any],
+    prefix: Path,
+    declared: Mapping[str, Field],
+    examples: list[tuple[Path, Field, Any]],
+    seen: set[str | None],
+) -> Tree:
+    """Adds each leaf to `examples`, and the names and declarations that it meets to `seen`."""
+    tree: Tree = {}
+    for key, value in node.items():
+        path = _checked_path(prefix, key)
+        source, field = declaration_for(declared, path)
+        seen.update((source, "/".join(path)))
+        if isinstance(value, Mapping) and not is_object(field):
+            tree[path[-1]] = _collect(value, path, declared, examples, seen)
+        elif len(examples) == MAX_FIELDS:
+            raise SchemaError(f"a row may have at most {MAX_FIELDS:,} fields")
+        else:
+            tree[path[-1]] = len(examples)
+            examples.append((path, field, value))
+    return tree
 
 
 def _completed(path: Path, field: Field, value: Any, many: bool) -> Field:

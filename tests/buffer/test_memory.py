@@ -1,7 +1,9 @@
 """A store may be much larger than the memory that it is given."""
 
+import gc
 import os
 import re
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -60,3 +62,15 @@ def test_opening_unverified_reads_no_observation(tmp_path):
     with rdb.open(tmp_path, verify=False) as buf:
         assert (len(buf), buf.stats()["episodes"]) == (20_000, 10_000)
         assert bytes_read_or_mapped() - before < 10_000_000
+
+
+def test_the_first_rows_are_not_kept_alive():
+    buf, rows = rdb.Buffer(10), np.zeros((5, 3))
+    alive = weakref.ref(rows)
+    gc.disable()
+    try:
+        buf.extend(obs={"x": rows})
+        del rows
+        assert alive() is None
+    finally:
+        gc.enable()

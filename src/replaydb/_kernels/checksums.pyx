@@ -28,7 +28,7 @@ prepare_helpers()
 ctypedef uint64_t (*Hash)(const void* data, size_t size) noexcept nogil
 
 cdef enum:
-    BYTES_PER_THREAD = 1 << 20
+    BYTES_PER_THREAD = 512 << 10
     BLOCKS_PER_TURN = 4
 
 

@@ -10,7 +10,7 @@ cdef enum Codec:
     SPARSE = 1  # The words that differ from a raw key frame, `argument` words back.
     ZSTD = 2
     ZSTD_PLANES = 3  # Zstandard of byte planes `argument` apart, each as differences.
-    ZSTD_XOR = 4  # Zstandard of the XOR with a key frame, `argument` words back.
+    ZSTD_KEYED = 4  # Zstandard with a key frame, `argument` words back, as its dictionary.
 
 cdef Py_ssize_t encode_sparse(
     char* target, const char* frame, const char* key, Py_ssize_t size, Py_ssize_t budget
@@ -18,7 +18,6 @@ cdef Py_ssize_t encode_sparse(
 cdef bint patch_sparse(char* frame, Py_ssize_t size, const char* patch, Py_ssize_t patch_size) noexcept nogil
 cdef void to_planes(char* target, const char* source, Py_ssize_t size, Py_ssize_t stride) noexcept nogil
 cdef void from_planes(char* target, const char* source, Py_ssize_t size, Py_ssize_t stride) noexcept nogil
-cdef void xor(char* target, const char* a, const char* b, Py_ssize_t size) noexcept nogil
 cdef void split_frames(
     char* target, const char* value, Py_ssize_t outer, Py_ssize_t frames, Py_ssize_t inner
 ) noexcept nogil

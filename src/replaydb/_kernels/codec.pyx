@@ -64,12 +64,6 @@ cdef void from_planes(char* target, const char* source, Py_ssize_t size, Py_ssiz
     memcpy(target + count * stride, source + count * stride, size % stride)
 
 
-cdef void xor(char* target, const char* a, const char* b, Py_ssize_t size) noexcept nogil:
-    cdef Py_ssize_t i
-    for i in range(size):
-        target[i] = a[i] ^ b[i]
-
-
 cdef void split_frames(
     char* target, const char* value, Py_ssize_t outer, Py_ssize_t frames, Py_ssize_t inner
 ) noexcept nogil:

@@ -21,11 +21,10 @@ from .codec cimport (
     RAW,
     SPARSE,
     ZSTD,
+    ZSTD_KEYED,
     ZSTD_PLANES,
-    ZSTD_XOR,
     encode_sparse,
     to_planes,
-    xor,
 )
 from .layout cimport FIXED, align8
 from .log cimport append
@@ -71,6 +70,14 @@ cdef bytes deflate(Column column, const char* data, Py_ssize_t size):
     if level not in compressors:
         compressors[level] = zstandard.ZstdCompressor(level=level)
     return compressors[level].compress(PyMemoryView_FromMemory(<char*>data, size, PyBUF_READ))
+
+
+cdef bytes deflate_with_key(const char* frame, Py_ssize_t size, bytes key):
+    """Keeping a compressor for each stream's key would be quicker, but takes more memory than it saves."""
+    dictionary = zstandard.ZstdCompressionDict(key, dict_type=zstandard.DICT_TYPE_RAWCONTENT)
+    dictionary.precompute_compress(level=SMALL_LEVEL)
+    compressor = zstandard.ZstdCompressor(dict_data=dictionary)
+    return compressor.compress(PyMemoryView_FromMemory(<char*>frame, size, PyBUF_READ))
 
 
 cdef int64_t store_alone(Log heap, Column column, Habit habit, const char* frame, Py_ssize_t size) except -1:
@@ -121,8 +128,7 @@ cdef int store_compressed(
     length = -1 if habit.key is None else encode_sparse(work, frame, habit.key.frame, size, budget)
     if length >= 0:
         if column.compress == SMALL:
-            xor(work, frame, habit.key.frame, size)
-            work = deflate(column, work, size)
+            work = deflate_with_key(frame, size, habit.key.frame)
             length = len(work)
         # A new key pays once differences cost more than this key's average, its own bytes included.
         habit.recent += (length - habit.recent) / 8
@@ -131,7 +137,7 @@ cdef int store_compressed(
             habit.uses += 1
             stored.oldest = habit.key.offset
             store_blob(
-                heap, ZSTD_XOR if column.compress == SMALL else SPARSE,
+                heap, ZSTD_KEYED if column.compress == SMALL else SPARSE,
                 (heap.end - habit.key.offset) // 8, work, length,
             )
             return 0

@@ -21,12 +21,11 @@ from .codec cimport (
     RAW,
     SPARSE,
     ZSTD,
+    ZSTD_KEYED,
     ZSTD_PLANES,
-    ZSTD_XOR,
     from_planes,
     join_frames,
     patch_sparse,
-    xor,
 )
 from .helpers cimport prepare_helpers, run_with_help, take
 from .layout cimport FIXED, MAX_DIMS, OBJECT, Column, align8
@@ -202,7 +201,7 @@ cdef class Reading:
                 (<Log>blob.log).checked(blob.offset, HEADER + blob.size)
             blob.data += HEADER
             self.spans[i] = Span(blob.data, blob.size)
-            if blob.codec > ZSTD_XOR or (blob.codec == RAW and 0 <= blob.frame_size != blob.size):
+            if blob.codec > ZSTD_KEYED or (blob.codec == RAW and 0 <= blob.frame_size != blob.size):
                 raise damaged("a value has an unknown codec or the wrong length")
         if may_be_cold and more_to_read:
             read_ahead(self.spans, self.total)
@@ -214,7 +213,7 @@ cdef class Reading:
         cdef bint any_keys = False
         for i in range(self.total):
             blob = self.blobs + i
-            if blob.codec == SPARSE or blob.codec == ZSTD_XOR:
+            if blob.codec == SPARSE or blob.codec == ZSTD_KEYED:
                 if blob.frame_size < 0:
                     raise damaged("a variable value refers to a key frame")
                 self.keys[i].log, self.keys[i].frame_size = blob.log, blob.frame_size
@@ -225,40 +224,54 @@ cdef class Reading:
         return any_keys
 
     cdef int inflate(self) except -1:
-        """Leaves every blob raw, but for the differences, whose keys are raw."""
+        """Leaves every blob raw, but for the sparse ones, whose keys are raw."""
         cdef Py_ssize_t i
         cdef Blob* blob
-        cdef dict positions = None
-        cdef list frames, sizes, order
-        cdef Py_buffer view
+        cdef const Blob* key
+        cdef list alone = []
+        cdef dict by_key = {}
+        self.kept = []
         for i in range(2 * self.total):
             blob = self.blobs + i
-            if i >= self.total and (blob.codec == SPARSE or blob.codec == ZSTD_XOR):
+            if i >= self.total and (blob.codec == SPARSE or blob.codec == ZSTD_KEYED):
                 raise damaged("a key frame refers to another")
-            if blob.codec >= ZSTD:
-                if positions is None:
-                    positions, frames, sizes, order = {}, [], [], []
-                position = positions.setdefault((<uintptr_t>blob.data, blob.frame_size), len(frames))
-                if position == len(frames):
-                    frames.append(PyMemoryView_FromMemory(<char*>blob.data, blob.size, PyBUF_READ))
-                    sizes.append(blob.frame_size)
-                order.append((i, position))
-        if positions is None:
-            return 0
-        self.kept = inflate_all(frames, sizes, MAX_VALUE)
+            if blob.codec == ZSTD_KEYED:
+                by_key.setdefault(i - self.keys[i].twin, []).append(i)
+            elif blob.codec >= ZSTD:
+                alone.append(i)
+        if alone:
+            self._inflate(alone, None)
+        for i, keyed in by_key.items():
+            key = self.keys + i
+            self._inflate(keyed, PyBytes_FromStringAndSize(key.data, key.size))
+        return 0
+
+    cdef int _inflate(self, list indexes, bytes key) except -1:
+        cdef Py_ssize_t i
+        cdef Blob* blob
+        cdef Py_buffer view
+        cdef dict positions = {}
+        cdef list frames = [], sizes = [], order = []
         cdef set restored = set()
+        for i in indexes:
+            blob = self.blobs + i
+            position = positions.setdefault((<uintptr_t>blob.data, blob.frame_size), len(frames))
+            if position == len(frames):
+                frames.append(PyMemoryView_FromMemory(<char*>blob.data, blob.size, PyBUF_READ))
+                sizes.append(blob.frame_size)
+            order.append((i, position))
+        cdef list inflated = inflate_all(frames, sizes, MAX_VALUE, key)
+        self.kept.append(inflated)
         for i, position in order:
             blob = self.blobs + i
             if blob.codec == ZSTD_PLANES and position not in restored:
-                self.kept[position] = without_planes(self.kept[position], blob.argument)
+                inflated[position] = without_planes(inflated[position], blob.argument)
                 restored.add(position)
-            PyObject_GetBuffer(self.kept[position], &view, PyBUF_SIMPLE)
-            blob.data, blob.size = <const char*>view.buf, view.len
+            PyObject_GetBuffer(inflated[position], &view, PyBUF_SIMPLE)
+            blob.data, blob.size, blob.codec = <const char*>view.buf, view.len, RAW
             PyBuffer_Release(&view)
             if 0 <= blob.frame_size != blob.size:
                 raise damaged("a compressed frame has the wrong length")
-            if blob.codec != ZSTD_XOR:
-                blob.codec = RAW
         return 0
 
     cdef int assemble(self) except -1:
@@ -313,8 +326,6 @@ cdef class Reading:
                         memset(target, 0, size)
                     elif blob.codec == RAW:
                         memcpy(target, blob.data, size)
-                    elif blob.codec == ZSTD_XOR:
-                        xor(target, blob.data, key, size)
                     else:
                         memcpy(target, key, size)
                         if not patch_sparse(target, size, blob.data, blob.size):

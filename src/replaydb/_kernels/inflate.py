@@ -19,7 +19,7 @@ def usable_threads() -> int:
     return min(usable or 1, _MAX_THREADS)
 
 
-def inflate_all(frames: list[memoryview], sizes: list[int], largest: int) -> list[object]:
+def inflate_all(frames: list[memoryview], sizes: list[int], largest: int, key: bytes | None) -> list[object]:
     """Decompresses Zstandard frames in one release of the GIL. A size of -1 is read from its frame."""
     try:
         for i, frame in enumerate(frames):
@@ -28,7 +28,9 @@ def inflate_all(frames: list[memoryview], sizes: list[int], largest: int) -> lis
             if not 0 < sizes[i] <= min(largest, _MAX_ZSTD_RATIO * len(frame)):
                 raise zstandard.ZstdError(f"{len(frame)} bytes cannot hold {sizes[i]}")
         threads = min(sum(sizes) // _INFLATE_BYTES_PER_THREAD, usable_threads())
-        inflated = zstandard.ZstdDecompressor().multi_decompress_to_buffer(
+        raw = zstandard.DICT_TYPE_RAWCONTENT
+        dictionary = zstandard.ZstdCompressionDict(key, dict_type=raw) if key else None
+        inflated = zstandard.ZstdDecompressor(dict_data=dictionary).multi_decompress_to_buffer(
             frames,  # type: ignore[arg-type]
             decompressed_sizes=array("Q", sizes).tobytes(),
             threads=threads if threads > 1 else 0,

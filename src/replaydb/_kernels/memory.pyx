@@ -96,7 +96,7 @@ cdef class Arena:
         size = min(size, LARGEST_SCRATCH_BLOCK if in_file else self.max_block)
         if needed > size // 8:
             size = max(size // needed, 1) * needed
-        if needed <= SMALLEST_SHARE <= size < HUGE_PAGE and self.log_bytes > 4 * HUGE_PAGE and not in_file:
+        if needed <= SMALLEST_SHARE <= size < HUGE_PAGE and self.log_bytes > 8 * HUGE_PAGE and not in_file:
             return self._share_of_huge_page(size)
         return self._allocate(size, in_file and size >= SMALLEST_MAPPING, True)
 
