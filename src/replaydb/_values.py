@@ -1,14 +1,19 @@
 """Turns what users pass into arrays of a field's dtype and shape, or says why it cannot."""
 
-from collections.abc import Mapping
+import heapq
+import math
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb._kernels import ROW_BITS
 from replaydb.errors import SchemaError
 
 Shape = tuple[int | None, ...]
+
+_ROW_MASK = (1 << ROW_BITS) - 1
 
 
 def number_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -113,12 +118,50 @@ def _cast(array: NDArray[Any], name: str, dtype: np.dtype[Any]) -> NDArray[Any]:
     return cast
 
 
-def as_ids(ids: Any) -> NDArray[np.int64]:
-    """A private int64 copy."""
+def copied_ids(ids: Any) -> NDArray[Any]:
+    """A private copy: int64, unless the ids came in fewer bits, which `as_ids` has to see."""
     array = ids if type(ids) is np.ndarray else from_tensor(ids)
     if array.dtype.kind not in "iu" and array.size:
         raise ValueError(f"ids must be integers, such as batch.ids, not {array.dtype} values")
+    if array.itemsize < 8 and array.size:
+        return array.copy()
     return array.astype(np.int64, "C").view(np.int64)
+
+
+def as_ids(ids: Any, ends: Callable[[], Iterable[int]] | None = None) -> NDArray[np.int64]:
+    """A private int64 copy.
+
+    `jax.jit` cuts ids to their low 32 bits. Given `ends`, which lists the id after each partition's last, a
+    narrow id stands for the one row, live or evicted, that has those bits. If several do, it is refused.
+    """
+    array = copied_ids(ids)
+    if array.itemsize == 8 or ends is None:
+        return array.astype(np.int64, copy=False)
+    # How many rows each partition has ever had, and its first id.
+    spans = [(end & _ROW_MASK, end & ~_ROW_MASK) for end in ends()]
+    (longest, first_id), (second_longest, _) = heapq.nlargest(2, [*spans, (0, 0), (0, 0)])
+    low = array.astype(np.uint32).astype(np.int64)
+    like_padding = (low == (1 << 32) - 1) & (low < longest)
+    ambiguous = (low < max(second_longest, longest - (1 << 32))) | like_padding
+    if ambiguous.any():
+        raise ValueError(
+            f"these ids have fewer than 64 bits, so {array[ambiguous].flat[0]} could stand for several rows. "
+            "jax.jit cuts ids to int32: keep batch.ids outside the jitted function and pass it as it is, or "
+            'call jax.config.update("jax_enable_x64", True). Ids that were never cut can be given as int64'
+        )
+    return np.where(low < longest, first_id + low, array)
+
+
+def as_flag(value: Any, name: str) -> bool:
+    """True or False, which may be written as 0 or 1, or be an array's or a tensor's only item."""
+    if value is True or value is False:
+        return value
+    item = value.item() if math.prod(getattr(value, "shape", [0])) == 1 else value
+    if not isinstance(item, int | float):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    if item not in (0, 1):
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+    return bool(item)
 
 
 def as_count(value: Any, name: str, least: int = 1) -> int:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from numpy.typing import ArrayLike, NDArray
 
 from replaydb import schema
+from replaydb._kernels import ROW_BITS
 from replaydb._kernels import update as native_update
 from replaydb._kernels.layout import Layout
 from replaydb._kernels.partition import Partition
@@ -78,6 +79,10 @@ class Rows(Writer):
         found = self._table.by_name.get(plain_name(partition, "partition"))
         return [] if found is None else [found]
 
+    def _id_ends(self) -> list[int]:
+        with self._lock:
+            return [partition.index << ROW_BITS | partition.end for partition in self._table.partitions]
+
     def end_episode(self, stream: Name = 0, partition: Name = 0, *, gap: bool = False) -> None:
         """Cuts the stream's episode without marking it terminated.
 
@@ -96,7 +101,7 @@ class Rows(Writer):
         `ids` may have any shape, such as that of `batch.step_ids`; each value has that shape before its own,
         or is one value for all.
         """
-        row_ids = as_ids(ids)
+        row_ids = as_ids(ids, self._id_ends)
         if self._table.arena.log_bytes > self._table.arena.alarm:
             self._make_room()
         with self._lock:
@@ -106,7 +111,7 @@ class Rows(Writer):
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:
         """Skips evicted ids, and returns how many it changed. For a repeated id the last value wins."""
-        row_ids, values = as_ids(ids), as_priorities(priorities)
+        row_ids, values = as_ids(ids, self._id_ends), as_priorities(priorities)
         if values.shape != row_ids.shape:
             if values.ndim and values.squeeze().shape != row_ids.squeeze().shape:
                 raise ValueError(f"there are ids of shape {row_ids.shape}, but priorities of {values.shape}")
@@ -118,7 +123,7 @@ class Rows(Writer):
     def priorities(self, ids: ArrayLike) -> NDArray[np.float64]:
         """The rows' priorities, as they were given."""
         with self._lock:
-            return native_update.read_priorities(self._table, as_ids(ids))
+            return native_update.read_priorities(self._table, as_ids(ids, self._id_ends))
 
     def clear(self) -> None:
         """Evicts every row. The fields stay, and ids go on from where they were."""
@@ -152,7 +157,7 @@ class Rows(Writer):
 
     def get(self, ids: ArrayLike, *, fields: Names = None) -> Batch:
         """The rows with these ids. An evicted id is a `KeyError`."""
-        row_ids = as_ids(ids)
+        row_ids = as_ids(ids, self._id_ends)
         with self._lock:
             return self._reader.get(row_ids, fields)
 
