@@ -2,7 +2,9 @@
 
 import heapq
 import math
+import threading
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -171,6 +173,13 @@ def as_count(value: Any, name: str, least: int = 1) -> int:
     if not least <= value < 1 << 62 or value != int(value):
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
     return int(value)
+
+
+def as_seconds(value: Any, name: str) -> float | None:
+    """How long to wait: None for ever, and 0 for a deadline that has passed."""
+    if value is None or (isinstance(value, Real) and float(value) > threading.TIMEOUT_MAX):
+        return None
+    return 0.0 if isinstance(value, Real) and value < 0 else as_real(value, name)
 
 
 def as_real(value: Any, name: str, most: float = float("inf")) -> float:

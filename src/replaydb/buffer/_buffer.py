@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from replaydb._values import as_count
+from replaydb._values import as_count, as_flag
 from replaydb.buffer import _options, _transfer
 from replaydb.buffer._durable import Durable
 from replaydb.buffer._loader import Loader, forget_batches_ahead
@@ -15,15 +15,11 @@ from replaydb.buffer._options import Stored
 from replaydb.sampling.prioritized import Prioritized
 from replaydb.sampling.selection import checked_request
 from replaydb.schema import Field
-from replaydb.store import loading
-from replaydb.store.backing import Backing
 from replaydb.store.checkpoint import Checkpoint, encode_meta
 from replaydb.store.contents import Contents
-from replaydb.store.directory import SEGMENTS, Directory
+from replaydb.store.loading import Loaded
 from replaydb.store.manifest import Identity
-from replaydb.store.mirror import Mirror, open_mirrored
-from replaydb.store.opening import open_store
-from replaydb.store.remote_store import RemoteStore
+from replaydb.store.opening import copy_to_read, open_store
 from replaydb.store.urls import PathLike, local_path, remote_url
 
 if TYPE_CHECKING:
@@ -44,10 +40,11 @@ class Buffer(Durable):
             from making room for others.
         seed: For a new buffer. A store's own random state wins over it.
         keep: How many unpinned checkpoints to keep; None keeps all. A new store keeps 3.
-        save_on_close: Whether `close` checkpoints unsaved changes. By default it does, unless the latest
-            checkpoint has meta.
+        save_on_close: Whether `close` checkpoints unsaved changes. By default it does, unless they
+            would not match the meta that the program resumes from.
         verify: Check every byte on opening.
         mirror: An fsspec URL to which checkpoints are uploaded, and from which an empty `path` resumes.
+        checkpoint: The number of a checkpoint to go on from, instead of the newest. It must exist.
     """
 
     def __init__(
@@ -63,39 +60,36 @@ class Buffer(Durable):
         save_on_close: bool | None = None,
         verify: bool = True,
         mirror: PathLike | None = None,
+        checkpoint: int | None = None,
     ) -> None:
+        number, verify = _checked_number(checkpoint), as_flag(verify, "verify")
+        save_on_close = None if save_on_close is None else as_flag(save_on_close, "save_on_close")
         options = _options.checked_options(capacity, fields, sampler, partition_capacity, keep)
         fresh = Contents(options)
         fresh.reseed(seed)
         if path is None:
             if mirror is not None:
                 raise ValueError("a mirror copies a local store: pass a path too, or use buf.save(url)")
+            if number is not None:
+                raise ValueError("a buffer without a path has no checkpoints: pass the store's path too")
             fresh.configure(options)
             self._start(fresh, None, False, save_on_close)
             return
-        path, identity = local_path(path), Identity(fresh.store_id, options)
-        remote = None if mirror is None else RemoteStore(mirror)
-        directory = (
-            open_mirrored(path, identity, remote)
-            if remote
-            else Directory(path, writable=True, create=identity)
-        )
-        try:
-            loaded = loading.load(directory, None, verify, directory.path / SEGMENTS)
+
+        def apply_arguments(loaded: Loaded) -> None:
             contents = loaded.contents
-            options = _options.reconciled(contents, options, keep is not Stored.STORED)
-            if options != contents.options:
-                contents.configure(options, sampler_changed=options.sampler != contents.options.sampler)
+            merged = _options.reconciled(contents, options, keep is not Stored.STORED)
+            if merged != contents.options:
+                contents.configure(merged, sampler_changed=merged.sampler != contents.options.sampler)
                 contents.table.version += 1
             if loaded.manifest is None:
                 contents.drawer = fresh.drawer
-            backing = Backing(
-                directory, loaded, writable=True, mirror=Mirror(remote, directory) if remote else None
-            )
-            self._start(contents, backing, False, save_on_close)
-        except BaseException:
-            directory.close()
-            raise
+
+        new = Identity(fresh.store_id, options) if number is None else None
+        opened = open_store(
+            local_path(path), number, verify, writable=True, mirror=mirror, create=new, adjust=apply_arguments
+        )
+        self._start(*opened, False, save_on_close)
 
     def __repr__(self) -> str:
         parts = [f"{len(self):,} of {self.capacity:,} rows" if self.capacity else f"{len(self):,} rows"]
@@ -198,6 +192,7 @@ class Buffer(Durable):
             overwrite: Allow `path` to hold another buffer's store, whose checkpoints then age out.
         """
         target, encoded = remote_url(path) or local_path(path), encode_meta(meta)
+        overwrite, pin = as_flag(overwrite, "overwrite"), as_flag(pin, "pin")
         mirror = self._backing and self._backing.mirror
         to_mirror = bool(mirror and mirror.store.remote.is_at(target))
         with self._copying:
@@ -222,8 +217,8 @@ class Buffer(Durable):
                 return written
             try:
                 if isinstance(target, str):
-                    return self._remote_copier.save(target, snapshot, encoded, bool(pin), overwrite)
-                return self._copier.save(target, snapshot, encoded, bool(pin), overwrite)
+                    return self._remote_copier.save(target, snapshot, encoded, pin, overwrite)
+                return self._copier.save(target, snapshot, encoded, pin, overwrite)
             finally:
                 snapshot.logs.clear()
 
@@ -254,7 +249,12 @@ class Buffer(Durable):
 
 
 def open(
-    path: PathLike, *, checkpoint: int | None = None, readonly: bool = False, verify: bool = True
+    path: PathLike,
+    *,
+    checkpoint: int | None = None,
+    readonly: bool = False,
+    verify: bool = True,
+    mirror: PathLike | None = None,
 ) -> Buffer:
     """Opens an existing store, at its newest intact checkpoint or the one with the given number.
 
@@ -264,12 +264,21 @@ def open(
         readonly: Takes no lock and writes nothing, so it works beside a live writer.
         verify: Check every byte now. Without it, only the manifest, the file sizes and the journals are
             checked now, and compressed and variable values as they are read.
+        mirror: As for `Buffer`; the store must exist in one of the two places. A reader takes the checkpoint
+            from whichever has it, and changes neither.
     """
-    number = None if checkpoint is None else as_count(checkpoint, "a checkpoint's number", 0)
+    number, readonly = _checked_number(checkpoint), as_flag(readonly, "readonly")
+    verify = as_flag(verify, "verify")
+    if readonly and mirror is not None:
+        path, mirror = copy_to_read(local_path(path), mirror, number), None
     buffer = Buffer.__new__(Buffer)
-    buffer._start(*open_store(path, number, verify, writable=not readonly), readonly, None)
+    buffer._start(*open_store(path, number, verify, writable=not readonly, mirror=mirror), readonly, None)
     buffer._url = remote_url(path)
     return buffer
+
+
+def _checked_number(checkpoint: Any) -> int | None:
+    return None if checkpoint is None else as_count(checkpoint, "a checkpoint's number", 0)
 
 
 def _reopen(path: Path, number: int | None, url: str | None) -> Buffer:

@@ -1,15 +1,17 @@
 """Rows with a store behind them: checkpoints, and closing."""
 
-import logging
+import sys
 import threading
 import weakref
 from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from replaydb._values import as_count
+from replaydb._values import as_count, as_flag, as_seconds
 from replaydb.buffer._loader import Loader, forget_batches_ahead
 from replaydb.buffer._rows import Rows
+from replaydb.buffer._unclosed import Watch
+from replaydb.buffer._unsaved import Unsaved
 from replaydb.errors import StateError
 from replaydb.store import remote_copying
 from replaydb.store.backing import Backing
@@ -20,8 +22,6 @@ from replaydb.store.urls import shown
 
 if TYPE_CHECKING:
     from replaydb.distributed._sharing import Sharing
-
-logger = logging.getLogger("replaydb")
 
 _FORKED = (
     "this buffer belongs to the process that made it, and cannot be used in a forked child. Pass "
@@ -34,7 +34,8 @@ class Durable(Rows):
         self, contents: Contents, backing: Backing | None, readonly: bool, save_on_close: bool | None
     ) -> None:
         self._hold(contents)
-        self._backing, self._save_on_close = backing, save_on_close
+        self._backing = backing
+        self._unsaved: Unsaved | None = None
         self._unsaved_meta: Any = {}  # What an import into memory learnt about its source.
         self._copier, self._copying = Copier(), threading.RLock()
         self._remote_copier = remote_copying.RemoteCopier()
@@ -45,6 +46,9 @@ class Durable(Rows):
             self._table.write_refusal = "the buffer is read-only: open it without readonly=True to change it"
         else:
             self._lock.refusal_after_fork = _FORKED
+            if backing is not None:
+                self._unsaved = Unsaved(contents, backing, save_on_close)
+                Watch(self, self._prepare_to_save, self._unsaved)
 
     def _make_room(self) -> None:
         if self._backing is not None:
@@ -68,7 +72,17 @@ class Durable(Rows):
 
     @property
     def meta(self) -> Any:
-        """The meta of the checkpoint that was loaded or written last; `{}` if there is none."""
+        """The meta of the checkpoint that was loaded or written last; `{}` if there is none.
+
+        A run that reads it is taken to resume from it: see `close`.
+        """
+        if self._unsaved is not None:
+            self._unsaved.note_meta_read()
+        return self._meta
+
+    @property
+    def _meta(self) -> Any:
+        """For replaydb's own reading, which says nothing about the program."""
         latest = self._backing and self._backing.saved.checkpoint
         return latest.meta if latest else self._unsaved_meta
 
@@ -81,6 +95,10 @@ class Durable(Rows):
         if self._sharing is not None:
             with self._lock:
                 self._sharing.take_in()
+
+    def _prepare_to_save(self) -> None:
+        self._take_in_published()
+        forget_batches_ahead(list(self._loaders))
 
     def _snapshot(self) -> Snapshot:
         forget_batches_ahead(list(self._loaders))
@@ -99,7 +117,7 @@ class Durable(Rows):
 
         `meta` is plain data, arrays included. A pinned checkpoint is outside `keep` until `unpin`.
         """
-        return self._checkpoint(encode_meta(meta), pin)
+        return self._checkpoint(encode_meta(meta), as_flag(pin, "pin"))
 
     def _checkpoint(self, meta: bytes | None, pin: bool) -> Checkpoint:
         with self._lock:
@@ -112,14 +130,16 @@ class Durable(Rows):
 
         A failure is raised by the future and, if nobody asked it, by the next checkpoint or `close`.
         """
-        return self._begin_checkpoint(encode_meta(meta), pin)
+        return self._begin_checkpoint(encode_meta(meta), as_flag(pin, "pin"))
 
     def _begin_checkpoint(self, meta: bytes | None, pin: bool) -> Future[Checkpoint]:
         with self._lock:
             backing = self._writable_backing()
             backing.raise_unobserved_failure()
             self._take_in_published()
-            return backing.checkpoint(self._snapshot(), meta, bool(pin))
+            if meta is None and self._unsaved is not None:
+                self._unsaved.meta_read = None  # The program itself saves rows without meta.
+            return backing.checkpoint(self._snapshot(), meta, pin)
 
     def unpin(self, number: int) -> None:
         """Lets `keep` apply to a pinned checkpoint again."""
@@ -131,6 +151,7 @@ class Durable(Rows):
 
         Raises `RemoteError` if the upload fails, and `TimeoutError` after `timeout` seconds.
         """
+        timeout = as_seconds(timeout, "timeout")
         with self._lock:
             if self._backing is None or self._backing.mirror is None:
                 raise StateError("this buffer has no mirror: pass mirror=URL when opening it")
@@ -139,8 +160,13 @@ class Durable(Rows):
     def close(self, *, save: bool | None = None) -> None:
         """Finishes checkpoints in flight, saves unsaved changes as `save_on_close` says, and frees the store.
 
+        By default it leaves out, with a logged warning, changes that would not match `meta`: if the latest
+        checkpoint has meta, or if the run read `meta` before them and then sampled or met an exception.
+        `save=True` saves them, and the random state of a run that only sampled.
+
         If that last checkpoint fails, the buffer stays open: make room and close again, or pass `save=False`.
         """
+        save, stopped = None if save is None else as_flag(save, "save"), sys.exception() is not None
         try:
             self._lock.__enter__()
         except StateError:
@@ -149,12 +175,12 @@ class Durable(Rows):
             return
         try:
             if save is not False:
-                self._take_in_published()
+                self._prepare_to_save()
             backing = self._backing
             if backing is not None:
                 backing.wait()
-                if not self.readonly:
-                    self._save_unsaved(backing, self._save_on_close if save is None else save)
+            if self._unsaved is not None:
+                self._unsaved.settle(save, stopped=stopped)
             self._lock.refusal = "the buffer is closed" + (
                 f": open {self._location} again" if backing else ""
             )
@@ -167,19 +193,6 @@ class Durable(Rows):
                 backing.raise_unobserved_failure()
         finally:
             self._lock.__exit__(None, None, None)
-
-    def _save_unsaved(self, backing: Backing, save: bool | None) -> None:
-        saved = backing.saved
-        if saved.version == self._table.version:
-            return
-        if save or (save is None and saved.meta is None):
-            backing.checkpoint(self._snapshot(), saved.meta, False).result()
-        elif save is None:
-            logger.warning(
-                "closing %s without the changes since its last checkpoint (%d new rows): they would not "
-                "match the meta saved with it. Pass save_on_close=True to keep them",
-                self.path, sum(partition.end for partition in self._table.partitions) - saved.added,
-            )  # fmt: skip
 
     def __enter__(self) -> Self:
         with self._lock:

@@ -1,4 +1,4 @@
-"""Runs a store's jobs in order, on one thread.
+"""Runs a store's or a loader's jobs in order, on one thread.
 
 Not an executor: Ctrl-C can stop its caller with a lock held or a thread half started, and a signal handler
 that checkpoints can deadlock on it. Here the caller's side takes only steps that are atomic.
@@ -8,6 +8,7 @@ import _thread
 import atexit
 import concurrent.futures.thread  # noqa: F401  # Its exit hook must be registered before ours.
 import os
+import sys
 import threading
 import traceback
 import weakref
@@ -77,7 +78,8 @@ class Job(Future[T]):
 
 
 class WriterThread:
-    def __init__(self) -> None:
+    def __init__(self, name: str = "replaydb-writer") -> None:
+        self._name = name
         self.at_exit: Callable[[], object] | None = None  # Called after the last job, unless closed.
         self._jobs: deque[Job[Any]] = deque()
         self._turn = threading.Lock()
@@ -105,15 +107,18 @@ class WriterThread:
         self._stop()
 
     def _nudge(self) -> None:
-        if _exiting:
+        if _exiting or not self._stop.alive:
             _run_all(self._jobs, self._turn)
             return
         self._wake.put(True)
         if not self._started:
             arguments = (self._jobs, self._turn, self._wake)
-            thread = threading.Thread(target=_serve, args=arguments, name="replaydb-writer", daemon=True)
-            _thread.start_new_thread(_start, (thread,))
-            self._started = True
+            thread = threading.Thread(target=_serve, args=arguments, name=self._name, daemon=True)
+            try:
+                _thread.start_new_thread(_start, (thread,))
+                self._started = True
+            except RuntimeError:  # Some versions of Python start none once the main thread has returned.
+                _run_all(self._jobs, self._turn)
 
 
 def _start(thread: threading.Thread) -> None:
@@ -127,6 +132,7 @@ def _start(thread: threading.Thread) -> None:
 def _serve(jobs: deque[Job[Any]], turn: threading.Lock, wake: SimpleQueue[bool]) -> None:
     while wake.get():
         _run_all(jobs, turn)
+    _run_all(jobs, turn)  # One may have been submitted while another thread closed.
     wake.put(False)  # An interrupted start may have left a second thread.
 
 
@@ -143,19 +149,30 @@ def _forget_all() -> None:
     _alive.clear()
 
 
-def _finish_all() -> None:
+def _finish_all(last_chance: bool = True) -> None:
     global _exiting
-    _exiting = True
+    _exiting |= last_chance
     for writer in list(_alive):
         writer.wait()
         if writer.at_exit is not None:
             writer.at_exit()
 
 
+def exit_handlers_will_run() -> bool:
+    """A child that `multiprocessing` forked ends without them."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    return multiprocessing is None or multiprocessing.parent_process() is None
+
+
+def when_main_returns(action: Callable[[], None]) -> None:
+    """Earlier than `atexit`. By then executors take no more work, and an upload needs one to find a host."""
+    global _exiting
+    try:
+        getattr(threading, "_register_atexit", atexit.register)(action)
+    except RuntimeError:  # It has returned already, so this may be an exit handler itself.
+        _exiting = True
+
+
 os.register_at_fork(after_in_child=_forget_all)
 atexit.register(_finish_all)
-try:
-    # Earlier too: by then executors take no more work, and an upload needs one to look up a host.
-    getattr(threading, "_register_atexit", atexit.register)(_finish_all)
-except RuntimeError:
-    _exiting = True
+when_main_returns(lambda: _finish_all(last_chance=not exit_handlers_will_run()))

@@ -1,0 +1,83 @@
+"""What becomes of a buffer's changes since its last checkpoint, when it is closed."""
+
+import logging
+from typing import NamedTuple
+
+from replaydb.store.backing import Backing
+from replaydb.store.contents import Contents
+from replaydb.store.manifest import RandomState
+
+logger = logging.getLogger("replaydb")
+
+
+class _Moment(NamedTuple):
+    version: int
+    random: RandomState
+
+
+class Unsaved:
+    """Has no reference to the buffer, so that it can finish for one that was dropped.
+
+    Rows saved without the meta that goes with them make a program resume at an earlier step, on top of
+    them. So by default they are saved only for a program that does not count on meta.
+    """
+
+    def __init__(self, contents: Contents, backing: Backing, save_on_close: bool | None) -> None:
+        self.contents, self.backing, self.save_on_close = contents, backing, save_on_close
+        self.meta_read: _Moment | None = None  # When the program first asked where to resume.
+        self._reported_version: int | None = None
+
+    def note_meta_read(self) -> None:
+        if self.meta_read is None:
+            self.meta_read = _Moment(self.contents.table.version, self.contents.random_state)
+
+    def settle(self, save: bool | None, *, stopped: bool) -> None:
+        """Saves the changes, or says that it does not. Hold the lock, with no checkpoint in flight.
+
+        `stopped`: the program is not known to have reached its end.
+        """
+        save = self.save_on_close if save is None else save
+        if save is False or not (self._has_changed() or (save and self._has_drawn())):
+            return
+        if save is None and (reason := self.reason_not_to_save(stopped)):
+            self.report_loss(f"{reason}. To keep them, call checkpoint(meta), or pass save_on_close=True")
+            return
+        self.backing.take_placements()
+        self.backing.checkpoint(self.contents.snapshot(), self.backing.saved.meta, False).result()
+        if save is None and self.meta_read and self.meta_read.version != self.contents.table.version:
+            logger.warning(
+                "%s was saved without meta, so a program that resumes from buf.meta will start again on top "
+                "of its rows. Call checkpoint(meta) before closing; or, to record only, pass "
+                "save_on_close=True",
+                self.backing.directory.path,
+            )
+
+    def reason_not_to_save(self, stopped: bool) -> str | None:
+        if self.backing.saved.meta is not None:
+            return "they would not match the meta saved with it"
+        read = self.meta_read
+        if read is None or read.version == self.contents.table.version:
+            return None
+        if stopped or read.random != self.contents.random_state:  # A run that samples is no plain recording.
+            return "the program read buf.meta but saved none, so it would start again on top of them"
+        return None
+
+    def report_loss(self, reason: str) -> None:
+        """Says nothing if there is no loss, or it was asked for, or it has been said."""
+        table = self.contents.table
+        if self.save_on_close is False or not self._has_changed() or self._reported_version == table.version:
+            return
+        self._reported_version = table.version
+        added = sum(partition.end for partition in table.partitions) - self.backing.saved.added
+        logger.warning(
+            "closing %s without the changes since its last checkpoint (%d new rows): %s",
+            self.backing.directory.path, added, reason,
+        )  # fmt: skip
+
+    def _has_changed(self) -> bool:
+        return self.backing.saved.version != self.contents.table.version
+
+    def _has_drawn(self) -> bool:
+        latest = self.backing.saved.checkpoint
+        manifest = self.backing.directory.manifests.get(latest.number) if latest else None
+        return latest is not None and (not manifest or manifest.state.random != self.contents.random_state)
