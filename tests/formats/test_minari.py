@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 import replaydb as rdb
 from replaydb.formats import FormatError, SourceWarning
+from replaydb.integrations.gymnasium import Record, RecordVector
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set to None|is None, no environment):UserWarning")
 
@@ -224,3 +225,68 @@ def test_a_next_observation_that_minari_would_lose_is_refused(tmp_path):
     buf.update([1], obs=[7.0])
     with pytest.raises(rdb.SchemaError, match="differs from the following 'obs'"):
         rdb.export_to(buf, tmp_path / "out-v0")
+
+
+def short_flat_cartpole():
+    return gym.wrappers.FlattenObservation(gym.make("CartPole-v1", max_episode_steps=7))
+
+
+def vector_cartpole(mode, **options):
+    return gym.make_vec("CartPole-v1", 2, mode, max_episode_steps=7, **options)
+
+
+def export_recording(dest, record):
+    buf = rdb.Buffer(100)
+    env = record(buf)
+    env.reset(seed=0)
+    env.action_space.seed(0)
+    for _ in range(5):
+        env.step(env.action_space.sample())
+    rdb.export_to(buf, dest, env=env)
+    env.close()
+    return minari.MinariDataset(dest / "data")
+
+
+@pytest.mark.filterwarnings("error::replaydb.formats.SourceWarning")
+@pytest.mark.parametrize(
+    ("record", "wrappers"),
+    [
+        (lambda buf: Record(short_flat_cartpole(), buf), ["FlattenObservation"]),
+        (
+            lambda buf: gym.wrappers.RecordEpisodeStatistics(Record(short_flat_cartpole(), buf)),
+            ["FlattenObservation", "RecordEpisodeStatistics"],
+        ),
+        (lambda buf: RecordVector(vector_cartpole("vector_entry_point"), buf), []),
+        (
+            lambda buf: RecordVector(
+                vector_cartpole("sync", wrappers=[gym.wrappers.FlattenObservation]), buf
+            ),
+            ["FlattenObservation"],
+        ),
+        (
+            lambda buf: RecordVector(gym.vector.SyncVectorEnv([short_flat_cartpole] * 2), buf),
+            ["FlattenObservation"],
+        ),
+    ],
+)
+def test_the_environment_that_recorded_is_recovered_without_its_recorder(tmp_path, record, wrappers):
+    dataset = export_recording(tmp_path / "demo-v0", record)
+    env = dataset.recover_environment()
+    assert [wrapper.name for wrapper in env.spec.additional_wrappers] == wrappers
+    assert (env.observation_space, env.action_space) == (dataset.observation_space, dataset.action_space)
+    env.reset(seed=0)
+    assert [env.step(step % 2)[3] for step in range(7)] == [False] * 6 + [True]
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        (lambda buf: Record(gym.make("CartPole-v1").unwrapped.__class__(), buf), "gymnasium.make"),
+        (lambda buf: Record(gym.Wrapper(gym.make("CartPole-v1")), buf), "Wrapper does not inherit"),
+        (lambda buf: Record(gym.wrappers.TransformReward(gym.make("CartPole-v1"), abs), buf), "plain data"),
+        (lambda buf: RecordVector(gym.wrappers.vector.ClipReward(vector_cartpole("sync"), 0), buf), "Clip"),
+    ],
+)
+def test_an_environment_that_cannot_be_recovered_is_said_to_be(tmp_path, record, cause):
+    with pytest.warns(SourceWarning, match=f"recover_environment.*{cause}"):
+        assert export_recording(tmp_path / "demo-v0", record).total_steps >= 5

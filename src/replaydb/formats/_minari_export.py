@@ -23,6 +23,7 @@ from replaydb.formats._columns import (
     top,
 )
 from replaydb.formats._minari import PARTITION_KEY
+from replaydb.formats._minari_env import describe
 from replaydb.formats._selection import (
     Exporter,
     Selection,
@@ -59,7 +60,7 @@ def _write(
     meta = selection.buf.meta
     imported = meta.get("minari", {}) if isinstance(meta, Mapping) else {}
     metadata = dict(imported.get("metadata", {}))
-    spec, spaces = _environment(env)
+    spec, spaces = describe(env)
     for part in ("observation", "action"):
         spaces[part] = _space(selection, names, f"{part}s", spaces.get(part), metadata.get(f"{part}_space"))
     target.mkdir()
@@ -127,20 +128,6 @@ def _dataset_id(dest: Path, chosen: str | None) -> str:
     if not (_VERSIONED.fullmatch(chosen) and pattern.fullmatch(chosen)):
         raise ValueError(f"{chosen!r} is not a Minari dataset id, which looks like 'pendulum/expert-v0'.")
     return chosen
-
-
-def _environment(env: Any) -> tuple[Any, dict[str, Any]]:
-    if isinstance(env, str):
-        gym = require("gymnasium", "minari")
-        try:
-            made = gym.make(env)
-        except gym.error.Error as error:
-            raise ValueError(f"Gymnasium cannot make the environment {env!r}: {error}") from error
-        with made:
-            return _environment(made)
-    if env is None:
-        return None, {}
-    return env.spec, {"observation": env.observation_space, "action": env.action_space}
 
 
 def _space(

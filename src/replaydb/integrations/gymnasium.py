@@ -17,6 +17,7 @@ from replaydb._extras import require
 require("gymnasium", "gymnasium")
 
 import gymnasium as gym  # noqa: E402
+from gymnasium.envs.registration import EnvSpec  # noqa: E402
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper  # noqa: E402
 
 from replaydb.integrations._spaces import encode, put, take, to_numpy  # noqa: E402
@@ -40,6 +41,11 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         self._autoresets = _has_autoreset_wrapper(env)
         self._obs: Any = None
         self._ended = False
+
+    @property
+    def spec(self) -> EnvSpec | None:  # type: ignore[override]
+        """Leaves this wrapper out, so that the environment can be made again without the buffer."""
+        return self.env.spec
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
