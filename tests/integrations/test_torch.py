@@ -97,6 +97,55 @@ def test_distributed_ranks_with_one_seed_draw_differently(store, monkeypatch):
     assert drawn[0] == drawn[2] != drawn[1]
 
 
+def join_group(monkeypatch, rank):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: rank)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+
+
+@pytest.mark.parametrize("told_by", ["group", "RANK", "SLURM_PROCID"])
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}])
+def test_ranks_differ_though_the_dataset_was_made_before_they_were_known(
+    store, told_by, options, monkeypatch
+):
+    dataset = ReplayDataset(store, 8, batches=2)
+
+    def two_passes(rank):
+        if told_by == "group":
+            join_group(monkeypatch, rank)
+        else:
+            monkeypatch.setenv(told_by, str(rank))
+        torch.manual_seed(0)
+        loader = DataLoader(dataset, batch_size=None, generator=torch.Generator().manual_seed(0), **options)
+        return draws(loader) + draws(loader)
+
+    assert len(set(two_passes(0) + two_passes(1))) == 8
+
+
+def test_a_spawned_worker_draws_as_the_rank_that_started_it(store, monkeypatch):
+    def first_batch(dataset):
+        torch.manual_seed(0)
+        return draws(dataset, 1)
+
+    dataset, expected, sent = ReplayDataset(store, 8), [], []
+    for rank in (0, 1):
+        with monkeypatch.context() as in_group:
+            join_group(in_group, rank)
+            expected.append(first_batch(dataset))
+            sent.append(pickle.dumps(dataset))
+    assert [first_batch(pickle.loads(each)) for each in sent] == expected
+    assert expected[0] != expected[1]
+    join_group(monkeypatch, 1)  # As when rank 0 sends its dataset to the others.
+    assert first_batch(pickle.loads(sent[0])) == expected[1]
+
+
+def test_passes_differ_though_each_worker_sets_a_fixed_seed(store):
+    dataset = ReplayDataset(store, 8, batches=2)
+    torch.manual_seed(0)
+    loader = DataLoader(dataset, batch_size=None, num_workers=1, worker_init_fn=torch.manual_seed)
+    assert len(set(draws(loader) + draws(loader))) == 4
+
+
 @pytest.mark.parametrize(("start_method", "keep"), [("fork", 1), ("spawn", 4)])
 def test_workers_read_the_same_checkpoint_while_a_writer_moves_on(store, start_method, keep):
     dataset = ReplayDataset(store, 64, batches=4)

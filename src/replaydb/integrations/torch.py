@@ -21,6 +21,7 @@ from torch.utils.data import IterableDataset, get_worker_info  # noqa: E402
 __all__ = ["ReplayDataset"]
 
 _BATCH_ATTRIBUTES = ("ids", "partitions", "weights", "probabilities", "discount", "mask", "first", "step_ids")
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")  # torchrun, MPI and Slurm.
 
 
 class _TensorBatch(dict[str, Any]):
@@ -59,15 +60,18 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
         self.buffer = source if isinstance(source, rdb.Buffer) else rdb.open(source, readonly=True)
         self._batch_size, self._batches, self._options = batch_size, batches, sample_options
         self._wants_newest = not isinstance(source, rdb.Buffer)
-        self._rank = _distributed_rank()  # Spawned workers do not know it.
+        self._inherited_rank = _group_rank(None)
         self.buffer.sample(batch_size, **sample_options)  # A bad option fails here, not in a worker.
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"buffer": (pickle.dumps(self.buffer), self.buffer.path)}
+        return vars(self) | {
+            "buffer": (pickle.dumps(self.buffer), self.buffer.path),
+            "_inherited_rank": _group_rank(self._inherited_rank),  # A spawned worker joins no group.
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A spawned worker opens the store again, and a live writer may have removed the checkpoint."""
-        vars(self).update(state)
+        vars(self).update({"_inherited_rank": None} | state)
         pickled, path = state["buffer"]
         try:
             self.buffer = pickle.loads(pickled)
@@ -86,13 +90,22 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
         worker = get_worker_info()
         index, workers = (0, 1) if worker is None else (worker.id, worker.num_workers)
         # Every worker starts with a copy of one random state, and would draw the same batches.
-        entropy = [int(torch.randint(2**62, ())), index, self._rank]
+        rank = _group_rank(self._inherited_rank)
+        entropy = [int(torch.randint(2**62, ())), index, _launcher_rank() if rank is None else rank]
+        if worker is not None:
+            entropy.append(worker.seed)  # New in each pass, even if `worker_init_fn` sets a fixed seed.
         self.buffer.reseed(int(np.random.default_rng(entropy).integers(2**63)))
         for _ in itertools.count() if self._batches is None else range(index, self._batches, workers):
             yield _TensorBatch(self.buffer.sample(self._batch_size, **self._options).torch())
 
 
-def _distributed_rank() -> int:
+def _group_rank(otherwise: int | None) -> int | None:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank()
-    return 0
+    return otherwise
+
+
+def _launcher_rank() -> int:
+    """For a process that has not joined its group yet, or never does."""
+    values = (os.environ.get(name, "") for name in _RANK_VARIABLES)
+    return next((int(value) for value in values if value.isdecimal()), 0)
