@@ -52,7 +52,7 @@ def main():
 
     train("stock buffer", args)
     with tempfile.TemporaryDirectory() as folder:
-        options = {"path": Path(folder, "replay")}
+        options = {"path": Path(folder, "replay")}  # Checkpointed as it goes, in case the run is killed.
         model = train("replaydb", args, replay_buffer_class=ReplayBuffer, replay_buffer_kwargs=options)
 
         saved = Path(folder, "replay.pkl")

@@ -5,7 +5,19 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from replaydb.integrations.sb3 import ReplayBuffer
+
 BOX = spaces.Box(-5, 5, (3,), np.float32)
+
+
+def adapter(path, size=50, **options):
+    return ReplayBuffer(size, BOX, BOX, path=path, **options)
+
+
+def filled(path, steps=10, **options):
+    result = adapter(path, **options)
+    fill([result], steps)
+    return result
 
 
 def draw(space, count):

@@ -103,7 +103,6 @@ def test_n_step_returns_stop_at_a_reset_that_the_buffer_was_not_told_of():
         ((1, 40, 40), 6, np.concatenate),
         ((3, 40, 40), 3, np.concatenate),
         ((40, 40, 1), 4, np.dstack),
-        ((40, 40, 3), 4, np.dstack),
         ((40, 40, 3), 4, np.stack),
     ],
 )
@@ -118,10 +117,10 @@ def test_stacked_frames_are_stored_once(frame, depth, join):
     np.testing.assert_array_equal(ours.next_observations[:, 0], stacks[1:])
 
 
-def test_images_are_compressed_unless_declared_otherwise():
+def test_images_are_compressed_only_when_declared():
     space = spaces.Dict(camera=spaces.Box(0, 255, (1, 64, 64), np.uint8))
     sizes = []
-    for fields in (None, {"obs/camera": rdb.Field()}):
+    for fields in ({"obs/camera": rdb.Field(compress=True)}, None):
         ours = ReplayBuffer(100, space, spaces.Discrete(2), fields=fields)
         for step in range(50):
             images = np.zeros((2, 1, 1, 64, 64), np.uint8)

@@ -1,5 +1,6 @@
 """Who owns a store, and what a saved file means."""
 
+import copy
 import gc
 import pickle
 import pickletools
@@ -8,21 +9,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import replaydb as rdb
-from replaydb.integrations.sb3 import ReplayBuffer
-from tests.integrations.sb3_helpers import BOX, fill
+from tests.integrations.sb3_helpers import adapter, fill, filled
 
-
-def adapter(path, size=50, **options):
-    return ReplayBuffer(size, BOX, BOX, path=path, **options)
-
-
-def filled(path, steps=10, **options):
-    result = adapter(path, **options)
-    fill([result], steps)
-    return result
+GOLDEN = Path(__file__).with_name("golden_sb3")
 
 
 @pytest.fixture
@@ -131,7 +124,7 @@ def test_opening_an_old_file_makes_it_the_newest_state(store):
 
 def test_unsaved_rows_are_checkpointed_at_exit(store):
     script = (
-        "import sys; from tests.integrations.test_sb3_saving import filled; still_alive = filled(sys.argv[1])"
+        "import sys; from tests.integrations.sb3_helpers import filled; still_alive = filled(sys.argv[1])"
     )
     subprocess.run([sys.executable, "-c", script, store], cwd=Path(__file__).parents[2], check=True)
     assert adapter(store).size() == 10
@@ -207,3 +200,59 @@ def test_a_relative_path_follows_a_copied_run_and_survives_a_change_of_directory
     monkeypatch.chdir(tmp_path)
     loaded = pickle.loads(saved)
     assert (loaded.path, loaded.size()) == (tmp_path / "run" / "replay", 10)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, copy.copy])
+@pytest.mark.parametrize("source", ["memory", "writer", "reader"])
+def test_a_copy_is_independent_and_leaves_the_store_alone(store, duplicate, source):
+    ours = filled(None if source == "memory" else store, n_envs=2, n_steps=3, gamma=0.5)
+    if source == "reader":
+        ours.close()
+    rewards, checkpoints = ours.rewards.tolist(), ours.buffer.checkpoints
+    clone = duplicate(ours)
+    assert clone.path is None
+    assert clone.sample(20).rewards.tolist() == ours.sample(20).rewards.tolist()
+    fill([clone], 3, seed=1)
+    clone.close()
+    assert ours.buffer.checkpoints == checkpoints
+    assert ours.rewards.tolist() == rewards
+    ours.reset()
+    fill([ours], 1)
+    assert (ours.size(), clone.size(), clone.rewards.tolist()[:10]) == (1, 13, rewards)
+
+
+def test_a_copy_of_an_empty_adapter_creates_no_store(store):
+    clone = copy.deepcopy(adapter(store))
+    fill([clone], 2)
+    assert (clone.size(), store.exists()) == (2, False)
+
+
+def test_a_dropped_copy_leaves_no_files(store, tmp_path, monkeypatch):
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "tmp"))
+    clone = copy.deepcopy(filled(store))
+    assert list((tmp_path / "tmp").iterdir())
+    del clone
+    assert not list((tmp_path / "tmp").iterdir())
+
+
+@pytest.mark.parametrize("name", ["with_path.pkl", "without_path.pkl"])
+def test_the_first_release_s_files_load_and_go_on(name, tmp_path, monkeypatch):
+    def image(step):
+        return (np.arange(1200).reshape(1, 20, 20, 3) + 7 * step).astype(np.uint8)
+
+    monkeypatch.chdir(shutil.copytree(GOLDEN, tmp_path / "run"))
+    loaded = pickle.loads(Path(name).read_bytes())
+    assert (loaded.n_steps, loaded.gamma, loaded.checkpoint_every) == (2, 0.5, "auto")
+    loaded.add(image(10), image(11), [10], [10], [False], [{}])
+    np.testing.assert_array_equal(loaded.observations, [image(step) for step in range(3, 11)])
+    np.testing.assert_array_equal(loaded.next_observations, [image(step) for step in range(4, 12)])
+    batch = loaded.sample(200)
+    returns = dict(zip(batch.actions.ravel().tolist(), batch.rewards.ravel().tolist(), strict=True))
+    assert returns == {3: 5, 4: 6.5, 5: 5, 6: 9.5, 7: 11, 8: 12.5, 9: 14, 10: 10}
+
+    resumed = type(loaded)(8, loaded.observation_space, loaded.action_space, path="store")
+    resumed.add(image(0), image(1), [0], [0], [False], [{}])
+    assert resumed.size() == 8
+    resumed.close()
+    assert pickle.loads(Path(name).read_bytes()).rewards.ravel().tolist() == list(range(2, 10))

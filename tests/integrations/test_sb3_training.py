@@ -8,6 +8,7 @@ from stable_baselines3 import DQN, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv, FakeImageEnv, SimpleMultiObsEnv
+from stable_baselines3.common.save_util import load_from_pkl
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from replaydb.integrations.sb3 import ReplayBuffer, convert
@@ -115,3 +116,55 @@ def test_converting_a_hindsight_buffer_says_that_it_stops_relabelling():
     )
     with pytest.warns(UserWarning, match="will not relabel"):
         assert convert(model.replay_buffer).size() == 20
+
+
+def longest_discount(model):
+    return model.replay_buffer.sample(200).discounts.min().item()
+
+
+@pytest.mark.filterwarnings("error:The replay buffer", "ignore:`n_steps=3` is ignored")
+@pytest.mark.parametrize("options", [{"n_steps": 3}, {"buffer": {"n_steps": 3}}])
+def test_returns_follow_the_model(options, tmp_path):
+    model = model_for(SAC, "Pendulum-v1", gamma=0.5, **options)
+    assert (model.replay_buffer.n_steps, model.replay_buffer.gamma) == (3, 0.5)
+    assert longest_discount(model.learn(24)) == 0.5**3
+    model.gamma = 0.25
+    assert longest_discount(model) == 0.25**3
+
+    model.save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "replay")
+    assert load_from_pkl(tmp_path / "replay").gamma == 0.25
+    loaded = SAC.load(tmp_path / "model", gamma=0.75)
+    loaded.load_replay_buffer(tmp_path / "replay")
+    assert longest_discount(loaded) == 0.75**3
+
+
+def test_a_buffer_that_was_assigned_follows_the_model_that_trains_on_it():
+    first = model_for(DQN, "CartPole-v1", gamma=0.5, buffer={"n_steps": 2}).learn(24)
+    second = model_for(DQN, "CartPole-v1", gamma=0.25)
+    second.replay_buffer = first.replay_buffer
+    assert longest_discount(second.learn(24)) == 0.25**2
+
+
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
+@pytest.mark.parametrize(
+    ("options", "message", "discount"),
+    [
+        ({"buffer": {"n_steps": 2, "gamma": 0.25}}, "gamma=0.25, but the model has 0.5", 0.25**2),
+        ({"buffer": {"n_steps": 2}, "n_steps": 3}, "n_steps=2, but the model has 3", 0.5**2),
+    ],
+)
+def test_an_option_that_contradicts_the_model_wins_with_one_warning(options, message, discount):
+    with pytest.warns(UserWarning, match=message) as seen:
+        model = model_for(DQN, "CartPole-v1", gamma=0.5, **options).learn(40)
+    assert sum(message in str(warning.message) for warning in seen) == 1
+    assert longest_discount(model) == discount
+
+
+def test_loading_rows_that_have_no_path_into_a_run_that_has_one_is_not_silent(tmp_path):
+    model_for(DQN, "CartPole-v1").learn(8).save_replay_buffer(tmp_path / "replay")
+    model = model_for(DQN, "CartPole-v1", buffer={"path": tmp_path / "store"})
+    model.replay_buffer.open().merge(load_from_pkl(tmp_path / "replay").buffer)
+    assert model.replay_buffer.size() == 8
+    with pytest.warns(UserWarning, match="saved without a path"):
+        model.load_replay_buffer(tmp_path / "replay")

@@ -1,10 +1,11 @@
 """Stable-Baselines3's replay buffer interface, over a `Buffer`."""
 
-import operator
+import copy
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -17,8 +18,13 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
 import replaydb as rdb
+from replaydb._kernels.links import follow
 from replaydb.integrations.sb3._backing import InMemory, OnDisk, Settings, load
+from replaydb.integrations.sb3._callers import calling_model
 from replaydb.integrations.sb3._fields import Layout
+from replaydb.integrations.sb3._infos import TIMEOUT, timeouts_in
+from replaydb.integrations.sb3._returns import DEFAULTS, ReturnOptions
+from replaydb.integrations.sb3._schedule import Every, checked_every
 
 
 def _each(function: Callable[[Any], Any], value: Any) -> Any:
@@ -35,6 +41,14 @@ def _stock_array(field: str) -> Any:
     )
 
 
+def _return_option(name: str) -> Any:
+    return property(
+        lambda self: self._returns.get(name),
+        lambda self, value: self._returns.set(name, value),
+        doc="As given or assigned; otherwise the model's.",
+    )
+
+
 class ReplayBuffer(buffers.ReplayBuffer):
     """For `replay_buffer_class`. It takes plain and Dict observations, and the stock buffer's arguments.
 
@@ -42,7 +56,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     - `path`: a store, which is resumed if it exists. `save_replay_buffer` then pins a checkpoint and writes a
       small file that names it. Without a path, the rows are in memory and that file holds them all.
-    - `n_steps`, `gamma`: n-step returns. The algorithm does not pass on its own `n_steps` and `gamma`.
+    - `checkpoint_every`: with a path, the transitions between checkpoints, which bounds what a kill loses.
+      "auto" is about every ten seconds, in the background. None leaves only saving and closing.
+    - `n_steps`, `gamma`: n-step returns. By default they are the model's; without a model, 1 and 0.99.
     - `fields`: declarations that replace the guessed ones. Images are compressed, and their frames shared.
     - `seed`: for sampling; by default it follows the algorithm's `seed`.
 
@@ -53,6 +69,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
     next_observations = _stock_array("next_obs")
     actions = _stock_array("action")
     rewards = _stock_array("reward")
+    n_steps = _return_option("n_steps")
+    gamma = _return_option("gamma")
 
     def __init__(
         self,
@@ -65,16 +83,18 @@ class ReplayBuffer(buffers.ReplayBuffer):
         handle_timeout_termination: bool = True,
         *,
         path: str | os.PathLike[str] | None = None,
-        n_steps: int = 1,
-        gamma: float = 0.99,
+        n_steps: int | None = None,
+        gamma: float | None = None,
         fields: Mapping[str, rdb.Field] | None = None,
         seed: int | None = None,
+        checkpoint_every: Every = "auto",
     ) -> None:
-        for name, value in (("buffer_size", buffer_size), ("n_envs", n_envs), ("n_steps", n_steps)):
+        for name, value in (("buffer_size", buffer_size), ("n_envs", n_envs)):
             if not value >= 1:
                 raise ValueError(f"{name} must be at least 1, not {value}.")
-        if not 0 <= gamma <= 1:
-            raise ValueError(f"gamma must be between 0 and 1, not {gamma}.")
+        self.checkpoint_every = checked_every(checkpoint_every)
+        if path is None and isinstance(self.checkpoint_every, int):
+            raise ValueError("checkpoint_every needs a path to write the checkpoints to.")
         # The parents' constructors are left out: they allocate arrays and keep a write position.
         self.buffer_size, self.n_envs = max(int(buffer_size) // n_envs, 1), n_envs
         self.observation_space, self.action_space = observation_space, action_space
@@ -82,7 +102,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self.action_dim, self.device = get_action_dim(action_space), get_device(device)
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
-        self.n_steps, self.gamma = operator.index(n_steps), gamma
+        self._returns = ReturnOptions(self, DEFAULTS, given=[])
+        for name, option in (("n_steps", n_steps), ("gamma", gamma)):
+            if option is not None:
+                self._returns.set(name, option)
         self._fields, self._seed = dict(fields or {}), seed
         self._layout = Layout(observation_space, action_space)
         self._backing = InMemory(self._settings()) if path is None else OnDisk(self._settings(), path)
@@ -91,17 +114,44 @@ class ReplayBuffer(buffers.ReplayBuffer):
         fields = self._layout.declarations(self._fields)
         return Settings(self.buffer_size * self.n_envs, self.n_envs, fields, self._seed)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _attributes(self) -> dict[str, Any]:
         """Names no private class, so that saved files outlive changes to them."""
-        attributes = {
-            name: value for name, value in vars(self).items() if name not in ("_layout", "_backing")
-        }
-        return {"attributes": attributes, "rows": self._backing.dump()}
+        rebuilt = ("_layout", "_backing", "_returns")
+        attributes = {name: value for name, value in vars(self).items() if name not in rebuilt}
+        return attributes | {"n_steps": self.n_steps, "gamma": self.gamma, "_given": self._returns.given}
+
+    def _take_attributes(self, attributes: dict[str, Any]) -> None:
+        vars(self).update({"checkpoint_every": "auto"} | attributes)
+        values = {name: vars(self).pop(name) for name in DEFAULTS}
+        # Not every file says which options were given.
+        given = vars(self).pop("_given", [name for name in DEFAULTS if values[name] != DEFAULTS[name]])
+        self._returns = ReturnOptions(self, values, given)
+        self._layout = Layout(self.observation_space, self.action_space)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"attributes": self._attributes(), "rows": self._backing.dump()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state["attributes"])
-        self._layout = Layout(self.observation_space, self.action_space)
+        self._take_attributes(state["attributes"])
         self._backing = load(self._settings(), state["rows"])
+        model = calling_model()
+        if self.path is None and model and (path := model.replay_buffer_kwargs.get("path")):
+            warnings.warn(
+                f"This replay buffer was saved without a path, so nothing is checkpointed to {path}. To go "
+                "on there, unpickle it and call model.replay_buffer.open().merge(unpickled.buffer) instead.",
+                stacklevel=2,
+            )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy has rows of its own and no path, so it neither pins nor writes to the store."""
+        clone = memo[id(self)] = type(self).__new__(type(self))
+        clone._take_attributes(copy.deepcopy(self._attributes(), memo))
+        clone._backing = InMemory(clone._settings())
+        clone._backing.copy_from(self.buffer)
+        return clone
+
+    def __copy__(self) -> Self:
+        return copy.deepcopy(self)
 
     @property
     def path(self) -> Path | None:
@@ -121,26 +171,84 @@ class ReplayBuffer(buffers.ReplayBuffer):
         """Checkpoints unsaved rows and unlocks the store, as happens at exit. The next use opens it again."""
         self._backing.close()
 
-    def add(
-        self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[dict[str, Any]]
-    ) -> None:
-        """Adds one step of every environment, each to its own stream."""
-        timeout = [info.get("TimeLimit.truncated", False) for info in infos]
-        if len(timeout) == 1:
-            row = self._layout.row(obs, next_obs, action, reward, done, timeout[0])
-            self._backing.for_writing().add(row)
+    def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
+        """Adds one step of every environment, each to its own stream.
+
+        `infos` is a dict for each environment, or the one dict of a Gymnasium vector environment.
+        """
+        if not self._returns.compared:
+            self._returns.compare_with_model()
+        timeouts = self._timeouts(infos, done)
+        if len(timeouts) == 1:
+            row = self._layout.row(obs, next_obs, action, reward, done, timeouts[0])
+            (buffer := self._backing.for_writing()).add(row)
         else:
-            rows = self._layout.rows(obs, next_obs, action, reward, done, timeout)
-            self._backing.for_writing().extend(rows, stream=np.arange(len(rows["reward"])))
+            rows = self._layout.rows(obs, next_obs, action, reward, done, timeouts)
+            (buffer := self._backing.for_writing()).extend(rows, stream=np.arange(len(timeouts)))
+        if any(timeouts) and self.handle_timeout_termination:
+            # A time limit ends an n-step return even where `done` holds only terminations.
+            for stream in np.flatnonzero(np.ravel(timeouts).astype(bool) & (np.ravel(done) == 0)).tolist():
+                buffer.end_episode(stream)
+        if schedule := self._backing.schedule:
+            schedule.added(len(timeouts), self.checkpoint_every)
+
+    def _timeouts(self, infos: Any, done: Any) -> list[Any]:
+        count = done.size if isinstance(done, np.ndarray) else np.asarray(done).size
+        timeouts = timeouts_in(infos, count)
+        if not self.handle_timeout_termination:
+            return timeouts if timeouts and len(timeouts) == count else [False] * count
+        if timeouts is None and np.any(np.asarray(done)):
+            warnings.warn(
+                f"infos has no {TIMEOUT!r}, so every done counts as a termination. Put Gymnasium's "
+                "truncations under that key, or pass only its terminations as done, with "
+                "handle_timeout_termination=False.",
+                stacklevel=3,
+            )
+        return [False] * count if timeouts is None else timeouts
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """Returns the stock buffer's `ReplayBufferSamples`, or `DictReplayBufferSamples`."""
+        self._returns.compare_with_model()
+        if type(self)._get_samples is not ReplayBuffer._get_samples:
+            return buffers.BaseBuffer.sample(self, batch_size, env)
+        buffer, n_steps = self._backing.for_reading(), self.n_steps
+        if n_steps == 1:
+            return self._one_step(buffer.sample(batch_size), env)
+        with buffer._lock:
+            window = buffer.sample(batch_size, view=rdb.Window(n_steps, pad=True), fields=["reward"])
+            assert window.step_ids is not None
+            return self._n_steps(buffer, window.step_ids, window["reward"], env)
+
+    def _get_samples(self, batch_inds: NDArray[Any], env: VecNormalize | None = None) -> Any:
+        """The steps at these positions of `observations`, each from a random environment."""
         buffer = self._backing.for_reading()
-        if self.n_steps == 1:
-            first = last = buffer.sample(batch_size)
-            reward, discount = self._normalize_reward(first["reward"], env), None
-        else:
-            first, last, reward, discount = self._sample_n_steps(buffer, batch_size, env)
+        with buffer._lock:
+            ids = self._ids()[batch_inds, np.random.randint(self.n_envs, size=len(batch_inds))]
+            if self.n_steps == 1:
+                return self._one_step(buffer.get(ids), env)
+            step_ids = follow(buffer._table, ids, self.n_steps, False, False)[0]
+            rewards = buffer.get(np.where(step_ids < 0, ids[:, None], step_ids), fields=["reward"])["reward"]
+            return self._n_steps(buffer, step_ids, rewards, env)
+
+    def _one_step(self, batch: rdb.Batch, env: VecNormalize | None) -> Any:
+        return self._samples(batch, batch, self._normalize_reward(batch["reward"], env), None, env)
+
+    def _n_steps(
+        self, buffer: rdb.Buffer, step_ids: NDArray[Any], rewards: NDArray[Any], env: VecNormalize | None
+    ) -> Any:
+        """Sums the rewards itself, because VecNormalize scales and clips each one before the sum."""
+        mask = step_ids >= 0
+        lengths = mask.sum(axis=1)
+        last_ids = step_ids[np.arange(len(step_ids)), lengths - 1]
+        first = buffer.get(step_ids[:, 0], fields=["obs", "action"])
+        last = buffer.get(last_ids, fields=["next_obs", "terminated", "truncated"])
+        powers = (self.gamma ** np.arange(mask.shape[1] + 1)).astype(np.float32)
+        returns = (self._normalize_reward(rewards, env) * mask) @ powers[:-1]
+        return self._samples(first, last, returns, powers[lengths], env)
+
+    def _samples(
+        self, first: rdb.Batch, last: rdb.Batch, reward: NDArray[Any], discount: Any, env: VecNormalize | None
+    ) -> Any:
         done = (
             last["terminated"] if self.handle_timeout_termination else last["terminated"] | last["truncated"]
         )
@@ -154,26 +262,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
             None if discount is None else self._tensor(discount[:, None]),
         )
 
-    def _sample_n_steps(
-        self, buffer: rdb.Buffer, batch_size: int, env: VecNormalize | None
-    ) -> tuple[rdb.Batch, rdb.Batch, NDArray[Any], NDArray[Any]]:
-        """Sums a window of rewards itself, because VecNormalize scales and clips each one before the sum."""
-        with buffer._lock:
-            window = buffer.sample(batch_size, view=rdb.Window(self.n_steps, pad=True), fields=["reward"])
-            assert window.mask is not None and window.step_ids is not None
-            lengths = window.mask.sum(axis=1)
-            last_ids = window.step_ids[np.arange(batch_size), lengths - 1]
-            first = buffer.get(window.ids, fields=["obs", "action"])
-            last = buffer.get(last_ids, fields=["next_obs", "terminated", "truncated"])
-        powers = (self.gamma ** np.arange(self.n_steps + 1)).astype(np.float32)
-        rewards = self._normalize_reward(window["reward"], env) * window.mask
-        return first, last, rewards @ powers[:-1], powers[lengths]
-
     def _tensor(self, array: NDArray[Any]) -> torch.Tensor:
         return torch.from_numpy(array).to(self.device)
-
-    def _get_samples(self, batch_inds: NDArray[Any], env: VecNormalize | None = None) -> Any:
-        raise TypeError("This buffer has ids, not slots. Use sample(), or buffer.get(ids) for chosen rows.")
 
     def size(self) -> int:
         """The number of steps held, each of `n_envs` transitions."""
@@ -182,10 +272,28 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def reset(self) -> None:
         """Empties the buffer. Pinned checkpoints, and so saved files, keep their rows."""
         self._backing.for_writing().clear()
+        if self._backing.schedule and self.checkpoint_every is not None:
+            self._backing.schedule.checkpoint()  # Or a kill would bring the rows back.
 
     @property
-    def full(self) -> bool:  # type: ignore[override]
+    def full(self) -> bool:
         return self.size() >= self.buffer_size
+
+    @full.setter
+    def full(self, full: bool) -> None:
+        """As in the stock buffer, the steps that were never written are then zeros."""
+        missing = self.buffer_size - self.size()
+        if not full and missing <= 0:
+            raise ValueError("A full buffer cannot be marked as not full. Empty it with reset().")
+        if full and missing > 0:
+            warnings.warn(
+                f"full = True adds {missing:,} steps of zeros, which will be sampled.", stacklevel=2
+            )
+            names = ("obs", "next_obs", "action", "reward", "terminated")
+            empty = (self._layout.no_rows(name, self.n_envs) for name in names)
+            step = [_each(lambda array: np.zeros(array.shape[1:], array.dtype), each) for each in empty]
+            for _ in range(missing):
+                self.add(*step, [{}] * self.n_envs)  # type: ignore[call-arg]
 
     @property
     def pos(self) -> int:  # type: ignore[override]
@@ -204,13 +312,16 @@ class ReplayBuffer(buffers.ReplayBuffer):
         # With optimize_memory_usage, learn() marks its reset here. The buffer notices resets by itself.
         return dones if self.optimize_memory_usage else _frozen(dones)
 
+    def _ids(self) -> NDArray[np.int64]:
+        """[step, env], oldest first."""
+        ids = self.buffer.ids()
+        return ids[len(ids) % self.n_envs :].reshape(-1, self.n_envs)
+
     def _read_all(self, field: str) -> Any:
-        buffer = self.buffer
-        ids = buffer.ids()
-        ids = ids[len(ids) % self.n_envs :].reshape(-1, self.n_envs)
+        ids = self._ids()
         if ids.size == 0:
-            return _frozen(np.zeros(ids.shape, bool))
-        return _each(_frozen, buffer.get(ids, fields=[field])[field])
+            return _each(_frozen, self._layout.no_rows(field, self.n_envs))
+        return _each(_frozen, self.buffer.get(ids, fields=[field])[field])
 
 
 def _frozen(array: NDArray[Any]) -> NDArray[Any]:

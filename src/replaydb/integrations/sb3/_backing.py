@@ -6,8 +6,9 @@ and locked only when it is written.
 """
 
 import contextlib
+import logging
 import os
-import shutil
+import secrets
 import tempfile
 import threading
 import weakref
@@ -19,10 +20,15 @@ from typing import Any
 import numpy as np
 
 import replaydb as rdb
+from replaydb.integrations.sb3._callers import file_being_pickled_to
+from replaydb.integrations.sb3._pins import FOLDER, Pins, Stamp, label
+from replaydb.integrations.sb3._schedule import Schedule
 from replaydb.store.directory import LOCK
+from replaydb.store.scratch import Scratch
 
-# A checkpoint's number and time. Numbers alone start again in a store made anew at the same path.
-Stamp = tuple[int, float]
+logger = logging.getLogger("replaydb")
+
+_WRITING = Path(FOLDER, "writing")  # There from an adapter's first write until it is closed.
 
 
 @dataclass(frozen=True)
@@ -43,11 +49,12 @@ class Settings:
 class InMemory:
     """Rows with no store. Their pickle holds the files of a saved copy."""
 
-    path = None
+    path = schedule = None
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._buffer: rdb.Buffer | None = None
+        self._scratch: Scratch | None = None
 
     def for_writing(self) -> rdb.Buffer:
         if self._buffer is None:
@@ -67,12 +74,22 @@ class InMemory:
         return {"files": files}
 
     def restore(self, files: dict[str, bytes]) -> None:
-        folder = Path(tempfile.mkdtemp(prefix="replaydb-"))
-        _when_dropped(self, lambda: shutil.rmtree(folder, ignore_errors=True))
-        for name, content in files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(content)
-        self._buffer = rdb.Buffer(self._settings.capacity, folder, save_on_close=False)
+        def unpack(folder: Path) -> None:
+            for name, content in files.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(content)
+
+        self._start_from(unpack, self._settings.capacity)
+
+    def copy_from(self, source: rdb.Buffer) -> None:
+        if source.fields:
+            self._start_from(source.save, source.capacity)
+
+    def _start_from(self, write_store: Callable[[Path], object], capacity: int | None) -> None:
+        """Takes its rows from a store in a temporary directory, which goes when this does."""
+        self._scratch = Scratch()
+        write_store(self._scratch.path)
+        self._buffer = rdb.Buffer(capacity, self._scratch.path, save_on_close=False)
 
 
 _writers: weakref.WeakValueDictionary[Path, "OnDisk"] = weakref.WeakValueDictionary()
@@ -92,7 +109,8 @@ class OnDisk:
         self._buffer: rdb.Buffer | None = None
         self._close_buffer: Callable[[], None] = lambda: None
         self._finalizer: Callable[[], Any] = lambda: None
-        self._writing = self._taken_over = False
+        self._taken_over = False
+        self.schedule: Schedule | None = None  # Only a writer has one.
 
     def for_reading(self) -> rdb.Buffer:
         """The writer if this is one; else a read-only buffer, which takes nothing from anyone."""
@@ -109,7 +127,7 @@ class OnDisk:
         return self._buffer
 
     def for_writing(self) -> rdb.Buffer:
-        if self._writing and self._buffer is not None and not self._buffer.closed:
+        if self.schedule and self._buffer is not None and not self._buffer.closed:
             return self._buffer
         with _handover:
             self._check_not_taken_over()
@@ -121,7 +139,13 @@ class OnDisk:
             self.close()
             if earlier is not None and earlier is not self:
                 earlier._taken_over = True
-            self._buffer, self._writing, self._start = buffer, True, None
+            if number is None and (self.path / _WRITING).exists():
+                logger.warning(
+                    "the last run that wrote to %s never closed it, so any rows after its last checkpoint "
+                    "are lost. Going on from the %d that were saved; checkpoint_every= sets how often",
+                    self.path, len(buffer),
+                )  # fmt: skip
+            self._buffer, self.schedule, self._start = buffer, Schedule(buffer), None
             self._close_buffer = _closer(buffer, self.path)
             self._finalizer = _when_dropped(self, self._close_buffer)
             _writers[self.path] = self
@@ -134,7 +158,7 @@ class OnDisk:
             self._finalizer()
             if _writers.get(self.path) is self:
                 del _writers[self.path]
-            self._buffer, self._writing = None, False
+            self._buffer = self.schedule = None
 
     def _open_writer(self, number: int | None) -> rdb.Buffer:
         if number is not None:
@@ -170,12 +194,18 @@ class OnDisk:
         return self._start[0]
 
     def dump(self) -> dict[str, Any]:
-        start = self._start
+        start, pins, file = self._start, Pins(self.path), file_being_pickled_to()
         if start is None:
-            checkpoint = self.for_writing().checkpoint(pin=True)
+            writer = self.for_writing()
+            checkpoint = writer.checkpoint(pin=True)
             start = (checkpoint.number, checkpoint.time)
+            pins.note(start, file, is_new=True)
+            pins.release_unneeded(writer)
+        else:
+            self._start_number()  # A file must not name a checkpoint that is gone.
+            pins.note(start, file, is_new=False)
         # The path as it was given comes first, so that a run's folder can be moved or copied as a whole.
-        return {"paths": [self._given_path, str(self.path)], "checkpoint": start}
+        return {"paths": [self._given_path, str(self.path)], "checkpoint": start, "label": label(start)}
 
 
 def load(settings: Settings, dumped: dict[str, Any]) -> InMemory | OnDisk:
@@ -193,8 +223,9 @@ def load(settings: Settings, dumped: dict[str, Any]) -> InMemory | OnDisk:
 def _checkpoint_is_gone(path: str | Path, checkpoint: Stamp) -> rdb.StoreError:
     return rdb.StoreError(
         f"This saved replay buffer points to checkpoint {checkpoint[0]} of the store at {path}, which is no "
-        "longer there: the store was moved or replaced, or the checkpoint unpinned. Put the store back, or "
-        'load the model with replay_buffer_kwargs={"path": ...} to go on from the newest checkpoint there.'
+        "longer there: the store was moved or replaced, or the checkpoint unpinned, as it is when the file "
+        "that was saved is overwritten. Put the store back, or load the model with "
+        'replay_buffer_kwargs={"path": ...} to go on from the newest checkpoint there.'
     )
 
 
@@ -208,7 +239,11 @@ def _holds(path: Path, checkpoint: Stamp) -> bool:
 
 
 def _closer(writer: rdb.Buffer, path: Path) -> Callable[[], None]:
-    """Closes `writer`, saving nothing if its store has been deleted or replaced since now."""
+    """Marks the store as being written. The result closes `writer`, saving nothing to a replaced store."""
+    marker, token = path / _WRITING, secrets.token_hex(8)
+    with contextlib.suppress(OSError):  # A full disk must not keep the rows from being read.
+        marker.parent.mkdir(exist_ok=True)
+        marker.write_text(token)
     lock = (path / LOCK).stat()  # The writer holds this file open, so no other gets its inode.
 
     def close() -> None:
@@ -217,6 +252,9 @@ def _closer(writer: rdb.Buffer, path: Path) -> Callable[[], None]:
         except FileNotFoundError:
             is_there = False
         writer.close(save=None if is_there else False)
+        with contextlib.suppress(OSError):
+            if marker.read_text() == token:
+                marker.unlink()
 
     return close
 

@@ -33,6 +33,15 @@ class Layout:
             guessed = {}
         return {**guessed, "action": self._action, **overrides}
 
+    def no_rows(self, name: str, n_envs: int) -> Any:
+        """What a field of `rows` looks like over no steps."""
+        if name in ("obs", "next_obs"):
+            arrays = {key: _no_rows(field, n_envs) for key, field in self._obs.items()}
+            return arrays if self._is_dict else arrays[""]
+        if name == "action":
+            return _no_rows(self._action, n_envs)
+        return np.zeros((0, n_envs), np.float32 if name == "reward" else bool)
+
     def rows(
         self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, timeout: Any
     ) -> dict[str, Any]:
@@ -74,6 +83,10 @@ class Layout:
         return _column("obs", self._obs[""], obs, leading)
 
 
+def _no_rows(field: Any, n_envs: int) -> NDArray[Any]:
+    return np.zeros((0, n_envs, *field.shape), field.dtype)
+
+
 def _column(name: str, field: Any, values: Any, leading: tuple[int, ...]) -> NDArray[Any]:
     array = np.asarray(values, field.dtype)
     try:
@@ -92,10 +105,12 @@ def _observation_field(space: Space[Any]) -> rdb.Field:
     field = rdb.Field(shape=shape, dtype=space.dtype)
     if space.dtype != np.uint8 or len(shape) < 2 or np.prod(shape) < _SMALLEST_IMAGE_BYTES:
         return field
+    # Frames are shared only when equal, so a wrong guess at the stack never changes a row. They are not
+    # compressed, since decoding a textured view takes longer than the stock buffer's whole sample.
     if len(shape) == 2:
-        return dataclasses.replace(field, compress=True)
-    # A wrong guess at the stack costs memory and nothing else: frames are shared only when equal.
-    axis = 2 if len(shape) == 3 and shape[2] < shape[0] else 0
-    is_colour_stack = len(shape) == 3 and shape[axis] >= 9 and shape[axis] % 3 == 0
-    size = shape[axis] // 3 if is_colour_stack else None
-    return dataclasses.replace(field, compress=True, stack_axis=axis, stack_size=size)
+        return field
+    if len(shape) == 3 and shape[2] < shape[0]:
+        # Channels last: only four grey frames are woven together faster than the stock buffer copies them.
+        return dataclasses.replace(field, stack_axis=2) if shape[2] == 4 else field
+    is_colour_stack = len(shape) == 3 and shape[0] >= 9 and shape[0] % 3 == 0
+    return dataclasses.replace(field, stack_axis=0, stack_size=shape[0] // 3 if is_colour_stack else None)
