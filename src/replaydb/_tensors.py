@@ -8,21 +8,25 @@ from numpy.typing import NDArray
 from replaydb._extras import require
 
 _WIDEST_ITEMSIZE = {"b": 1, "i": 8, "u": 8, "f": 8, "c": 16}
+_ON_MPS = {"d": np.float32, "D": np.complex64}  # Apple's GPUs have no 64-bit floats.
 
 
 def to_torch(array: NDArray[Any], device: Any = None, *, non_blocking: bool = False) -> Any:
     """Returns a tensor of the array's dtype and shape. On the CPU it shares the array's memory.
 
+    On an MPS device, 64-bit floats are rounded to 32 bits, and one that does not fit is a `ValueError`.
     With `non_blocking`, a copy to a CUDA device goes through pinned memory and returns before it has ended.
     """
     torch = require("torch", "torch")
     array = _plain_numbers(array, "PyTorch")
+    device = None if device is None else torch.device(device)
+    if device is not None and device.type == "mps" and array.dtype.char in _ON_MPS:
+        array = _narrow(array, np.dtype(_ON_MPS[array.dtype.char]), "MPS", "Use another device")
     if not (array.flags.writeable and array.flags.aligned) or min(array.strides, default=0) < 0:
         array = array.copy()  # Tensors cannot be read-only, misaligned or reversed.
     tensor = torch.from_numpy(array)
     if device is None:
         return tensor
-    device = torch.device(device)
     if non_blocking and device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
@@ -37,7 +41,9 @@ def to_jax(array: NDArray[Any]) -> Any:
     jax = require("jax", "jax")
     array = _plain_numbers(array, "JAX")
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
-    return jax.device_put(array if dtype == array.dtype else _narrow(array, dtype))
+    if dtype != array.dtype:
+        array = _narrow(array, dtype, "JAX", 'Call jax.config.update("jax_enable_x64", True)')
+    return jax.device_put(array)
 
 
 def _plain_numbers(array: NDArray[Any], framework: str) -> NDArray[Any]:
@@ -52,13 +58,13 @@ def _plain_numbers(array: NDArray[Any], framework: str) -> NDArray[Any]:
     return array.view(np.uint64) if dtype.char == "Q" else array
 
 
-def _narrow(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+def _narrow(array: NDArray[Any], dtype: np.dtype[Any], who: str, way_out: str) -> NDArray[Any]:
     with np.errstate(over="ignore"):
         narrow = array.astype(dtype)
     changed = narrow != array if dtype.kind in "iu" else np.isfinite(narrow) != np.isfinite(array)
     if changed.any():
         raise ValueError(
-            f"JAX would narrow {array.dtype} to {dtype}, which cannot hold {array[changed][0]}. "
-            'Call jax.config.update("jax_enable_x64", True), or leave this field out with fields=[...].'
+            f"{who} would narrow {array.dtype} to {dtype}, which cannot hold {array[changed][0]}. "
+            f"{way_out}, or leave this field out with fields=[...]."
         )
     return narrow

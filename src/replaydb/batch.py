@@ -118,7 +118,10 @@ class Batch(Mapping[str, Any]):
         return batch
 
     def torch(self, device: Any = None) -> "Batch":
-        """The same with torch tensors, which on the CPU share the arrays' memory. Ids stay NumPy arrays."""
+        """The same with torch tensors, which on the CPU share the arrays' memory. Ids stay NumPy arrays.
+
+        On `"mps"`, which has no float64, such arrays become float32.
+        """
         return self._converted(lambda array: _tensors.to_torch(array, device))
 
     def jax(self) -> "Batch":

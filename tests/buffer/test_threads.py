@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
-from tests.buffer.support import column
+from tests.buffer.support import column, run_python
 
 
 @pytest.fixture(autouse=True)
@@ -165,3 +165,25 @@ def test_saves_and_merges_beside_a_writer_are_whole(tmp_path, tiny_chunks):
                     assert [len(episode) for episode in merged.episodes()] == [64]
 
         alongside(copy, lambda count: buf.add(row(count + 64, 50)), lambda _: buf.checkpoint())
+
+
+def test_a_loader_samples_ahead_after_the_main_thread_has_returned():
+    code = """
+        import threading
+
+        def filled():
+            buf = rdb.Buffer(100, seed=0)
+            buf.extend(x=np.arange(100))
+            return buf
+
+        def learn(early):
+            threading.main_thread().join()
+            for loader in (early, filled().loader(8)):
+                twin = filled()
+                print(all((next(loader).ids == twin.sample(8).ids).all() for _ in range(5)))
+            print(sum(thread.name == "replaydb-loader" for thread in threading.enumerate()))
+
+        threading.Thread(target=learn, args=[filled().loader(8)]).start()
+    """
+    result = run_python(code)
+    assert (result.stdout.split(), result.stderr) == (["True", "True", "2"], "")

@@ -3,21 +3,23 @@
 import os
 import threading
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Self
 
-from replaydb import _tensors
 from replaydb.batch import Batch
+from replaydb.buffer._device import Device
 from replaydb.buffer._rows import Rows
 from replaydb.store.manifest import RandomState
+from replaydb.store.writer_thread import WriterThread
 
 __all__ = ["Loader"]
 
 
 @dataclass
 class _Ahead:
-    batch: Future[Batch]
+    receive: Future[Callable[[], Batch]]
     before: RandomState
     after: RandomState
 
@@ -34,13 +36,14 @@ class Loader:
         self, buffer: Rows, batch_size: int, prefetch: int, device: Any, options: dict[str, Any]
     ) -> None:
         self._buffer, self._batch_size, self._options = buffer, batch_size, options
-        self._prefetch, self._device = prefetch, device
+        self._prefetch, self._device = prefetch, None if device is None else Device(device)
         self._ahead: deque[_Ahead] = deque()  # Guarded by the buffer's lock.
         self._closed = False
         self._start_thread()
 
     def _start_thread(self) -> None:
-        self._thread, self._process = ThreadPoolExecutor(1, "replaydb-loader"), os.getpid()
+        # An executor would take no work once the main thread has returned.
+        self._thread, self._process = WriterThread("replaydb-loader"), os.getpid()
 
     def __iter__(self) -> Self:
         return self
@@ -52,20 +55,17 @@ class Loader:
             if self._process != os.getpid():  # A fork leaves the thread, and its work, behind.
                 forget_batches_ahead([self])
                 self._start_thread()
-            ready = self._ahead.popleft().batch if self._ahead else None
+            ready = self._ahead.popleft().receive if self._ahead else None
             drawn = None if ready else self._buffer.sample(self._batch_size, **self._options)
         if self._prefetch:
             locked = threading.Event()
-            self._thread.submit(self._draw_ahead, locked)
+            self._thread.submit(lambda: self._draw_ahead(locked))
             locked.wait()
-        return ready.result() if ready else self._moved(drawn)
+        receive = ready.result() if ready else self._send(drawn)
+        return receive()
 
-    def _moved(self, batch: Any) -> Batch:
-        if self._device is None:
-            return batch  # type: ignore[no-any-return]
-        return Batch._converted(
-            batch, lambda array: _tensors.to_torch(array, self._device, non_blocking=True)
-        )
+    def _send(self, batch: Any) -> Callable[[], Batch]:
+        return (lambda: batch) if self._device is None else self._device.send(batch)
 
     def _draw_ahead(self, locked: threading.Event) -> None:
         """A draw that fails is left for `next` to repeat, and so to report or to find put right."""
@@ -77,12 +77,12 @@ class Loader:
                     before = contents.random_state
                     batch = self._buffer.sample(self._batch_size, **self._options)
                     self._ahead.append(_Ahead(Future(), before, contents.random_state))
-                    drawn.append((self._ahead[-1].batch, batch))
+                    drawn.append((self._ahead[-1].receive, batch))
         finally:
             locked.set()
             for future, batch in drawn:
                 try:
-                    future.set_result(self._moved(batch))
+                    future.set_result(self._send(batch))
                 except Exception as error:
                     future.set_exception(error)
 
@@ -97,7 +97,8 @@ class Loader:
     def close(self) -> None:
         """Ends the iteration and stops the thread."""
         self._closed = True
-        self._thread.shutdown()
+        if self._process == os.getpid():
+            self._thread.close()
         if not self._buffer._lock.refusal:
             with self._buffer._lock:
                 forget_batches_ahead([self])
