@@ -3,8 +3,8 @@
 import heapq
 import math
 import threading
-from collections.abc import Callable, Iterable, Mapping
-from numbers import Real
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -15,14 +15,28 @@ from replaydb.errors import SchemaError
 
 Shape = tuple[int | None, ...]
 
+# What NumPy, torch and JAX raise for a value that is no plain array, such as a sparse tensor.
+CONVERSION_ERRORS = (ValueError, TypeError, RuntimeError, AttributeError)
+
+_MAX_AXES = 64  # NumPy's.
+_PLAIN_TYPES = frozenset({bool, int, float, np.ndarray})
 _ROW_MASK = (1 << ROW_BITS) - 1
+
+
+class _NotPlainError(ValueError):
+    """A value that NumPy would change in silence, or never finish reading."""
 
 
 def number_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The one native spelling of a number or bool dtype."""
-    if dtype.kind not in "biufc":
-        raise TypeError(f"dtype {dtype} is not a number, bool or object dtype")
+    if dtype.kind not in "biufc" or is_foreign(dtype):
+        raise TypeError(f"dtype {dtype} is not a number, bool or object dtype of NumPy's own")
     return np.dtype(dtype.name)
+
+
+def is_foreign(dtype: np.dtype[Any]) -> bool:
+    """Such as bfloat16. A program that has not imported its package could not read it."""
+    return dtype.num >= 256 and dtype.kind != "T"  # NPY_USERDEF; NumPy's strings are numbered there too.
 
 
 def is_python_number(value: object) -> bool:
@@ -33,24 +47,63 @@ def is_python_number(value: object) -> bool:
 
 
 def from_tensor(value: Any) -> NDArray[Any]:
-    """An array for a NumPy, torch or JAX value. bfloat16, which NumPy lacks, becomes float32."""
+    """An array for a NumPy, torch or JAX value. Floats that NumPy lacks, such as bfloat16, become float32."""
     if hasattr(value, "detach"):
         value = value.detach().cpu().resolve_conj().resolve_neg()
         value = (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
+    elif type(value) not in _PLAIN_TYPES:
+        _check_plain(value, 0)
     array = np.asarray(value)
-    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+    return array.astype(np.float32) if is_foreign(array.dtype) and "float" in array.dtype.name else array
+
+
+def _check_plain(value: Any, depth: int) -> None:
+    if isinstance(value, np.ndarray):
+        if np.ma.is_masked(value):
+            raise _NotPlainError(
+                "it has masked entries, and a mask is not stored. Pass array.filled(value), and "
+                "np.ma.getmaskarray(array) beside it if you need the mask"
+            )
+    elif type(value) is list or (
+        isinstance(value, Sequence) and not isinstance(value, str | bytes | memoryview)
+    ):
+        if depth == _MAX_AXES:
+            raise _NotPlainError(f"it nests more than {_MAX_AXES} deep, or contains itself")
+        if not _PLAIN_TYPES.issuperset(map(type, value)):
+            for item in value:
+                if not isinstance(item, np.generic):
+                    _check_plain(item, depth + 1)
+
+
+def _with_exact_integers(value: Sequence[Any], array: NDArray[Any]) -> NDArray[Any]:
+    """NumPy reads a list as float64 if it has a float, or mixes int64 with uint64, as `[2**63, 1]` does."""
+    large = np.abs(array) >= 1 << 53
+    if not large.any():
+        return array
+    given = np.array(value, object)
+    whole = [int(item) for item in given.flat if isinstance(item, Integral)]
+    if len(whole) == array.size and min(whole) >= 0:
+        return np.array(whole, np.uint64).reshape(array.shape)
+    if changed := [item for item in whole if item != float(item)]:
+        raise _NotPlainError(f"as a float, {changed[0]} would be rounded. Pass an array of one dtype")
+    return array
 
 
 def as_array(value: Any, name: str) -> NDArray[Any]:
     try:
-        if isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
+        is_list = isinstance(value, list | tuple) and len(value)
+        if is_list and hasattr(value[0], "detach"):
             value = [from_tensor(item) for item in value]
         array = from_tensor(value)
-    except (ValueError, TypeError, RuntimeError) as error:
+        if is_list and array.dtype.char in "dD" and set(map(type, value)) != {float}:
+            array = _with_exact_integers(value, array)
+    except _NotPlainError as error:
+        raise SchemaError(f"field {name!r} cannot be stored: {error}") from None
+    except CONVERSION_ERRORS as error:
         try:
-            shapes = [np.shape(item) for item in value]
+            shapes = [from_tensor(item).shape for item in value]
             other = next(shape for shape in shapes if shape != shapes[0])
-        except (ValueError, TypeError, RuntimeError, StopIteration):
+        except (*CONVERSION_ERRORS, StopIteration):
             raise SchemaError(f"field {name!r} cannot be made into an array: {error}") from None
         raise SchemaError(
             f"field {name!r} mixes shapes {shapes[0]} and {other}.{_ragged_advice(name, shapes[0], other)}"
@@ -75,6 +128,10 @@ def as_rows(value: Any, name: str) -> Any:
             f"field {name!r} needs one value per row, on its first axis or in a list, not a single "
             f"{type(value).__name__}. For one row, use add()"
         )
+    try:
+        len(value)
+    except CONVERSION_ERRORS as error:
+        raise SchemaError(f"field {name!r} cannot be split into rows: {error}") from None
     return value
 
 
@@ -122,7 +179,10 @@ def _cast(array: NDArray[Any], name: str, dtype: np.dtype[Any]) -> NDArray[Any]:
 
 def copied_ids(ids: Any) -> NDArray[Any]:
     """A private copy: int64, unless the ids came in fewer bits, which `as_ids` has to see."""
-    array = ids if type(ids) is np.ndarray else from_tensor(ids)
+    try:
+        array = ids if type(ids) is np.ndarray else from_tensor(ids)
+    except CONVERSION_ERRORS as error:
+        raise ValueError(f"ids cannot be made into an array: {error}") from None
     if array.dtype.kind not in "iu" and array.size:
         raise ValueError(f"ids must be integers, such as batch.ids, not {array.dtype} values")
     if array.itemsize < 8 and array.size:
@@ -184,7 +244,8 @@ def as_seconds(value: Any, name: str) -> float | None:
 
 def as_real(value: Any, name: str, most: float = float("inf")) -> float:
     """A finite float from 0 to `most`."""
-    if isinstance(value, str | bytes) or not hasattr(value, "__float__"):
+    single = math.prod(getattr(value, "shape", ())) == 1
+    if isinstance(value, str | bytes | np.complexfloating) or not (single and hasattr(value, "__float__")):
         raise TypeError(f"{name} must be a number, not {value!r}")
     if not (0 <= float(value) <= most and np.isfinite(float(value))):
         bound = "and not negative" if most == float("inf") else f"and between 0 and {most:g}"

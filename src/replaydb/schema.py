@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from replaydb._values import as_array, as_rows, is_python_number, number_dtype
+from replaydb._values import as_array, as_flag, as_rows, is_python_number, number_dtype
 from replaydb.errors import SchemaError
 
 __all__ = ["Field"]
@@ -52,20 +52,24 @@ class Field:
         try:
             if self.shape is not None:
                 lengths = self.shape if np.iterable(self.shape) else [self.shape]
-                self._set("shape", tuple(None if n is None else operator.index(n) for n in lengths))
+                self._set(
+                    "shape", tuple(None if n is None else _as_index(n, "a length in shape") for n in lengths)
+                )
             if self.dtype is not None:
                 dtype = np.dtype(self.dtype)
                 self._set("dtype", dtype if dtype.kind == "O" else number_dtype(dtype))
             for name in ("stack_axis", "stack_size"):
                 if getattr(self, name) is not None:
-                    self._set(name, operator.index(getattr(self, name)))
+                    self._set(name, _as_index(getattr(self, name), name))
+            for name in ("mutable", "shared"):
+                self._set(name, as_flag(getattr(self, name), name))
         except (TypeError, ValueError, SyntaxError) as error:
             raise SchemaError(f"bad Field: {error}") from None
-        for name in ("mutable", "shared"):
-            self._set(name, bool(getattr(self, name)))
-        if self.compress not in (False, True, "small"):
-            raise SchemaError(f'compress is True, False or "small", not {self.compress!r}')
-        self._set("compress", "small" if self.compress == "small" else bool(self.compress))
+        try:
+            small = isinstance(self.compress, str) and self.compress == "small"
+            self._set("compress", "small" if small else as_flag(self.compress, "compress"))
+        except (TypeError, ValueError):
+            raise SchemaError(f'compress is True, False or "small", not {self.compress!r}') from None
         if any(n is not None and n < 0 for n in self.shape or ()):
             raise SchemaError(f"shape {self.shape} has a negative length; write None for one that varies")
         if self.stack_size is not None and (self.stack_axis is None or self.stack_size < 1):
@@ -82,6 +86,12 @@ class Field:
         given = [(f.name, getattr(self, f.name)) for f in dataclasses.fields(self)]
         shown = [(k, str(v) if k == "dtype" else v) for k, v in given if v is not None and v is not False]
         return f"Field({', '.join(f'{name}={value!r}' for name, value in shown)})"
+
+
+def _as_index(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    return operator.index(value)
 
 
 def is_object(field: Field) -> bool:
@@ -246,7 +256,10 @@ def _completed(path: Path, field: Field, value: Any, many: bool) -> Field:
         return dataclasses.replace(field, shape=())
     name = "/".join(path)
     if many and is_ragged(field):
-        value, many = next((item for item in value if len(np.atleast_1d(item))), value[0]), False
+        value, many = (
+            next((item for item in value if as_array(item, name).shape[:1] != (0,)), value[0]),
+            False,
+        )
     array = as_array(value, name)
     dtype = np.float32 if path[0] == "reward" and is_python_number(value) else array.dtype
     return dataclasses.replace(

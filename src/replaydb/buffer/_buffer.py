@@ -141,7 +141,10 @@ class Buffer(Durable):
     ) -> Loader:
         """An endless iterator that samples `prefetch` batches ahead; of torch tensors, given a `device`."""
         inspect.signature(self.sample).bind(batch_size, **sample_options)
-        sample_options["fields"], _ = checked_request(sample_options.get("fields"), None)
+        sample_options["fields"], _ = checked_request(
+            sample_options.get("fields"), sample_options.get("agent")
+        )
+        sample_options["replace"] = as_flag(sample_options.get("replace", True), "replace")
         loader = Loader(
             self,
             as_count(batch_size, "batch_size"),

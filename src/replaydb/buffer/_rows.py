@@ -14,7 +14,7 @@ from replaydb._kernels.layout import Layout
 from replaydb._kernels.partition import Partition
 from replaydb._kernels.streams import plain_name
 from replaydb._kernels.writer import Writer, as_priorities
-from replaydb._values import as_count, as_ids
+from replaydb._values import as_count, as_flag, as_ids
 from replaydb.batch import Batch
 from replaydb.buffer import _options
 from replaydb.buffer._updates import converted_updates
@@ -22,6 +22,7 @@ from replaydb.sampling.episodes import Episode, episodes_of, live_ids
 from replaydb.sampling.hindsight import Hindsight
 from replaydb.sampling.prioritized import Prioritized
 from replaydb.sampling.reader import Reader
+from replaydb.sampling.selection import checked_request
 from replaydb.sampling.view import View
 from replaydb.schema import Field
 from replaydb.store.contents import Contents
@@ -90,6 +91,7 @@ class Rows(Writer):
         stream's next row to its last.
         """
         stream, partition = plain_name(stream, "stream"), plain_name(partition, "partition")
+        gap = as_flag(gap, "gap")
         with self._lock:
             self._table.check_writable()
             for found in self._chosen(partition):
@@ -191,6 +193,8 @@ class Rows(Writer):
         """
         if type(batch_size) is not int or batch_size < 1:
             batch_size = as_count(batch_size, "batch_size")
+        if replace is not True:
+            replace = as_flag(replace, "replace")
         with self._lock:
             if partition is mix is view is agent is fields is beta is None:  # type: ignore[comparison-overlap]
                 return self._reader.plain(batch_size, replace)
@@ -206,7 +210,7 @@ class Rows(Writer):
     def epoch(self, batch_size: int, *, fields: Names = None) -> Iterator[Batch]:
         """Every row once, shuffled; the last batch may be short. Rows evicted meanwhile are left out."""
         size = as_count(batch_size, "batch_size")
-        fields = fields if fields is None or isinstance(fields, str) else tuple(fields)
+        fields, _ = checked_request(fields, None)
         with self._lock:
             ids = self.ids()
             self._reader.get(ids[:0], fields)

@@ -39,7 +39,7 @@ def _by_flat_name(
 ) -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
         name = f"{prefix}{key}"
-        if isinstance(value, Mapping) and name not in fields and value:
+        if isinstance(value, Mapping) and value and any(known.startswith(f"{name}/") for known in fields):
             yield from _by_flat_name(value, fields, f"{name}/")
         else:
             yield name, value

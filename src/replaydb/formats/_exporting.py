@@ -8,6 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from replaydb._values import as_flag
 from replaydb.buffer import Buffer
 from replaydb.buffer import open as open_store
 from replaydb.formats import _d4rl, _minari_export, _npz
@@ -50,7 +51,8 @@ def export_to(
     target = local_path(dest)
     exporter = _find_exporter(target, format)
     check_options(exporter.name, exporter.write, 3, options)
-    _check_free(target, exporter, overwrite)
+    _check_minari_options(**options)
+    _check_free(target, exporter, as_flag(overwrite, "overwrite"))
     with ExitStack() as stack:
         buf = source if isinstance(source, Buffer) else stack.enter_context(open_store(source, readonly=True))
         stack.enter_context(buf._lock)
@@ -76,9 +78,16 @@ def _find_exporter(target: Path, format: str | None) -> Exporter:
             f"The name {target.name!r} does not tell the format. End it in .npz, in .hdf5 (d4rl) or in a "
             "version such as -v0 (minari), or pass format (--format)."
         )
-    if format not in EXPORTERS:
+    if not isinstance(format, str) or format not in EXPORTERS:
         raise FormatError(f"Cannot export to the format {format!r}. The formats are: {', '.join(EXPORTERS)}.")
     return EXPORTERS[format]
+
+
+def _check_minari_options(env: Any = None, dataset_id: Any = None) -> None:
+    if not (env is None or isinstance(env, str) or hasattr(env, "observation_space")):
+        raise TypeError(f"env is a Gymnasium environment or its id, not {env!r}")
+    if not (dataset_id is None or isinstance(dataset_id, str)):
+        raise TypeError(f"dataset_id is a str, such as 'pendulum/expert-v0', not {dataset_id!r}")
 
 
 def _check_free(target: Path, exporter: Exporter, overwrite: bool) -> None:

@@ -1,7 +1,12 @@
 """The known formats, and which of them a source is in."""
 
+import dataclasses
+import functools
+import inspect
 from pathlib import Path
+from typing import Any
 
+from replaydb._values import as_count, as_flag
 from replaydb.formats import (
     _d4rl,
     _hdf5_items,
@@ -26,7 +31,24 @@ _ALL: list[Importer] = [
     _replay_memory.IMPORTER,
 ]
 
-IMPORTERS = {importer.name: importer for importer in _ALL}
+
+def _with_checked_options(importer: Importer) -> Importer:
+    """An option whose default is True or False is a flag."""
+    parameters = inspect.signature(importer.open).parameters
+    flags = {name for name, parameter in parameters.items() if isinstance(parameter.default, bool)}
+
+    @functools.wraps(importer.open)
+    def open_checked(source: Path, **options: Any) -> Any:
+        for name in options.keys() & flags:
+            options[name] = as_flag(options[name], name)
+        if options.get("max_episode_steps") is not None:
+            options["max_episode_steps"] = as_count(options["max_episode_steps"], "max_episode_steps")
+        return importer.open(source, **options)
+
+    return dataclasses.replace(importer, open=open_checked)
+
+
+IMPORTERS = {importer.name: _with_checked_options(importer) for importer in _ALL}
 
 # Where the classes of `replaydb.compat` save, under the folder that the original wrote to.
 _DROP_IN_STORES = ("replaydb", "[0-9]*/replaydb", "buffer/*/replaydb", "replay_memory-*.replaydb-*")
@@ -34,9 +56,9 @@ _DROP_IN_STORES = ("replaydb", "[0-9]*/replaydb", "buffer/*/replaydb", "replay_m
 
 def find_importer(source: Path, format: str | None) -> Importer:
     """The importer named `format`, or the only one that recognises `source`."""
-    if format is not None and format not in IMPORTERS:
+    if format is not None and not (isinstance(format, str) and format in IMPORTERS):
         raise FormatError(f"Unknown format {format!r}. The formats are: {', '.join(IMPORTERS)}.")
-    candidates = _ALL if format is None else [IMPORTERS[format]]
+    candidates = list(IMPORTERS.values()) if format is None else [IMPORTERS[format]]
     matches = [importer for importer in candidates if importer.detect(source)]
     saved = _drop_in_saves(source)
     if len(matches) == 1:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,8 +30,8 @@ class Selection:
             where = "" if partition is None else f" in the partition {partition!r}"
             known = f" The partitions are: {', '.join(map(repr, buf.partitions))}." if len(buf) else ""
             raise NotEnoughRows(f"There are no rows to export{where}.{known}")
-        wanted = buf.fields if fields is None else _named(buf.fields, fields)
-        unwanted = _named(buf.fields, exclude)
+        wanted = buf.fields if fields is None else _named(buf.fields, fields, "fields")
+        unwanted = _named(buf.fields, exclude, "exclude")
         self.fields = {name: field for name, field in wanted.items() if name not in unwanted}
         if not self.fields:
             raise SchemaError("No field is left to export. Choose at least one.")
@@ -117,7 +117,9 @@ def _stream_by_stream(episodes: list[Episode]) -> list[Episode]:
     return [episode for stream in streams.values() for episode in stream]
 
 
-def _named(fields: Mapping[str, Field], choices: Sequence[str]) -> dict[str, Field]:
+def _named(fields: Mapping[str, Field], choices: Any, option: str) -> dict[str, Field]:
+    if not isinstance(choices, Iterable):
+        raise TypeError(f"{option} is a list of names, not {choices!r}")
     chosen = {}
     for choice in [choices] if isinstance(choices, str) else choices:
         found = {name: field for name, field in fields.items() if f"{name}/".startswith(f"{choice}/")}

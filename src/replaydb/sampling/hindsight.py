@@ -38,7 +38,7 @@ class Hindsight(View):
     terminated_fn: GoalFunction | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        if self.strategy not in ("future", "final", "episode"):
+        if not isinstance(self.strategy, str) or self.strategy not in ("future", "final", "episode"):
             raise ValueError(f'strategy is "future", "final" or "episode", not {self.strategy!r}')
         if not callable(self.reward_fn) or not (self.terminated_fn is None or callable(self.terminated_fn)):
             raise TypeError("reward_fn and terminated_fn are functions of (achieved, desired)")

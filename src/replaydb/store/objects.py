@@ -10,8 +10,9 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
-from replaydb._values import from_tensor
+from replaydb._values import CONVERSION_ERRORS, from_tensor, is_foreign
 from replaydb.errors import CorruptionError, ReplayError, SchemaError
 
 MAX_DEPTH = 64
@@ -49,20 +50,50 @@ def _tagged(value: Any, name: str, depth: int) -> Any:
     if isinstance(value, list | tuple):
         return [_LIST if isinstance(value, list) else _TUPLE, *(_tagged(v, name, depth + 1) for v in value)]
     if isinstance(value, Mapping):
-        return [_DICT, *(_tagged(part, name, depth + 1) for item in value.items() for part in item)]
+        parts = [_tagged(part, name, depth + 1) for item in value.items() for part in item]
+        if type(value) is not dict or list in map(type, parts[::2]):
+            _check_keys(parts[::2], name)
+        return [_DICT, *parts]
     if type(value) is complex:
         return [_COMPLEX, value.real, value.imag]
     if isinstance(value, np.ndarray | np.generic) or hasattr(value, "__dlpack__"):
-        array = from_tensor(value)
+        array = _array_of(value, name)
         if array.dtype.kind == "O":
-            return [_OBJECT_ARRAY, array.shape, *(_tagged(v, name, depth + 1) for v in array.flat)]
-        if array.dtype.kind in _PLAIN_KINDS:
+            return [_OBJECT_ARRAY, array.shape, *(_tagged(v, name, depth + 1) for v in array.ravel())]
+        if array.dtype.kind in _PLAIN_KINDS and array.itemsize and not is_foreign(array.dtype):
             tag = _SCALAR if isinstance(value, np.generic) else _ARRAY
             return [tag, array.dtype.str, array.shape, array.ravel().view(np.uint8).data]
+        raise SchemaError(f"{name} contains an array of dtype {array.dtype}: convert it, as with tolist()")
     raise SchemaError(
         f"{name} contains a {type(value).__name__}, which cannot be stored without pickle. Use None, bool, "
         "int, float, str, bytes, arrays, and lists, tuples and dicts of them"
     )
+
+
+def _array_of(value: Any, name: str) -> NDArray[Any]:
+    if isinstance(value, np.str_ | np.bytes_) and len(np.asarray(value).item()) != len(value):
+        raise SchemaError(f"{name} contains a NumPy string whose last NUL would be lost: pass a str or bytes")
+    try:
+        return from_tensor(value)
+    except ReplayError:  # From a signal handler.
+        raise
+    except CONVERSION_ERRORS as error:
+        raise SchemaError(
+            f"{name} contains a {type(value).__name__} that cannot be stored: {error}"
+        ) from None
+
+
+def _check_keys(tagged: list[Any], name: str) -> None:
+    """Reads them back. A tensor is hashed by identity, but the array that it becomes cannot be a key."""
+    try:
+        distinct = len(set(map(_untagged, tagged)))
+    except TypeError:
+        raise SchemaError(
+            f"{name} contains a dict with a key, such as a tensor, that could not be a key when read back. "
+            "Use strings, numbers or tuples of them; for an optimizer, save its state_dict()"
+        ) from None
+    if distinct < len(tagged):
+        raise SchemaError(f"{name} contains a dict with keys that would be equal when read back: rename one")
 
 
 def _untagged(node: Any) -> Any:
