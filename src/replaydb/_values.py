@@ -1,9 +1,10 @@
-"""Turns what users pass into arrays of a field's dtype and shape, or says why it cannot."""
+"""Turns what users pass into a field's arrays, ids or an option's value, or says why it cannot."""
 
 import heapq
 import math
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from numbers import Integral, Real
 from typing import Any
 
@@ -19,7 +20,7 @@ Shape = tuple[int | None, ...]
 CONVERSION_ERRORS = (ValueError, TypeError, RuntimeError, AttributeError)
 
 _MAX_AXES = 64  # NumPy's.
-_PLAIN_TYPES = frozenset({bool, int, float, np.ndarray})
+_PLAIN_TYPES = frozenset({bool, int, float, np.ndarray, *np.sctypeDict.values()})
 _ROW_MASK = (1 << ROW_BITS) - 1
 
 
@@ -69,10 +70,12 @@ def _check_plain(value: Any, depth: int) -> None:
     ):
         if depth == _MAX_AXES:
             raise _NotPlainError(f"it nests more than {_MAX_AXES} deep, or contains itself")
-        if not _PLAIN_TYPES.issuperset(map(type, value)):
+        kinds = set(map(type, value))
+        if kinds <= _PLAIN_TYPES:
+            return
+        if kinds != {list} or not _PLAIN_TYPES.issuperset(map(type, chain.from_iterable(value))):  # A table.
             for item in value:
-                if not isinstance(item, np.generic):
-                    _check_plain(item, depth + 1)
+                _check_plain(item, depth + 1)
 
 
 def _with_exact_integers(value: Sequence[Any], array: NDArray[Any]) -> NDArray[Any]:
