@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from replaydb._kernels.memory import Mapping
-from replaydb.store import files, lock
+from replaydb.store import files, held, lock
 
 _SECTOR = 512
 
@@ -82,8 +82,8 @@ class Disk:
     @contextlib.contextmanager
     def installed(self):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(files, "os", self)
-            patch.setattr(lock, "os", self)
+            for module in (files, held, lock):
+                patch.setattr(module, "os", self)
             patch.setattr(files, "Mapping", self._map)
             patch.delattr(files.fcntl, "F_FULLFSYNC", raising=False)
             yield self
@@ -125,7 +125,12 @@ class Disk:
             self._node(os.path.dirname(path)).change(entries)
             self._after_change()
 
-    def open(self, path, flags, mode):
+    def _whole(self, name, dir_fd):
+        """A folder may have been opened before this was installed."""
+        return Path(name) if dir_fd is None else Path(os.readlink(f"/proc/self/fd/{dir_fd}"), name)
+
+    def open(self, name, flags, mode=0o777, *, dir_fd=None):
+        path = self._whole(name, dir_fd)
         creates = flags & os.O_CREAT and not os.path.exists(path)
         self._call("create" if creates else "open", path)
         fd = os.open(path, flags, mode)
@@ -144,9 +149,9 @@ class Disk:
             self._after_change()
         return written
 
-    def truncate(self, path, size):
-        self._call("truncate", path)
-        os.truncate(path, size)
+    def ftruncate(self, fd, size):
+        self._call("truncate", path := self._paths[fd])
+        os.ftruncate(fd, size)
         if self._watches(path):
             self._node(path).pending.append((size, None))
 
@@ -165,26 +170,27 @@ class Disk:
             self._node(path).sync(worked=True)
             self._after_change()
 
-    def replace(self, source, target):
+    def replace(self, old, new, *, src_dir_fd, dst_dir_fd):
+        source, target = self._whole(old, src_dir_fd), self._whole(new, dst_dir_fd)
         self._call("rename", source)
         os.replace(source, target)
         if self._watches(source):
             assert source.parent == target.parent
             self._change(source, {source.name: None, target.name: self._node(source)})
 
-    def unlink(self, path):
-        self._call("unlink", path)
+    def unlink(self, name, *, dir_fd):
+        self._call("unlink", path := self._whole(name, dir_fd))
         os.unlink(path)
         self._change(path, {path.name: None})
 
-    def mkdir(self, path):
-        self._call("mkdir", path)
+    def mkdir(self, name, *, dir_fd):
+        self._call("mkdir", path := self._whole(name, dir_fd))
         os.mkdir(path)
         self._change(path, {path.name: Folder()})
 
-    def listdir(self, path):
-        self._call("list", path)
-        return os.listdir(path)
+    def listdir(self, fd):
+        self._call("list", self._paths[fd])
+        return os.listdir(fd)
 
     def _map(self, fd, size):
         self._call("map", self._paths[fd])

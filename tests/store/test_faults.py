@@ -20,17 +20,17 @@ FAULTS = ["ENOSPC once", "lasting EIO", "kill", "short write", "short write, the
 # Each fsync, and the step in which a kill shows that it is needed; None if a power cut alone does.
 SYNCS = {
     "Segment.sync: files.sync(self.path)": None,
-    "Directory.publish: files.sync(self.path / SEGMENTS)": None,
+    "Directory.publish: files.sync(self.root / SEGMENTS)": None,
     "publish: sync(temporary)": None,
     "publish: sync(path.parent)": None,
     "sync_ancestors: sync(ancestor)": "create",
-    "Directory.remove_unneeded: files.sync(self.path / CHECKPOINTS)": None,
-    "Directory.prepare: files.sync(self.path / CHECKPOINTS)": "checkpoint",
+    "Directory.remove_unneeded: files.sync(self.root / CHECKPOINTS)": None,
+    "Directory.prepare: files.sync(self.root / CHECKPOINTS)": "checkpoint",
 }
 SPARE_SYNCS = {
     "Directory._move_marker: files.sync(folder)",  # It only helps to notice manifests deleted later.
     "make_directory: sync(path.parent)",  # For a store, later ones cover it.
-    "Directory.prepare: files.sync(self.path)",  # For a rewritten replaydb.json, which is not needed to open.
+    "Directory.prepare: files.sync(self.root)",  # For a rewritten replaydb.json, which is not needed to open.
 }
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from replaydb.errors import CorruptionError, RemoteError
 from replaydb.store import files, segment
-from replaydb.store.directory import CHECKPOINTS, IDENTITY, MARKER_NAME, SEGMENTS, manifest_name
-from replaydb.store.remote import MissingError, for_each
+from replaydb.store.layout import CHECKPOINTS, IDENTITY, MARKER_NAME, SEGMENTS, manifest_name, marker_name
+from replaydb.store.remote import MissingError
 from replaydb.store.remote_store import Listing, RemoteStore, segment_key
 from replaydb.store.scratch import Scratch
 from replaydb.store.segment import Segment
@@ -18,28 +18,28 @@ Choice = Callable[[Listing], Iterable[str]]
 
 
 def files_of(listing: Listing, numbers: Iterable[int]) -> set[str]:
-    return {name for n in numbers if n in listing.manifests for name in listing.manifests[n].file_names()}
+    return listing.needed.files_of({*numbers})
 
 
 def fetch_segments(store: RemoteStore, listing: Listing, path: Path, choose: Choice) -> Listing:
     """Follows a live writer until all that is chosen has arrived, and returns the listing by then."""
     files.make_directory(path / SEGMENTS)
     for _ in range(_ATTEMPTS):
-        absent = {name for name in choose(listing) if not _is_whole(_segment_path(path, name))}
+        absent = {name for name in choose(listing) if not is_whole(_segment_path(path, name))}
         with suppress(MissingError):
             _download(store, {name: listing.sizes[name] for name in absent & listing.sizes.keys()}, path)
-        absent = {name for name in absent if not _segment_path(path, name).exists()}
+        absent = {name for name in absent if files.size_of(_segment_path(path, name)) is None}
         if absent:
             before, listing = listing, store.listing()
         # What an unchanged store lacks is damage, and not a checkpoint that was retired meanwhile.
-        if not absent or (listing.texts == before.texts and not absent & listing.sizes.keys()):
+        if not absent or (listing.manifests == before.manifests and not absent & listing.sizes.keys()):
             files.sync(path / SEGMENTS)
             return listing
     raise RemoteError(f"the writer of {store.shown} removes checkpoints faster than they can be downloaded")
 
 
 def _download(store: RemoteStore, sizes: dict[str, int], path: Path) -> None:
-    for_each(
+    store.remote.for_each(
         sizes, lambda name: store.remote.download(segment_key(name), sizes[name], _segment_path(path, name))
     )
 
@@ -48,7 +48,7 @@ def _segment_path(path: Path, name: str) -> Path:
     return path / SEGMENTS / (name + segment.SUFFIX)
 
 
-def _is_whole(path: Path) -> bool:
+def is_whole(path: Path) -> bool:
     try:
         Segment.read(path)
     except CorruptionError:
@@ -64,14 +64,14 @@ def place_manifests(listing: Listing, path: Path, numbers: Collection[int]) -> N
         files.publish(folder / manifest_name(number), listing.texts[number])
     markers = {int(match[1]) for match in map(MARKER_NAME.fullmatch, files.names_in(folder)) if match}
     if (listing.markers or listing.highest) and listing.highest > max(markers, default=-1):
-        files.write_at(folder / f"latest-{listing.highest}", 0, [])
+        files.write_at(folder / marker_name(listing.highest), 0, [])
         for number in markers:
-            files.remove(folder / f"latest-{number}")
+            files.remove(folder / marker_name(number))
         files.sync(folder)
 
 
 def copy_store(store: RemoteStore, listing: Listing, path: Path, choose: Choice) -> Listing:
-    """Gives a scratch directory every manifest and the chosen segments."""
+    """Gives a scratch directory the manifests that the listing has the texts of, and the chosen segments."""
     listing = fetch_segments(store, listing, path, choose)
     for name in files.names_in(path / CHECKPOINTS):
         files.remove(path / CHECKPOINTS / name)
@@ -90,8 +90,8 @@ def existing(store: RemoteStore) -> Listing:
 
 def everything(listing: Listing) -> Iterable[str]:
     """With a damaged manifest, any segment may be of use to `repair`."""
-    damaged = listing.highest not in listing.texts or listing.texts.keys() != listing.manifests.keys()
-    return files_of(listing, listing.manifests).union(listing.sizes if damaged else ())
+    damaged = listing.highest not in listing.numbers or listing.unreadable
+    return {*listing.needed.names, *(listing.sizes if damaged else ())}
 
 
 @contextmanager

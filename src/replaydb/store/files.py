@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from replaydb._kernels.memory import Mapping
+from replaydb.store.held import located
 
 TEMPORARY = ".tmp"
 
@@ -18,20 +19,18 @@ Bytes = bytes | memoryview
 
 @contextmanager
 def _opened(path: Path, flags: int) -> Iterator[int]:
-    fd = os.open(path, flags | os.O_NONBLOCK, 0o666)  # Or a pipe in a file's place would hang.
-    try:
-        yield fd
-    except OSError as error:
-        error.filename = error.filename or str(path)
-        raise
-    finally:
-        os.close(fd)
+    with located(path, changing=flags != os.O_RDONLY) as (name, folder):
+        fd = os.open(name, flags | os.O_NONBLOCK, 0o666, dir_fd=folder)  # Or a pipe here would hang.
+        try:
+            yield fd
+        finally:
+            os.close(fd)
 
 
 def write_at(path: Path, offset: int, parts: Sequence[Bytes]) -> None:
-    """Creates the file if need be. Uses `write`, so that a full disk is an exception."""
+    """Creates the file if `offset` is 0. Uses `write`, so that a full disk is an exception."""
     views = [memoryview(part) for part in parts if len(part)]
-    with _opened(path, os.O_WRONLY | os.O_CREAT) as fd:
+    with _opened(path, os.O_WRONLY | (0 if offset else os.O_CREAT)) as fd:
         done = 0
         while done < len(views):
             written = os.pwritev(fd, views[done : done + _MAX_BUFFERS], offset)
@@ -46,7 +45,8 @@ def write_at(path: Path, offset: int, parts: Sequence[Bytes]) -> None:
 
 
 def truncate(path: Path, size: int) -> None:
-    os.truncate(path, size)
+    with _opened(path, os.O_WRONLY) as fd:
+        os.ftruncate(fd, size)
 
 
 def sync(path: Path) -> None:
@@ -64,20 +64,21 @@ def sync(path: Path) -> None:
 
 
 def rename(source: Path, target: Path) -> None:
-    os.replace(source, target)
+    with located(source) as (old, old_folder), located(target, changing=True) as (new, new_folder):
+        os.replace(old, new, src_dir_fd=old_folder, dst_dir_fd=new_folder)
 
 
 def remove(path: Path) -> None:
-    with suppress(FileNotFoundError):
-        os.unlink(path)
+    with suppress(FileNotFoundError), located(path, changing=True) as (name, folder):
+        os.unlink(name, dir_fd=folder)
 
 
 def make_directory(path: Path) -> None:
     """Durably, with any missing parents."""
     if not path.parent.is_dir():
         make_directory(path.parent)
-    with suppress(FileExistsError):
-        os.mkdir(path)
+    with suppress(FileExistsError), located(path, changing=True) as (name, folder):
+        os.mkdir(name, dir_fd=folder)
     with suppress(PermissionError):  # A parent that we may enter but not list.
         sync(path.parent)
 
@@ -92,7 +93,7 @@ def sync_ancestors(path: Path) -> None:
 
 def publish(path: Path, data: bytes) -> None:
     """Puts a whole, durable file in place at once."""
-    temporary = path.with_name(path.name + TEMPORARY)
+    temporary = path.parent / (path.name + TEMPORARY)
     try:
         remove(temporary)
         write_at(temporary, 0, [data])
@@ -107,9 +108,19 @@ def publish(path: Path, data: bytes) -> None:
 
 def names_in(path: Path) -> list[str]:
     try:
-        return os.listdir(path)
+        with _opened(path, os.O_RDONLY) as fd:
+            return os.listdir(fd)
     except FileNotFoundError:
         return []
+
+
+def size_of(path: Path) -> int | None:
+    """None if it is missing."""
+    try:
+        with located(path) as (name, folder):
+            return os.stat(name, dir_fd=folder).st_size
+    except FileNotFoundError:
+        return None
 
 
 def read(path: Path, most: int) -> bytes:

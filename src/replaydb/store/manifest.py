@@ -70,7 +70,7 @@ class Options(Struct, frozen=True):
     declared: dict[str, FieldRecord]
 
 
-class PartitionRecord(Struct, array_like=True):
+class PartitionRecord(Struct, array_like=True, gc=False):
     name: int | str
     first: Count
     end: Count
@@ -118,6 +118,9 @@ class Manifest(Struct):
     # The store's latest writers, each with the last number that it wrote. Two copies of a store tell by
     # this whether one is merely older, or whether they have diverged.
     history: list[tuple[Token, Count]] = []
+    # The first and last of each run of checkpoints that were never pinned, or have been unpinned. A mirror
+    # tells by this whether a pinned checkpoint that the store lacks was let go, or lost.
+    released: list[tuple[Count, Count]] = []
 
     def segment_names(self) -> list[str]:
         """Those with log pieces; not the meta's."""

@@ -7,13 +7,15 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from replaydb.errors import CorruptionError, RemoteError, ReplayError, StoreError
-from replaydb.store import downloading, files, manifest
+from replaydb.errors import CorruptionError, RemoteError, ReplayError
+from replaydb.store import downloading, files, kept, manifest
 from replaydb.store.directory import IDENTITY, Directory, is_store
+from replaydb.store.held import FolderLostError
+from replaydb.store.kept import Summary
 from replaydb.store.manifest import Identity, Manifest
 from replaydb.store.remote import MissingError
 from replaydb.store.remote_store import Listing, RemoteStore
-from replaydb.store.uploading import Upload, conflict, follows
+from replaydb.store.uploading import Upload, conflict, follows, foreign
 
 logger = logging.getLogger("replaydb")
 
@@ -76,26 +78,58 @@ def _catch_up(directory: Directory, store: RemoteStore, listing: Listing) -> Non
     if not (ours and theirs) and directory.highest:  # One side has no manifest left to tell by.
         our_id = ours.state.store if ours else directory.identity and directory.identity.store
         if our_id != (theirs.state.store if theirs else listing.identity and listing.identity.store):
-            raise StoreError(f"{store.shown} holds another buffer's store: choose another mirror or path")
+            raise foreign(store)
         if ours:
             return
 
-    def wanted(found: Listing) -> set[int]:
-        newer = {n for n in found.texts if n > (ours.number if ours else 0)} - directory.damaged.keys()
-        return newer | (directory.damaged.keys() & found.manifests.keys())
+    def newer(found: Listing) -> set[int]:
+        numbers = {n for n in found.numbers if n > (ours.number if ours else 0)}
+        return numbers - (directory.damaged.keys() & found.unreadable)
 
-    if wanted(listing) or not directory.highest:
-        listing = downloading.fetch_segments(
-            store, listing, directory.path, lambda found: downloading.files_of(found, wanted(found))
-        )
-        if not directory.highest and listing.identity:
-            files.publish(directory.path / IDENTITY, manifest.encode(listing.identity))
-            directory.identity = listing.identity
-        downloading.place_manifests(listing, directory.path, wanted(listing))
-        directory.scan()
-    for number, found in listing.manifests.items():
-        if not found.pinned and any(kept.number == number and kept.pinned for kept in directory.intact()):
-            directory.set_pinned(number, False)
+    def wanted(found: Listing) -> set[int]:
+        return newer(found) | _lost_checkpoints(directory, found)
+
+    lost_files = {
+        name
+        for name in directory.needed.names & listing.sizes.keys()
+        if (files.size_of(directory.segment_path(name)) or 0) < listing.sizes[name]
+    }
+    if wanted(listing) or lost_files or not directory.highest:
+        try:
+            listing = downloading.fetch_segments(
+                store,
+                listing,
+                directory.root,
+                lambda found: downloading.files_of(found, wanted(found)) | lost_files,
+            )
+        except RemoteError as error:
+            if not ours or newer(listing):
+                raise
+            message = f"{error}. Going on from {directory.path}, without the files that it has lost"
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
+        else:
+            if not directory.highest and listing.identity:
+                files.publish(directory.root / IDENTITY, manifest.encode(listing.identity))
+                directory.identity = listing.identity
+            downloading.place_manifests(listing, directory.root, wanted(listing))
+            directory.scan()
+    released = kept.with_numbers(
+        listing.newest.released if listing.newest else [],
+        (number for number, found in listing.manifests.items() if not found.pinned),
+    )
+    for found in list(directory.summaries.values()):
+        if found.pinned and kept.is_in(released, found.number):
+            directory.set_pinned(found.number, False)
+
+
+def _lost_checkpoints(directory: Directory, listing: Listing) -> set[int]:
+    """Those whose manifests only the mirror can read, and that the directory was not meant to give up."""
+    return {
+        number
+        for number in listing.manifests.keys() - directory.summaries.keys()
+        if number in directory.damaged
+        or (listing.manifests[number].pinned and not kept.is_in(directory.released, number))
+    }
 
 
 class _StoppedError(Exception):
@@ -114,7 +148,6 @@ class Mirror:
         self._running = self._stopped = self._untidy = False
         self._error: Exception | None = None
         self._uploaded = directory.highest if required else 0
-        self._damaged_here = set(directory.damaged)
 
     def request(self) -> None:
         with self._changed:
@@ -155,12 +188,16 @@ class Mirror:
             self._warned_at = self._requested
             if not self.required:  # Or else `checkpoint` has raised it.
                 message = f"{error}. The checkpoints are safe in {self._directory.path}, and opening it "
-                warnings.warn(message + "with this mirror uploads them", RuntimeWarning, stacklevel=4)
+                message += "with this mirror uploads them"
+                if isinstance(self._error, FolderLostError):
+                    message = f"the mirror is not up to date, since {self._error.cause}"
+                warnings.warn(message, RuntimeWarning, stacklevel=4)
 
     def stop(self) -> None:
         with self._changed:
             self._stopped = True
             self._changed.notify_all()
+        self.store.remote.disconnect()
 
     def stats(self) -> dict[str, Any]:
         return {
@@ -201,30 +238,44 @@ class Mirror:
     def _check_wanted(self) -> None:
         if self._stopped:
             raise _StoppedError
+        self._directory.check_held()
 
     def _round(self, serving: int) -> None:
-        with self._directory.holding_intact() as kept:
-            head = self._directory.newest
-            if head is None or not kept:
-                return
-            with self.store.remote.writing():
-                upload = Upload(self.store, self._directory, head, self._check_wanted)
-                try:
-                    self._send(upload, kept, serving)
-                finally:
-                    self._untidy |= upload.changed
-                if self._untidy:  # A buffer that has uploaded nothing may be beside the real writer.
-                    upload.tidy()
-                    self._untidy = False
+        self._check_wanted()
+        while summaries := self._directory.intact_summaries():
+            with self._directory.holding(summaries[-1].number) as latest:
+                if latest is not None:
+                    self._visit(latest, summaries[:-1], serving)
+                    return
+            if summaries == self._directory.intact_summaries():  # Or else it has just been retired.
+                raise CorruptionError(f"{self._directory.manifest_path(summaries[-1].number)} cannot be read")
 
-    def _send(self, upload: Upload, kept: list[Manifest], serving: int) -> None:
-        upload.send(kept[-1])
-        self._uploaded = kept[-1].number
-        for older in kept[-2::-1]:
-            outdated = self._requested > serving and not older.pinned  # A newer one is waiting.
+    def _visit(self, latest: Manifest, older: list[Summary], serving: int) -> None:
+        with self.store.remote.writing():
+            upload = Upload(self.store, self._directory, self._directory.newest or latest, self._check_wanted)
             try:
-                if upload.would_keep(older) and not outdated:
-                    upload.send(older)
+                try:
+                    upload.send(latest)
+                except CorruptionError:
+                    self._send_older(upload, older, serving)
+                    raise
+                self._uploaded = latest.number
+                self._send_older(upload, older, serving)
+                upload.follow_unpinning()
+            finally:
+                self._untidy |= upload.changed
+            if self._untidy:  # A buffer that has uploaded nothing may be beside the real writer.
+                upload.tidy()
+                self._untidy = False
+
+    def _send_older(self, upload: Upload, older: list[Summary], serving: int) -> None:
+        for summary in reversed(older):
+            outdated = self._requested > serving and not summary.pinned  # A newer one is waiting.
+            if outdated or not upload.lacks(summary):
+                continue
+            try:
+                with self._directory.holding(summary.number) as checkpoint:
+                    if checkpoint is not None:
+                        upload.send(checkpoint)
             except CorruptionError as error:
-                logger.warning("checkpoint %d cannot be mirrored: %s", older.number, error)
-        upload.unpin_all_but(self._damaged_here.union(found.number for found in kept if found.pinned))
+                logger.warning("checkpoint %d cannot be mirrored: %s", summary.number, error)

@@ -59,12 +59,16 @@ class _Stage:
         self.store, self.scratch, self.copier = RemoteStore(url), Scratch(), Copier()
         self.holds: Manifest | None = None
 
+    def close(self) -> None:
+        self.scratch.close()
+        self.store.remote.disconnect()
+
     def save(self, snapshot: Snapshot, meta: bytes | None, pin: bool, overwrite: bool) -> Checkpoint:
         def reusable(listing: Listing) -> list[str]:
             newest = listing.newest
-            return newest.segment_names() if newest and newest.state.store == snapshot.state.store else []
+            return newest.file_names() if newest and newest.state.store == snapshot.state.store else []
 
-        listing = self.store.listing()
+        listing = self.store.listing(every_text=False)
         newest = listing.newest
         if listing.highest and not overwrite and (not newest or newest.state.store != snapshot.state.store):
             raise another_store(self.store.shown)
@@ -98,9 +102,9 @@ class RemoteCopier:
     ) -> Checkpoint:
         self._stages[url] = stage = self._stages.pop(url, None) or _Stage(url)
         for stale in list(self._stages)[:-_STAGES_KEPT]:
-            self._stages.pop(stale).scratch.close()
+            self._stages.pop(stale).close()
         return stage.save(snapshot, meta, pin, overwrite)
 
     def close(self) -> None:
         while self._stages:
-            self._stages.popitem()[1].scratch.close()
+            self._stages.popitem()[1].close()

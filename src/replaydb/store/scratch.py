@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from replaydb.errors import LockedError
-from replaydb.store.lock import WriterLock
+from replaydb.store.lock import NoLocksError, WriterLock
 
 _PREFIX, _OWNER, _STORE = "replaydb-remote-", "owner", "store"
 
@@ -20,7 +20,16 @@ class Scratch:
     def __init__(self) -> None:
         _remove_abandoned()
         root = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
-        self.close = weakref.finalize(self, _remove, root, WriterLock(root / _OWNER), os.getpid())
+        try:
+            lock = WriterLock(root / _OWNER)
+        except NoLocksError as error:
+            shutil.rmtree(root, ignore_errors=True)
+            raise NoLocksError(
+                error.errno,
+                f"the temporary directory {root.parent} is on a file system that cannot lock files (flock): "
+                "point TMPDIR at a local disk",
+            ) from None
+        self.close = weakref.finalize(self, _remove, root, lock, os.getpid())
         self.path = root / _STORE
         self.path.mkdir()
 

@@ -1,16 +1,18 @@
 """Copies checkpoints to a remote store: the segments that it lacks, and then the manifest."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
-import msgspec
+from msgspec.structs import replace
 
 from replaydb.errors import RemoteError, StoreError
-from replaydb.store import manifest
-from replaydb.store.directory import CHECKPOINTS, IDENTITY, Directory
+from replaydb.store import files, kept, manifest
+from replaydb.store.directory import Directory
+from replaydb.store.downloading import is_whole
+from replaydb.store.kept import Summary
+from replaydb.store.layout import CHECKPOINTS, IDENTITY, marker_name
 from replaydb.store.logs import live_ranges
 from replaydb.store.manifest import Identity, Manifest
-from replaydb.store.remote import for_each
-from replaydb.store.remote_store import Listing, RemoteStore, manifest_key, segment_key
+from replaydb.store.remote_store import RemoteStore, segment_key
 from replaydb.store.segment import Segment
 
 
@@ -19,6 +21,10 @@ def follows(later: Manifest, earlier: Manifest) -> bool:
     if later.number == earlier.number:
         return later.time == earlier.time and later.history == earlier.history
     return any(dict(later.history).get(writer, 0) >= number for writer, number in earlier.history[-1:])
+
+
+def foreign(store: RemoteStore) -> StoreError:
+    return StoreError(f"{store.shown} holds another buffer's store: choose another mirror or path")
 
 
 def conflict(store: RemoteStore, ours: Manifest, theirs: Manifest) -> StoreError:
@@ -48,18 +54,32 @@ class Upload:
         self._store, self._remote, self._directory = store, store.remote, directory
         self._head, self._check_wanted = head, check_wanted
         self.changed = False
-        self.listing = self._list()
+        self._look()
 
-    def _list(self) -> Listing:
-        listing = self._store.listing()
+    def _look(self) -> None:
+        self.listing = listing = self._store.listing(every_text=False)
         if listing.newest and not follows(self._head, listing.newest):
             raise conflict(self._store, self._head, listing.newest)
+        if listing.highest and not listing.newest and listing.identity:
+            own = self._directory.identity
+            if listing.identity.store not in (self._head.state.store, own and own.store):
+                raise foreign(self._store)
         if listing.highest > self._head.number:
             raise StoreError(
                 f"checkpoint {listing.highest} of {self._store.shown} is damaged, and newer than this "
                 "buffer's: check it with `replaydb verify`, or use another URL"
             )
-        return listing
+        compared = self._store.compared
+        self._store.compared = self._good = {
+            name: size
+            for name, size in listing.sizes.items()
+            if compared.get(name) == size or not self._has_better_copy(name, size)
+        }
+        self._incomplete = set(listing.needed.needing(listing.needed.names - self._good.keys()))
+
+    def _has_better_copy(self, name: str, size_there: int) -> bool:
+        path = self._directory.segment_path(name)
+        return files.size_of(path) not in (None, size_there) and is_whole(path)
 
     def send(self, checkpoint: Manifest) -> None:
         """The caller keeps its files from being removed."""
@@ -73,71 +93,73 @@ class Upload:
             listing.identity = identity
         if not listing.markers:
             self._mark(0)
-        sizes = {name: self._size(name) for name in checkpoint.file_names()}
-        if missing := {name: size for name, size in sizes.items() if listing.sizes.get(name) != size}:
-            ranges = live_ranges(checkpoint.state)
-            for_each(missing, lambda name: self._send_segment(name, ranges))
-            self.listing = listing = self._list()  # That took a while, in which another writer may have come.
-            if short := [name for name, size in sizes.items() if listing.sizes.get(name) != size]:
-                raise RemoteError(f"{self._store.shown}/{segment_key(short[0])} did not arrive whole")
-        theirs = listing.manifests.get(number)
-        if theirs is None or (theirs.pinned and not checkpoint.pinned):
+        if missing := {*checkpoint.file_names()} - self._good.keys():
+            self._send_segments(missing, live_ranges(checkpoint.state))
+        listing = self.listing
+        if number not in listing.manifests or self._tells_of_more_unpinning(checkpoint):
             self._publish(checkpoint)
         if number > max(listing.markers, default=0):
             self._mark(number)
 
+    def _tells_of_more_unpinning(self, checkpoint: Manifest) -> bool:
+        theirs = self.listing.newest
+        if theirs is None or theirs.number != checkpoint.number:
+            return False
+        return kept.joined(theirs.released, checkpoint.released) != theirs.released
+
     def _mark(self, number: int) -> None:
-        self._remote.write(f"{CHECKPOINTS}/latest-{number}", b"")
+        self._remote.write(f"{CHECKPOINTS}/{marker_name(number)}", b"")
         self.listing.markers.append(number)
 
-    def would_keep(self, checkpoint: Manifest) -> bool:
-        keep = self._head.state.options.keep
-        newer = [
-            n for n, found in self.listing.manifests.items() if n > checkpoint.number and not found.pinned
-        ]
-        return checkpoint.pinned or keep is None or len(newer) < keep
+    def lacks(self, checkpoint: Summary) -> bool:
+        """Whether the remote store would keep this checkpoint, and does not have all of it."""
+        there, keep = self.listing.manifests, self._head.state.options.keep
+        if checkpoint.number in there and checkpoint.number not in self._incomplete:
+            return False
+        if checkpoint.pinned or keep is None:
+            return True
+        newer = [n for n, found in there.items() if n > checkpoint.number and not found.pinned]
+        return len({*newer} - self._incomplete) < keep
 
-    def _size(self, name: str) -> int:
-        try:
-            return self._directory.segment_path(name).stat().st_size
-        except FileNotFoundError:
-            return -1  # Reading it says so.
+    def _send_segments(self, names: set[str], ranges: dict[int, tuple[int, int]]) -> None:
+        def send(name: str) -> int:
+            self._check_wanted()
+            segment = Segment.read(self._directory.segment_path(name))
+            for piece in segment.pieces:  # Or damage here could push out intact checkpoints there.
+                segment.verify(piece, ranges.get(piece.log, (0, 0))[0])
+            self._remote.upload(segment_key(name), segment.size, segment.path)
+            return segment.size
 
-    def _send_segment(self, name: str, ranges: dict[int, tuple[int, int]]) -> None:
-        self._check_wanted()
-        segment = Segment.read(self._directory.segment_path(name))
-        for piece in segment.pieces:  # Or damage here could push out intact checkpoints there.
-            segment.verify(piece, ranges.get(piece.log, (0, 0))[0])
-        self._remote.upload(segment_key(name), segment.size, segment.path)
+        sizes = {name: files.size_of(self._directory.segment_path(name)) or 0 for name in names}
+        sent = self._remote.for_each(sizes, send)
+        self._look()  # That took a while, in which another writer may have come.
+        if short := [name for name, size in sent.items() if self.listing.sizes.get(name) != size]:
+            raise RemoteError(f"{self._store.shown}/{segment_key(short[0])} did not arrive whole")
 
     def _publish(self, checkpoint: Manifest) -> None:
         self._check_wanted()
-        text = manifest.encode(checkpoint)
-        self._remote.write(manifest_key(checkpoint.number), text)
-        self.listing.manifests[checkpoint.number], self.listing.texts[checkpoint.number] = checkpoint, text
+        self._store.publish(self.listing, checkpoint)
         self.changed = True
 
-    def unpin_all_but(self, pinned: Collection[int]) -> None:
-        for number, theirs in self.listing.manifests.copy().items():
-            if theirs.pinned and number not in pinned:
-                self._publish(msgspec.structs.replace(theirs, pinned=False))
+    def follow_unpinning(self) -> None:
+        """Only where the store says so. That it lacks a pinned checkpoint may mean that it has lost it."""
+        for number in [number for number, found in self.listing.manifests.items() if found.pinned]:
+            ours = self._directory.summaries.get(number)
+            is_released = kept.is_in(self._directory.released, number) and not (ours and ours.pinned)
+            if is_released and (theirs := self._store.read_manifest(number)):
+                self._publish(replace(theirs, pinned=False))
 
     def tidy(self) -> None:
         """Removes the checkpoints beyond `keep`, and then the files that no other needs."""
         listing, keep = self.listing, self._head.state.options.keep
-        unpinned = sorted(number for number, found in listing.manifests.items() if not found.pinned)
-        if keep and len(unpinned) >= keep:
-            damaged = listing.texts.keys() - listing.manifests.keys()
-            for number in sorted({*unpinned, *damaged}):
-                if number < unpinned[-keep]:
-                    self._remove(manifest_key(number))
-                    del listing.texts[number]
-                    listing.manifests.pop(number, None)
-        unneeded = listing.leftovers + [f"{CHECKPOINTS}/latest-{n}" for n in listing.markers[:-1]]
-        if listing.texts.keys() == listing.manifests.keys():  # A damaged manifest may need any of them.
-            needed = {name for found in listing.manifests.values() for name in found.file_names()}
-            unneeded += [segment_key(name) for name in listing.sizes.keys() - needed]
-        for_each(dict.fromkeys(unneeded, 0), self._remove)
+        damaged = listing.unreadable | (self._incomplete & listing.numbers)
+        for number in kept.surplus(listing.manifests.values(), damaged, keep):
+            self._check_wanted()
+            self._store.retire(listing, number)
+        unneeded = listing.leftovers + [f"{CHECKPOINTS}/{marker_name(n)}" for n in listing.markers[:-1]]
+        if not listing.unreadable:  # A damaged manifest may need any of them.
+            unneeded += map(segment_key, listing.sizes.keys() - listing.needed.names)
+        self._remote.for_each(dict.fromkeys(unneeded, 0), self._remove)
 
     def _remove(self, key: str) -> None:
         self._check_wanted()
