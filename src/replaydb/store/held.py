@@ -15,7 +15,7 @@ _WAY_OUT = (
 )
 
 
-class FolderLostError(StoreError, OSError):
+class FolderLostError(OSError, StoreError):
     @property
     def cause(self) -> str:
         return str(self).removesuffix(_WAY_OUT)
@@ -40,7 +40,8 @@ class HeldFolder:
         try:
             self._lock = WriterLock(path / lock_name, self.descriptor.fd)
         except OSError as error:
-            error.filename = error.filename and str(path / lock_name)
+            if error.filename:
+                error.filename = str(path / lock_name)
             raise
         self._lost: str | None = None
 

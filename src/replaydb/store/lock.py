@@ -18,7 +18,7 @@ _NO_FLOCK = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.
 _held: "weakref.WeakSet[WriterLock]" = weakref.WeakSet()
 
 
-class NoLocksError(StoreError, OSError):
+class NoLocksError(OSError, StoreError):
     pass
 
 
