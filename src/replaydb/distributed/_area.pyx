@@ -6,21 +6,17 @@ cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.errno cimport errno
 from libc.string cimport memcpy
-from posix.mman cimport (
-    MADV_DONTFORK,
-    MADV_REMOVE,
-    MAP_FAILED,
-    MAP_SHARED,
-    PROT_READ,
-    PROT_WRITE,
-    madvise,
-    mmap,
-    munmap,
-)
+from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
 from posix.stat cimport fstat, struct_stat
 from posix.unistd cimport close, ftruncate, getpid
 
 from replaydb.errors import StateError
+
+cdef extern from "linux_calls.h":
+    int create_memory "rdb_create_memory" (const char* label)
+    int open_process "rdb_open_process" (int pid)
+    void keep_from_children "rdb_keep_from_children" (void* address, size_t size)
+    void free_pages "rdb_free_pages" (void* address, size_t size)
 
 cdef Py_ssize_t GRAIN = 1 << 20  # A multiple of every page size. Pages take memory only once written.
 
@@ -28,6 +24,14 @@ cdef Py_ssize_t GRAIN = 1 << 20  # A multiple of every page size. Pages take mem
 cdef int raise_errno() except -1:
     cdef int code = errno
     raise OSError(code, f"shared memory: {os.strerror(code)}")
+
+
+def process_descriptor(int pid):
+    """It becomes readable when the process ends."""
+    cdef int fd = open_process(pid), code = errno
+    if fd < 0:
+        raise OSError(code, os.strerror(code))
+    return fd
 
 
 @cython.final
@@ -38,7 +42,9 @@ cdef class Area:
         """Takes over a descriptor, or makes a new area."""
         self.fd, self.process = fd, getpid()
         if fd < 0:
-            self.fd = os.memfd_create("replaydb")
+            self.fd = create_memory(b"replaydb")
+            if self.fd < 0:
+                raise_errno()
             os.fchmod(self.fd, 0o600)
         self.span(0, 0)
 
@@ -78,7 +84,7 @@ cdef class Area:
             data = mmap(NULL, needed, PROT_READ | PROT_WRITE, MAP_SHARED, self.fd, 0)
             if data == MAP_FAILED:
                 raise_errno()
-            madvise(data, needed, MADV_DONTFORK)  # An orphaned child would keep the memory in use.
+            keep_from_children(data, needed)  # An orphaned child would keep the memory in use.
             if self.data != NULL:
                 munmap(self.data, self.size)
             self.data, self.size = <char*>data, needed
@@ -91,7 +97,7 @@ cdef class Area:
         """Gives back the memory that something unusually large took."""
         size = (HEADER_BYTES + size + GRAIN - 1) // GRAIN * GRAIN
         if size < self.size:
-            madvise(self.data + size, self.size - size, MADV_REMOVE)
+            free_pages(self.data + size, self.size - size)
 
     def load(self, int index):
         return acquire(self.word(index))

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 from replaydb.distributed import _messages
-from replaydb.distributed._area import Area
+from replaydb.distributed._area import Area, process_descriptor
 from replaydb.errors import StateError
 
 CONNECTION, OWNER = 0, 1
@@ -76,11 +76,11 @@ class Channel:
         # A child forked by C code keeps the socket open after its parent dies, so watch the process too.
         self._process, self._dead = None, False
         try:
-            self._process = private(open(os.pidfd_open(self.pid), "rb", 0))  # noqa: SIM115
+            self._process = private(open(process_descriptor(self.pid), "rb", 0))  # noqa: SIM115
             self._events.register(self._process, select.POLLIN)
         except ProcessLookupError:
             self._dead = True
-        except (OSError, AttributeError):  # An old kernel, or a process in another container.
+        except OSError:  # An old kernel, or a process in another container.
             pass
 
     def _gone(self) -> DisconnectedError:
@@ -125,13 +125,16 @@ class Channel:
         self.area.store(_TURN, (1 - self._side) | _ASKED * asks)
         self.wake()
 
-    def receive(self) -> Any:
+    def wait_for_turn(self) -> None:
         while not self.has_turn:
             try:
                 self._hear(None)
             except DisconnectedError:
                 if not self.has_turn:
                     raise
+
+    def receive(self) -> Any:
+        self.wait_for_turn()
         return _messages.read(self.area)
 
     def hang_up(self) -> None:
