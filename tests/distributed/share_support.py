@@ -8,6 +8,7 @@ import time
 import numpy as np
 
 import replaydb as rdb
+from replaydb.distributed import RateLimitTimeout
 
 FIELDS = {"cloud": rdb.Field(shape=(None,))}
 WRITER = 1 << 32  # A step's number is its writer's times this, plus its place in the stream.
@@ -18,6 +19,16 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.002)
+
+
+def how_many(call):
+    """How many calls go through before a rate limit holds one back."""
+    for count in range(1000):
+        try:
+            call()
+        except RateLimitTimeout:
+            return count
+    raise AssertionError("the limit never applied")
 
 
 def die():

@@ -5,12 +5,13 @@ import errno
 import pickle
 import signal
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
 
 import replaydb as rdb
-from replaydb.distributed import DisconnectedError, _publisher
+from replaydb.distributed import DisconnectedError, _messages, _publisher
 from tests.distributed.share_support import eventually
 
 
@@ -164,6 +165,7 @@ def test_a_batch_is_the_callers_own(conn):
         lambda b: b.extend(stacked([step(1), step(2)]), stream=[1, 2, 3]),
         lambda b: b.extend(stacked([step(1), step(2)]), partition=[1, 2.5]),
         lambda b: b.extend(stacked([step(1), step(2)]) | {"reward": [1.0]}),
+        lambda b: b.extend(stacked([step(1), step(2)]), stream={1, 2}),
         lambda b: b.end_episode(None),
         lambda b: b.sample(0),
         lambda b: b.sample(2, replace=False),
@@ -183,6 +185,46 @@ def test_a_bad_call_raises_there_what_a_buffer_would_and_changes_nothing(buf, co
         call(conn)
     conn.add(step(7))
     assert conn.get(conn.ids())["reward"].tolist() == [0] * rows_before + [7]
+
+
+def test_a_flag_is_true_or_false(conn):
+    conn.add(x=1)
+    with pytest.raises(TypeError, match="replace must be True or False"):
+        conn.sample(1, replace="no")
+    with pytest.raises(TypeError, match="gap must be True or False"):
+        conn.end_episode(gap="yes")
+    with pytest.raises(rdb.NotEnoughRows):
+        conn.sample(2, replace=np.False_)
+
+
+def test_ids_cut_to_32_bits_reach_their_own_rows_or_are_refused():
+    options = {"sampler": rdb.Prioritized(), "fields": {"x": rdb.Field(mutable=True)}}
+    with rdb.Buffer(100, **options) as buf, buf.share().connect() as conn:
+        conn.extend(x=[0, 1], partition="demo")
+        conn.extend(x=[2, 3, 4], partition="online")
+        cut = conn.ids("online").astype(np.int32)
+        for call in (
+            conn.get,
+            conn.priorities,
+            partial(conn.update, x=9),
+            lambda i: conn.update_priorities(i, 9),
+        ):
+            with pytest.raises(ValueError, match="fewer than 64 bits"):
+                call(cut)
+        assert conn.update(cut[2:], x=8) == conn.update_priorities(cut[2:], 7) == 1
+        assert (conn.get(cut[2:])["x"], conn.priorities(cut[2:])) == (8, 7)
+        assert buf.get(buf.ids())["x"].tolist() == [0, 1, 2, 3, 8]
+
+
+def test_a_batch_costs_no_more_bytes_for_having_many_partitions(buf, conn):
+    sizes = []
+    for partitions in (2, 500):
+        conn.extend(x=np.zeros(partitions), partition=[f"task {n}" for n in range(partitions)])
+        for _ in range(2):
+            batch = conn.sample(4, partition=f"task {partitions - 1}")
+        assert batch.partitions.tolist() == [f"task {partitions - 1}"] * 4
+        sizes.append(conn._channel.area.load(_messages._END))
+    assert sizes[0] == sizes[1]
 
 
 def test_an_unknown_view(conn):

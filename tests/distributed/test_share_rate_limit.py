@@ -10,16 +10,7 @@ import pytest
 
 import replaydb as rdb
 from replaydb.distributed import DisconnectedError, RateLimit, RateLimitTimeout
-
-
-def how_many(call):
-    """How many calls go through before one is held back."""
-    for count in range(1000):
-        try:
-            call()
-        except RateLimitTimeout:
-            return count
-    raise AssertionError("the limit never applied")
+from tests.distributed.share_support import how_many
 
 
 @pytest.fixture(params=itertools.product(["owner", "connection"], repeat=2), ids="-".join)

@@ -20,7 +20,7 @@ cpdef enum:
     HEAD = 0
     RING_BYTES = 1  # Changes only while the ring is empty.
     TAIL = 16
-    ATTENTION = 24  # The owner has closed, or has an error to report.
+    ATTENTION = 24  # The owner has closed, or has something to report before it takes more rows.
 
     # A rate limit's words, which all connections see.
     INSERTED = 0

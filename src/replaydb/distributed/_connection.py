@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from replaydb._kernels.streams import plain_name
 from replaydb._kernels.writer import as_priorities
-from replaydb._values import as_count, as_ids, as_real
+from replaydb._values import as_count, as_flag, as_real, copied_ids
 from replaydb.batch import Batch
 from replaydb.buffer._rows import Name, Names
 from replaydb.distributed import _messages, _rollbacks
@@ -74,7 +74,7 @@ class Handle:
                 raise owner_gone(self.pid, "has closed it, has died, or cannot be reached from here")
             channel.area = areas[0]
             connection = Connection(channel, *areas[1:])
-            connection._run = _rollbacks.run_at(self._address, connection._store)
+            connection._run = _rollbacks.run_at(self._address, connection._lineage)
             undo.pop_all()
             return connection
 
@@ -89,6 +89,7 @@ class Connection(Publisher):
     """
 
     _run: _rollbacks.Run
+    _partition_names: tuple[Name, ...] = ()  # By index, as far as the owner has told them.
 
     def __len__(self) -> int:
         return int(self._call("len"))
@@ -119,7 +120,7 @@ class Connection(Publisher):
 
     def end_episode(self, stream: Name = 0, partition: Name = 0, *, gap: bool = False) -> None:
         """Cuts the episode of one of this connection's streams, without marking it terminated."""
-        note = ("end", plain_name(stream, "stream"), plain_name(partition, "partition"), bool(gap))
+        note = ("end", plain_name(stream, "stream"), plain_name(partition, "partition"), as_flag(gap, "gap"))
         with self._lock:
             self._table.check_writable()
             self._check_owner()
@@ -141,37 +142,55 @@ class Connection(Publisher):
         size = as_count(batch_size, "batch_size")
         if view is not None and type(view) not in (NStep, Window, Hindsight):
             raise TypeError(f"view is rdb.NStep(...), rdb.Window(...) or rdb.Hindsight(...), not {view!r}")
-        options: dict[str, Any] = {"replace": bool(replace), "mix": mix}
+        options: dict[str, Any] = {"replace": None if as_flag(replace, "replace") else False, "mix": mix}
         options["fields"], options["agent"] = checked_request(fields, agent)
         options["partition"] = None if partition is None else plain_name(partition, "partition")
         options["beta"] = None if beta is None else as_real(beta, "beta")
-        request = ("sample", size, view and _messages.view_parts(view), options)
+        options["view"] = view and _messages.view_parts(view)
+        # Only those that are given, since a subclass's `sample` may not take them all.
+        request = ("sample", size, {name: value for name, value in options.items() if value is not None})
         functions = view if isinstance(view, Hindsight) else None
 
-        parts, pauses = self._call(*request, functions=functions), attempts(self._rate_limit, "sample")
-        while parts is None:
+        pauses = attempts(self._rate_limit, "sample")
+        while (batch := self._batch(*request, functions=functions)) is None:
             next(pauses)
-            parts = self._call(*request, functions=functions)
-        batch = _messages.batch_of(parts)
         self._run.note(batch)
         return batch
 
+    def _batch(self, *request: Any, functions: object = None) -> Batch | None:
+        names = self._partition_names
+        reply = self._call(*request, len(names), functions=functions)
+        if reply is None:
+            return None
+        parts, new_names = reply
+        self._partition_names = names = names + new_names
+        return _messages.batch_of(parts, names)
+
     def ids(self, partition: Name | None = None) -> NDArray[np.int64]:
-        return as_ids(self._call("ids", None if partition is None else plain_name(partition, "partition")))
+        name = None if partition is None else plain_name(partition, "partition")
+        return self._run.listed(self._call("ids", name))
 
     def get(self, ids: ArrayLike, *, fields: Names = None) -> Batch:
-        return _messages.batch_of(self._call("get", as_ids(ids), checked_request(fields, None)[0]))
+        batch = self._batch("get", copied_ids(ids), checked_request(fields, None)[0])
+        assert batch is not None
+        return batch
 
     def priorities(self, ids: ArrayLike) -> NDArray[np.float64]:
-        return np.asarray(self._call("priorities", as_ids(ids)))
+        return np.asarray(self._call("priorities", copied_ids(ids)))
+
+    def _lineage(self) -> _rollbacks.Lineage:
+        return _rollbacks.Lineage(*self._call("lineage"))
+
+    def _current(self, ids: ArrayLike) -> NDArray[np.int64]:
+        return self._run.current(ids, lambda: self._call("id_ends").tolist())
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:
-        """As `Buffer.update_priorities`. It also skips rows that this process sampled before a rollback."""
-        return int(self._call("update_priorities", self._run.current(ids), as_priorities(priorities)))
+        """As `Buffer.update_priorities`. It also skips rows that this process sampled and a rollback lost."""
+        return int(self._call("update_priorities", self._current(ids), as_priorities(priorities)))
 
     def update(self, ids: ArrayLike, **fields: Any) -> int:
-        """As `Buffer.update`. It also skips rows that this process sampled before a rollback."""
-        return int(self._call("update", self._run.current(ids), fields))
+        """As `Buffer.update`. It also skips rows that this process sampled and a rollback lost."""
+        return int(self._call("update", self._current(ids), fields))
 
     def close(self) -> None:
         """Flushes, and ends this connection's streams. Raises if the owner went before it had every row."""

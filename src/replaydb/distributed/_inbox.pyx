@@ -25,6 +25,8 @@ from replaydb.distributed._area cimport (
     release,
 )
 
+from replaydb.errors import CapacityError, SchemaError
+
 cnp.import_array()
 
 
@@ -36,6 +38,7 @@ cdef class Inbox:
     cdef readonly list streams, partitions  # By lane.
     cdef public object failure  # Why rows were refused, until the connection has been told.
     cdef readonly bint busy
+    cdef public int64_t rows_taken
 
     def __init__(self, Table table not None, Area ring not None):
         self.table, self.ring, self.streams, self.partitions = table, ring, [], []
@@ -45,14 +48,20 @@ cdef class Inbox:
         return self.ring.data != NULL and acquire(self.ring.word(HEAD)) != acquire(self.ring.word(TAIL))
 
     def take(self, make_room):
-        """Takes in what has been published. Hold the buffer's lock. If `make_room` fails, the rest waits."""
-        if self.busy or self.ring.data == NULL:  # A signal handler may ask for a checkpoint at any point.
-            return
+        """Takes in what has been published. Hold the buffer's lock.
+
+        Only rows that the buffer refuses are left out. After any other error the rest waits in the ring.
+        It also waits, and False is returned, in a signal handler that interrupted a read or this method.
+        """
+        if self.ring.data == NULL:
+            return True
         cdef int64_t head = acquire(self.ring.word(HEAD)), tail = acquire(self.ring.word(TAIL))
         cdef int64_t ring_bytes = acquire(self.ring.word(RING_BYTES))
         cdef Record* record
         if head == tail:
-            return
+            return True
+        if self.busy or self.table.reading:
+            return False
         cdef char* records = self.ring.span(0, ring_bytes)
         self.busy = True
         try:
@@ -65,13 +74,15 @@ cdef class Inbox:
                         make_room()
                     try:
                         self.append(record)
-                    except Exception as error:
+                        self.rows_taken += record.rows
+                    except (CapacityError, SchemaError) as error:
                         self.failure = self.failure or error
                         release(self.ring.word(ATTENTION), 1)
                 tail += record.size
         finally:
             self.busy = False
             release(self.ring.word(TAIL), tail)
+        return True
 
     cdef int append(self, Record* record) except -1:
         cdef Table table = self.table

@@ -16,7 +16,7 @@ _START, _END = 0, 1  # Header words: where the MessagePack lies. The arrays come
 _ARRAY, _TUPLE, _LIST, _OTHER = range(4)
 _KEPT_BYTES = 64 << 20
 
-_VIEW_ATTRIBUTES = ("discount", "mask", "first", "step_ids")
+_VIEW_ATTRIBUTES = ("discount", "mask", "first", "step_ids", "lengths")
 
 
 def write(area: Area, message: Any) -> None:
@@ -65,13 +65,14 @@ def read(area: Area) -> Any:
 
 
 def batch_parts(batch: Batch) -> tuple[Any, ...]:
+    """Without the partitions' names, which a connection is told only once."""
     ragged = {name: (shape, dtype.str) for name, (shape, dtype) in (batch._ragged or {}).items()}
     attributes = tuple(getattr(batch, name) for name in _VIEW_ATTRIBUTES)
-    return batch._fields, batch.ids, batch._names, batch._probabilities, batch._weights, ragged, attributes
+    return batch._fields, batch.ids, batch._probabilities, batch._weights, ragged, attributes
 
 
-def batch_of(parts: tuple[Any, ...]) -> Batch:
-    fields, ids, names, probabilities, weights, ragged, attributes = parts
+def batch_of(parts: tuple[Any, ...], names: tuple[int | str, ...]) -> Batch:
+    fields, ids, probabilities, weights, ragged, attributes = parts
     ragged = {name: (shape, np.dtype(dtype)) for name, (shape, dtype) in ragged.items()}
     batch = Batch(fields, ids, names, probabilities, weights, ragged)
     for name, value in zip(_VIEW_ATTRIBUTES, attributes, strict=True):

@@ -7,13 +7,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from replaydb._kernels.streams import plain_name
-from replaydb._values import as_array, from_tensor
+from replaydb._values import as_array
 from replaydb.buffer import Buffer
 from replaydb.buffer._options import declarations
 from replaydb.distributed import _messages
 from replaydb.distributed._area import ATTENTION, HEAD, INSERTED, RING_BYTES, TAIL, Area
 from replaydb.distributed._channel import Channel
+from replaydb.distributed._names import Name, Pair, names_of, paired
 from replaydb.distributed._outbox import Outbox
 from replaydb.distributed._rate_limit import RateLimit, admit_insert, attempts
 from replaydb.errors import StateError
@@ -37,7 +37,6 @@ class Publisher(Outbox):
         self._channel, self._ring, self._counts = channel, ring, counts
         self._in_call = False
         described = self._exchange(("describe",), None)
-        self._store: str = described["store"]
         self._options = msgspec.json.decode(described["options"], type=Options)
         self._rate_limit = described["rate_limit"] and RateLimit(**described["rate_limit"])
 
@@ -48,6 +47,7 @@ class Publisher(Outbox):
         self._adopt_layout(described)
         super().__init__(self._table, ring, counts)
         self._lane_count, self._may_lack_room = 0, False
+        self._sure_of_room = _sure_of_room(self._options)
         self._last_lanes: tuple[object, Any] = (None, None)
         self._resize_ring(_RING_BYTES)
 
@@ -94,7 +94,7 @@ class Publisher(Outbox):
 
     def _check_owner(self) -> None:
         if self._ring.load(ATTENTION):
-            self.flush()
+            self._call("attend")
         self._channel.check()
 
     def _has_unsettled_rows(self) -> bool:
@@ -148,12 +148,9 @@ class Publisher(Outbox):
         key = (_fingerprint(stream), _fingerprint(partition), rows)
         if None not in key[:2] and key == self._last_lanes[0]:  # A vector environment repeats itself.
             return self._last_lanes[1]
-        streams, partitions = _names(stream, "stream", rows), _names(partition, "partition", rows)
+        streams, partitions = names_of(stream, "stream", rows), names_of(partition, "partition", rows)
         if isinstance(streams, list) or isinstance(partitions, list):
-            columns = [
-                names if isinstance(names, list) else [names] * (rows or 0) for names in (streams, partitions)
-            ]
-            pairs = list(zip(*columns, strict=True))
+            pairs = paired(streams, partitions)
             self._open_lanes(pairs)
             lanes: Any = np.array([self._lanes[p][s] for s, p in pairs], np.int64)
         else:
@@ -162,7 +159,7 @@ class Publisher(Outbox):
         self._last_lanes = (key, lanes)
         return lanes
 
-    def _open_lanes(self, pairs: list[tuple[Any, Any]]) -> None:
+    def _open_lanes(self, pairs: list[Pair]) -> None:
         self._last_lanes = (None, None)
         if self._lane_count > _MAX_LANES:
             self._lanes.clear()
@@ -175,9 +172,7 @@ class Publisher(Outbox):
         self._lane_count += len(new)
         for lane, (stream, partition) in enumerate(new, first):
             self._lanes.setdefault(partition, {})[stream] = lane
-        limits, capacity = self._options.partition_capacity, self._options.capacity
-        reserves_all = isinstance(limits, list) and capacity and sum(limit for _, limit in limits) >= capacity
-        if reserves_all and {partition for _, partition in new} - dict(limits).keys():  # type: ignore[arg-type]
+        if self._sure_of_room is not None and any(p not in self._sure_of_room for _, p in new):
             self._needs_flush = self._may_lack_room = True  # Only the owner can tell, so each call asks.
 
     def _admit(self, rows: int) -> bool:
@@ -196,7 +191,10 @@ class Publisher(Outbox):
         self._ring.store(RING_BYTES, size)
 
     def _settle(self) -> None:
-        self.flush()
+        """Learns whether the rows just published were refused. If they have to wait, that is no error."""
+        self._call("len")
+        if self._has_unsettled_rows():
+            return
         if self._ring.load(RING_BYTES) > _LARGEST_KEPT_RING_BYTES:
             self._resize_ring(_RING_BYTES)
             self._ring.discard_beyond(_RING_BYTES)
@@ -209,14 +207,9 @@ def _fingerprint(names: Any) -> object:
     return names if type(names) in (int, str) else None
 
 
-def _names(names: Any, role: str, rows: int | None) -> Any:
-    """One name, or a list with one for each row."""
-    one = isinstance(names, str | bytes) or not hasattr(names, "__len__") or not getattr(names, "ndim", 1)
-    if one or rows is None:
-        return plain_name(names, role)
-    listed = from_tensor(names).tolist() if hasattr(names, "tolist") else list(names)
-    if len(listed) != rows:
-        raise ValueError(
-            f"{role} must be one value or one for each of the {rows} rows, but has {len(listed)}"
-        )
-    return [plain_name(name, role) for name in listed]
+def _sure_of_room(options: Options) -> set[Name] | None:
+    """The partitions that reserve the whole capacity between them, if some do."""
+    limits, capacity = options.partition_capacity, options.capacity
+    if isinstance(limits, list) and capacity and sum(limit for _, limit in limits) >= capacity:
+        return {name for name, _ in limits}
+    return None

@@ -10,8 +10,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+import numpy as np
 from xxhash import xxh3_128_hexdigest
 
+from replaydb.batch import Batch
 from replaydb.buffer import Buffer
 from replaydb.distributed import _messages
 from replaydb.distributed._area import ATTENTION, Area
@@ -36,7 +38,7 @@ _GREETING_MILLISECONDS = 60_000
 
 
 def end_streams(buffer: Buffer, pattern: str) -> None:
-    """Nobody can write to them again, so this is no change worth a checkpoint. It lets them be forgotten."""
+    """Nobody can write to them again, so this is no change worth a checkpoint."""
     matches = re.compile(pattern).match
     for partition in buffer._table.partitions:
         for name in partition.streams.names:
@@ -49,7 +51,8 @@ class Session(Inbox):
         super().__init__(sharing.buffer._table, private(Area()))
         self._sharing, self._buffer, self._channel = sharing, sharing.buffer, channel
         self._prefix = f"connection-{secrets.token_hex(8)}"
-        self.ended = False
+        self._lanes_renumbered = self.ended = False
+        self.ring.store(ATTENTION, sharing.is_backlogged)
 
     @classmethod
     def serve(cls, sharing: "Sharing", line: socket.socket) -> None:
@@ -70,7 +73,8 @@ class Session(Inbox):
                     ]
                     socket.send_fds(line, [b"!"], [area.fd for area in areas], socket.MSG_NOSIGNAL)
                 while True:
-                    session._answer(*channel.receive())
+                    channel.wait_for_turn()
+                    session._answer()
         except (ConnectionError, StateError):  # One of the two has gone.
             pass
         except Exception:
@@ -79,18 +83,18 @@ class Session(Inbox):
             if session is not None:
                 session.ended = True
 
-    def _answer(self, call: str, *arguments: Any) -> None:
+    def _answer(self) -> None:
         try:
+            call, *arguments = self._channel.receive()
             with self._buffer._lock:
                 self._sharing.take_in_if_possible()
                 if call in ("flush", "first_rows"):
                     self.take(self._buffer._make_room)
                 if failure := self.failure:
                     self.failure = None
-                    self.ring.store(ATTENTION, 0)
                     raise failure
-                result = getattr(self, f"_on_{call}")(*arguments)
-            self._channel.send(("result", result))
+            # Not under the lock: a subclass's methods may take locks of their own.
+            self._channel.send(("result", getattr(self, f"_on_{call}")(*arguments)))
         except DisconnectedError:
             raise
         except Exception as error:
@@ -100,7 +104,11 @@ class Session(Inbox):
 
     def finish(self) -> None:
         """Once the connection has gone and its last rows are in."""
-        end_streams(self._buffer, self._prefix)
+        if self._lanes_renumbered:
+            end_streams(self._buffer, self._prefix)
+        for stream, name in zip(self.streams, self.partitions, strict=False):
+            for partition in self._buffer._chosen(name):
+                partition.streams.end(stream, True)
         self.ring.close()
         if self.failure:
             logger.warning(
@@ -128,6 +136,8 @@ class Session(Inbox):
             self._buffer.end_episode(self._stream(stream), partition, gap=gap)
         else:
             first, pairs = parts
+            self._sharing.subclass.note_writer()
+            self._lanes_renumbered |= first < len(self.streams)
             self.streams[first:] = [self._stream(stream) for stream, _ in pairs]
             self.partitions[first:] = [partition for _, partition in pairs]
 
@@ -135,15 +145,23 @@ class Session(Inbox):
         contents, limit = self._buffer._contents, self._sharing.rate_limit
         layout = contents.table.layout
         return {
-            "store": contents.store_id,
             "options": msgspec.json.encode(contents.options),
             "layout": layout and msgspec.json.encode(layout_record(layout.plan)),
             "write_refusal": contents.table.write_refusal,
             "rate_limit": limit and asdict(limit),
         }
 
+    def _on_lineage(self) -> tuple[Any, ...]:
+        return tuple(self._sharing.lineage)
+
     def _on_flush(self) -> None:
         pass
+
+    def _on_attend(self) -> None:
+        with self._buffer._lock:
+            if self._sharing.is_backlogged:
+                self._sharing.take_in()  # Raises what keeps those rows waiting.
+            self.ring.store(ATTENTION, 0)
 
     def _on_len(self) -> int:
         return len(self._buffer)
@@ -152,18 +170,28 @@ class Session(Inbox):
         return self._buffer.partitions
 
     def _on_first_rows(self, rows: dict[str, Any], lanes: Any, priority: Any) -> None:
-        self._buffer._extend_marked(
-            rows,
-            stream=[self.streams[lane] for lane in lanes.tolist()],
-            partition=[self.partitions[lane] for lane in lanes.tolist()],
-            priority=priority,
-        )
+        with self._buffer._lock:
+            self._buffer._extend_marked(
+                rows,
+                stream=[self.streams[lane] for lane in lanes.tolist()],
+                partition=[self.partitions[lane] for lane in lanes.tolist()],
+                priority=priority,
+            )
+            self.rows_taken += len(lanes)
 
     def _on_ids(self, partition: Any) -> Any:
         return self._buffer.ids(partition)
 
-    def _on_get(self, ids: Any, fields: Any) -> tuple[Any, ...]:
-        return _messages.batch_parts(self._buffer.get(ids, fields=fields))
+    def _on_id_ends(self) -> Any:
+        return np.array(self._buffer._id_ends(), np.int64)
+
+    def _reply(self, batch: Batch, names_known: int) -> tuple[Any, ...]:
+        with self._buffer._lock:
+            names = tuple(partition.name for partition in self._buffer._table.partitions[names_known:])
+        return _messages.batch_parts(batch), names
+
+    def _on_get(self, ids: Any, fields: Any, names_known: int) -> tuple[Any, ...]:
+        return self._reply(self._buffer.get(ids, fields=fields), names_known)
 
     def _on_priorities(self, ids: Any) -> Any:
         return self._buffer.priorities(ids)
@@ -174,18 +202,18 @@ class Session(Inbox):
     def _on_update(self, ids: Any, fields: dict[str, Any]) -> int:
         return self._buffer.update(ids, **fields)
 
-    def _on_sample(self, size: int, view: Any, options: dict[str, Any]) -> tuple[Any, ...] | None:
+    def _on_sample(self, size: int, options: dict[str, Any], names_known: int) -> tuple[Any, ...] | None:
         """None where the rate limit holds it back."""
-        if view is not None:
-            kind, given = view
+        if "view" in options:
+            kind, given = options["view"]
             functions = {
                 name: partial(self._call_back, name)
                 for name in ("reward_fn", "terminated_fn")
                 if given.get(name)
             }
-            view = _VIEWS[kind](**given | functions)
-        batch = self._sharing.sampled(size, partial(Buffer.sample, self._buffer, size, view=view, **options))
-        return None if batch is None else _messages.batch_parts(batch)
+            options["view"] = _VIEWS[kind](**given | functions)
+        batch = self._sharing.sample(size, options)
+        return None if batch is None else self._reply(batch, names_known)
 
     def _call_back(self, name: str, *arguments: Any) -> Any:
         self._channel.send(("call", (name, arguments)), asks=True)

@@ -5,33 +5,43 @@ import os
 import secrets
 import select
 import socket
+import sys
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from functools import partial
+from typing import Any
 
+from replaydb.batch import Batch
 from replaydb.buffer import Buffer
-from replaydb.distributed import _limited_owner
 from replaydb.distributed._area import Area
 from replaydb.distributed._channel import new_socket, peer_of, private
 from replaydb.distributed._connection import Handle
+from replaydb.distributed._limited_owner import LimitedOwner, check_suits
 from replaydb.distributed._rate_limit import Limiter, RateLimit
+from replaydb.distributed._rollbacks import lineage_of
 from replaydb.distributed._session import STREAM_PATTERN, Session, end_streams
-from replaydb.errors import StateError
+from replaydb.distributed._subclass import Subclass
+from replaydb.errors import ReplayError, StateError
 
 __all__ = ["Handle", "RateLimit", "Sharing", "share"]
 
 logger = logging.getLogger("replaydb")
 
-T = TypeVar("T")
-
 # How often the rings are looked at: soon after rows last came, and otherwise.
 _BUSY_MILLISECONDS, _IDLE_MILLISECONDS, _BUSY_SECONDS = 4, 25, 1.0
+
+# While this many connections have gone and left rows waiting, new ones may not write.
+_MOST_LEFT_WAITING = 16
 
 
 def share(buffer: Buffer, rate_limit: RateLimit | None) -> Handle:
     """Hold the buffer's lock."""
+    if not sys.platform.startswith("linux"):
+        raise StateError(
+            f"share() needs Linux, and this is {sys.platform}. Use threads, which one Buffer serves, or "
+            "replaydb.distributed.ShardedBuffer"
+        )
     if rate_limit is not None and not isinstance(rate_limit, RateLimit):
         raise TypeError(f"rate_limit is None or replaydb.distributed.RateLimit(...), not {rate_limit!r}")
     sharing = buffer._sharing
@@ -50,10 +60,13 @@ class Sharing:
 
     def __init__(self, buffer: Buffer, rate_limit: RateLimit | None) -> None:
         if rate_limit is not None:
-            _limited_owner.check_suits(buffer, rate_limit)
+            check_suits(buffer, rate_limit)
         self.buffer, self.rate_limit = buffer, rate_limit
         self.limiter = rate_limit and Limiter(rate_limit, private(Area()), len(buffer))
         self.sessions: list[Session] = []
+        self.lineage = lineage_of(buffer)
+        self._rows_of_finished = 0
+        self.subclass = Subclass(buffer)
         self.handle = Handle(f"\0replaydb-{secrets.token_hex(16)}", secrets.token_bytes(16), os.getpid())
         self._closed = False
         self._listener = new_socket()  # An abstract address leaves no file behind.
@@ -62,34 +75,53 @@ class Sharing:
         threading.Thread(target=self._run, name="replaydb-share", daemon=True).start()
         if not buffer.readonly:
             end_streams(buffer, STREAM_PATTERN)  # An earlier run's connections are not coming back.
-        if self.limiter:
-            _limited_owner.install(self, self.limiter)
+        self._limited = LimitedOwner(self, self.limiter) if self.limiter else None
 
     def take_in(self) -> None:
-        """Appends every row published so far."""
+        """Appends every row published so far, or raises what keeps some waiting."""
         if self.handle.pid != os.getpid():
             return
+        failure, complete = None, True
         for session in self.sessions.copy():
-            session.take(self.buffer._make_room)
-            if session.ended and not session.pending:
+            try:
+                complete &= session.take(self.buffer._make_room)
+            except MemoryError as error:  # The other connections' rows may be smaller.
+                failure = error
+            if session.ended and not session.pending and session in self.sessions:
                 self.sessions.remove(session)
+                self._rows_of_finished += session.rows_taken
                 session.finish()
         if self.limiter:
             self.limiter.review(len(self.buffer))
+        if failure:
+            raise failure
+        if not complete:
+            logger.warning(
+                "a signal handler interrupted a call on the shared buffer, so what it saves lacks the rows "
+                "that were published during that call. They wait for the next checkpoint, unless the handler "
+                "closes the buffer: set a flag in it instead, or raise SystemExit"
+            )
 
     def take_in_if_possible(self) -> None:
-        """Reading goes on while a full disk keeps new rows waiting."""
-        with suppress(OSError):
+        """Reading goes on while a full disk, say, keeps new rows waiting."""
+        with suppress(OSError, MemoryError, ReplayError):
             self.take_in()
 
-    def sampled(self, rows: int, draw: Callable[[], T]) -> T | None:
-        """Draws, unless the rate limit holds the call back."""
-        if self.limiter and not self.limiter.may_sample(rows, len(self.buffer)):
-            return None
-        batch = draw()
-        if self.limiter:
-            self.limiter.count_sampled(rows, len(self.buffer))
-        return batch
+    @property
+    def is_backlogged(self) -> bool:
+        return sum(session.ended and session.pending for session in self.sessions) >= _MOST_LEFT_WAITING
+
+    @property
+    def rows_taken(self) -> int:
+        """From all connections so far."""
+        return self._rows_of_finished + sum(session.rows_taken for session in self.sessions)
+
+    def sample(self, size: int, options: dict[str, Any]) -> Batch | None:
+        """A connection's batch, unless the rate limit holds it back. Do not hold the lock."""
+        draw = partial(self.subclass.sample, size, options)
+        if self._limited is None:
+            return draw()
+        return self._limited.drawn(size, draw) if self._limited.admit_sample(size) else None
 
     def close(self) -> None:
         """The threads end by themselves, once the caller lets go of the lock."""

@@ -1,0 +1,111 @@
+"""A process that outlives the owner updates the rows that were kept, and no others."""
+
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+import replaydb as rdb
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Opens the store and connects. Nothing is saved without a checkpoint."""
+
+    @contextmanager
+    def run(new_rows=0, checkpoint=None):
+        options = {"fields": {"x": rdb.Field(mutable=True)}, "sampler": rdb.Prioritized()}
+        buf = rdb.open(tmp_path, checkpoint=checkpoint) if checkpoint else rdb.Buffer(99, tmp_path, **options)
+        try:
+            buf.extend(x=np.zeros(new_rows))
+            with buf.share().connect() as conn:
+                yield buf, conn
+        finally:
+            buf.close(save=False)
+
+    return run
+
+
+def all_ids(conn):
+    return conn.sample(len(conn), replace=False).ids
+
+
+def updated(conn, ids):
+    """The ids whose rows an update reaches."""
+    conn.update(conn.ids(), x=0)
+    count = conn.update(ids, x=1)
+    reached = conn.ids()[conn.get(conn.ids())["x"] == 1].tolist()
+    assert count == len(reached) == conn.update_priorities(ids, 2.0)
+    return reached
+
+
+def test_nothing_is_skipped_however_often_the_store_is_reopened(run):
+    with run(4) as (buf, conn):
+        old = all_ids(conn)
+        buf.checkpoint()
+    for new_rows in (0, 0, 2, 2, 0, 2):
+        with run(new_rows) as (buf, conn):
+            assert updated(conn, old) == updated(conn, old.tolist()) == [0, 1, 2, 3]
+            if new_rows:
+                buf.checkpoint()
+
+
+def test_a_run_that_only_sampled_loses_nothing(run):
+    with run(4) as (buf, _):
+        buf.checkpoint()
+    with run() as (_, conn):
+        old = all_ids(conn)
+    with run() as (_, conn):
+        assert updated(conn, old) == [0, 1, 2, 3]
+
+
+def test_only_the_lost_rows_are_skipped_and_they_stay_so(run):
+    with run(2) as (buf, conn):
+        buf.checkpoint()
+        buf.extend(x=[0, 0])
+        old, listed = all_ids(conn), conn.ids()
+    for _ in range(2):
+        with run(3) as (buf, conn):
+            assert updated(conn, old) == updated(conn, old.tolist()) == updated(conn, listed) == [0, 1]
+            assert updated(conn, conn.ids()[:4]) == [0, 1, 2, 3]
+            buf.checkpoint()
+
+
+def test_a_lost_rows_id_is_good_again_once_its_new_row_has_been_sampled(run):
+    with run(2) as (_, conn):
+        old = all_ids(conn)
+    with run(2) as (buf, conn):
+        all_ids(conn)
+        buf.checkpoint()
+    with run() as (_, conn):
+        assert (updated(conn, old), updated(conn, [0, 1])) == ([], [0, 1])
+
+
+def test_going_back_to_an_older_checkpoint_is_a_rollback(run):
+    with run(2) as (buf, conn):
+        buf.checkpoint()
+        buf.extend(x=[0, 0])
+        old = all_ids(conn)
+        buf.checkpoint()
+    with run(2, checkpoint=1) as (_, conn):
+        assert updated(conn, old) == [0, 1]
+
+
+def test_a_rollback_in_a_run_that_this_process_never_saw_is_guarded(run, tmp_path):
+    with run(2) as (buf, conn):
+        buf.checkpoint()
+        buf.extend(x=[0, 0])
+        old = all_ids(conn)
+    with rdb.open(tmp_path) as buf:
+        buf.extend(x=[0, 0])
+    with run() as (_, conn):
+        assert not {2, 3} & set(updated(conn, old))
+
+
+def test_a_lost_rows_id_cut_to_32_bits_does_not_reach_another_partition(run):
+    with run(8) as (buf, conn):
+        buf.checkpoint()
+        buf.extend(x=np.zeros(4), partition="online")
+        old = conn.sample(4, partition="online").ids.astype(np.int32)
+    with run() as (_, conn), pytest.raises(ValueError, match="fewer than 64 bits"):
+        conn.update_priorities(old, 5.0)
