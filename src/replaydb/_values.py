@@ -180,12 +180,17 @@ def _cast(array: NDArray[Any], name: str, dtype: np.dtype[Any]) -> NDArray[Any]:
     return cast
 
 
+def as_option_array(value: Any, name: str) -> NDArray[Any]:
+    """For an argument that is no field, such as ids."""
+    try:
+        return from_tensor(value)
+    except CONVERSION_ERRORS as error:
+        raise ValueError(f"{name} cannot be made into an array: {error}") from None
+
+
 def copied_ids(ids: Any) -> NDArray[Any]:
     """A private copy: int64, unless the ids came in fewer bits, which `as_ids` has to see."""
-    try:
-        array = ids if type(ids) is np.ndarray else from_tensor(ids)
-    except CONVERSION_ERRORS as error:
-        raise ValueError(f"ids cannot be made into an array: {error}") from None
+    array = ids if type(ids) is np.ndarray else as_option_array(ids, "ids")
     if array.dtype.kind not in "iu" and array.size:
         raise ValueError(f"ids must be integers, such as batch.ids, not {array.dtype} values")
     if array.itemsize < 8 and array.size:
