@@ -38,6 +38,7 @@ class Settings:
     capacity: int
     n_envs: int
     fields: dict[str, rdb.Field]
+    quick_fields: set[str]
     seed: int | None
 
     def open(self, path: Path | None = None) -> rdb.Buffer:
@@ -59,6 +60,7 @@ class InMemory:
     def for_writing(self) -> rdb.Buffer:
         if self._buffer is None:
             self._buffer = self._settings.open()
+            self._buffer._keep_quick(self._settings.quick_fields)
         return self._buffer
 
     for_reading = for_writing
@@ -90,6 +92,7 @@ class InMemory:
         self._scratch = Scratch()
         write_store(self._scratch.path)
         self._buffer = rdb.Buffer(capacity, self._scratch.path, save_on_close=False)
+        self._buffer._keep_quick(self._settings.quick_fields)
 
 
 _writers: weakref.WeakValueDictionary[Path, "OnDisk"] = weakref.WeakValueDictionary()
@@ -136,6 +139,7 @@ class OnDisk:
             if earlier is not None:
                 earlier.close()  # If opening fails below, it reopens where it left off.
             buffer = self._open_writer(number)
+            buffer._keep_quick(self._settings.quick_fields)
             self.close()
             if earlier is not None and earlier is not self:
                 earlier._taken_over = True
