@@ -114,6 +114,16 @@ def names_in(path: Path) -> list[str]:
         return []
 
 
+def bytes_in(path: Path) -> int:
+    """The size of a directory's files together."""
+    total = 0
+    with suppress(FileNotFoundError), _opened(path, os.O_RDONLY) as fd:
+        for name in os.listdir(fd):
+            with suppress(FileNotFoundError):
+                total += os.stat(name, dir_fd=fd).st_size
+    return total
+
+
 def size_of(path: Path) -> int | None:
     """None if it is missing."""
     try:

@@ -6,7 +6,7 @@ from pathlib import Path
 from replaydb.errors import CorruptionError, StoreError
 from replaydb.store import files, kept, manifest, segment
 from replaydb.store.held import FolderLostError
-from replaydb.store.kept import Manifests, Summary
+from replaydb.store.kept import Manifests, ManifestsByNumber, Summary
 from replaydb.store.layout import (
     CHECKPOINTS,
     IDENTITY,
@@ -100,9 +100,9 @@ class Inventory:
         return found if summary and found and found.time == summary.time else None
 
     @property
-    def manifests(self) -> dict[int, Manifest]:
+    def manifests(self) -> ManifestsByNumber:
         """All that can be read, whatever state their segments are in."""
-        return {found.number: found for found in Manifests(sorted(self.summaries), self.manifest_of)}
+        return ManifestsByNumber(sorted(self.summaries), self.manifest_of)
 
     def intact_summaries(self) -> list[Summary]:
         """The checkpoints not known to be damaged, oldest first."""
@@ -127,7 +127,6 @@ class Inventory:
 
     def disk_bytes(self) -> int:
         try:
-            folders = (self.root / CHECKPOINTS, self.root / SEGMENTS)
-            return sum(files.size_of(f / name) or 0 for f in folders for name in files.names_in(f))
+            return files.bytes_in(self.root / CHECKPOINTS) + files.bytes_in(self.root / SEGMENTS)
         except FolderLostError:
             return 0

@@ -1,7 +1,7 @@
 """What is remembered of each kept checkpoint, and which of them `keep` lets go."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
 from typing import NamedTuple, overload
 
 from replaydb.store.manifest import Manifest
@@ -48,6 +48,30 @@ class Manifests(Sequence[Manifest]):
 
     def __reversed__(self) -> Iterator[Manifest]:
         return iter(self[::-1])
+
+
+class ManifestsByNumber(Mapping[int, Manifest]):
+    """Reads each when it is asked for. Its items and values leave out those that have gone meanwhile."""
+
+    def __init__(self, numbers: list[int], read: Callable[[int], Manifest | None]) -> None:
+        self._numbers, self._read = numbers, read
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._numbers)
+
+    def __getitem__(self, number: int) -> Manifest:
+        if (found := self._read(number)) is None:
+            raise KeyError(number)
+        return found
+
+    def items(self) -> ItemsView[int, Manifest]:
+        return {found.number: found for found in Manifests(self._numbers, self._read)}.items()
+
+    def values(self) -> ValuesView[Manifest]:
+        return dict(self.items()).values()
 
 
 def surplus(summaries: Collection[Summary], damaged: Collection[int], keep: int | None) -> list[int]:

@@ -66,7 +66,7 @@ class Listing:
 
 
 class _Seen(NamedTuple):
-    entry: Info | None  # None for a manifest that has been written, and not listed since.
+    entry: Info  # Only a size, for a manifest that has been written and not listed since.
     summary: Summary | None  # None for a damaged one.
 
 
@@ -79,6 +79,7 @@ class RemoteStore:
         self.compared: dict[str, int] = {}  # The sizes of segments that an upload need not look at again.
         self._identity: tuple[Info, bytes] | None = None
         self._seen: dict[int, _Seen] = {}
+        self._written: set[int] = set()
         self._texts: dict[int, bytes] = {}
         self._needed = NeededFiles()
 
@@ -136,14 +137,19 @@ class RemoteStore:
             self._identity = entry, self._read(IDENTITY, entry)
         return self._identity[1]
 
-    def _read(self, key: str, entry: Info | None) -> bytes:
-        size = (entry and entry["size"]) or 0
+    def _read(self, key: str, entry: Info) -> bytes:
+        size = entry["size"] or 0
         return self.remote.read(key, size) if size <= manifest.MAX_BYTES else b""
 
     def _follow(self, entries: dict[int, Info], every_text: bool) -> Manifest | None:
         """Catches up with the manifests listed, and returns the newest that can be read."""
         for number in self._seen.keys() - entries.keys():
             self._forget(number)
+        # Of those just written only the newest is read back, since that is where another writer would show.
+        for number in self._written - {max(entries, default=0)}:
+            if entries[number]["size"] == self._seen[number].entry["size"]:
+                self._seen[number] = self._seen[number]._replace(entry=entries[number])
+        self._written.clear()
         changed = [
             number
             for number, entry in entries.items()
@@ -184,7 +190,7 @@ class RemoteStore:
             return None
         return found if found.number == number else None
 
-    def _note(self, number: int, entry: Info | None, found: Manifest | None) -> None:
+    def _note(self, number: int, entry: Info, found: Manifest | None) -> None:
         before = self._seen[number].summary if number in self._seen else None
         if found is None:
             self._needed.remove(number)
@@ -194,6 +200,7 @@ class RemoteStore:
 
     def _forget(self, number: int) -> None:
         del self._seen[number]
+        self._written.discard(number)
         self._texts.pop(number, None)
         self._needed.remove(number)
 
@@ -203,8 +210,10 @@ class RemoteStore:
     def publish(self, listing: Listing, checkpoint: Manifest) -> None:
         """This and `retire` keep the latest listing true."""
         number = checkpoint.number
-        self.remote.write(manifest_key(number), manifest.encode(checkpoint))
-        self._note(number, None, checkpoint)
+        self.remote.write(manifest_key(number), text := manifest.encode(checkpoint))
+        self._note(number, {"size": len(text)}, checkpoint)
+        self._written.add(number)
+        self._texts.pop(number, None)
         listing.numbers.add(number)
         listing.manifests[number] = Summary.of(checkpoint)
         if listing.newest is None or number >= listing.newest.number:
