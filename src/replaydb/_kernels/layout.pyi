@@ -3,7 +3,6 @@ from typing import Any
 
 class Column:
     name: str
-    quick: bool
     def __init__(
         self, spec: object, convert: Callable[[Any, bool], Any], decode: Callable[[bytes], Any]
     ) -> None: ...

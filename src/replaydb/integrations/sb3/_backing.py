@@ -38,7 +38,6 @@ class Settings:
     capacity: int
     n_envs: int
     fields: dict[str, rdb.Field]
-    quick_fields: set[str]
     seed: int | None
 
     def open(self, path: Path | None = None) -> rdb.Buffer:
@@ -60,7 +59,6 @@ class InMemory:
     def for_writing(self) -> rdb.Buffer:
         if self._buffer is None:
             self._buffer = self._settings.open()
-            self._buffer._keep_quick(self._settings.quick_fields)
         return self._buffer
 
     for_reading = for_writing
@@ -92,7 +90,6 @@ class InMemory:
         self._scratch = Scratch()
         write_store(self._scratch.path)
         self._buffer = rdb.Buffer(capacity, self._scratch.path, save_on_close=False)
-        self._buffer._keep_quick(self._settings.quick_fields)
 
 
 _writers: weakref.WeakValueDictionary[Path, "OnDisk"] = weakref.WeakValueDictionary()
@@ -139,7 +136,6 @@ class OnDisk:
             if earlier is not None:
                 earlier.close()  # If opening fails below, it reopens where it left off.
             buffer = self._open_writer(number)
-            buffer._keep_quick(self._settings.quick_fields)
             self.close()
             if earlier is not None and earlier is not self:
                 earlier._taken_over = True
