@@ -57,7 +57,7 @@ def _write(
     selection.need("minari", "obs", "action", "reward", "next_obs")
     names = _minari_names(selection)
     dataset_id = _dataset_id(dest, dataset_id)
-    meta = selection.buf.meta
+    meta = selection.buf._meta
     imported = meta.get("minari", {}) if isinstance(meta, Mapping) else {}
     metadata = dict(imported.get("metadata", {}))
     spec, spaces = describe(env)

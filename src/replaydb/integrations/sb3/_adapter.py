@@ -143,15 +143,18 @@ class ReplayBuffer(buffers.ReplayBuffer):
             )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """A copy has rows of its own and no path, so it neither pins nor writes to the store."""
         clone = memo[id(self)] = type(self).__new__(type(self))
-        clone._take_attributes(copy.deepcopy(self._attributes(), memo))
-        clone._backing = InMemory(clone._settings())
-        clone._backing.copy_from(self.buffer)
-        return clone
+        return clone._become_copy(copy.deepcopy(self._attributes(), memo), self.buffer)
 
     def __copy__(self) -> Self:
-        return copy.deepcopy(self)
+        return type(self).__new__(type(self))._become_copy(self._attributes(), self.buffer)
+
+    def _become_copy(self, attributes: dict[str, Any], rows: rdb.Buffer) -> Self:
+        """A copy has rows of its own and no path, so it neither pins nor writes to the store."""
+        self._take_attributes(attributes)
+        self._backing = InMemory(self._settings())
+        self._backing.copy_from(rows)
+        return self
 
     @property
     def path(self) -> Path | None:

@@ -16,7 +16,7 @@ def timeouts_in(infos: Any, count: int) -> list[Any] | None:
     """
     if infos is None:
         return None
-    if not isinstance(infos, Mapping):
+    if type(infos) is list or not isinstance(infos, Mapping):  # The first test is the quicker.
         return [info is not None and info.get(TIMEOUT, False) for info in infos]
     found = []
     if TIMEOUT in infos:
