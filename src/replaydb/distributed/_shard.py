@@ -13,15 +13,20 @@ from replaydb import buffer
 from replaydb._kernels import ROW_BITS
 from replaydb._kernels.draw import Drawer, measure
 from replaydb._kernels.gather import gather
+from replaydb._kernels.partition import Partition
 from replaydb._kernels.update import live_ids
 from replaydb.buffer import Buffer
+from replaydb.distributed._names import Name, Pair
 from replaydb.distributed._shard_batches import Part
-from replaydb.distributed._shard_capacity import Limits, Survey
+from replaydb.distributed._shard_capacity import Limits, Spans
 from replaydb.distributed._shard_commits import COMMITS, FIRST_PART, shard_path
+from replaydb.distributed._shard_deliveries import Deliveries
 from replaydb.distributed._shard_group import Outdated, ShardLost
-from replaydb.distributed._shard_ids import Ids, Numbering
+from replaydb.distributed._shard_ids import Ids, Numbering, row_count
+from replaydb.distributed._shard_ledger import Changes, Mark, Summary, Survey
+from replaydb.distributed._shard_routing import Turns
 from replaydb.distributed._shard_rows import TIME, impose, with_time, without_time
-from replaydb.distributed._shard_sampling import Floats, Measures, Reading, Runners, arrival_times
+from replaydb.distributed._shard_sampling import Floats, Measured, Measures, Reading, Runners, arrival_times
 from replaydb.errors import CapacityError, CorruptionError, StoreError
 from replaydb.sampling.view import Built, View
 from replaydb.schema import Schema
@@ -29,10 +34,7 @@ from replaydb.store.checkpoint import Checkpoint
 from replaydb.store.directory import Directory, NoSuchCheckpointError, is_store
 from replaydb.store.manifest import Options
 
-Name = int | str
 Wanted = Sequence[tuple[Name | None, int]]  # Rows by partition; None is all partitions together.
-
-_REMEMBERED_WRITERS = 4096
 
 
 class Status(NamedTuple):
@@ -42,6 +44,9 @@ class Status(NamedTuple):
     schema: Schema | None
     unsaved: bool
     added: int
+    version: int  # Rises with every change.
+    tickets: int
+    drawn: bool  # Since it was last committed.
 
 
 class Shard:
@@ -53,9 +58,14 @@ class Shard:
         self._schema: Schema | None = None
         self._numbering = Numbering(index, shards, {})
         self._era = self._tickets = self._part_number = 0
-        self._committed_version = self._saving_version = 0
+        self._committed = self._being_saved = (0, 0)  # The table's version, and the tickets.
         self._saving: Future[Checkpoint] | None = None
-        self._last_writes: dict[str, tuple[int, Ids]] = {}
+        self._deliveries, self._changes = Deliveries(), Changes()
+        self._turns_taken = 0
+        self._placed: dict[Pair, None] = {}
+        # Kept up to date, so that a call need not visit every partition.
+        self._added = self._added_at_opening = self._longest = 0
+        self._numbered = True
 
     @property
     def _buffer(self) -> Buffer:
@@ -67,11 +77,15 @@ class Shard:
 
     def status(self) -> Status:
         if self._opened is None:
-            return Status(0, 0, None, None, False, 0)
-        table = self._opened._table
-        added = sum(partition.end for partition in table.partitions)
-        unsaved = table.version != self._committed_version
-        return Status(self._part_number, self._era, self._options, self._schema, unsaved, added)
+            return Status(0, 0, None, None, False, 0, 0, 0, False)
+        version, (saved_version, saved_tickets) = self._opened._table.version, self._committed
+        return Status(
+            self._part_number, self._era, self._options, self._schema, version != saved_version,
+            self._added, version, self._tickets, self._tickets != saved_tickets,
+        )  # fmt: skip
+
+    def turns(self) -> Turns:
+        return Turns(self._turns_taken, list(self._placed))
 
     def open(self, number: int, era: int, options: Options, schema: Schema | None) -> None:
         """Opens one of its checkpoints. An era other than the saved one means that later rows were lost."""
@@ -80,11 +94,16 @@ class Shard:
         table, saved = opened._table, opened.meta
         self._opened, self._era, self._tickets = opened, era, saved.get("tickets", 0)
         self._numbering = Numbering(self._index, self._shards, saved.get("eras", {}))
+        self._turns_taken, self._placed = saved.get("turns", 0), dict.fromkeys(saved.get("placed", ()))
+        ends = [partition.end for partition in table.partitions]
+        self._added = self._added_at_opening = sum(ends)
+        self._longest = max(ends, default=0)
+        self._numbered = all(isinstance(name, int) for name in table.by_name)
         if era != saved.get("era", 0):
-            self._numbering.begin_era(era, [partition.end for partition in table.partitions])
+            self._numbering.begin_era(era, ends)
             for partition in table.partitions:
                 partition.streams.end_all()
-        self._part_number, self._committed_version = number, table.version
+        self._part_number, self._committed = number, (table.version, self._tickets)
         self.configure(options, without_time(table.layout.plan.schema) if table.layout else schema)
 
     def _load(self, root: Path, number: int) -> Buffer:
@@ -108,16 +127,17 @@ class Shard:
             contents.configure(replace(contents.options, sampler=options.sampler))
         if schema is not None and self._buffer._table.layout is None:
             impose(self._buffer, with_time(schema))
-        self._options, self._schema = options, schema
+        self._options, self._schema, self._changes = options, schema, Changes()
 
     def begin_checkpoint(self) -> tuple[int, int]:
         """Takes the snapshot, and returns its rows and how many were ever added."""
-        meta = {"era": self._era, "eras": self._numbering.eras, "tickets": self._tickets}
+        meta: dict[str, Any] = {"era": self._era, "eras": self._numbering.eras, "tickets": self._tickets}
+        meta["turns"], meta["placed"] = self.turns()
         if self._saving is not None:
             self._saving.exception()  # That attempt has been given up already.
         self._saving = self._buffer.checkpoint_async(meta, pin=True)
-        self._saving_version = self._buffer._table.version
-        return len(self._buffer), self.status().added
+        self._being_saved = self._buffer._table.version, self._tickets
+        return len(self._buffer), self._added
 
     def finished_checkpoint(self) -> int | None:
         """Its number once it is durable. It does not wait, so that other calls go on meanwhile."""
@@ -128,7 +148,7 @@ class Shard:
     def retain(self, numbers: Collection[int], committed: bool) -> None:
         """Unpins the checkpoints that no commit names. `committed`: the newest has just joined one."""
         if committed and self._saving is not None:
-            self._part_number, self._committed_version = self._saving.result().number, self._saving_version
+            self._part_number, self._committed = self._saving.result().number, self._being_saved
         for checkpoint in self._buffer.checkpoints:
             if checkpoint.pinned and checkpoint.number not in numbers:
                 self._buffer.unpin(checkpoint.number)
@@ -142,18 +162,22 @@ class Shard:
 
     # Capacity.
 
-    def survey(self) -> Survey:
-        table = self._buffer._table
-        assert self._options is not None
-        each = self._options.partition_capacity
-        return Survey(
-            self._era,
-            {p.name: (p.first, p.end) for p in table.partitions if len(p)},
-            table.highest_priority(),
-            Limits(self._options.capacity, dict(each) if isinstance(each, list) else each),
-        )
+    def limits(self) -> Limits:
+        if self._opened is None or self._options is None:
+            raise ShardLost(self._index)
+        return Limits.of(self._options)
 
-    def times(self, spans: Mapping[Name, tuple[int, int]]) -> dict[Name, NDArray[np.int64]]:
+    def summary(self) -> Summary:
+        table = self._buffer._table
+        return Summary(self._era, self._added, table.size, table.highest_priority(), self._numbered)
+
+    def survey(self, since: Mark | None) -> Survey:
+        table, names = self._buffer._table, self._changes.since(since)
+        partitions = table.partitions if names is None else [table.by_name[name] for name in names]
+        spans = {partition.name: (partition.first, partition.end) for partition in partitions}
+        return Survey(self.summary(), self._changes.mark, spans, self.limits() if names is None else None)
+
+    def times(self, spans: Spans) -> dict[Name, NDArray[np.int64]]:
         """When these rows were written, never falling; 0 for those evicted meanwhile."""
         found = {}
         for name, (first, end) in spans.items():
@@ -164,42 +188,50 @@ class Shard:
             found[name] = np.maximum.accumulate(times)
         return found
 
-    def evict(self, era: int, firsts: Mapping[Name, int]) -> Survey:
+    def evict(self, era: int, firsts: Mapping[Name, int], since: Mark | None) -> Survey:
         """Evicts the rows before these numbers, so that asking twice does no harm."""
         for name, first in firsts.items() if era == self._era else ():
             for partition in self._buffer._chosen(name):
                 self._buffer._table.evict(first - partition.first, partition)
-        return self.survey()
+                self._changes.note([name])
+        return self.survey(since)
 
     def clear(self) -> None:
         self._buffer.clear()
+        self._changes = Changes()
 
     # Writing.
 
-    def extend(self, writer: str, rows: dict[str, Any], where: dict[str, Any]) -> Ids:
-        held, time = self._buffer, int(rows[TIME][0])
-        last = self._last_writes.pop(writer, None)
-        if last is None or last[0] != time:  # Ray sends a call again if its reply was lost.
-            end = max((partition.end for partition in held._table.partitions), default=0)
-            if end + len(rows[TIME]) > self._numbering.most_rows:
+    def extend(self, writer: str, rows: dict[str, Any], where: dict[str, Any], turns: Turns | None) -> Ids:
+        held, partition, time, count = self._buffer, where["partition"], int(rows[TIME][0]), len(rows[TIME])
+        local = self._deliveries.repeated(writer, time, partition, count)
+        if local is None:
+            if self._longest + count > self._numbering.most_rows:
                 raise CapacityError(f"shard {self._index} has used up its ids: start a new buffer")
-            last = time, self._numbering.public(held.extend(rows, **where))
-        self._last_writes[writer] = last
-        if len(self._last_writes) > _REMEMBERED_WRITERS:
-            del self._last_writes[next(iter(self._last_writes))]
-        return last[1]
+            if turns is not None:
+                self._turns_taken = turns.taken
+                self._placed |= dict.fromkeys(turns.streams)
+            local = held.extend(rows, **where)
+            names = set(partition) if isinstance(partition, list) else {partition}
+            self._changes.note(names)
+            self._deliveries.note(writer, time, local)
+            self._added, self._longest = self._added + count, max(self._longest, row_count(local))
+            self._numbered &= all(isinstance(name, int) for name in names)
+        return self._numbering.public(local)
 
     def end_episode(self, stream: Name, partition: Name, gap: bool) -> None:
         self._buffer.end_episode(stream, partition, gap=gap)
 
-    def update(self, era: int | None, ids: Ids, values: dict[str, Any]) -> int:
-        """`era` is the one in which the caller last read from this shard."""
-        if not len(self._buffer) or era not in (None, self._era):
-            return 0
-        return self._buffer.update(self._numbering.local(ids), **values)
+    def _ignores(self, seen: Summary | None) -> bool:
+        """`seen` is the shard as the caller last read from it. Rows that it held then may have been lost."""
+        lost = seen is not None and seen.era != self._era and seen.added > self._added_at_opening
+        return not len(self._buffer) or lost
 
-    def update_priorities(self, era: int | None, ids: Ids, priorities: Floats) -> int:
-        if not len(self._buffer) or era not in (None, self._era):
+    def update(self, seen: Summary | None, ids: Ids, values: dict[str, Any]) -> int:
+        return 0 if self._ignores(seen) else self._buffer.update(self._numbering.local(ids), **values)
+
+    def update_priorities(self, seen: Summary | None, ids: Ids, priorities: Floats) -> int:
+        if self._ignores(seen):
             return 0
         return self._buffer.update_priorities(self._numbering.local(ids), priorities)
 
@@ -208,13 +240,16 @@ class Shard:
     def stats(self) -> dict[str, Any]:
         return self._buffer.stats() | {"restarts": self._era}
 
-    def ids(self, partition: Name | None) -> tuple[int, dict[Name, tuple[Ids, NDArray[np.int64]]]]:
-        """The era, and each partition's ids with their times."""
+    def ids(self, partition: Name | None) -> tuple[Summary, dict[Name, tuple[Ids, NDArray[np.int64]]]]:
+        """Each partition's ids, with their times."""
         spans = {p.name: (p.first, p.end) for p in self._buffer._chosen(partition) if len(p)}
-        return self._era, {
+        return self.summary(), {
             name: (self._numbering.public(self._buffer.ids(name)), times)
             for name, times in self.times(spans).items()
         }
+
+    def id_ends(self) -> tuple[int, list[int]]:
+        return self._era, self._buffer._id_ends()
 
     def _live(self, ids: Ids) -> Ids:
         local = self._numbering.local(ids)
@@ -232,12 +267,31 @@ class Shard:
     def get(self, ids: Ids, reading: Reading) -> Part:
         return self._part(self._live(ids), reading, np.random.default_rng(0))
 
-    def measure(self, view: View | None, take_ticket: bool) -> tuple[Survey, Measures, int]:
-        """A ticket numbers a batch. It is the buffer's random state, and is saved with the rows."""
-        filled = [partition for partition in self._buffer._table.partitions if len(partition)]
-        measured = measure(filled, view._starts(filled) if view else None)
+    def measure(self, view: View | None, names: list[Name | None] | None, take_ticket: bool) -> Measured:
+        """Of these partitions, or else of each. A ticket numbers a batch: it is the buffer's random state."""
+        if names is None:
+            filled = [partition for partition in self._buffer._table.partitions if len(partition)]
+            measured = measure(filled, view._starts(filled) if view else None)
+            found: Measures = {partition.name: m for partition, m in zip(filled, measured, strict=True)}
+        else:
+            pools = {name: self._buffer._chosen(name) for name in names}
+            found = {
+                name: self._total(members, view._starts(members) if view else None)
+                for name, members in pools.items()
+                if name is None or any(map(len, members))
+            }
         self._tickets += take_ticket
-        return self.survey(), {p.name: m for p, m in zip(filled, measured, strict=True)}, self._tickets
+        return Measured(self.summary(), found, self._tickets)
+
+    def survey_and_measure(self, since: Mark | None, *arguments: Any) -> tuple[Survey, Measured]:
+        return self.survey(since), self.measure(*arguments)
+
+    def _total(self, members: list[Partition], starts: list[Any] | None) -> tuple[int, int, float]:
+        table = self._buffer._table
+        if members is table.partitions and starts is None and not table.prioritized:
+            return table.size, table.size, table.size
+        candidates, drawable, mass = map(sum, zip((0, 0, 0.0), *measure(members, starts), strict=True))
+        return candidates, drawable, mass
 
     def return_ticket(self, ticket: int) -> None:
         self._tickets -= self._tickets == ticket
@@ -248,13 +302,12 @@ class Shard:
         """Local ids, their chances, the mass they were drawn from, and whether no other row had a chance."""
         members = self._buffer._chosen(name)
         starts = view._starts(members) if view else None
-        measured = measure(members, starts)
-        drawable = sum(rows for _, rows, _ in measured)
+        _, drawable, mass = self._total(members, starts)
         if not drawable:
             raise Outdated
         count = count if replace else min(count, drawable)
         ids, chances, _ = drawer.draw(members, count, starts, None, replace, None)
-        return ids, np.broadcast_to(chances, count), sum(mass for _, _, mass in measured), count == drawable
+        return ids, np.broadcast_to(chances, count), mass, count == drawable
 
     def draw(self, wanted: Wanted, reading: Reading, seed: int) -> tuple[Part, Floats]:
         drawer = Drawer(np.random.default_rng(seed))
@@ -289,12 +342,12 @@ class Shard:
             built = view._build(table, selection, local, generator)
         fields = selection.assemble(built.values, built.lead)
         fields.pop(TIME, None)
-        names = reader.names()
-        numbered = all(isinstance(name, int) for name in names)
+        indexes, index_of = np.unique(local >> ROW_BITS, return_inverse=True)
+        names = [table.partitions[index].name for index in indexes.tolist()]
         attributes = {
             **built.attributes,
             "ids": self._numbering.public(local),
-            "partitions": np.array(names, np.int64 if numbered else object)[local >> ROW_BITS],
+            "partitions": np.array(names, np.int64 if self._numbered else object)[index_of],
         }
         if "step_ids" in attributes:
             attributes["step_ids"] = self._numbering.public(attributes["step_ids"])

@@ -45,7 +45,8 @@ def join(
     attributes = _joined([part.attributes for part in parts], order)
     fields = _joined([part.fields for part in parts], order)
     batch = _JoinedBatch(fields, attributes.pop("ids"), (), probabilities, weights, selection.ragged)
-    batch._partitions = attributes.pop("partitions").astype(np.int64 if numbered else object)
+    names = attributes.pop("partitions")
+    batch._partitions = names if numbered else names.astype(object)
     for name, value in attributes.items():
         setattr(batch, name, value)
     return batch

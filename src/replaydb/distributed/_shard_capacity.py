@@ -4,43 +4,40 @@ Any process may trim at any time. What is left depends only on what was written,
 was trimmed, so trims need no lock and runs are repeatable.
 """
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb.distributed._names import Name
 from replaydb.distributed._shard_group import Group
+from replaydb.store.manifest import Options
 
-Name = int | str
+Spans = dict[Name, tuple[int, int]]  # The first and the next row number, by partition.
 
 _FEWEST_TIMES = 4096
 
 
-class Limits(NamedTuple):
+@dataclass(frozen=True)
+class Limits:
     capacity: int | None
     partitions: int | dict[Name, int] | None
+
+    @classmethod
+    def of(cls, options: Options) -> "Limits":
+        each = options.partition_capacity
+        return cls(options.capacity, dict(each) if isinstance(each, list) else each)
+
+    @cached_property
+    def all_reserved(self) -> bool:
+        """Whether the partitions with limits by name can fill the buffer."""
+        return sum(self.reserved.values()) == self.capacity
 
     @property
     def reserved(self) -> dict[Name, int]:
         return self.partitions if isinstance(self.partitions, dict) else {}
-
-
-class Survey(NamedTuple):
-    """What one shard holds."""
-
-    era: int
-    spans: dict[Name, tuple[int, int]]  # The first and the next row number of each partition with rows.
-    highest: float
-    limits: Limits
-
-
-def sizes_of(surveys: Sequence[Survey]) -> dict[Name, int]:
-    sizes: Counter[Name] = Counter()
-    for survey in surveys:
-        sizes.update({name: end - first for name, (first, end) in survey.spans.items()})
-    return dict(sizes)
 
 
 def surplus(sizes: Mapping[Name, int], limits: Limits) -> dict[Name, int]:
@@ -63,29 +60,7 @@ def _levelled(sizes: Mapping[Name, int], room: int) -> dict[Name, int]:
     return {name: level + (place < odd) for place, name in enumerate(large)}
 
 
-def trim(group: Group, surveys: list[Survey]) -> list[Survey]:
-    """Evicts what is over the limits in these surveys, and returns them as they are afterwards."""
-    owed = surplus(sizes_of(surveys), surveys[0].limits)
-    eras = [survey.era for survey in surveys]
-    spans = [dict(survey.spans) for survey in surveys]
-    while owed and eras == [survey.era for survey in surveys]:
-        cuts: dict[int, dict[Name, int]] = {}
-        for name, counts in _oldest(group, spans, owed).items():
-            for shard, count in counts.items():
-                first, end = spans[shard].pop(name)
-                if first + count < end:
-                    spans[shard][name] = first + count, end
-                cuts.setdefault(shard, {})[name] = first + count
-                owed[name] -= count
-        after = group.some("evict", {shard: (eras[shard], cut) for shard, cut in cuts.items()})
-        surveys = [after.get(shard, survey) for shard, survey in enumerate(surveys)]
-        owed = {name: count for name, count in owed.items() if count}
-    return surveys
-
-
-def _oldest(
-    group: Group, spans: Sequence[Mapping[Name, tuple[int, int]]], owed: Mapping[Name, int]
-) -> dict[Name, dict[int, int]]:
+def oldest(group: Group, spans: Sequence[Spans], owed: Mapping[Name, int]) -> dict[Name, dict[int, int]]:
     """How many of each partition's oldest rows each shard holds: all that are owed, or at least one."""
     counts: dict[Name, dict[int, int]] = {}
     asked: dict[int, dict[Name, tuple[int, int]]] = {}
@@ -109,7 +84,7 @@ def _oldest(
             default=np.iinfo(np.int64).max,
         )
         merged = np.concatenate(list(times.values()))
-        oldest = np.argsort(merged, kind="stable")[: min(owed[name], np.count_nonzero(merged <= horizon))]
-        losers = np.repeat(list(times), [len(told) for told in times.values()])[oldest]
+        going = np.argsort(merged, kind="stable")[: min(owed[name], np.count_nonzero(merged <= horizon))]
+        losers = np.repeat(list(times), [len(told) for told in times.values()])[going]
         counts[name] = {shard: int(count) for shard, count in enumerate(np.bincount(losers)) if count}
     return counts

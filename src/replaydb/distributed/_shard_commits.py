@@ -36,6 +36,7 @@ class Record(msgspec.Struct, frozen=True):
     added: int
     entropy: str
     options: Options
+    by_turns: bool = False  # How the first handle's streams are placed: see `_shard_routing.py`.
 
 
 def _check_root(root: Path) -> None:
@@ -103,8 +104,13 @@ class Commits:
 
     def commit(self, record: Record, meta: bytes | None, pin: bool) -> Checkpoint:
         """The one step that makes the shards' checkpoints count."""
-        self._store.add(parts=record.parts, record=msgspec.json.encode(record))
-        self._records[record.number] = record
+        self._records = {needed.number: needed for needed in [*self.kept(), record]}
+        renew = len(self._store) > 2 * len(self._records)  # Most rows are of checkpoints that have gone.
+        written = list(self._records.values()) if renew else [record]
+        self._store.extend(parts=[r.parts for r in written], record=[msgspec.json.encode(r) for r in written])
+        if renew:
+            self._store.resize(len(written))
+            self._store.resize(None)
         return dataclasses.replace(self._store._checkpoint(meta, pin), rows=record.rows, _encoded_meta=None)
 
     def unpin(self, number: int) -> None:

@@ -3,7 +3,6 @@
 No rows pass through it. If it dies, it learns the state again from the shards and the commit records.
 """
 
-import itertools
 import logging
 import threading
 import time
@@ -17,9 +16,11 @@ from msgspec.structs import replace
 from replaydb.buffer import _options
 from replaydb.distributed import _ray
 from replaydb.distributed._shard import Status
-from replaydb.distributed._shard_capacity import Survey, sizes_of, surplus, trim
+from replaydb.distributed._shard_capacity import Limits, surplus
 from replaydb.distributed._shard_commits import FIRST_PART, Commits, Record
 from replaydb.distributed._shard_group import Group, ShardLost
+from replaydb.distributed._shard_ledger import Ledger, Ledgers
+from replaydb.distributed._shard_routing import Turns
 from replaydb.distributed._shard_rows import with_time
 from replaydb.errors import CapacityError, CorruptionError, ReplayError, StateError
 from replaydb.schema import Schema, check_agrees
@@ -46,6 +47,7 @@ class Started(NamedTuple):
     options: Options
     entropy: str
     warning: str | None
+    turns: list[Turns] | None  # None for a store whose streams do not take turns.
 
 
 class Coordinator:
@@ -57,16 +59,22 @@ class Coordinator:
         self._healing = Group(shards, self.recover)
         self._lock = threading.RLock()
         self._commits: Commits | None = None
-        self._record = Record(
-            0, [FIRST_PART] * len(shards), [0] * len(shards), 0, 0, arguments.entropy, arguments.options
-        )
+        parts, eras = [FIRST_PART] * len(shards), [0] * len(shards)
+        self._record = Record(0, parts, eras, 0, 0, arguments.entropy, arguments.options, by_turns=True)
         self._options, self._eras = arguments.options, list(self._record.eras)
         self._schema: Schema | None = None
-        self._offsets = itertools.count(1)
+        self._ledgers = Ledgers(len(shards))
+        self._turns_taken, self._turns_lock = 0, threading.Lock()
+        self._at_meta_read: list[Status] | None = None
         self._started: Started | None = None
         self._closed = threading.Event()
         self._restarted = _ray.was_restarted()
         threading.Thread(target=self._keep_trimmed, daemon=True).start()
+
+    def _trim(self) -> None:
+        with self._ledgers.borrowed() as ledger:
+            ledger.refresh(self._healing)
+            ledger.trim(self._healing)
 
     def _keep_trimmed(self) -> None:
         """For writers that stop before they have written enough to trim for themselves."""
@@ -75,7 +83,7 @@ class Coordinator:
                 if self._restarted and self._started is None:
                     self.start()
                 if self._started and (self._options.capacity or self._options.partition_capacity):
-                    trim(self._healing, self._healing.all("survey"))
+                    self._trim()
             except Exception as error:
                 if not self._closed.wait(1):
                     logger.warning("the shards could not be trimmed to their capacity: %s", error)
@@ -94,7 +102,8 @@ class Coordinator:
                     self._rejoin(self._shards.all("status"))
                 else:
                     warning = self._open_all()
-                self._started = Started(self._options, self._record.entropy, warning)
+                turns = self._shards.all("turns") if self._record.by_turns else None
+                self._started = Started(self._options, self._record.entropy, warning, turns)
             return self._started
 
     def _candidates(self) -> list[Record]:
@@ -143,17 +152,15 @@ class Coordinator:
         if self._schema is not None:
             check_agrees(self._schema, _options.declarations(self._given.options))
             self._shards.all("configure", self._options, self._schema)
-        self._check_room(self._shards.all("survey"))
+        self._check_room()
         return problem and f"{problem}. Using the older checkpoint {self._record.number} instead"
 
-    def _check_room(self, surveys: list[Survey]) -> None:
+    def _check_room(self) -> None:
         """A checkpoint taken while others wrote may be a little over its own limits. That is accepted."""
-        sizes, stored = sizes_of(surveys), self._record.options
-        each = stored.partition_capacity
-        before = surveys[0].limits._replace(
-            capacity=stored.capacity, partitions=dict(each) if isinstance(each, list) else each
-        )
-        dropped = sum(surplus(sizes, surveys[0].limits).values()) - sum(surplus(sizes, before).values())
+        ledger = Ledger(len(self._shards))
+        ledger.refresh(self._shards)
+        sizes, before = ledger.sizes, Limits.of(self._record.options)
+        dropped = sum(surplus(sizes, ledger.limits).values()) - sum(surplus(sizes, before).values())
         if dropped > 0:
             raise CapacityError(
                 f"the store holds {sum(sizes.values()):,} rows, of which these limits would drop "
@@ -194,9 +201,11 @@ class Coordinator:
             logger.warning("shard %d died, and comes back %s", shard, where)
         self._open(lost)
 
-    def next_offset(self) -> int:
+    def take_turns(self, count: int) -> int:
         """Spreads the streams of many handles evenly, though each calls its own stream 0."""
-        return next(self._offsets)
+        with self._turns_lock:
+            self._turns_taken += count
+            return self._turns_taken - count
 
     def settle(self, proposed: Schema | None) -> Schema | None:
         """The fields of all shards: those of the first row that any handle offers."""
@@ -227,7 +236,7 @@ class Coordinator:
         with self._lock:
             self.start()
             commits = self._store()
-            trim(self._healing, self._healing.all("survey"))
+            self._trim()
             try:
                 rows, added = map(sum, zip(*self._shards.all("begin_checkpoint"), strict=True))
                 parts = self._finished_parts()
@@ -237,11 +246,12 @@ class Coordinator:
                     f"shard {lost} died during the checkpoint, so none was made and {stands} stands. The "
                     "shard comes back from there, and the others keep their rows: call checkpoint() again"
                 ) from None
-            record = Record(
-                commits.next_number, parts, list(self._eras), rows, added, self._record.entropy, self._options
-            )
+            record = replace(self._record, number=commits.next_number, options=self._options)
+            record = replace(record, parts=parts, eras=list(self._eras), rows=rows, added=added)
             checkpoint = commits.commit(record, meta, pin)
             self._record = record
+            if meta is None:
+                self._at_meta_read = None  # The program itself saves rows without meta.
             self._release(committed=True)
             return checkpoint
 
@@ -278,25 +288,39 @@ class Coordinator:
             return (self._commits.checkpoints(), self._commits.disk_bytes()) if self._commits else ([], 0)
 
     def meta(self, number: int | None) -> bytes | None:
-        """Of that checkpoint, or else of the one loaded or written last."""
+        """Of that checkpoint, or else of the one loaded or written last, from which a program resumes."""
         with self._lock:
             self.start()
-            number = number or self._record.number
-            return self._store().meta(number) if number else None
+            if number is not None:
+                return self._store().meta(number)
+            if self._commits is not None and self._at_meta_read is None:
+                self._at_meta_read = self._healing.all("status")
+            return self._latest_meta()
 
-    def save_unsaved(self, save: bool | None) -> int | None:
-        """What `Buffer.close` does. Returns how many rows it left out because of the meta, if it did."""
+    def _latest_meta(self) -> bytes | None:
+        return self._store().meta(self._record.number) if self._record.number else None
+
+    def save_unsaved(self, save: bool | None, stopped: bool) -> tuple[int, str] | None:
+        """What `Buffer.close` does. If it leaves changes out, it returns the rows among them, and why."""
         with self._lock:
             self.recover()
             statuses: list[Status] = self._shards.all("status")
-            changed = self._record.number and self._options != self._record.options
-            if self._commits is None or not (changed or any(status.unsaved for status in statuses)):
+            changed = any(status.unsaved for status in statuses)
+            if self._record.number:
+                changed |= self._options != self._record.options or bool(save and statuses[0].drawn)
+            if self._commits is None or not changed:
                 return None
-            meta = self.meta(None)
-            if save or (save is None and meta is None):
-                self.checkpoint(meta, False)
-            elif save is None:
-                return sum(status.added for status in statuses) - self._record.added
+            meta, read = self._latest_meta(), self._at_meta_read or statuses
+            wrote = [status.version for status in read] != [status.version for status in statuses]
+            added = sum(status.added for status in statuses) - self._record.added
+            if not save and meta is not None:
+                return added, "they would not match the meta saved with it"
+            if not save and wrote and (stopped or read[0].tickets != statuses[0].tickets):
+                return (
+                    added,
+                    "the program read buf.meta but saved none, so it would start again on top of them",
+                )
+            self.checkpoint(meta, False)
             return None
 
     def close(self) -> None:

@@ -5,6 +5,7 @@ rows that it lost, and the era keeps their ids apart.
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,21 @@ def positions_by_shard(shard_of: NDArray[np.int64]) -> dict[int, NDArray[np.intp
 def holders(ids: Ids, shards: int) -> dict[int, NDArray[np.intp]]:
     """Which of these flat ids each shard answers for."""
     return positions_by_shard((ids & _SLOT) % shards)
+
+
+def joint_ends(local_ends: Sequence[Sequence[int]], restarted: bool) -> list[int]:
+    """The `ends` that `as_ids` needs, from each shard's own.
+
+    Ids cut to 32 bits lose their era too. So once a shard has restarted, every id stands for two rows.
+    """
+    shards = len(local_ends)
+    ends = [max(alike) for alike in zip_longest(*local_ends, fillvalue=0)]
+    return [end & ~_ROW | (end & _ROW) * shards for end in ends] * (1 + restarted)
+
+
+def row_count(local: Ids) -> int:
+    """How many rows the longest of these ids' partitions has had, up to them."""
+    return int((local & _ROW).max(initial=-1)) + 1
 
 
 class Numbering:

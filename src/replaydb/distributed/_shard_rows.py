@@ -1,14 +1,12 @@
-"""Checks rows in the caller's process and splits them by shard, so that a bad call reaches no shard."""
+"""Checks rows in the caller's process and splits them, so that a bad call reaches no shard."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
-from replaydb._kernels.streams import plain_name
 from replaydb._values import conform
 from replaydb.buffer import Buffer
 from replaydb.buffer._updates import _by_flat_name, _flat
@@ -16,8 +14,6 @@ from replaydb.errors import SchemaError
 from replaydb.sampling.prioritized import Prioritized
 from replaydb.schema import Field, Schema, Tree, is_object, is_ragged
 from replaydb.store.plan import Plan
-
-Name = int | str
 
 # A field that only the shards see: when the row was written, which orders rows across shards.
 TIME = "replaydb:time"
@@ -74,9 +70,9 @@ class Checker:
         self._trial = Buffer(1, sampler=sampler)
         impose(self._trial, Schema(schema.tree, raw))
 
-    def rows(self, rows: dict[str, Any], many: bool, **where: Any) -> tuple[int, dict[str, Any]]:
+    def rows(self, rows: dict[str, Any], many: bool, priority: Any) -> tuple[int, dict[str, Any]]:
         """How many rows there are, and their fields as NumPy arrays or lists with a first axis."""
-        count = np.size((self._trial.extend if many else self._trial.add)(rows, **where))
+        count = np.size((self._trial.extend if many else self._trial.add)(rows, priority=priority))
 
         def converted(tree: Tree, values: Mapping[str, Any]) -> dict[str, Any]:
             return {
@@ -107,42 +103,3 @@ class Checker:
             name: _flat(name, fields[name], value, ids.shape)
             for name, value in _by_flat_name(values, fields, "")
         }
-
-
-class Router:
-    """Where one handle's streams go, and what they are called there.
-
-    The first handle's keep their names, so that they go on after resuming. Any other's get new names.
-    """
-
-    def __init__(self, shards: int, offset: int, token: str | None) -> None:
-        self._shards, self._offset, self._token = shards, offset, token
-
-    def _number(self, name: Name) -> int:
-        return (name if isinstance(name, int) else xxhash.xxh3_64_intdigest(name.encode())) % self._shards
-
-    def _own(self, stream: Name) -> Name:
-        return (
-            stream if self._token is None else xxhash.xxh3_128_hexdigest(repr((self._token, stream)).encode())
-        )
-
-    def route(self, stream: Any, partition: Any, count: int) -> tuple[NDArray[np.int64], Any, Any]:
-        """Each row's shard; and its stream and partition, as one name for all rows or a list."""
-        shard_of = np.full(count, self._offset, np.int64)
-        named = []
-        for given, role in ((stream, "stream"), (partition, "partition")):
-            per_row = (
-                not isinstance(given, str) and hasattr(given, "__len__") and getattr(given, "ndim", 1) > 0
-            )
-            names = list(_plain(given if per_row else [given], role))
-            numbers = {name: self._number(name) for name in set(names)}
-            shard_of += [numbers[name] for name in names]
-            if role == "stream":
-                own = {name: self._own(name) for name in numbers}
-                names = [own[name] for name in names]
-            named.append(names if per_row else names[0])
-        return shard_of % self._shards, named[0], named[1]
-
-
-def _plain(names: Any, role: str) -> Iterator[Name]:
-    return (plain_name(name, role) for name in (names.tolist() if hasattr(names, "tolist") else names))

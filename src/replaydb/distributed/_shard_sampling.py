@@ -10,15 +10,23 @@ from numpy.typing import NDArray
 from replaydb._kernels.streams import plain_name
 from replaydb._values import as_real
 from replaydb.batch import Batch
+from replaydb.distributed._names import Name
 from replaydb.distributed._shard_batches import Part, join
 from replaydb.distributed._shard_group import Group, Outdated
+from replaydb.distributed._shard_ledger import Summary
 from replaydb.errors import NotEnoughRows
 from replaydb.sampling.selection import Selection
 from replaydb.sampling.view import View
 
-Name = int | str
 Floats = NDArray[np.float64]
-Measures = Mapping[Name, tuple[int, int, float]]  # By partition: candidates, those with a chance, mass.
+# Candidates, those with a chance, and mass: by partition, or under None for all together.
+Measures = Mapping[Name | None, tuple[int, int, float]]
+
+
+class Measured(NamedTuple):
+    summary: Summary
+    measures: Measures
+    ticket: int
 
 
 class Reading(NamedTuple):
@@ -32,8 +40,7 @@ class Reading(NamedTuple):
 class Request(NamedTuple):
     size: int
     replace: bool
-    partition: Any
-    mix: Any
+    shares: Mapping[Name | None, float] | None  # None for equal ones.
     beta: float | None
     reading: Reading
 
@@ -58,12 +65,12 @@ class _Pool(NamedTuple):
 
 def sample(
     group: Group,
-    measures: Sequence[Measures],
+    measured: Sequence[Measured],
     request: Request,
     selection: Selection,
     generator: np.random.Generator,
 ) -> Batch:
-    pools = _pools(measures, request)
+    pools = _pools(group, [shard.measures for shard in measured], request)
     counts = _allot(pools, request, generator)
     drawing = _with_replacement if request.replace else _without_replacement
     parts, pool_of, within = drawing(group, pools, counts, request.reading, generator)
@@ -76,11 +83,11 @@ def sample(
         relative = within * np.array([pool.candidates for pool in pools])[pool_of]
         ratios = np.divide(relative.min(), relative, out=np.ones(request.size), where=relative > 0)
         weights = (ratios**request.beta).astype(np.float32)
-    numbered = all(isinstance(name, int) for measured in measures for name in measured)
+    numbered = all(shard.summary.numbered for shard in measured)
     return join(parts, order, selection, numbered, probabilities, weights)
 
 
-def _pools(measures: Sequence[Measures], request: Request) -> list[_Pool]:
+def _pools(group: Group, measures: Sequence[Measures], request: Request) -> list[_Pool]:
     def pool(name: Name | None, share: float) -> _Pool:
         by_shard = [
             list(found.values()) if name is None else [found.get(name, (0, 0, 0.0))] for found in measures
@@ -89,31 +96,41 @@ def _pools(measures: Sequence[Measures], request: Request) -> list[_Pool]:
         candidates, drawable = (sum(entry[k] for held in by_shard for entry in held) for k in (0, 1))
         return _Pool(name, share, int(candidates), int(drawable), masses / (masses.sum() or 1))
 
-    filled = list(dict.fromkeys(name for found in measures for name in found))
-    partition, mix = request.partition, request.mix
-    if partition is not None and mix is not None:
-        raise ValueError("pass partition= or mix=, not both")
-    if partition is None and mix is None:
-        return [pool(None, 1)]
-    if isinstance(mix, str) and mix == "equal":
-        usable = [found for name in filled if (found := pool(name, 1)).drawable]
+    if request.shares is None:
+        usable = [found for name in _filled(measures) if (found := pool(name, 1)).drawable]
         return [found._replace(share=1 / len(usable)) for found in usable] or [pool(None, 1)]
-    shares = _shares({partition: 1} if mix is None else mix)
-    if absent := [name for name in shares if name not in filled]:
+    if absent := [name for name in request.shares if not any(name in found for found in measures)]:
+        filled = _filled([shard.measures for shard in group.all("measure", None, None, False)])
         listed = f"{filled[:20]}{' and more' if len(filled) > 20 else ''}"
         raise NotEnoughRows(f"partition {absent[0]!r} is unknown or empty; those with rows are {listed}")
-    return [pool(name, share) for name, share in shares.items()]
+    return [pool(name, share) for name, share in request.shares.items()]
 
 
-def _shares(mix: Any) -> dict[Name, float]:
+def _filled(measures: Sequence[Measures]) -> list[Name | None]:
+    return list(dict.fromkeys(name for found in measures for name in found))
+
+
+def shares_of(partition: Any, mix: Any) -> Mapping[Name | None, float] | None:
+    """As `Request` has them."""
+    if partition is not None and mix is not None:
+        raise ValueError("pass partition= or mix=, not both")
+    if mix is None:
+        return {None if partition is None else plain_name(partition, "partition"): 1}
+    if isinstance(mix, str) and mix == "equal":
+        return None
     if not isinstance(mix, Mapping):
         raise ValueError(f'mix is "equal" or a dict of shares by partition, not {mix!r}')
-    shares = {name: as_real(share, f"the share of partition {name!r}") for name, share in mix.items()}
+    shares = {
+        plain_name(name, "partition"): as_real(share, f"the share of partition {name!r}")
+        for name, share in mix.items()
+    }
+    if len(shares) < len(mix):
+        raise ValueError(f"mix names a partition twice: {dict(mix)}")
     largest = max(shares.values(), default=0)
     if largest == 0:
         raise ValueError(f"the shares in mix are all zero: {dict(mix)}")
     total = math.fsum(share / largest for share in shares.values())
-    return {plain_name(name, "partition"): share / largest / total for name, share in shares.items() if share}
+    return {name: share / largest / total for name, share in shares.items() if share}
 
 
 def _allot(pools: list[_Pool], request: Request, generator: np.random.Generator) -> list[int]:
@@ -175,8 +192,9 @@ def _with_replacement(
     """The parts, and each of their rows' pool and chance within it."""
     wanted = np.zeros((len(pools), len(group)), np.int64)
     for k, (pool, count) in enumerate(zip(pools, counts, strict=True)):
-        holders = np.flatnonzero(pool.odds)
-        wanted[k, holders] = generator.multinomial(count, pool.odds[holders])
+        if count:
+            holders = np.flatnonzero(pool.odds)
+            wanted[k, holders] = generator.multinomial(count, pool.odds[holders])
     answers = _ask(group, "draw", pools, wanted, reading, generator)
     odds = np.array([pool.odds for pool in pools])
     pool_of = {shard: np.repeat(np.arange(len(pools)), wanted[:, shard]) for shard in answers}

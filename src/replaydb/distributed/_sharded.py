@@ -1,24 +1,29 @@
 """`ShardedBuffer`: one replay buffer over several Ray actors."""
 
+import atexit
 import dataclasses
 import logging
+import os
 import secrets
+import sys
 import warnings
+import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from replaydb._values import as_count
+from replaydb._values import as_count, as_flag
 from replaydb.buffer import Buffer, _options
 from replaydb.buffer._options import Stored
 from replaydb.buffer._rows import Name
 from replaydb.distributed import _ray
 from replaydb.distributed._shard import Shard
-from replaydb.distributed._shard_capacity import sizes_of
-from replaydb.distributed._shard_client import Address, Client
+from replaydb.distributed._shard_client import Address
 from replaydb.distributed._shard_coordinator import Arguments, Coordinator, Started
+from replaydb.distributed._shard_reading import ReadingClient
+from replaydb.distributed._shard_routing import Router, SumRouter
 from replaydb.errors import StateError
 from replaydb.sampling.prioritized import Prioritized
 from replaydb.schema import Field
@@ -43,7 +48,7 @@ _SUMMED = (
 )
 
 
-class ShardedBuffer(Client):
+class ShardedBuffer(ReadingClient):
     """A replay buffer spread over Ray actors. With a `path`, the same line both starts a run and resumes it.
 
     Pass it to Ray tasks and actors as any other argument. Each copy is a handle on the same rows, with
@@ -80,6 +85,10 @@ class ShardedBuffer(Client):
         count = as_count(shards, "shards")
         if count > _MAX_SHARDS:
             raise ValueError(f"shards may be at most {_MAX_SHARDS:,}, not {count:,}")
+        verify = as_flag(verify, "verify")
+        save_on_close = None if save_on_close is None else as_flag(save_on_close, "save_on_close")
+        if not isinstance(ray_options, Mapping | None):
+            raise TypeError(f"ray_options is a dict of Ray's actor options, not {ray_options!r}")
         if mirror is not None or remote_url(path):
             raise ValueError(
                 "a ShardedBuffer has no mirror, and its path is no URL: give it a directory on a file system "
@@ -107,8 +116,17 @@ class ShardedBuffer(Client):
         saved = started.options.sampler
         sampler = None if saved is None else Prioritized(saved.alpha, saved.beta, saved.eps)
         declared = _options.declarations(started.options)
-        self._connect(Address(coordinator, actors, sampler, declared, int(started.entropy, 16)), first=True)
+        router = SumRouter(count) if started.turns is None else Router(count, started.turns)
+        self._connect(Address(coordinator, actors, sampler, declared, int(started.entropy, 16)), router)
         self._path, self._save_on_close = root, save_on_close
+        self._process = os.getpid()
+        self._warn_of_loss = weakref.finalize(self, _warn_of_loss, root, self._process)
+        if root is None or save_on_close is False:
+            self._warn_of_loss.detach()
+        self._warn_of_loss.atexit = False
+        _first_handles.add(self)
+        atexit.unregister(_save_unclosed)
+        atexit.register(_save_unclosed)  # Handlers run last to first, and this must come before Ray's.
 
     def __getstate__(self) -> tuple[Address, Path | None]:
         self._check_open()
@@ -116,7 +134,7 @@ class ShardedBuffer(Client):
 
     def __setstate__(self, state: tuple[Address, Path | None]) -> None:
         address, self._path = state
-        self._connect(address, first=False)
+        self._connect(address, None)
 
     @property
     def path(self) -> Path | None:
@@ -134,12 +152,12 @@ class ShardedBuffer(Client):
 
     def stats(self) -> dict[str, Any]:
         """`Buffer.stats` over all shards, with each one's rows in `shards` and their deaths in `restarts`."""
-        surveys = self._trimmed()
+        partitions = self.partitions
         each = self._group.all("stats")
         checkpoints, commit_bytes = self._coordinate("checkpoints")
         return {key: sum(stats[key] for stats in each) for key in _SUMMED} | {
-            "capacity": surveys[0].limits.capacity,
-            "partitions": len(sizes_of(surveys)),
+            "capacity": self._limits().capacity,
+            "partitions": len(partitions),
             "disk_bytes": sum(stats["disk_bytes"] for stats in each) + commit_bytes,
             "checkpoints": len(checkpoints),
             "shards": [stats["rows"] for stats in each],
@@ -175,7 +193,7 @@ class ShardedBuffer(Client):
         this raises `ReplayError`, and the previous checkpoint stands.
         """
         encoded = encode_meta(meta)
-        written: Checkpoint = self._coordinate("checkpoint", encoded, bool(pin))
+        written: Checkpoint = self._coordinate("checkpoint", encoded, as_flag(pin, "pin"))
         return dataclasses.replace(written, _encoded_meta=encoded)
 
     def unpin(self, number: int) -> None:
@@ -187,20 +205,24 @@ class ShardedBuffer(Client):
 
         If that last checkpoint fails, the buffer stays open: close it again, or pass `save=False`.
         """
+        save = None if save is None else as_flag(save, "save")
         if self._first and not self._closed:
-            save = self._save_on_close if save is None else save
-            if save is not False and self.path is not None:
-                left_out = self._coordinate("save_unsaved", save)
-                if left_out is not None:
-                    logger.warning(
-                        "closing %s without the %d rows added, and any updates made, since its last "
-                        "checkpoint: they would not match the meta saved with it. Pass save_on_close=True to "
-                        "keep them",
-                        self.path, left_out,
-                    )  # fmt: skip
+            self._save_unsaved(save, stopped=sys.exception() is not None)
+            self._warn_of_loss.detach()
             self._closed = True
             _shut_down(self._address.coordinator, list(self._address.shards), orderly=True)
         self._closed = True
+
+    def _save_unsaved(self, save: bool | None, *, stopped: bool) -> None:
+        save = self._save_on_close if save is None else save
+        if save is False or self.path is None:
+            return
+        if left_out := self._coordinate("save_unsaved", save, stopped):
+            logger.warning(
+                "closing %s without the %d rows added, and any updates made, since its last checkpoint: %s. "
+                "To keep them, call checkpoint(meta), or pass save_on_close=True",
+                self.path, *left_out,
+            )  # fmt: skip
 
     def __enter__(self) -> Self:
         self._check_open()
@@ -211,6 +233,27 @@ class ShardedBuffer(Client):
             self.close()
         finally:
             self.close(save=False)
+
+
+_first_handles: weakref.WeakSet[ShardedBuffer] = weakref.WeakSet()
+
+
+def _save_unclosed() -> None:
+    for buffer in list(_first_handles):
+        if buffer._warn_of_loss.alive and buffer._process == os.getpid():
+            with suppress(Exception):  # Ray may have been shut down.
+                buffer._save_unsaved(None, stopped=True)
+                buffer._warn_of_loss.detach()
+            buffer._warn_of_loss()
+
+
+def _warn_of_loss(path: Path | None, process: int) -> None:
+    if process == os.getpid():
+        logger.warning(
+            "the sharded buffer at %s was never closed, so any changes since its last checkpoint are not "
+            "saved. Call close() before dropping it or shutting Ray down",
+            path,
+        )
 
 
 def _shut_down(coordinator: _ray.Actor, shards: list[_ray.Actor], *, orderly: bool) -> None:

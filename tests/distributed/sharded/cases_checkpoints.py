@@ -1,12 +1,13 @@
 """One commit over all shards, resuming from it, and rolling back to it."""
 
 import shutil
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
 import replaydb as rdb
-from replaydb.distributed import _shard_commits
+from replaydb.distributed import _ray, _shard_commits, _sharded
 from tests.distributed.sharded.support import copy_of, held, inside, kill, steps
 
 
@@ -44,6 +45,39 @@ def test_closing_saves_unless_the_checkpoint_has_meta(sharded, tmp_path, caplog)
         buf.extend(steps(8, 9), stream=1)
     buf = sharded(100, tmp_path, shards=2)
     assert (held(buf), buf.meta) == ([0, 1, 2, 3, 8], {"step": 4})
+
+
+def test_a_run_that_only_samples_can_save_its_random_state(sharded, tmp_path):
+    with sharded(100, tmp_path, shards=2, seed=0) as buf:
+        buf.extend(steps(0, 50), stream=np.arange(50) % 2)
+    drawn = []
+    for save in (None, True, None):
+        buf = sharded(100, tmp_path, shards=2)
+        drawn.append(buf.sample(20).ids.tolist())
+        buf.close(save=save)
+    assert drawn[0] == drawn[1] != drawn[2]
+
+
+@pytest.mark.parametrize(("then", "kept"), [("samples", 0), ("is stopped", 0), ("ends", 3)])
+def test_a_run_that_resumes_from_meta_leaves_no_rows_without_it(sharded, tmp_path, caplog, then, kept):
+    with suppress(KeyboardInterrupt), sharded(100, tmp_path, shards=2) as buf:
+        buf.extend(steps(buf.meta.get("step", 0), 3))
+        if then == "samples":
+            buf.sample(1)
+        if then == "is stopped":
+            raise KeyboardInterrupt
+    assert len(sharded(100, tmp_path, shards=2)) == kept
+    assert ("without the 3 rows" in caplog.text) == (not kept)
+
+
+def test_a_buffer_that_is_never_closed_is_saved_at_exit_or_reported(sharded, tmp_path, caplog):
+    saved, unreachable = (sharded(100, tmp_path / name, shards=1) for name in ("saved", "unreachable"))
+    for buf in (saved, unreachable):
+        buf.extend(steps(0, 3))
+    _ray.stop([unreachable._address.coordinator])
+    _sharded._save_unclosed()
+    assert [found.rows for found in saved.checkpoints] == [3]
+    assert caplog.text.count("was never closed") == caplog.text.count("unreachable was never closed") == 1
 
 
 def test_keep_and_pins_apply_to_whole_checkpoints(sharded, tmp_path):
@@ -149,6 +183,16 @@ def test_updates_for_rows_sampled_before_a_rollback_are_dropped(sharded, tmp_pat
     assert buf.update_priorities([new], 7) == 1
     buf.close()
     assert sharded(100, tmp_path, shards=2).ids().tolist() == ids.tolist()
+
+
+def test_no_update_is_skipped_where_nothing_was_lost(sharded, tmp_path):
+    with sharded(100, tmp_path, shards=2, sampler=rdb.Prioritized()) as buf:
+        buf.extend(steps(0, 4), stream=[0, 0, 1, 1])
+        ids = buf.sample(4, replace=False).ids
+        buf.checkpoint()
+        kill(buf._address.shards[1])
+        assert buf.update_priorities(ids, 5) == 4
+    assert sharded(100, tmp_path, shards=2).update_priorities(ids, 6) == 4
 
 
 def test_no_window_spans_the_rows_lost_in_a_rollback(sharded, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 
 import replaydb as rdb
 from replaydb.distributed import _ray
-from tests.distributed.sharded.support import copy_of, held, inside, steps
+from tests.distributed.sharded.support import copy_of, held, inside, kill, steps
 
 
 def test_rows_of_every_kind_come_back_as_from_one_buffer(sharded):
@@ -57,6 +57,11 @@ BAD_CALLS = [
     lambda buf: buf.extend(n=[1, 2], score=[0.0, 0.0], stream=[0, 1], priority=[1, -1]),
     lambda buf: buf.extend(n=[1, 2], score=[0.0, 0.0], stream=[0, 1, 2]),
     lambda buf: buf.add(n=1, score=0.0, stream=1.5),
+    lambda buf: buf.extend(n=[1, 2], score=[0.0, 0.0], partition={0, 1}),
+    lambda buf: buf.end_episode(gap="yes"),
+    lambda buf: buf.sample(1, replace="no"),
+    lambda buf: buf.checkpoint(pin="no"),
+    lambda buf: buf.close(save="no"),
     lambda buf: buf.add({"n": 1}, n=1, score=0.0),
     lambda buf: buf.add(n=1),
     lambda buf: buf.update(buf.ids(), n=3),
@@ -113,6 +118,29 @@ def test_a_bad_call_raises_what_a_buffer_does_and_changes_nothing(sharded):
 def test_bad_options_are_refused(sharded, options, message):
     with pytest.raises(ValueError, match=message):
         sharded(10, **options)
+
+
+@pytest.mark.parametrize("option", ["verify", "save_on_close", "ray_options"])
+def test_an_option_of_the_wrong_type_is_refused(sharded, option):
+    with pytest.raises(TypeError, match=option):
+        sharded(10, shards=1, **{option: "no"})
+
+
+def test_ids_cut_to_32_bits_reach_their_own_rows_or_are_refused(sharded):
+    buf = sharded(100, shards=2, sampler=rdb.Prioritized(), fields={"x": rdb.Field(mutable=True)})
+    buf.extend(x=[0, 1], stream=[0, 1], partition="demo")
+    cut = buf.extend(x=[2, 3, 4, 5], stream=[0, 1, 0, 1], partition="online").astype(np.int32)
+    calls = (buf.get, buf.priorities, lambda i: buf.update(i, x=9), lambda i: buf.update_priorities(i, 9))
+    for call in calls:
+        with pytest.raises(ValueError, match="fewer than 64 bits"):
+            call(cut)
+    assert buf.update(cut[2:], x=[7, 8]) == buf.update_priorities(cut[2:], 6) == 2
+    assert (buf.get(cut[2:])["x"].tolist(), buf.priorities(cut[2:]).tolist()) == ([7, 8], [6, 6])
+    assert buf.get(buf.ids())["x"].tolist() == [0, 1, 2, 3, 7, 8]
+
+    kill(buf._address.shards[0])  # The bits that tell its new rows from the lost ones are cut too.
+    with pytest.raises(ValueError, match="fewer than 64 bits"):
+        buf.update(cut[2:], x=9)
 
 
 def test_updates_find_their_shards_and_skip_evicted_rows(sharded):
@@ -174,8 +202,9 @@ def test_an_overshoot_ends_with_no_further_call(sharded):
 def test_a_write_that_is_delivered_twice_is_stored_once(sharded, monkeypatch):
     buf, deliver = sharded(100, shards=2), _ray.outcomes
     monkeypatch.setattr(_ray, "outcomes", lambda calls: deliver(calls) and deliver(calls))
-    ids = buf.extend(steps(0, 4), stream=[0, 0, 1, 1])
-    assert buf.ids().tolist() == ids.tolist()
+    first = buf.extend(steps(0, 4), stream=[0, 0, 1, 1])
+    second = buf.extend(steps(4, 12), partition=["c", "b", "c", 0, "a", 0, "c", "a"])
+    assert (len(buf), buf.get([*first, *second])["obs"].tolist()) == (12, list(range(12)))
 
 
 def test_each_handle_has_streams_of_its_own(sharded):

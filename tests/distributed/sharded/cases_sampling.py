@@ -11,7 +11,7 @@ from tests.distributed.sharded.support import assert_drawn_with, copy_of, steps
 
 ROWS = 60
 STREAMS = np.repeat([0, 1, 2], [50, 8, 2])
-PARTITIONS = np.where(np.arange(ROWS) % 5 == 0, 4, 8)  # Four shards divide these, so streams pick the shard.
+PARTITIONS = np.where(np.arange(ROWS) % 5 == 0, 4, 8)
 PRIORITIES = np.concatenate([np.linspace(0.2, 2, 50), np.full(8, 0.1), [0, 30]])
 
 
@@ -21,6 +21,9 @@ def pair(request, sharded):
     sampler = rdb.Prioritized(0.7, 0.5, 0) if request.param == "prioritized" else None
     buffers = sharded(100, shards=4, sampler=sampler, seed=1), rdb.Buffer(100, sampler=sampler, seed=1)
     for buf in buffers:
+        # Streams take turns, so this puts both partitions of a stream on one shard.
+        buf.extend(row=range(6), stream=[0, 1, 2, 3, 0, 1], partition=[4, 4, 8, 8, 8, 8])
+        buf.clear()
         buf.extend(row=np.arange(ROWS), stream=STREAMS, partition=PARTITIONS, priority=sampler and PRIORITIES)
     assert buffers[0].stats()["shards"] == [50, 8, 2, 0]
     return buffers
