@@ -1,7 +1,10 @@
 """Shared by the tests of the drop-in classes. `test_defect_<n>` is item n of a list in docs/migration.md."""
 
+import multiprocessing
 import resource
+import shutil
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -27,3 +30,25 @@ def spellings(base, monkeypatch):
         str(base / "mes données/run 1"),
         "~/mes données/run 1",
     ]
+
+
+def released(name, destination):
+    """A copy of what the first release's class saved. Its test says what that holds."""
+    return shutil.copytree(Path(__file__).parent / "released" / name, destination / name)
+
+
+def in_forked_child(function):
+    """What `function` returns there."""
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    child = context.Process(target=lambda: theirs.send(function()))
+    child.start()
+    theirs.close()
+    try:
+        return ours.recv()
+    finally:
+        child.join()
+
+
+def folder_bytes(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

@@ -5,14 +5,17 @@ import signal
 import subprocess
 import sys
 
+import h5py
 import numpy as np
 import pytest
+import torch
 
 import replaydb as rdb
 from replaydb.compat.hdf5_items import ReplayBuffer
-from tests.compat.support import failing_disk, spellings
+from replaydb.formats import SkippedFileWarning
+from tests.compat.support import failing_disk, released, spellings
 from tests.formats.legacy_cases import assert_same, cases, contents, copy_case, expected
-from tests.formats.legacy_writers import item
+from tests.formats.legacy_writers import ItemsWriter, item
 
 
 def filled(folder, counters, max_length=4):
@@ -26,6 +29,13 @@ def loaded(folder, max_length=4):
     buffer = ReplayBuffer(folder, max_length)
     buffer.load(folder)
     return buffer
+
+
+def write_old(folder, counters):
+    writer = ItemsWriter(folder, 4)
+    writer.add(*map(item, counters))
+    writer.dump()
+    return writer
 
 
 def by_slot(buffer):
@@ -240,7 +250,7 @@ def test_defect_9_array_scalars_are_copied(tmp_path):
     buffer.save_data(item(1))
     buffer.update_data("action", [1], [action])
     action[:] = 0
-    buffer.scalar_data["action"][0][:] = 0
+    buffer.fetch_data([0])[1]["action"][:] = 0
     assert buffer.fetch_data([0, 1])[1]["action"].tolist() == [[1, 2], [1, 2]]
 
 
@@ -256,11 +266,169 @@ def test_defect_10_indexes_are_checked_first_and_by_one_rule(tmp_path):
     assert buffer.scalar_data["score"] == [0.0, 1.0, 2.0]
 
 
-def test_defect_11_scalars_of_another_shape_are_refused(tmp_path):
-    filled(tmp_path, [0]).dump()
-    for buffer in (filled(tmp_path, [0]), loaded(tmp_path)):
-        with pytest.raises(ValueError, match=r"action has shape \(3,\)"):
-            buffer.save_data(item(1, action=np.zeros(3)))
-        with pytest.raises(ValueError, match="score has shape"):
-            buffer.update_data("score", [0], [[1, 2]])
-        assert by_slot(buffer) == [0]
+def test_defect_11_scalars_of_two_shapes_keep_their_dtypes_and_a_mixed_fetch_is_explained(tmp_path):
+    buffer = filled(tmp_path, [])
+    for counter in range(4):
+        buffer.save_data(
+            item(counter, action=np.full(3, counter, np.float32) if counter % 2 else [counter, 7])
+        )
+    buffer.dump()
+    for each in (buffer, loaded(tmp_path)):
+        assert_same(each.fetch_data([0, 2])[1]["action"], np.array([[0, 7], [2, 7]]))
+        assert_same(each.fetch_data([3])[1]["action"], np.full((1, 3), 3, np.float32))
+        assert each.scalar_data["action"][2] == [2, 7]
+        with pytest.raises(ValueError, match=r"action has the shapes \[\(2,\), \(3,\)\]"):
+            each.fetch_data([0, 1])
+
+
+def test_any_sequence_of_integers_is_an_index(tmp_path):
+    buffer = filled(tmp_path, range(3))
+    for indexes in (
+        (2, 1),
+        torch.tensor([2, 1]),
+        np.array([2, 1], np.uint8),
+        {2: 0, 1: 0},
+        [np.array(2), True],
+    ):
+        assert buffer.fetch_data(indexes)[1]["score"].tolist() == [2, 1]
+
+
+def test_values_of_every_kind_come_back(tmp_path):
+    cloud = np.array([(1.5, 2), (3.5, 4)], [("x", "f4"), ("label", "u1")])
+    buffer = filled(tmp_path, [])
+    buffer.save_data(item(0, pcd=cloud, image=[[1, 2]], type="push", score=None, action=torch.ones(2)))
+    with pytest.raises(ValueError, match="score contains a set"):
+        buffer.save_data(item(1, score={1}))
+    buffer.dump()
+    (tensors,), scalars = loaded(tmp_path).fetch_data(range(buffer.length))
+    assert_same(tensors["pcd"], cloud)
+    assert_same(tensors["image"], np.array([[1, 2]]))
+    assert_same(scalars["action"], np.ones((1, 2), np.float32))
+    assert (scalars["type"].tolist(), scalars["score"].tolist()) == (["push"], [None])
+
+
+def test_scalar_data_is_the_buffers_own_and_edits_to_it_are_dumped(tmp_path):
+    buffer = filled(tmp_path, range(2))
+    data = buffer.scalar_data
+    buffer.save_data(item(2))
+    buffer.dump()
+    assert buffer.scalar_data is data and (data["score"], data["length"]) == ([0.0, 1.0, 2.0], 3)
+    data["score"][1], data["action"][2][0], data["type"], data["epoch"] = 1, -5, np.array([7, 8, 9]), 12
+    buffer.dump()
+    for each in (buffer, loaded(tmp_path)):
+        assert_same(each.fetch_data([1])[1]["score"], np.array([1]))
+        scalars = each.fetch_data([2])[1]
+        assert (scalars["action"].tolist(), scalars["type"], each.scalar_data["epoch"]) == (
+            [[-5, 0.5]],
+            9,
+            12,
+        )
+
+
+def test_added_keys_are_stored_and_removed_ones_are_not_needed(tmp_path):
+    def with_other_keys(buffer):
+        buffer.tensor_keys[1:2] = ["depth"]
+        buffer.scalar_keys.append("episode")
+        return buffer
+
+    buffer = with_other_keys(filled(tmp_path, [0]))
+    with pytest.raises(KeyError, match="depth"):
+        buffer.save_data(item(1, episode=1))
+    for counter in (1, 2):
+        values = item(counter, depth=np.full(2, counter, np.int16), episode=counter)
+        buffer.save_data({key: value for key, value in values.items() if key != "pcd"})
+    buffer.update_data("episode", [2], [20])
+    buffer.dump()
+    for each in (buffer, with_other_keys(loaded(tmp_path))):
+        tensors, scalars = each.fetch_data([2, 1])
+        assert (list(tensors[0]), scalars["episode"].tolist()) == (buffer.tensor_keys, [20, 1])
+        assert_same(tensors[0]["depth"], np.full(2, 2, np.int16))
+        assert_same(tensors[1]["pcd_init"], item(1)["pcd_init"])
+        with pytest.raises(KeyError, match="slot 0 was saved without 'depth'"):
+            each.fetch_data([0])
+
+
+def test_an_empty_dump_replaces_no_items_and_is_restored_where_there_were_none(tmp_path):
+    filled(tmp_path / "new", range(3)).dump()
+    write_old(tmp_path / "old", range(3))
+    filled(tmp_path / "empty", []).dump()
+    assert loaded(tmp_path / "empty").length == 0
+    for folder in (tmp_path / "new", tmp_path / "old"):
+        buffer = filled(folder, [])
+        buffer.dump()
+        buffer.load(tmp_path / "empty")
+        assert by_slot(loaded(folder)) == [0, 1, 2]
+
+
+def test_a_dump_after_a_load_writes_only_what_is_new(tmp_path):
+    noise = np.random.default_rng(0).integers(256, size=(4, 300_000), dtype=np.uint8)
+    items = [item(counter, pcd=noise[counter]) for counter in range(3)]
+    first, old = filled(tmp_path / "new", []), ItemsWriter(tmp_path / "old", 4)
+    for values in items:
+        first.save_data(values)
+        old.add(values)
+    for writer, folder in ((first, tmp_path / "new"), (old, tmp_path / "old")):
+        writer.dump()
+        before = {path.stat().st_ino for path in folder.rglob("*")}
+        buffer = loaded(folder)
+        buffer.save_data(item(3))
+        buffer.dump()
+        new = [
+            path.stat() for path in folder.rglob("*") if path.stat().st_ino not in before and path.is_file()
+        ]
+        assert sum(stat.st_size for stat in new) < 50_000
+        assert_same(loaded(folder).fetch_data([2])[0][0]["pcd"], noise[2])
+
+
+def test_the_originals_items_are_kept_until_they_are_overwritten(tmp_path):
+    writer = ItemsWriter(tmp_path, 4)
+    writer.scalars["episode"] = []
+    writer.add(*(item(counter, depth=np.full(2, counter), episode=counter) for counter in range(6)))
+    writer.dump()
+    buffer = loaded(tmp_path)
+    buffer.save_data(item(6))
+    buffer.dump()
+    shutil.rmtree(tmp_path / "tensor_data")
+    buffer = loaded(tmp_path)
+    assert by_slot(buffer) == [4, 5, 6, 3]
+    buffer.tensor_keys.append("depth")
+    assert (buffer.fetch_data([1])[0][0]["depth"].tolist(), buffer.scalar_data["episode"][1]) == ([5, 5], 5)
+    buffer.tensor_keys.pop()
+    for counter in range(7, 11):
+        buffer.save_data(item(counter))
+        buffer.dump()
+    assert (list(tmp_path.rglob("*.hdf5")), by_slot(loaded(tmp_path))) == ([], [8, 9, 10, 7])
+
+
+def test_items_that_the_original_rewrites_later_are_never_paired_with_the_loaded_scalars(tmp_path):
+    writer = write_old(tmp_path / "old", range(4))
+    in_place, elsewhere = loaded(tmp_path / "old"), filled(tmp_path / "own", [])
+    elsewhere.load(tmp_path / "old")
+    writer.add(item(8))
+    assert by_slot(elsewhere) == [0, 1, 2, 3]
+    with pytest.raises(rdb.CorruptionError, match="changed since it was loaded"):
+        in_place.fetch_data([0])
+
+
+@pytest.mark.parametrize("harm", ["cut short", "half written"])
+def test_an_old_item_that_is_not_whole_is_skipped_with_its_scalars(harm, tmp_path):
+    writer = write_old(tmp_path, range(5))
+    if harm == "cut short":
+        os.truncate(tmp_path / "tensor_data/tensor_data-1.hdf5", 3000)
+    else:
+        with h5py.File(tmp_path / "tensor_data/tensor_data-1.hdf5", "w") as file:
+            file.create_dataset("image", data=np.ones((9, 9)), compression="gzip")
+    writer.clock.stamp(tmp_path / "tensor_data/tensor_data-1.hdf5")
+    writer.dump()
+    with pytest.warns(SkippedFileWarning, match="tensor_data-1.hdf5"):
+        assert by_slot(loaded(tmp_path)) == [2, 3, 4]
+
+
+def test_a_dump_of_the_first_release_loads_and_goes_on(tmp_path):
+    folder = released("hdf5_items", tmp_path)
+    buffer = loaded(folder)
+    assert (by_slot(buffer), buffer.point, buffer.scalar_data["score"]) == ([4, 5, 2, 3], 2, [4, 5, 2, -1])
+    buffer.tensor_keys.append("depth")
+    buffer.save_data(item(6, depth=[6]))
+    buffer.dump()
+    assert (by_slot(loaded(folder)), buffer.fetch_data([2])[0][0]["depth"]) == ([4, 5, 6, 3], 6)

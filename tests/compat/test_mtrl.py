@@ -11,7 +11,7 @@ import torch
 import replaydb as rdb
 from replaydb.compat.mtrl import ReplayBuffer, ReplayBufferSample
 from replaydb.formats import SkippedFileWarning
-from tests.compat.support import failing_disk, spellings
+from tests.compat.support import failing_disk, folder_bytes, in_forked_child, released, spellings
 from tests.formats.legacy_cases import assert_same, cases, contents, copy_case, expected
 from tests.formats.legacy_writers import MakesFolder, write_chunk
 
@@ -297,7 +297,7 @@ def test_defect_17_a_rejected_add_changes_nothing():
 
 def test_defect_18_an_index_must_be_written_and_gives_copies():
     buffer = filled(range(3))
-    for bad in (3, [0, 7], -1, [8]):
+    for bad in (3, [0, 7], -1, [8], np.array([-1]), slice(4), (3, 0), np.arange(8) > 1, [0.5]):
         with pytest.raises(IndexError):
             buffer.sample(bad)
     index = [2, 0, 2]
@@ -317,3 +317,100 @@ def test_defect_19_the_observation_dtype_can_be_chosen_and_nothing_is_truncated(
     buffer = ReplayBuffer((2, 2), (1,), (1,), 4, 1, "cpu", obs_dtype=np.float32)
     buffer.add(image, 0, 0, image, False, 0)
     assert buffer.sample().env_obs.tolist() == [image.tolist()]
+
+
+MASK = np.arange(8) % 3 == 0
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        *(-1, np.uint8(2), [1, -2], np.array([[1, 2], [-1, 0]]), torch.tensor([5, 1]), range(3), []),
+        *(MASK, MASK.tolist(), np.where(MASK), np.zeros(8, bool), slice(2, None, 2), slice(None, None, -1)),
+        *(..., ([1, 2], 0), (1, 0), (slice(2), ...), (1, None)),
+    ],
+    ids=repr,
+)
+def test_an_index_picks_what_it_would_from_the_arrays(index):
+    buffer = filled(range(11))
+    sample = buffer.sample(index)
+    assert sample.buffer_index is index
+    for name, attribute in ARRAYS.items():
+        assert_same(getattr(sample, name).numpy(), np.asarray(getattr(buffer, attribute)[index]))
+
+
+def test_a_task_may_be_named_by_a_tensor_or_an_array():
+    for task in (torch.tensor(2), np.array([2])):
+        assert filled(range(8)).sample_an_index(task, 3).task_obs.tolist() == [[2]] * 16
+
+
+def test_a_ring_of_no_slots_can_be_made_but_takes_no_row():
+    buffer = filled(capacity=0)
+    assert (buffer.is_empty(), buffer.full, buffer.idx, buffer.rewards.shape) == (True, False, 0, (0, 1))
+    with pytest.raises(IndexError, match="capacity of 0"):
+        add(buffer, [1])
+
+
+def test_an_empty_folder_name_saves_here_and_deletes_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    filled(range(3)).save("", 0, -1)
+    with pytest.raises(FileNotFoundError):
+        filled().delete_from_filesystem("")
+    assert by_age(loaded(tmp_path)) == [0, 1, 2]
+
+
+def test_a_forked_child_has_a_copy_of_its_own():
+    buffer = filled(range(11))
+    assert in_forked_child(lambda: by_age(add(buffer, [50]))) == [*range(4, 11), 50]
+    assert by_age(buffer) == list(range(3, 11))
+
+
+def test_an_empty_save_replaces_no_rows(tmp_path):
+    filled(range(103, 111)).save(tmp_path / "new", 0, -1)
+    for folder in (tmp_path / "new", copy_case("mtrl/wrapped", tmp_path / "old")):
+        for buffer, count in ((filled(), -1), (filled(), 5), (filled([1]), 0)):
+            buffer.save(folder, 0, count)
+            assert by_age(loaded(folder)) == list(range(103, 111))
+    filled().save(tmp_path / "none", 0, -1)
+    assert loaded(tmp_path / "none").is_empty()
+
+
+@pytest.mark.parametrize("capacity", [1500, 2000, 3000])
+def test_a_save_after_a_load_writes_only_the_new_rows(capacity, tmp_path):
+    filled(range(2500), capacity=2000).save(tmp_path, 0, -1)
+    before, buffer = folder_bytes(tmp_path), loaded(tmp_path, capacity)
+    for counter in (2500, 2501):
+        add(buffer, [counter]).save(tmp_path, 0, -1)
+        assert folder_bytes(tmp_path) < 1.1 * before
+    again = loaded(tmp_path, capacity)
+    assert (by_age(again), again.idx) == (list(range(500, 2502))[-capacity:], buffer.idx)
+
+
+def test_a_save_does_not_build_on_what_another_buffer_wrote_meanwhile(tmp_path):
+    filled(range(3)).save(tmp_path, 0, -1)
+    first, second = loaded(tmp_path), loaded(tmp_path)
+    add(first, [10]).save(tmp_path, 0, -1)
+    add(second, [20, 21]).save(tmp_path, 0, -1)
+    assert by_age(loaded(tmp_path)) == [0, 1, 2, 20, 21]
+    first.save(tmp_path, 0, -1)
+    assert by_age(loaded(tmp_path)) == [0, 1, 2, 10]
+    first.delete_from_filesystem(tmp_path)
+    add(first, [11]).save(tmp_path, 0, -1)
+    assert by_age(loaded(tmp_path)) == [0, 1, 2, 10, 11]
+
+
+def test_a_save_does_not_round_rows_to_the_dtype_of_the_one_it_loaded(tmp_path):
+    filled([1]).save(tmp_path, 0, -1)
+    buffer = ReplayBuffer((4,), (1,), (2,), 8, 16, "cpu", obs_dtype=np.float64)
+    buffer.load(tmp_path)
+    add(buffer, [0.1], task=0).save(tmp_path, 0, -1)
+    buffer.load(tmp_path)
+    assert buffer.env_obses[:2, 0].tolist() == [1, 0.1]
+
+
+def test_a_save_and_a_pickle_of_the_first_release_load_and_go_on(tmp_path):
+    folder = released("mtrl", tmp_path)
+    for buffer in (loaded(folder), pickle.loads((folder / "buffer.pkl").read_bytes())):
+        assert (by_age(buffer), buffer.idx) == (list(range(3, 11)), 3)
+        add(buffer, [11]).save(folder, 0, -1)
+        assert (by_age(loaded(folder)), loaded(folder).idx) == (list(range(4, 12)), 4)

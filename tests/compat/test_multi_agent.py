@@ -1,11 +1,16 @@
+import copy
+import json
+from collections import UserList
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
 
 import replaydb as rdb
 from replaydb.compat.multi_agent import ReplayBuffer
-from replaydb.formats import SkippedFileWarning
-from tests.compat.support import failing_disk, spellings
+from replaydb.formats import FormatError, SkippedFileWarning, SourceWarning
+from tests.compat.support import failing_disk, folder_bytes, in_forked_child, released, spellings
 from tests.formats.legacy_cases import assert_same, cases, contents, copy_case, expected
 
 pytestmark = pytest.mark.filterwarnings("ignore::replaydb.formats.SourceWarning")
@@ -161,3 +166,147 @@ def test_defect_9_a_field_without_the_agent_axis_is_named():
     with pytest.raises(IndexError, match=r"reward has shape \(1,\)"):
         buffer.sample(2, nth=1)
     assert buffer.sample(2)[2].shape == (2, 1)
+
+
+@pytest.mark.parametrize(
+    "nth",
+    [
+        [0, 1],
+        [1, 0],
+        [0],
+        (1, 1, -2),
+        UserList([1]),
+        range(2),
+        slice(1, None),
+        np.array([1, 0]),
+        [False, True],
+    ],
+)
+def test_a_sequence_of_agents_keeps_their_axis(nth):
+    buffer = filled([3])
+    for tensor, attribute in zip(buffer.sample(1, nth), ARRAYS.values(), strict=True):
+        assert_same(tensor.numpy(), getattr(buffer, attribute)[:1][:, nth])
+        assert tensor.is_contiguous()
+
+
+def test_an_empty_sequence_takes_every_agent_and_an_absent_agent_is_named():
+    buffer = filled([3])
+    assert {buffer.sample(5, nth)[0].shape for nth in ([], (), UserList(), False)} == {(5, 2, 3)}
+    with pytest.raises(IndexError, match=r"no agent \[0, 2\]"):
+        buffer.sample(5, [0, 2])
+
+
+def write_old(folder, buffer, **info):
+    """As the original saves."""
+    folder.mkdir(parents=True)
+    for name, attribute in zip(
+        ("state", "action", "reward", "next_state", "done"), ARRAYS.values(), strict=True
+    ):
+        np.savez_compressed(folder / name, getattr(buffer, attribute))
+    counts = {"capacity": buffer.capacity, "idx": buffer.idx, "size": len(buffer), "step": 1}
+    (folder / "info.txt").write_text(json.dumps(counts | info))
+    return folder
+
+
+def test_with_a_capacity_of_0_append_grows_and_load_takes_the_snapshots(tmp_path):
+    old = write_old(tmp_path / "old/buffer/1", filled(range(11)))
+    filled([20, 21]).save(tmp_path / "new", 1)
+    buffer = filled(capacity=0)
+    assert (len(buffer), buffer.capacity, buffer.full, buffer.idx) == (0, 0, False, 0)
+    for folder in (old, tmp_path / "new/buffer/1", old):
+        buffer = copy.deepcopy(buffer)
+        buffer.append_data(folder)
+    assert buffer.obses[:, 0, 0].tolist() == [*range(3, 11), 20, 21, *range(3, 11)]
+    buffer.save(tmp_path / "joined", 1)
+    assert by_age(loaded(tmp_path / "joined", 0)) == by_age(buffer)
+    for name, rows, idx in (("old", range(3, 11), 3), ("new", [20, 21], 2)):
+        buffer.load(tmp_path / name)
+        assert (by_age(buffer), buffer.capacity, buffer.idx) == (list(rows), 8, idx)
+
+
+def test_what_the_original_saved_after_appending_to_a_capacity_of_0_loads(tmp_path):
+    write_old(tmp_path / "buffer/1", filled(range(8)), capacity=0, idx=7, size=7)
+    assert by_age(loaded(tmp_path, 0)) == list(range(8))
+
+
+def test_append_takes_arrays_without_an_info_file_and_says_so(tmp_path):
+    (write_old(tmp_path / "data", filled(range(8))) / "info.txt").unlink()
+    buffer = filled(capacity=0)
+    with pytest.warns(SourceWarning, match="no info.txt"):
+        buffer.append_data(tmp_path / "data")
+    assert by_age(buffer) == list(range(8))
+
+
+def test_damage_that_only_the_checksum_shows_changes_nothing(tmp_path):
+    write_old(tmp_path / "buffer/1", filled([1]))
+    folder = write_old(tmp_path / "buffer/2", source := filled([5, 6], capacity=1000))
+    np.savez(folder / "state", source.obses)  # Uncompressed, and longer than what opening it reads.
+    data = (folder / "state.npz").read_bytes()
+    (folder / "state.npz").write_bytes(data.replace(np.float32(6).tobytes(), np.float32(7).tobytes(), 1))
+    buffer = filled([0])
+    with pytest.raises(FormatError, match="CRC"):
+        buffer.append_data(folder)
+    assert by_age(buffer) == [0]
+    with pytest.warns(SkippedFileWarning, match="CRC"):
+        assert by_age(loaded(tmp_path)) == [1]
+
+
+@pytest.mark.parametrize("capacity", [0, 8])
+def test_an_empty_save_hides_no_rows_and_is_restored_where_there_are_none(capacity, tmp_path):
+    filled([1, 2]).save(tmp_path / "new", 1)
+    write_old(tmp_path / "old/buffer/1", filled([1, 2]))
+    for name, rows in (("new", [1, 2]), ("old", [1, 2]), ("none", [])):
+        for step in (1, 2):
+            filled(capacity=capacity).save(tmp_path / name, step)
+        buffer = filled([9])
+        buffer.load(tmp_path / name)
+        assert (by_age(buffer), len(loaded(tmp_path / name, step=2))) == (rows, 0)
+
+
+def test_a_float_step_and_an_empty_folder_name_will_do(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    filled([1]).save("", 5e4)
+    filled([2]).save("", 9)
+    assert (by_age(loaded("")), by_age(loaded(tmp_path, step=5e4))) == ([1], [1])
+
+
+def wide(observations):
+    buffer = ReplayBuffer(observations.shape[1:], (2, 1), (2, 1), (2, 1), len(observations), "cpu")
+    for obs, next_obs in pairwise(observations):
+        buffer.add(obs, 1, 0, next_obs, False)
+    return buffer
+
+
+def test_a_snapshot_of_sparse_observations_is_no_larger_than_the_originals(tmp_path):
+    observations = np.zeros((101, 2, 10056), np.float32)
+    observations[:, :, :96] = np.random.default_rng(0).integers(2, size=(101, 2, 96))
+    buffer = wide(observations)
+    buffer.save(tmp_path / "new", 1)
+    assert folder_bytes(tmp_path / "new") < folder_bytes(write_old(tmp_path / "old", buffer))
+    buffer.load(tmp_path / "new")
+    assert_same(buffer.next_obses[:100], observations[1:])
+
+
+def test_saving_a_loaded_step_again_writes_only_the_new_rows(tmp_path):
+    observations = np.random.default_rng(0).random((101, 2, 500), np.float32)
+    wide(observations).save(tmp_path, 1)
+    before, buffer = folder_bytes(tmp_path), wide(observations)
+    buffer.load(tmp_path)
+    buffer.add(observations[100], 1, 0, 7, True)
+    buffer.save(tmp_path, 1)
+    buffer.load(tmp_path)
+    assert folder_bytes(tmp_path) < 1.1 * before
+    assert_same(buffer.obses, observations)
+
+
+def test_a_forked_child_can_sample():
+    buffer = filled([4])
+    assert in_forked_child(lambda: buffer.sample(1, [1])[0].tolist()) == [[[4.5] * 3]]
+
+
+def test_a_snapshot_of_the_first_release_loads_and_goes_on(tmp_path):
+    folder = released("multi_agent", tmp_path)
+    buffer = loaded(folder)
+    assert (by_age(buffer), buffer.idx) == (list(range(3, 11)), 3)
+    add(buffer, [11]).save(folder, 11)
+    assert by_age(loaded(folder)) == list(range(4, 12))

@@ -9,14 +9,19 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from replaydb.buffer import Buffer
-from replaydb.store import files
+from replaydb.compat._stores import KEEP
+from replaydb.errors import CorruptionError
+from replaydb.store import checkpoint, files
 from replaydb.store.directory import Directory
 from replaydb.store.manifest import Identity
+
+# A folder in a store, and the key under which a checkpoint's meta lists the files there that it needs.
+ORIGINALS = "originals"
 
 _NO_LINKS = (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS)
 
 
-def link_checkpoint(source: Buffer, path: Path) -> None:
+def link_checkpoint(source: Buffer, path: Path, keep: int | None = KEEP) -> checkpoint.Checkpoint:
     """Makes the checkpoint that `source` loaded or wrote last the newest of the store at `path`.
 
     A checkpoint's files never change and their names are unique, so two stores can share them.
@@ -29,15 +34,44 @@ def link_checkpoint(source: Buffer, path: Path) -> None:
     try:
         target.prepare(identity)
         for name in manifest.file_names():
-            _link(origin.segment_path(name), target.segment_path(name))
-        target.publish(replace(manifest, number=target.highest + 1, pinned=False))
-        target.retire(identity.options.keep)
+            link(origin.segment_path(name), target.segment_path(name))
+        _link_originals(origin.path / ORIGINALS, path / ORIGINALS, source.meta.get(ORIGINALS, []))
+        manifest = replace(manifest, number=target.highest + 1, pinned=False)
+        target.publish(manifest)
+        target.retire(keep)
         target.remove_unneeded(())
+        _remove_unlisted_originals(target)
+        return checkpoint.listed(target, manifest)
     finally:
         target.close()
 
 
-def _link(source: Path, target: Path) -> None:
+def _link_originals(source: Path, target: Path, names: list[str]) -> None:
+    if names:
+        files.make_directory(target)
+        # A name in a store's meta could be anything, so only those that are in the folder are followed.
+        for name in set(files.names_in(source)).intersection(names).difference(files.names_in(target)):
+            link(source / name, target / name)
+        files.sync(target)
+
+
+def _remove_unlisted_originals(store: Directory) -> None:
+    if store.damaged or not (store.path / ORIGINALS).is_dir():
+        return
+    try:
+        metas = [checkpoint.listed(store, manifest).meta for manifest in store.intact()]
+    except CorruptionError:
+        return
+    keep_only(store.path / ORIGINALS, {name for meta in metas for name in meta.get(ORIGINALS, [])})
+
+
+def keep_only(folder: Path, names: set[str]) -> None:
+    for name in set(files.names_in(folder)) - names:
+        files.remove(folder / name)
+
+
+def link(source: Path, target: Path) -> None:
+    """Or copies, where the file system has no links."""
     try:
         os.link(source, target)
     except FileExistsError:

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import weakref
 from pathlib import Path
+from typing import Self
 
 _PREFIX = ".replaydb-scratch-"
 
@@ -26,6 +27,12 @@ class Scratch:
         finally:
             os.close(guard)
         self.remove = weakref.finalize(self, _remove, self.path, lock, os.getpid())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
 
 
 def _remove(path: Path, lock: int, owner: int) -> None:

@@ -1,10 +1,10 @@
-"""Where the drop-in classes keep their stores, inside the folders that they are given."""
+"""The drop-in classes' stores: where they lie in the folders that are given, and how they are opened."""
 
 from pathlib import Path
 
 import replaydb
 from replaydb.buffer import Buffer
-from replaydb.errors import StoreError
+from replaydb.errors import CorruptionError, StoreError
 from replaydb.store.manifest import NewerFormatError
 
 STORE = "replaydb"
@@ -12,10 +12,10 @@ STORE = "replaydb"
 KEEP = 2
 
 
-def open_saved(path: Path | str) -> Buffer | None:
+def open_saved(path: Path | str, *, verify: bool = True) -> Buffer | None:
     """The store at `path`, read-only, or None if no save there has finished."""
     try:
-        buffer = replaydb.open(path, readonly=True)
+        buffer = replaydb.open(path, readonly=True, verify=verify)
     except (FileNotFoundError, StoreError) as error:
         if isinstance(error, NewerFormatError):
             raise
@@ -24,3 +24,20 @@ def open_saved(path: Path | str) -> Buffer | None:
         return buffer
     buffer.close()
     return None
+
+
+def holds_rows(path: Path) -> bool:
+    """Whether an empty save to `path` would replace rows. A damaged store may have some to repair."""
+    try:
+        saved = open_saved(path, verify=False)
+    except CorruptionError:
+        return True
+    if saved is None:
+        return False
+    with saved:
+        return len(saved) > 0
+
+
+def keep_after_fork(buffer: Buffer) -> None:
+    """Lets a forked child use its copy of `buffer`. If that has a path, the child must only read."""
+    buffer._lock.refusal_after_fork = None

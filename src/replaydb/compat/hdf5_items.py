@@ -1,41 +1,34 @@
 """A drop-in for the disk-backed ring of large items with small fields that can be edited later."""
 
+import copy
+import operator
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from replaydb.buffer import Buffer
-from replaydb.compat._links import link_checkpoint
-from replaydb.compat._ring import Ring
-from replaydb.compat._scratch import Scratch
-from replaydb.compat._stores import KEEP, STORE, open_saved
-from replaydb.errors import SchemaError
+from replaydb.compat._item_store import ItemStore
+from replaydb.compat._item_values import own_scalar, packed_tensor
+from replaydb.compat._stores import STORE, holds_rows, open_saved
+from replaydb.errors import SchemaError, StateError
 from replaydb.formats import _hdf5_items
 from replaydb.formats._hdf5_items import ITEMS, SCALAR_KEYS, SCALARS, TENSOR_KEYS
-from replaydb.formats._importing import fill
-from replaydb.schema import Field
+from replaydb.store.writer_thread import WriterThread
 
 __all__ = ["ReplayBuffer"]
 
-# Object fields, because dtypes and even the number of dimensions may differ from item to item.
-_FIELDS = {
-    **dict.fromkeys(TENSOR_KEYS, Field(dtype=object, compress=True)),
-    **dict.fromkeys(SCALAR_KEYS, Field(dtype=object, mutable=True)),
-}
+T = TypeVar("T")
 
 
-class ReplayBuffer(Ring):
+class ReplayBuffer:
     """A ring of `max_length` items on disk, addressed by slot. It starts empty.
 
     Items go to a scratch store inside `root_dir`, so nothing that was dumped there changes until the next
-    `dump`, which hard-links them. `scalar_data` is a copy, made on each access.
+    `dump`. It stores whatever `tensor_keys` and `scalar_keys` list.
     """
-
-    _shapes: dict[str, tuple[int, ...]]
 
     def __init__(self, root_dir: str | os.PathLike[str], max_length: int) -> None:
         self.root_dir = root_dir
@@ -44,63 +37,77 @@ class ReplayBuffer(Ring):
         self.scalar_keys = list(SCALAR_KEYS)
         self._root = Path(root_dir).expanduser().resolve()
         (self._root / ITEMS).mkdir(parents=True, exist_ok=True)
-        self._scratch = Scratch(self._root)
-        self._adopt(self._open_scratch(self._scratch, max_length))
+        self._start(ItemStore(self._root, max_length))
+
+    def _start(self, items: ItemStore) -> None:
+        self._items, self._thread, self._process = items, WriterThread(), os.getpid()
+
+    def _in_turn(self, work: Callable[[], T]) -> T:
+        """Runs `work` on the buffer's own thread, where no signal handler can come between its steps.
+
+        So a handler's `dump` waits for the call that it interrupted, and finds the buffer whole.
+        """
+        if os.getpid() != self._process:
+            raise StateError(
+                "A forked child can only read its parent's buffer. To write there, construct another and "
+                "load() the parent's dump."
+            )
+        return self._thread.submit(work).result()
 
     @property
     def length(self) -> int:
-        return len(self._buffer)
+        return self._items.length
 
     @property
     def max_length(self) -> int:
-        return self._capacity
+        return self._items.max_length
 
     @property
     def point(self) -> int:
         """The slot that the next item goes to."""
-        return self._next_slot()
+        return self._items.point
 
     @property
     def scalar_data(self) -> dict[str, Any]:
-        ids = self._ids(np.arange(self.length))
-        scalars = self._buffer.get(ids, fields=SCALAR_KEYS) if len(ids) else {key: [] for key in SCALAR_KEYS}
-        return {**scalars, "length": self.length, "max_length": self.max_length, "point": self.point}
+        """The buffer's own list by slot for each scalar key, and `length`, `max_length` and `point`."""
+        return self._items.scalar_data
 
     def save_data(self, data_dict: Mapping[str, Any]) -> None:
         """Copies in one item, which needs every tensor key and scalar key."""
-        item = {key: data_dict[key] for key in (*TENSOR_KEYS, *SCALAR_KEYS)}
-        for key in TENSOR_KEYS:
-            item[key] = np.asarray(item[key])
-            if item[key].ndim == 0 or item[key].dtype.hasobject:
-                raise SchemaError(f"{key} must be an array with at least one dimension. Nothing was added.")
-        for key in SCALAR_KEYS:
-            item[key] = self._scalar(key, item[key])
-        self._newest = self._buffer.add(item)
-        self._shapes = self._shapes or {key: np.shape(item[key]) for key in SCALAR_KEYS}
+        tensors = {key: packed_tensor(key, data_dict[key]) for key in self.tensor_keys}
+        scalars = {key: own_scalar(key, data_dict[key]) for key in self.scalar_keys}
+        self._in_turn(lambda: self._items.add(tensors, scalars))
 
     def fetch_data(self, indexes: Iterable[int]) -> tuple[list[dict[str, Any]], dict[str, NDArray[Any]]]:
         """A dict of tensors per slot, and an array per scalar key."""
-        ids = self._checked_ids(indexes)
-        if not len(ids):
-            return [], {key: np.array([]) for key in SCALAR_KEYS}
-        batch = self._buffer.get(ids)
-        tensors = [{key: batch[key][row] for key in TENSOR_KEYS} for row in range(len(ids))]
-        return tensors, {key: np.array(batch[key]) for key in SCALAR_KEYS}
+        slots = _as_slots(indexes)
+
+        def fetch() -> tuple[list[dict[str, Any]], dict[str, NDArray[Any]]]:
+            items = self._items
+            written = items.written_slots(slots)
+            scalars = {key: _stacked(key, items.column(key), slots) for key in self.scalar_keys}
+            return items.tensors(written, self.tensor_keys), scalars
+
+        return self._in_turn(fetch) if os.getpid() == self._process else fetch()
 
     def update_data(self, key: str, indexes: Iterable[int], data: Iterable[Any]) -> None:
         """Overwrites one scalar field at those slots. The next `dump` makes it durable."""
-        if key not in SCALAR_KEYS:
-            raise KeyError(f"{key!r} is not a scalar key. They are: {', '.join(SCALAR_KEYS)}.")
-        ids = self._checked_ids(indexes)
-        values = [self._scalar(key, value) for value in data]
-        if len(values) != len(ids):
-            raise ValueError(f"There are {len(ids)} indexes but {len(values)} values. Nothing was changed.")
-        if values:
-            self._buffer.update(ids, **{key: values})
+        if key not in self.scalar_keys:
+            raise KeyError(f"{key!r} is not a scalar key. They are: {', '.join(self.scalar_keys)}.")
+        slots, values = _as_slots(indexes), [own_scalar(key, value) for value in data]
+        self._items.written_slots(slots)
+        if len(values) != len(slots):
+            raise ValueError(f"There are {len(slots)} indexes but {len(values)} values. Nothing was changed.")
+        # One native loop, which a signal handler cannot interrupt.
+        list(map(self._items.column(key).__setitem__, slots, values))
 
     def dump(self) -> None:
-        """Checkpoints tensors and scalars, together, into `root_dir/replaydb`."""
-        self._save(self._buffer, self._first_slot())
+        """Checkpoints tensors and scalars, together, into `root_dir/replaydb`. Safe in a signal handler."""
+        self._in_turn(lambda: self._dump(self._items))
+
+    def _dump(self, items: ItemStore) -> None:
+        if items.length or not ((self._root / SCALARS).exists() or holds_rows(self._root / STORE)):
+            items.publish(self._root / STORE)
 
     def load(self, other_root_dir: str | os.PathLike[str]) -> None:
         """Replaces the contents with a folder's last dump, or else the original's files there.
@@ -108,47 +115,38 @@ class ReplayBuffer(Ring):
         What comes from another folder is dumped to this one at once.
         """
         source = Path(other_root_dir).expanduser()
-        scratch, buffer = Scratch(self._root), None
+        is_own = source.exists() and source.samefile(self._root)
+        saved = open_saved(source / STORE)
+        if (source / SCALARS).exists() and not saved:  # An empty store hides nothing.
+            items = self._read_originals(source, is_own)
+        elif saved is not None:
+            with saved:
+                self._check_length(source, saved.capacity)
+                items = ItemStore(self._root, self.max_length, saved)
+        else:
+            raise FileNotFoundError(f"{source} has neither a {STORE} folder nor a {SCALARS} to load.")
+        self._in_turn(lambda: self._swap_in(items, dump=not is_own))
+
+    def _read_originals(self, source: Path, is_own: bool) -> ItemStore:
+        scalars = _hdf5_items.read_scalars(source, self.scalar_keys)
+        self._check_length(source, scalars["max_length"])
+        files = _hdf5_items.whole_files(source, scalars, self.tensor_keys)
+        items = ItemStore(self._root, self.max_length)
         try:
-            if (saved := open_saved(source / STORE)) is not None:
-                with saved:
-                    self._check_length(source, saved.capacity)
-                    first_slot = saved.meta.get("first_slot", 0)
-                    link_checkpoint(saved, scratch.path)
-                buffer = self._open_scratch(scratch, self.max_length)
-            elif (source / SCALARS).exists():
-                scalars = _hdf5_items.read_scalars(source)
-                self._check_length(source, scalars["max_length"])
-                items = _hdf5_items.read(source, scalars, opaque=True)
-                first_slot = items.first_slot
-                buffer = self._open_scratch(scratch, self.max_length)
-                fill(buffer, items)
-            else:
-                raise FileNotFoundError(f"{source} has neither a {STORE} folder nor a {SCALARS} to load.")
-            if not source.samefile(self._root):
-                self._save(buffer, first_slot)
+            # Another run may still be rewriting its files in place, which a link would show here.
+            items.take_originals(files, scalars, copy=not is_own)
         except BaseException:
-            if buffer is not None:
-                buffer.close()
-            scratch.remove()
+            items.close()
             raise
-        self._buffer.close()
-        self._scratch.remove()
-        self._scratch = scratch
-        self._adopt(buffer, first_slot)
+        return items
 
-    def _adopt(self, buffer: Buffer, first_slot: int = 0) -> None:
-        super()._adopt(buffer, first_slot)
-        newest = buffer.get([self._newest], fields=SCALAR_KEYS) if len(buffer) else {}
-        self._shapes = {key: np.shape(values[0]) for key, values in newest.items()}
-
-    @staticmethod
-    def _open_scratch(scratch: Scratch, max_length: int) -> Buffer:
-        return Buffer(max_length, scratch.path, fields=_FIELDS, keep=KEEP, save_on_close=False, verify=False)
-
-    def _save(self, buffer: Buffer, first_slot: int) -> None:
-        buffer.checkpoint({"first_slot": first_slot})
-        link_checkpoint(buffer, self._root / STORE)
+    def _swap_in(self, items: ItemStore, *, dump: bool) -> None:
+        try:
+            if dump:
+                self._dump(items)
+            self._items, items = items, self._items
+        finally:
+            items.close()
 
     def _check_length(self, source: Path, max_length: int | None) -> None:
         if max_length != self.max_length:
@@ -156,12 +154,40 @@ class ReplayBuffer(Ring):
                 f"{source} has max_length {max_length}, not {self.max_length}. Construct the buffer to match."
             )
 
-    def _scalar(self, key: str, value: Any) -> Any:
-        array = np.asarray(value)
-        if array.dtype.kind not in "biufc" and not isinstance(value, str):
-            raise SchemaError(f"{key} must be a number or a small array of numbers; got {value!r}.")
-        if array.shape != self._shapes.get(key, array.shape):
-            raise SchemaError(f"{key} has shape {array.shape}, but the stored ones have {self._shapes[key]}.")
-        if isinstance(value, str):
-            return str(value)
-        return value if type(value) in (bool, int, float) else array[()]
+    def _attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_items", "_thread")}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(self._attributes(), memo))
+        twin._start(self._in_turn(lambda: self._items.twin()))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        """As with the original, the items stay in `root_dir`."""
+        return self._attributes() | {
+            "_items": (self.max_length, self._in_turn(lambda: self._items.pickled()))
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start(ItemStore.unpickled(self._root, *state["_items"]))
+
+
+def _as_slots(indexes: Iterable[Any]) -> list[int]:
+    try:
+        return list(map(operator.index, indexes))
+    except TypeError as error:
+        raise IndexError(f"Indexes must be a sequence of integers: {error}.") from None
+
+
+def _stacked(key: str, column: Any, slots: list[int]) -> NDArray[Any]:
+    values = [column[slot] for slot in slots]
+    try:
+        return np.array(values)
+    except ValueError:
+        shapes = list(dict.fromkeys(np.array(value, object).shape for value in values))
+        raise SchemaError(
+            f"{key} has the shapes {shapes} in these slots, which do not make one array. "
+            "Fetch the items of one shape at a time."
+        ) from None

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from replaydb._values import from_tensor
 from replaydb.buffer import Buffer
-from replaydb.compat._ring import ArrayRing
+from replaydb.compat._array_ring import ArrayRing
 from replaydb.compat._stores import STORE, open_saved
-from replaydb.errors import NotEnoughRows
+from replaydb.errors import NotEnoughRows, SchemaError
 from replaydb.formats import _mtrl
+from replaydb.formats._unpickle import DamagedFileError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -101,7 +103,7 @@ class ReplayBuffer(ArrayRing):
 
     def reset(self) -> None:
         """Removes every row."""
-        self._adopt(self._empty_buffer())
+        self._adopt(self._empty_buffer(self._capacity))
         self.last_save = 0
 
     def add(
@@ -133,16 +135,16 @@ class ReplayBuffer(ArrayRing):
         self._add_checked(env_obs, action, reward, next_env_obs, not done, task_obs)
 
     def sample(self, index: Any = None) -> ReplayBufferSample:
-        """`batch_size` rows drawn with replacement by `np.random`, or exactly the slots in `index`."""
+        """`batch_size` rows drawn with replacement by `np.random`, or the slots in any NumPy `index`."""
         if index is not None:
-            return self._gather(self._checked_ids(index), index)
+            return self._batch(self._at_index(index), index)
         slots = self._draw_slots(self.batch_size)
-        return self._gather(self._ids(slots), slots)
+        return self._batch(self._at_slots(slots), slots)
 
     def sample_an_index(self, index: int, total_number_of_environments: int) -> ReplayBufferSample:
         """`batch_size` rows, with replacement, of the task whose `task_obs` starts with `index`."""
         draws = self._draw_slots(4 * self.batch_size * total_number_of_environments)
-        tasks, index = self._task_by_slot(), int(index)
+        tasks, index = self._task_by_slot(), from_tensor(index).item()
         slots = draws[tasks[draws] == index][: self.batch_size]
         if missing := self.batch_size - len(slots):
             own = np.flatnonzero(tasks == index)
@@ -150,46 +152,58 @@ class ReplayBuffer(ArrayRing):
                 present = np.unique(tasks)[:50].tolist()
                 raise NotEnoughRows(f"The buffer has no row of task {index}. Its tasks include {present}.")
             slots = np.concatenate([slots, own[np.random.randint(0, len(own), missing)]])
-        return self._gather(self._ids(slots), slots)
+        return self._batch(self._at_slots(slots), slots)
 
     def save(self, save_dir: str | os.PathLike[str], size_per_chunk: int, num_samples_to_save: int) -> None:
         """Checkpoints into `save_dir/replaydb`: all rows with -1, or else that many, chosen by `np.random`.
 
-        Saving all rows writes only those that the folder lacks. `size_per_chunk` has no effect.
+        Saving all rows writes only those that the folder lacks, and saving none writes nothing.
+        `size_per_chunk` has no effect.
         """
         if num_samples_to_save < -1:
             raise ValueError(
                 f"num_samples_to_save must be a count, or -1 for all; got {num_samples_to_save}."
             )
         store = Path(save_dir).expanduser() / STORE
-        if 0 <= num_samples_to_save < len(self._buffer):
+        rows = len(self._buffer) if num_samples_to_save == -1 else min(num_samples_to_save, len(self._buffer))
+        if not rows:
+            store.parent.mkdir(parents=True, exist_ok=True)
+            return
+        if rows < len(self._buffer):
             self._buffer.reseed(int(np.random.randint(2**31)))
-            saved = self._buffer.save(store, rows=num_samples_to_save, overwrite=True)
+            self._buffer.save(store, rows=rows, overwrite=True)
         else:
-            saved = self._buffer.save(store, meta={"first_slot": self._first_slot()}, overwrite=True)
+            self._save(store)
         self.last_save = self.idx
-        print(f"Saved {saved.rows} rows of the replay buffer to {store}")
+        print(f"Saved {rows} rows of the replay buffer to {store}")
 
     def load(self, save_dir: str | os.PathLike[str]) -> None:
         """Replaces the contents with the newest rows that fit, from a save or else the original's chunks."""
         folder = Path(save_dir).expanduser()
         if not folder.is_dir():
             raise FileNotFoundError(f"There is no folder {folder} to load from.")
-        if (saved := open_saved(folder / STORE)) is not None:
-            with saved as buffer:
-                self._replace(buffer)
+        if saved := open_saved(folder / STORE):  # An empty one hides nothing.
+            with saved:
+                self._replace(saved, self._capacity)
         elif _mtrl.IMPORTER.detect(folder):
-            with _mtrl.open_source(folder) as source:
-                self._replace(source)
+            self._load_chunks(folder)
         else:
             print(f"Found no replay buffer to load in {folder}")
             return
         self.last_save = self.idx
         print(f"Loaded {len(self._buffer)} rows of the replay buffer from {folder}")
 
+    def _load_chunks(self, folder: Path) -> None:
+        try:
+            self._replace(_mtrl.read_unchecked(folder), self._capacity)
+        except (DamagedFileError, SchemaError, OSError):  # Read them all first, and leave out the bad ones.
+            with _mtrl.open_source(folder) as source:
+                self._replace(source, self._capacity)
+
     def delete_from_filesystem(self, dir_to_delete_from: str | os.PathLike[str]) -> None:
         """Removes everything inside the folder, whoever wrote it. Failures are printed."""
-        for path in list(Path(dir_to_delete_from).iterdir()):
+        # Unlike `Path.iterdir`, `listdir` does not take "" for the working directory.
+        for path in [Path(dir_to_delete_from, name) for name in os.listdir(dir_to_delete_from)]:
             try:
                 if path.is_dir() and not path.is_symlink():
                     shutil.rmtree(path)
@@ -215,11 +229,10 @@ class ReplayBuffer(ArrayRing):
             self._tasks_until = end
         return self._tasks[:rows]
 
-    def _gather(self, ids: NDArray[np.int64], slots: Any) -> ReplayBufferSample:
-        batch = self._buffer.get(ids)
-        obs, action, reward, next_obs, not_done, task = self._tensors([batch[name] for name in self._cells])
+    def _batch(self, arrays: list[NDArray[Any]], index: Any) -> ReplayBufferSample:
+        obs, action, reward, next_obs, not_done, task = self._tensors(arrays)
         # Pixels are widened after the move, so that a quarter of the bytes reach the device.
-        return ReplayBufferSample(obs.float(), action, reward, next_obs.float(), not_done, task, slots)
+        return ReplayBufferSample(obs.float(), action, reward, next_obs.float(), not_done, task, index)
 
     def _misfit(self, name: str, reason: object) -> str:
         hint = " For another dtype, pass obs_dtype= to the constructor." if name.endswith("env_obs") else ""

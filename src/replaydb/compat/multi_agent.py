@@ -2,7 +2,9 @@
 
 import operator
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence, Sized
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +12,16 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from replaydb.buffer import Buffer
-from replaydb.compat._ring import ArrayRing
-from replaydb.compat._stores import STORE, open_saved
+from replaydb.compat._array_ring import ArrayRing, row_count
+from replaydb.compat._links import link_checkpoint
+from replaydb.compat._ring import live_ids
+from replaydb.compat._scratch import Scratch
+from replaydb.compat._stores import KEEP, STORE, holds_rows, open_saved
 from replaydb.errors import CorruptionError
-from replaydb.formats._importing import fill
 from replaydb.formats._multi_agent import holds_snapshot, open_snapshot, snapshot_folders
 from replaydb.formats._source import FormatError, Source, warn_skipped
 from replaydb.formats._unpickle import DamagedFileError
+from replaydb.store.checkpoint import Checkpoint
 
 __all__ = ["ReplayBuffer"]
 
@@ -24,10 +29,12 @@ __all__ = ["ReplayBuffer"]
 class ReplayBuffer(ArrayRing):
     """A ring of float32 rows. Every shape includes the agent axis.
 
+    With `capacity=0`, `load` takes the snapshot's capacity and `append_data` grows it to hold every row.
     `obses`, `next_obses`, `actions`, `rewards` and `dones` are read-only copies, made on each access.
     """
 
     _LARGE = ("obs", "action", "next_obs")
+    _grows = False
 
     def __init__(
         self,
@@ -46,6 +53,7 @@ class ReplayBuffer(ArrayRing):
             "done": dones_shape,
         }
         super().__init__(capacity, device, {name: (shape, np.float32) for name, shape in shapes.items()})
+        self._grows = not capacity
 
     @property
     def obses(self) -> NDArray[np.float32]:
@@ -87,29 +95,35 @@ class ReplayBuffer(ArrayRing):
                 pass
         self._add_checked(obs, action, reward, next_obs, dones)
 
-    def sample(self, batch_size: int, nth: int | None = None) -> tuple[Any, ...]:
-        """Tensors of observations, actions, rewards, next observations and dones, for agent `nth` or all."""
-        if nth is not None:
-            for name, cell in self._cells.items():
-                if not (cell.ndim and -len(cell) <= nth < len(cell)):
-                    raise IndexError(
-                        f"{name} has shape {cell.shape}, with no agent {nth} on its first axis. "
-                        "Give it a value per agent, or sample with nth=None."
-                    )
-        batch = self._buffer.get(self._ids(self._draw_slots(batch_size)))
-        arrays = [batch[name] for name in self._cells]
-        return tuple(self._tensors(arrays if nth is None else [array[:, nth].copy() for array in arrays]))
+    def sample(self, batch_size: int, nth: Any = None) -> tuple[Any, ...]:
+        """Tensors of observations, actions, rewards, next observations and dones.
 
-    def save(self, root_dir: str | os.PathLike[str], step: int | str) -> None:
-        """Writes a snapshot to `root_dir/buffer/<step>/replaydb`."""
-        label = step if isinstance(step, str) else str(operator.index(step))
+        `nth` indexes the agent axis: an integer drops it, a sequence or a slice keeps it, and None or an
+        empty sequence takes every agent.
+        """
+        arrays = self._at_slots(self._draw_slots(batch_size))
+        if _picks_agents(nth):
+            nth = list(nth) if isinstance(nth, Sequence) else nth  # A tuple would index several axes.
+            arrays = [_of_agents(*field, nth) for field in zip(self._cells, arrays, strict=True)]
+        return tuple(self._tensors(arrays))
+
+    def save(self, root_dir: str | os.PathLike[str], step: float | str) -> None:
+        """Writes a compressed snapshot to `root_dir/buffer/<step>/replaydb`."""
+        try:
+            label = str(operator.index(step))  # type: ignore[arg-type]
+        except TypeError:
+            label = str(step)
         if label in ("", "..", STORE) or Path(label).name != label:
             raise ValueError(f"The step {step!r} cannot name a folder. Use an integer.")
-        store = Path(root_dir).expanduser() / "buffer" / label / STORE
-        self._buffer.save(store, meta={"first_slot": self._first_slot()}, overwrite=True)
+        folder = Path(root_dir).expanduser() / "buffer" / label
+        if len(self) or not (holds_snapshot(folder) or holds_rows(folder / STORE)):
+            self._save(folder / STORE)
 
-    def load(self, root_dir: str | os.PathLike[str], step: int | str | None = None) -> None:
-        """Replaces the contents with the newest rows that fit, from `step` or the highest complete one."""
+    def load(self, root_dir: str | os.PathLike[str], step: float | str | None = None) -> None:
+        """Replaces the contents with the newest rows that fit, from `step` or the highest complete one.
+
+        An empty snapshot is taken only if no other has rows.
+        """
         folders = [
             folder
             for folder in snapshot_folders(Path(root_dir).expanduser())
@@ -119,38 +133,83 @@ class ReplayBuffer(ArrayRing):
         if not folders:
             which = "snapshot" if step is None else f"snapshot of step {step}"
             raise FileNotFoundError(f"There is no {which} in {Path(root_dir) / 'buffer'}.")
-        if not any(_read(folder, self._replace) for folder in folders):
+        empty_capacity = None
+        for folder in folders:
+            try:
+                with _opened(folder) as source:
+                    capacity = (source.capacity or 0) if self._grows else self._capacity
+                    if row_count(source):
+                        return self._replace(source, capacity)
+                    empty_capacity = empty_capacity or capacity
+            except (CorruptionError, DamagedFileError) as error:
+                warn_skipped(folder, error)
+        if empty_capacity is None:
             raise FormatError(f"{root_dir} holds no complete snapshot.")
+        self._adopt(self._empty_buffer(empty_capacity))
 
     def append_data(self, dir_path: str | os.PathLike[str]) -> None:
         """Adds the rows of the snapshot held directly in `dir_path`, oldest first."""
         folder = Path(dir_path).expanduser()
         if not ((folder / STORE).is_dir() or holds_snapshot(folder)):
             raise FileNotFoundError(f"There is no snapshot directly in {folder}. Give a step's folder.")
-        if not _read(folder, self._append):
-            raise FormatError(f"The snapshot in {folder} is not complete.")
+        try:
+            with _opened(folder, needs_info=False) as source:
+                self._append(source)
+        except (CorruptionError, DamagedFileError) as error:
+            raise FormatError(f"The snapshot in {folder} is not complete: {error}") from error
 
     def _append(self, source: Buffer | Source) -> None:
-        if isinstance(source, Source):
-            staged = self._empty_buffer()
-            fill(staged, source)
-            source = staged
-        self._buffer.merge(source)
-        self._newest = self._buffer.stats()["added"] - 1
+        rows = row_count(source)
+        capacity = max(self._capacity, len(self) + rows) if self._grows else self._capacity
+        added = self._read(source, capacity)  # Damage shows here, before anything changes.
+        if not len(self):
+            self._adopt(added)
+            return
+        if capacity != self._capacity:
+            self._buffer.resize(capacity)
+            self._adopt(self._buffer)
+        self._copy_newest(added, self._buffer, rows)
+        self._newest = live_ids(self._buffer).stop - 1
+
+    def _save_whole(self, store: Path, meta: dict[str, int]) -> Checkpoint:
+        """Only the copy is compressed, so that `add` and `sample` do not pay for it."""
+        fields = {name: replace(field, compress="small") for name, field in self._fields().items()}
+        store.parent.mkdir(parents=True, exist_ok=True)
+        with (
+            Scratch(store.parent) as scratch,
+            Buffer(
+                self._capacity or None, scratch.path, fields=fields, keep=KEEP, save_on_close=False
+            ) as copy,
+        ):
+            self._copy_newest(self._buffer, copy, len(self))
+            copy.checkpoint(meta)
+            return link_checkpoint(copy, store)
 
 
-def _read(folder: Path, take: Callable[[Buffer | Source], None]) -> bool:
-    """Hands the snapshot in `folder` to `take`, or warns that it is damaged and returns False."""
+def _picks_agents(nth: Any) -> bool:
+    """The original takes every agent for whatever is false. That is right for all but the number 0."""
+    if isinstance(nth, Sized) and getattr(nth, "ndim", None) != 0:
+        return len(nth) > 0
+    return nth is not None and nth is not False and nth is not np.False_
+
+
+def _of_agents(name: str, batch: NDArray[Any], nth: Any) -> NDArray[Any]:
     try:
-        if (saved := open_saved(folder / STORE)) is not None:
-            with saved as buffer:
-                take(buffer)
-        elif holds_snapshot(folder):
-            with open_snapshot(folder) as source:
-                take(source)
-        else:
-            raise DamagedFileError("its save did not finish")
-    except (CorruptionError, DamagedFileError) as error:
-        warn_skipped(folder, error)
-        return False
-    return True
+        agents = np.arange(batch.shape[1])
+        chosen = agents[nth]
+    except IndexError as error:
+        raise IndexError(
+            f"{name} has shape {batch.shape[1:]}, with no agent {nth} on its first axis. "
+            "Give it a value per agent, or sample with nth=None."
+        ) from error
+    return batch if np.array_equal(chosen, agents) else batch.take(chosen, axis=1)
+
+
+def _opened(folder: Path, *, needs_info: bool = True) -> AbstractContextManager[Buffer | Source]:
+    """The snapshot in `folder`. Damage to the original's files may show only as their rows are read."""
+    saved = open_saved(folder / STORE)
+    if holds_snapshot(folder) and not saved:  # An empty store hides nothing.
+        return open_snapshot(folder, check_first=False, needs_info=needs_info)
+    if saved is None:
+        raise DamagedFileError("its save did not finish")
+    return saved

@@ -1,8 +1,10 @@
 """Reads `hdf5-items`: an HDF5 file of tensors per ring slot, and one pickle of every slot's scalars."""
 
+import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import struct
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -18,12 +20,17 @@ from replaydb.formats._unpickle import DamagedFileError
 
 TENSOR_KEYS = ("image", "pcd", "image_init", "pcd_init")
 SCALAR_KEYS = ("type", "action", "reward", "move_flag", "score")
+COUNTS = ("length", "max_length", "point")
 SCALARS = "scalar_data.pkl"
 ITEMS = "tensor_data"
 
 _ITEM = re.compile(r"tensor_data-(0|[1-9][0-9]*)\.hdf5")
 _UNREADABLE = (OSError, KeyError, ValueError, TypeError, RuntimeError)
 _MAX_GZIP_RATIO = 1100
+# The signature and version, and the end-of-file address, of the superblock that h5py writes by default.
+_SUPERBLOCK = struct.Struct("<9s31xQ")
+_VERSION_0 = b"\x89HDF\r\n\x1a\n\0"
+_EMPTY_FILE_BYTES = 2048
 
 
 @contextmanager
@@ -35,31 +42,30 @@ def open_source(root: Path, *, trust_times: bool = True, tensors_only: bool = Fa
         tensors_only: Leave the scalars out and read every item, in the order of its modification time.
     """
     if not tensors_only:
-        yield read(root, read_scalars(root), trust_times=trust_times)
+        yield _read(root, trust_times)
         return
     files = _item_files(root)
     slots = sorted(files)
     if trust_times and files and times_survive(files.values()):
         slots.sort(key=lambda slot: files[slot].stat().st_mtime_ns)
-    yield _source({slot: files[slot] for slot in slots}, {}, max(files, default=0) + 1, None, opaque=False)
+    yield _source({slot: files[slot] for slot in slots}, {}, max(files, default=0) + 1, None)
 
 
-def read_scalars(root: Path) -> dict[str, Any]:
-    """The dict that `dump` wrote."""
+def read_scalars(root: Path, keys: Sequence[str] = SCALAR_KEYS) -> dict[str, Any]:
+    """The dict that `dump` wrote, with a value per item under those of `keys` that are not added ones."""
     path = root / SCALARS
     try:
         scalars = load_pickle(path)
-        counts = ("length", "max_length", "point")
         if not (
             isinstance(scalars, dict)
             and all(isinstance(scalars.get(key), list) for key in SCALAR_KEYS)
-            and all(isinstance(scalars.get(key), int | np.integer) for key in counts)
+            and all(isinstance(scalars.get(key), int | np.integer) for key in COUNTS)
         ):
             raise DamagedFileError("it is not the dict that dump() writes")
-        length, max_length, point = (int(scalars[key]) for key in counts)
+        length, max_length, point = (int(scalars[key]) for key in COUNTS)
         if not (0 <= point < max_length and 0 <= length <= max_length):
             raise DamagedFileError("its length, max_length and point contradict each other")
-        if any(len(scalars[key]) < length for key in SCALAR_KEYS):
+        if any(len(scalars[key]) < length for key in SCALAR_KEYS if key in keys):
             raise DamagedFileError("it has fewer scalars than items")
     except (DamagedFileError, FileNotFoundError) as error:
         reason = "it is missing" if isinstance(error, FileNotFoundError) else error
@@ -70,8 +76,17 @@ def read_scalars(root: Path) -> dict[str, Any]:
     return scalars | {"length": length, "max_length": max_length, "point": point}
 
 
-def read(root: Path, scalars: dict[str, Any], *, trust_times: bool = True, opaque: bool = False) -> Source:
-    """The items that belong to `scalars`. With `opaque`, every value stays as it is, in an object field."""
+def _read(root: Path, trust_times: bool) -> Source:
+    scalars = read_scalars(root)
+    capacity = scalars["max_length"]
+    files = dumped_files(root, scalars, trust_times=trust_times)
+    source = _source(files, {key: scalars[key] for key in SCALAR_KEYS}, capacity, capacity)
+    _check_any_left(root, scalars, source.rows)
+    return source
+
+
+def dumped_files(root: Path, scalars: dict[str, Any], *, trust_times: bool = True) -> dict[int, Path]:
+    """By slot, oldest first, the item files that belong to `scalars`. None of them is opened."""
     length, capacity, point = scalars["length"], scalars["max_length"], scalars["point"]
     if length and not (root / ITEMS).is_dir():
         raise FormatError(f"{root} has no {ITEMS} folder, so its {length} items have no tensors.")
@@ -90,13 +105,39 @@ def read(root: Path, scalars: dict[str, Any], *, trust_times: bool = True, opaqu
             usable[slot] = files[slot]
     for slot in sorted(slot for slot in files if slot >= length):
         warn_skipped(files[slot], "it was added after the last dump, so its scalars are lost")
-    source = _source(usable, {key: scalars[key] for key in SCALAR_KEYS}, capacity, capacity, opaque=opaque)
-    if length and not source.rows:
+    return usable
+
+
+def whole_files(root: Path, scalars: dict[str, Any], keys: Sequence[str]) -> dict[int, Path]:
+    """`dumped_files` without the torn ones, found by opening only those that may be."""
+    files = dumped_files(root, scalars)
+    # A save_data that raised leaves a well-formed file, in the slot that it failed to move on from.
+    suspects = {scalars["point"], max(files, key=lambda slot: files[slot].stat().st_mtime_ns, default=0)}
+    keys = [key for key in keys if key in TENSOR_KEYS]  # Older items may lack a key that was added.
+    whole = {
+        slot: path
+        for slot, path in files.items()
+        if (slot not in suspects and _was_closed(path))
+        or _read_or_skip(path, keys, lambda dataset: None) is not None
+    }
+    _check_any_left(root, scalars, len(whole))
+    return whole
+
+
+def _was_closed(path: Path) -> bool:
+    """Whether the file's superblock gives its true length, which HDF5 writes on closing it."""
+    with suppress(OSError, struct.error), path.open("rb", buffering=0) as file:
+        start, length = _SUPERBLOCK.unpack(file.read(_SUPERBLOCK.size))
+        return bool(start == _VERSION_0 and length == os.fstat(file.fileno()).st_size > _EMPTY_FILE_BYTES)
+    return False
+
+
+def _check_any_left(root: Path, scalars: dict[str, Any], usable: int | None) -> None:
+    if scalars["length"] and not usable:
         raise FormatError(
-            f"None of the {length} items in {root} can be used. If a copy changed their modification "
-            "times, use import_from(..., trust_times=False)."
+            f"None of the {scalars['length']} items in {root} can be used. If a copy changed their "
+            "modification times, use import_from(..., trust_times=False)."
         )
-    return source
 
 
 def _item_files(root: Path) -> dict[int, Path]:
@@ -126,18 +167,16 @@ def _rewritten(files: Mapping[int, Path], dump: Path, point: int, capacity: int)
     return set()
 
 
-def _source(
-    files: dict[int, Path], scalars: dict[str, list[Any]], ring: int, capacity: int | None, *, opaque: bool
-) -> Source:
-    columns = {key: Column(opaque=opaque, promote=False) for key in TENSOR_KEYS}
+def _source(files: dict[int, Path], scalars: dict[str, list[Any]], ring: int, capacity: int | None) -> Source:
+    columns = {key: Column(promote=False) for key in TENSOR_KEYS}
     readable = {}
     for slot, path in scanning(files.items()):
-        if kinds := _read_item(path, lambda dataset: (dataset.shape, dataset.dtype)):
+        if kinds := _read_or_skip(path, TENSOR_KEYS, lambda dataset: (dataset.shape, dataset.dtype)):
             readable[slot] = path
             for key, kind in kinds.items():
                 columns[key].observe_array(*kind)
     for key, values in scalars.items():
-        columns[key] = Column(opaque=opaque)
+        columns[key] = Column()
         columns[key].observe(values[slot] for slot in readable)
     declared = (column.fields(key, mutable=key in scalars) for key, column in columns.items())
     return Source(
@@ -149,23 +188,32 @@ def _source(
     )
 
 
-def _read_item(path: Path, take: Callable[[Any], Any]) -> dict[str, Any] | None:
-    """`take` of each of the four datasets, or None and a warning."""
+def read_item(
+    path: Path, keys: Sequence[str], take: Callable[[Any], Any] = lambda dataset: dataset[()]
+) -> dict[str, Any]:
+    """`take` of each of these datasets; by default, its array."""
     h5py = require("h5py", "hdf5")
     try:
         with h5py.File(path, "r", locking=False) as file:
-            item = {}
-            for key in TENSOR_KEYS:
+            item, most_bytes = {}, _MAX_GZIP_RATIO * path.stat().st_size
+            for key in keys:
                 # Links and external storage would read files outside the folder.
                 dataset = file[key] if isinstance(file.get(key, getlink=True), h5py.HardLink) else None
                 if not isinstance(dataset, h5py.Dataset) or dataset.is_virtual or dataset.external:
                     raise ValueError(f"it has no dataset {key!r}")
-                if not dataset.shape or dataset.nbytes > _MAX_GZIP_RATIO * path.stat().st_size:
+                if not dataset.shape or dataset.nbytes > most_bytes:
                     raise ValueError(f"{key!r} does not hold the array that it describes")
                 item[key] = take(dataset)
             return item
     except _UNREADABLE as error:
-        warn_skipped(path, f"it cannot be read ({error})")
+        raise DamagedFileError(f"it cannot be read ({error})") from error
+
+
+def _read_or_skip(path: Path, keys: Sequence[str], take: Callable[[Any], Any]) -> dict[str, Any] | None:
+    try:
+        return read_item(path, keys, take)
+    except DamagedFileError as error:
+        warn_skipped(path, error)
         return None
 
 
@@ -178,7 +226,7 @@ def _blocks(
     for start in range(0, len(slots), step):
         items, marks = [], []
         for slot in slots[start : start + step]:
-            if item := _read_item(files[slot], lambda dataset: dataset[()]):
+            if item := _read_or_skip(files[slot], TENSOR_KEYS, lambda dataset: dataset[()]):
                 items.append(item | {key: values[slot] for key, values in scalars.items()})
                 marks.append(0 if previous is None or slot == (previous + 1) % ring else GAP)
                 previous = slot

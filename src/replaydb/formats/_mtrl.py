@@ -26,14 +26,13 @@ _FILE = re.compile(r"([0-9]{1,15})_(-1|[0-9]{1,15})\.pt")
 _OLD_TORCH_MAGIC = 0x1950A86A20F9469CFC6C
 
 Rows = dict[str, np.ndarray[Any, Any]]
+# Oldest first, each chunk with the runs of its slots that no later one overwrote.
+LiveRuns = list[tuple[Chunk, list[range]]]
 
 
 @contextmanager
 def open_source(folder: Path) -> Iterator[Source]:
-    files = [
-        Chunk(int(match[1]), int(match[2]), path.stat().st_mtime_ns, path)
-        for path, match in matching(folder, _FILE)
-    ]
+    files = _chunks(folder)
     passes = TwoPasses(_read_chunk)
     layouts: dict[Chunk, dict[str, tuple[Any, ...]]] = {}
     by_task = False
@@ -52,26 +51,56 @@ def open_source(folder: Path) -> Iterator[Source]:
     if not order and (top >= 0 or not layouts):
         raise FormatError(f"None of the chunks in {folder} can be read.")
     layout = layouts[order[-1]] if order else {}
-    live: list[tuple[Chunk, list[range]]] = []
+    for chunk in order:
+        if layouts[chunk] != layout:
+            warn_skipped(chunk.path, "its arrays differ in shape or dtype from those of the newest chunk")
+    live = _live_runs([chunk for chunk in order if layouts[chunk] == layout], top, folder)
+    fields = {name: Field(shape=shape, dtype=dtype) for name, (shape, dtype) in layout.items()}
+    yield _source(_blocks(live, passes, top, by_task), live, fields)
+
+
+def read_unchecked(folder: Path) -> Source:
+    """The rows without their episodes, reading each chunk once. A damaged one raises when its turn comes."""
+    files = _chunks(folder)
+    live = _live_runs(write_order(files, set(files)), max(chunk.last for chunk in files), folder)
+
+    def blocks() -> Iterator[Block]:
+        for chunk, runs in live:
+            _check(whole := _read_chunk(chunk.path), chunk)
+            yield from (Block(_rows_in(run, chunk, whole), len(run)) for run in runs)
+
+    return _source(blocks(), live, {})
+
+
+def _chunks(folder: Path) -> list[Chunk]:
+    return [
+        Chunk(int(match[1]), int(match[2]), path.stat().st_mtime_ns, path)
+        for path, match in matching(folder, _FILE)
+    ]
+
+
+def _live_runs(order: list[Chunk], top: int, folder: Path) -> LiveRuns:
+    live: LiveRuns = []
     unclaimed = [range(top + 1)]
     # Newest first, so that the latest write claims each slot.
     for chunk in reversed(order):
         runs = [range(max(run.start, chunk.first), min(run.stop, chunk.last + 1)) for run in unclaimed]
-        if layouts[chunk] != layout:
-            warn_skipped(chunk.path, "its arrays differ in shape or dtype from those of the newest chunk")
-        elif any(runs):
+        if any(runs):
             live.append((chunk, [run for run in runs if run]))
             unclaimed = subtract(unclaimed, chunk.slots)
     if any(unclaimed):
         missing = ", ".join(f"{run.start} to {run.stop - 1}" for run in unclaimed)
         warn(f"Slots {missing} are missing from {folder}: no readable chunk holds them.")
-    live.reverse()
-    yield Source(
-        _blocks(live, passes, top, by_task),
-        rows=sum(len(run) for _, runs in live for run in runs),
-        fields={name: Field(shape=shape, dtype=dtype) for name, (shape, dtype) in layout.items()},
-        first_slot=live[0][1][0].start if live else 0,
-    )
+    return live[::-1]
+
+
+def _source(blocks: Iterator[Block], live: LiveRuns, fields: dict[str, Field]) -> Source:
+    rows = sum(len(run) for _, runs in live for run in runs)
+    return Source(blocks, rows=rows, fields=fields, first_slot=live[0][1][0].start if live else 0)
+
+
+def _rows_in(run: range, chunk: Chunk, whole: Rows) -> Rows:
+    return {name: array[run.start - chunk.first :][: len(run)] for name, array in whole.items()}
 
 
 def _read_chunk(path: Path) -> Rows:
@@ -135,9 +164,7 @@ def _tasks_take_turns(rows: Rows) -> bool:
     return continued(np.argsort(tasks, kind="stable")) > continued(np.arange(len(tasks)))
 
 
-def _blocks(
-    live: list[tuple[Chunk, list[range]]], passes: TwoPasses[Rows], top: int, by_task: bool
-) -> Iterator[Block]:
+def _blocks(live: LiveRuns, passes: TwoPasses[Rows], top: int, by_task: bool) -> Iterator[Block]:
     # By stream, its last row's next observation, or None if that row ended an episode.
     expected: dict[int, np.ndarray[Any, Any] | None] = {}
     next_slot = None
@@ -146,7 +173,7 @@ def _blocks(
         for run in runs:
             if run.start != next_slot or run.start != chunk.first:
                 expected.clear()
-            rows = {name: array[run.start - chunk.first :][: len(run)] for name, array in whole.items()}
+            rows = _rows_in(run, chunk, whole)
             streams = _tasks(rows) if by_task else np.zeros(len(run), np.int64)
             yield Block(rows, len(run), stream=streams, marks=_marks(rows, streams, expected))
             # A chunk's last rows are overwritten only by a resumed run, which thereby loses them.

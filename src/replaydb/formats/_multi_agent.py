@@ -10,6 +10,8 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from decimal import Decimal
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,7 +20,6 @@ import numpy as np
 from replaydb._kernels import GAP
 from replaydb.formats._files import scanning
 from replaydb.formats._source import (
-    BLOCK_BYTES,
     Block,
     FormatError,
     Importer,
@@ -37,7 +38,9 @@ _FILES = {
     "next_obs": "next_state.npz",
     "done": "done.npz",
 }
-_STEP = re.compile(r"-?[0-9]+")
+_STEP = re.compile(r"-?[0-9]+(\.[0-9]+)?")
+_NO_STEP = Decimal("-Infinity")
+_MAX_DEFLATE_RATIO = 1100
 _UNREADABLE = (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
@@ -45,6 +48,7 @@ _UNREADABLE = (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.Ba
 class _Array:
     """The array in an .npz file, read by ranges of rows."""
 
+    name: str
     file: IO[bytes]
     start: int
     length: int
@@ -56,9 +60,26 @@ class _Array:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def read(self, start: int, stop: int) -> np.ndarray[Any, Any]:
-        self.file.seek(self.start + start * self.row_bytes)
-        data = self.file.read((stop - start) * self.row_bytes)
-        return np.frombuffer(data, self.dtype).reshape(stop - start, *self.shape)
+        with _reading(self.name):
+            self.file.seek(self.start + start * self.row_bytes)
+            data = self.file.read((stop - start) * self.row_bytes)
+            return np.frombuffer(data, self.dtype).reshape(stop - start, *self.shape)
+
+    def check(self) -> None:
+        """Reads on to the end, which verifies the checksum."""
+        with _reading(self.name):
+            while self.file.read(1 << 20):
+                pass
+            if self.file.tell() != self.start + self.length * self.row_bytes:
+                raise ValueError("it is cut short")
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except _UNREADABLE as error:
+        raise DamagedFileError(f"its {name} cannot be read ({error})") from error
 
 
 def holds_snapshot(folder: Path) -> bool:
@@ -75,12 +96,12 @@ def snapshot_folders(root: Path) -> list[Path]:
     try:
         steps[base] = _step(_read_info(base)["step"])
     except _UNREADABLE:
-        steps[base] = -math.inf
+        steps[base] = _NO_STEP
     return sorted(steps, key=lambda path: (steps[path], path.stat().st_mtime_ns), reverse=True)
 
 
-def _step(label: object) -> float:
-    return int(str(label)) if _STEP.fullmatch(str(label)) else -math.inf
+def _step(label: object) -> Decimal:
+    return Decimal(str(label)) if _STEP.fullmatch(str(label)) else _NO_STEP
 
 
 @contextmanager
@@ -105,20 +126,28 @@ def open_source(root: Path, *, name: str | None = None) -> Iterator[Source]:
 
 
 @contextmanager
-def open_snapshot(folder: Path) -> Iterator[Source]:
-    """Opens the snapshot held directly in `folder`, having checked all of it."""
+def open_snapshot(folder: Path, *, check_first: bool = True, needs_info: bool = True) -> Iterator[Source]:
+    """Opens the snapshot held directly in `folder`.
+
+    Args:
+        check_first: Read all of it now. Otherwise it is read only once: damage shows as the blocks are
+            taken, and a wrapped ring's newest rows wait in memory for their turn.
+        needs_info: Without it, arrays that have no info.txt are taken to be all rows.
+    """
     with ExitStack() as files:
-        current = "info.txt"
-        try:
-            info = _read_info(folder)
-            arrays = {}
-            for field, current in scanning(_FILES.items()):
-                arrays[field] = _open_array(folder / current, files)
-        except _UNREADABLE as error:
-            raise DamagedFileError(f"its {current} cannot be read ({error})") from error
+        arrays = {field: _open_array(folder / name, files) for field, name in _FILES.items()}
         length = arrays["obs"].length
+        if needs_info or (folder / "info.txt").exists():
+            with _reading("info.txt"):
+                info = _read_info(folder)
+        else:
+            warn(f"{folder} has no info.txt, so every slot of its arrays is taken for a row.")
+            info = {"capacity": length, "idx": 0, "size": length}
         if length < info["capacity"] or any(array.length != length for array in arrays.values()):
             raise DamagedFileError("its arrays do not all have the length that its info.txt gives")
+        if check_first:
+            for array in scanning(arrays.values()):
+                array.check()
         own = _own_slots(info, length - info["capacity"])
         appended = range(info["capacity"], length)
         if appended:
@@ -130,9 +159,9 @@ def open_snapshot(folder: Path) -> Iterator[Source]:
         rows = sum(map(len, own)) + len(appended)
         agents = arrays["obs"].shape[:1]
         yield Source(
-            _blocks(arrays, [*own, appended], gap_before=appended),
+            _blocks(arrays, own, appended, in_one_pass=not check_first),
             rows=rows,
-            capacity=max(info["capacity"], rows),
+            capacity=max(info["capacity"], rows) or None,
             fields={
                 field: Field(shape=array.shape, dtype=array.dtype, shared=array.shape[:1] != agents)
                 for field, array in arrays.items()
@@ -145,30 +174,33 @@ def _read_info(folder: Path) -> dict[str, Any]:
     with (folder / "info.txt").open("rb") as file:
         info = json.loads(file.read(1 << 16))
     counts = [info.get(key) for key in ("capacity", "idx", "size")] if isinstance(info, dict) else [None]
-    if not all(type(count) is int and count >= 0 for count in counts) or counts[0] == 0:
+    if not all(type(count) is int and count >= 0 for count in counts):
         raise ValueError("capacity, idx and size are not all counts")
     return dict(info)
 
 
 def _open_array(path: Path, files: ExitStack) -> _Array:
-    archive = files.enter_context(zipfile.ZipFile(path))
-    file = files.enter_context(archive.open("arr_0.npy"))
-    size = 0
-    while part := file.read(BLOCK_BYTES):  # Reading to the end verifies the checksum.
-        size += len(part)
-    file.seek(0)
+    with _reading(path.name):
+        archive = files.enter_context(zipfile.ZipFile(path))
+        file = files.enter_context(archive.open("arr_0.npy"))
+        shape, dtype = _read_header(file)
+        array = _Array(path.name, file, file.tell(), shape[0], shape[1:], dtype)
+        size = array.start + array.length * array.row_bytes
+        if size != archive.getinfo("arr_0.npy").file_size or size > _MAX_DEFLATE_RATIO * path.stat().st_size:
+            raise ValueError("its shape does not match its data")
+        return array
+
+
+def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype[Any]]:
     if np.lib.format.read_magic(file) != (1, 0):
         raise ValueError("it is not a plain array")
     try:
         shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
     except (tokenize.TokenError, SyntaxError, TypeError, IndexError) as error:  # NumPy lets these through.
         raise ValueError("its header is damaged") from error
-    if fortran or dtype.kind not in "biuf" or not shape or min(shape) < 1:
+    if fortran or dtype.kind not in "biuf" or not shape or shape[0] < 0 or min(shape[1:], default=1) < 1:
         raise ValueError("it is not an array of numbers, rows first")
-    array = _Array(file, file.tell(), shape[0], shape[1:], dtype)
-    if array.start + array.length * array.row_bytes != size:
-        raise ValueError("its shape does not match its data")
-    return array
+    return shape, dtype
 
 
 def _own_slots(info: dict[str, Any], appended: int) -> list[range]:
@@ -176,7 +208,7 @@ def _own_slots(info: dict[str, Any], appended: int) -> list[range]:
     capacity, size = info["capacity"], info["size"]
     # append_data moved idx on by the slots it added, or by one fewer from slot 0.
     position = info["idx"] - appended
-    if appended and size == info["idx"]:
+    if not capacity or (appended and size == info["idx"]):
         return [range(min(max(position, 0), capacity))]
     if size < capacity:
         return [range(size)]
@@ -184,16 +216,26 @@ def _own_slots(info: dict[str, Any], appended: int) -> list[range]:
     return [range(position, capacity), range(position)]
 
 
-def _blocks(arrays: dict[str, _Array], runs: list[range], gap_before: range) -> Iterator[Block]:
-    step = rows_per_block(sum(array.row_bytes for array in arrays.values()))
-    for run in runs:
+def _blocks(
+    arrays: dict[str, _Array], own: list[range], appended: range, *, in_one_pass: bool
+) -> Iterator[Block]:
+    step = rows_per_block(4 * sum(array.row_bytes for array in arrays.values()))  # To stay in the cache.
+
+    def read(run: range) -> Iterator[Block]:
         for start in run[::step]:
             stop = min(start + step, run.stop)
             marks = np.zeros(stop - start, np.uint8)
-            if start == gap_before.start:
+            if start == appended.start:
                 marks[0] = GAP
             rows = {field: array.read(start, stop) for field, array in arrays.items()}
             yield Block(rows, stop - start, marks=marks)
+
+    # The rows that wrapped round come first in the files, and seeking back means inflating them again.
+    wrapped = [list(read(run)) if in_one_pass else read(run) for run in own[1:]]
+    yield from chain(read(own[0]), *wrapped, read(appended))
+    if in_one_pass:
+        for array in arrays.values():
+            array.check()
 
 
 IMPORTER = Importer(
