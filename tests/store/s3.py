@@ -20,6 +20,7 @@ class Relay:
     def __init__(self, port):
         self.sent, self.down, self.stall_at, self.stalled = 0, False, None, threading.Event()
         self._target, self._listener = ("127.0.0.1", port), socket.create_server(("127.0.0.1", 0))
+        self._clients, self._silenced = [], []
         self.port = self._listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -27,12 +28,17 @@ class Relay:
         self._hang_up(self._listener)
         self._listener.close()
 
+    def silence_open_connections(self):
+        """As a router does that has forgotten them. New ones work."""
+        self._silenced = self._clients.copy()
+
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
                 threading.Thread(target=self._serve, args=self._listener.accept()[:1], daemon=True).start()
 
     def _serve(self, client):
+        self._clients.append(client)
         with client, contextlib.suppress(OSError), socket.create_connection(self._target) as server:
             for end in (client, server):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -41,7 +47,7 @@ class Relay:
             try:
                 while (data := client.recv(1 << 16)) and not self.down:
                     self.sent += len(data)
-                    if self.stall_at is not None and self.sent > self.stall_at:
+                    if client in self._silenced or (self.stall_at is not None and self.sent > self.stall_at):
                         self.stalled.set()
                         while client.recv(1 << 16):
                             pass

@@ -56,6 +56,17 @@ def kept(location):
         return {checkpoint.number: checkpoint.pinned for checkpoint in buf.checkpoints}
 
 
+def meta_file(store, number):
+    """A file that only this checkpoint needs."""
+    found = manifest.read(store / f"checkpoints/{number:09d}.json", manifest.Manifest)
+    return store / f"segments/{found.meta}.seg"
+
+
+def refuse(operation, path):
+    """A hook for the `flaky` file system."""
+    raise ConnectionError("the network is down")
+
+
 def remote_files(url):
     import fsspec
 

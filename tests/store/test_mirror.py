@@ -17,15 +17,12 @@ from tests.store.support import (
     finish,
     grow,
     kept,
+    refuse,
     remote_files,
     start_python,
 )
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
-
-
-def refuse(operation, path):
-    raise ConnectionError("the network is down")
 
 
 def run(path, url, checkpoints, **options):

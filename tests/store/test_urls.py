@@ -13,7 +13,16 @@ import replaydb as rdb
 from replaydb import maintenance
 from replaydb.store import urls
 from tests.buffer.support import column, files
-from tests.store.support import assert_tidy, assert_whole, grow, kept, remote_files, rows, start_python
+from tests.store.support import (
+    assert_tidy,
+    assert_whole,
+    grow,
+    kept,
+    refuse,
+    remote_files,
+    rows,
+    start_python,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -23,10 +32,6 @@ def saved(url, checkpoints=2, width=16):
         for number in range(1, checkpoints + 1):
             buf.extend(rows(100 * number - 100, 100 * number, width))
             buf.save(url, meta={"added": 100 * number}, pin=number == 1)
-
-
-def refuse(operation, path):
-    raise ConnectionError("the network is down")
 
 
 def test_saves_come_back_and_old_ones_go(url, temporary):

@@ -88,6 +88,10 @@ class Remote:
         except MissingError:
             return {}
 
+    def size(self, name: str) -> int | None:
+        """None if it is missing."""
+        return self.entries(name).get("", {}).get("size")
+
     def read(self, name: str, size: int) -> bytes:
         """`size` is what it was listed with."""
 

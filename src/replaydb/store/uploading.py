@@ -76,6 +76,7 @@ class Upload:
             if compared.get(name) == size or not self._has_better_copy(name, size)
         }
         self._incomplete = set(listing.needed.needing(listing.needed.names - self._good.keys()))
+        self._is_outdated = False
 
     def _has_better_copy(self, name: str, size_there: int) -> bool:
         path = self._directory.segment_path(name)
@@ -94,7 +95,8 @@ class Upload:
         if not listing.markers:
             self._mark(0)
         if missing := {*checkpoint.file_names()} - self._good.keys():
-            self._send_segments(missing, live_ranges(checkpoint.state))
+            self._confirm(self._send_segments(missing, live_ranges(checkpoint.state)), number)
+        self._incomplete.discard(number)
         listing = self.listing
         if number not in listing.manifests or self._tells_of_more_unpinning(checkpoint):
             self._publish(checkpoint)
@@ -121,7 +123,9 @@ class Upload:
         newer = [n for n, found in there.items() if n > checkpoint.number and not found.pinned]
         return len({*newer} - self._incomplete) < keep
 
-    def _send_segments(self, names: set[str], ranges: dict[int, tuple[int, int]]) -> None:
+    def _send_segments(self, names: set[str], ranges: dict[int, tuple[int, int]]) -> dict[str, int]:
+        """Returns their sizes."""
+
         def send(name: str) -> int:
             self._check_wanted()
             segment = Segment.read(self._directory.segment_path(name))
@@ -131,8 +135,20 @@ class Upload:
             return segment.size
 
         sizes = {name: files.size_of(self._directory.segment_path(name)) or 0 for name in names}
-        sent = self._remote.for_each(sizes, send)
-        self._look()  # That took a while, in which another writer may have come.
+        return self._remote.for_each(sizes, send)
+
+    def _confirm(self, sent: dict[str, int], number: int) -> None:
+        """An upload takes a while, in which another writer may come, so the newest checkpoint looks again.
+
+        Older ones ask only after their own files, or catching up would take a listing for each.
+        """
+        if number < self.listing.highest:
+            there = self._remote.for_each(dict.fromkeys(sent, 0), lambda n: self._remote.size(segment_key(n)))
+            if there == sent:
+                self._good |= sent
+                self._is_outdated = True
+                return
+        self._look()
         if short := [name for name, size in sent.items() if self.listing.sizes.get(name) != size]:
             raise RemoteError(f"{self._store.shown}/{segment_key(short[0])} did not arrive whole")
 
@@ -151,6 +167,8 @@ class Upload:
 
     def tidy(self) -> None:
         """Removes the checkpoints beyond `keep`, and then the files that no other needs."""
+        if self._is_outdated:
+            self._look()
         listing, keep = self.listing, self._head.state.options.keep
         damaged = listing.unreadable | (self._incomplete & listing.numbers)
         for number in kept.surplus(listing.manifests.values(), damaged, keep):
