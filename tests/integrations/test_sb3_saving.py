@@ -227,13 +227,16 @@ def test_a_copy_of_an_empty_adapter_creates_no_store(store):
     assert (clone.size(), store.exists()) == (2, False)
 
 
-def test_a_dropped_copy_leaves_no_files(store, tmp_path, monkeypatch):
+def test_a_dropped_copy_leaves_no_files(store, tmp_path, monkeypatch, caplog):
     (tmp_path / "tmp").mkdir()
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "tmp"))
     clone = copy.deepcopy(filled(store))
-    assert list((tmp_path / "tmp").iterdir())
+    rows = clone.buffer
     del clone
+    assert list((tmp_path / "tmp").iterdir())
+    del rows
     assert not list((tmp_path / "tmp").iterdir())
+    assert caplog.text == ""
 
 
 @pytest.mark.parametrize("name", ["with_path.pkl", "without_path.pkl"])

@@ -54,7 +54,6 @@ class InMemory:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._buffer: rdb.Buffer | None = None
-        self._scratch: Scratch | None = None
 
     def for_writing(self) -> rdb.Buffer:
         if self._buffer is None:
@@ -86,10 +85,12 @@ class InMemory:
             self._start_from(source.save, source.capacity)
 
     def _start_from(self, write_store: Callable[[Path], object], capacity: int | None) -> None:
-        """Takes its rows from a store in a temporary directory, which goes when this does."""
-        self._scratch = Scratch()
-        write_store(self._scratch.path)
-        self._buffer = rdb.Buffer(capacity, self._scratch.path, save_on_close=False)
+        """Takes its rows from a store in a temporary directory, which goes when the rows do."""
+        scratch = Scratch()
+        write_store(scratch.path)
+        self._buffer = rdb.Buffer(capacity, scratch.path, save_on_close=False)
+        # The backing outlives a dropped buffer until that has closed, which needs the directory.
+        weakref.finalize(self._buffer._backing, scratch.__exit__)
 
 
 _writers: weakref.WeakValueDictionary[Path, "OnDisk"] = weakref.WeakValueDictionary()
