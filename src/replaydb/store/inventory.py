@@ -11,9 +11,8 @@ from replaydb.store.layout import (
     CHECKPOINTS,
     IDENTITY,
     MANIFEST_NAME,
-    MARKER_NAME,
-    SEGMENT_NAME,
     SEGMENTS,
+    highest_number,
     manifest_name,
     numbers_in,
 )
@@ -51,12 +50,11 @@ class Inventory:
             return None  # Every manifest repeats what it says.
 
     def scan(self) -> None:
-        has_segments = any(map(SEGMENT_NAME.fullmatch, files.names_in(self.root / SEGMENTS)))
+        segments = files.names_in(self.root / SEGMENTS)
         self._listed = names = set(files.names_in(self.root / CHECKPOINTS))
-        numbers, markers = numbers_in(names, MANIFEST_NAME), numbers_in(names, MARKER_NAME)
         self.summaries, self.damaged, self._latest, self.needed = {}, {}, {}, NeededFiles()
-        self.highest = max([*numbers, *markers], default=1 if has_segments else 0)
-        for number in sorted({*numbers, self.highest} - {0}):
+        self.highest = highest_number(names, segments)
+        for number in sorted({*numbers_in(names, MANIFEST_NAME), self.highest} - {0}):
             try:
                 self._remember(found := self._read(number))
                 self.needed.add(found)

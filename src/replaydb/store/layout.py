@@ -1,7 +1,7 @@
 """The names of a store's files, and whether a directory has them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from replaydb.errors import StoreError
@@ -34,6 +34,12 @@ def marker_name(number: int) -> str:
 
 def numbers_in(names: Iterable[str], pattern: re.Pattern[str]) -> list[int]:
     return sorted(int(match[1]) for name in names if (match := pattern.fullmatch(name)))
+
+
+def highest_number(checkpoints: Collection[str], segments: Iterable[str]) -> int:
+    """From the names in those two folders. Segments with no marker show that checkpoints have been lost."""
+    numbers = [*numbers_in(checkpoints, MANIFEST_NAME), *numbers_in(checkpoints, MARKER_NAME)]
+    return max(numbers, default=int(any(map(SEGMENT_NAME.fullmatch, segments))))
 
 
 def is_store(path: Path) -> bool:

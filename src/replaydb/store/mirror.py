@@ -9,9 +9,10 @@ from typing import Any
 
 from replaydb.errors import CorruptionError, RemoteError, ReplayError
 from replaydb.store import downloading, files, kept, manifest
-from replaydb.store.directory import IDENTITY, Directory, is_store
+from replaydb.store.directory import Directory
 from replaydb.store.held import FolderLostError
 from replaydb.store.kept import Summary
+from replaydb.store.layout import CHECKPOINTS, IDENTITY, SEGMENTS, highest_number, is_store
 from replaydb.store.manifest import Identity, Manifest
 from replaydb.store.remote import MissingError
 from replaydb.store.remote_store import Listing, RemoteStore
@@ -29,7 +30,7 @@ def open_mirrored(path: Path, identity: Identity, store: RemoteStore) -> Directo
     """Opens or creates the local store for writing, with any newer checkpoints that the mirror has."""
     if (folder := store.remote.folder) and (folder.is_relative_to(path) or path.is_relative_to(folder)):
         raise ValueError(f"the mirror {folder} and the store {path} overlap: choose separate directories")
-    has_checkpoints = is_store(path) and Directory(path, writable=False).highest > 0
+    has_checkpoints = is_store(path) and _has_checkpoints(path)
     try:
         listing = store.listing(OPENING_PATIENCE_SECONDS if has_checkpoints else None)
     except RemoteError as error:
@@ -52,6 +53,11 @@ def open_mirrored(path: Path, identity: Identity, store: RemoteStore) -> Directo
             _claim(directory, store, directory.identity or identity)
         on_failure.pop_all()
     return directory
+
+
+def _has_checkpoints(path: Path) -> bool:
+    segments = files.names_in(path / SEGMENTS)
+    return highest_number(files.names_in(path / CHECKPOINTS), segments) > 0
 
 
 def _cannot_start(path: Path, error: RemoteError) -> RemoteError:
