@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import os
 import shutil
 import signal
@@ -11,9 +12,10 @@ import pytest
 import torch
 
 import replaydb as rdb
+from replaydb.compat import _original_items
 from replaydb.compat.hdf5_items import ReplayBuffer
-from replaydb.formats import SkippedFileWarning
-from tests.compat.support import failing_disk, released, spellings
+from replaydb.formats import SkippedFileWarning, SourceWarning
+from tests.compat.support import failing_disk, folder_bytes, released, spellings
 from tests.formats.legacy_cases import assert_same, cases, contents, copy_case, expected
 from tests.formats.legacy_writers import ItemsWriter, item
 
@@ -398,6 +400,40 @@ def test_the_originals_items_are_kept_until_they_are_overwritten(tmp_path):
         buffer.save_data(item(counter))
         buffer.dump()
     assert (list(tmp_path.rglob("*.hdf5")), by_slot(loaded(tmp_path))) == ([], [8, 9, 10, 7])
+
+
+def test_items_from_another_folder_are_copied_and_go_as_they_are_overwritten(tmp_path, monkeypatch):
+    write_old(tmp_path / "old", range(4))
+    monkeypatch.setattr(_original_items, "_PACK_BYTES", 3 * folder_bytes(tmp_path / "old") // 8)
+    buffer = filled(tmp_path / "own", [])
+    buffer.load(tmp_path / "old")
+    shutil.rmtree(tmp_path / "old")
+    assert len(os.listdir(tmp_path / "own/replaydb/originals")) == 2
+    for counter in range(4, 7):
+        buffer.save_data(item(counter))
+        buffer.dump()
+    assert len(os.listdir(tmp_path / "own/replaydb/originals")) == 1
+    assert by_slot(loaded(tmp_path / "own")) == [4, 5, 6, 3]
+
+
+def test_a_lost_item_file_is_reported_and_the_others_still_load(tmp_path):
+    write_old(tmp_path, range(3))
+    loaded(tmp_path).dump()
+    next(tmp_path.glob("replaydb/originals/*-1.hdf5")).unlink()
+    with pytest.warns(SourceWarning, match="lacks 1 of its item files"):
+        buffer = loaded(tmp_path)
+    assert buffer.fetch_data([2])[0][0]["image"][0, 0] == 2
+    with pytest.raises(rdb.CorruptionError, match="cannot be fetched"):
+        buffer.fetch_data([1])
+
+
+def test_a_file_system_without_locks_is_named(tmp_path, monkeypatch):
+    def no_flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", no_flock)
+    with pytest.raises(rdb.StoreError, match=f"{tmp_path} is on a file system that cannot lock.*local disk"):
+        ReplayBuffer(tmp_path, 4)
 
 
 def test_items_that_the_original_rewrites_later_are_never_paired_with_the_loaded_scalars(tmp_path):

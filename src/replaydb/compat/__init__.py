@@ -1,4 +1,4 @@
-"""Drop-in replacements for five research buffers, each a thin layer over `replaydb.Buffer`.
+"""Drop-in replacements for five research buffers, which save to replaydb stores.
 
 The modules are `hdf5_items`, `mtrl`, `multi_agent`, `multi_env` and `replay_memory`.
 """

@@ -55,8 +55,8 @@ class ItemStore(Ring):
             max_length, self._scratch.path, fields=_FIELDS, keep=KEEP, save_on_close=False, verify=False
         )
         self._adopt(buffer, buffer.meta.get("first_slot", 0))
-        # By id, the names of the original's files that hold the oldest items' tensors.
-        self._originals = dict(zip(buffer.ids().tolist(), buffer.meta.get(ORIGINALS, []), strict=False))
+        # By id, the places of the oldest items' tensors, where those are still in the original's format.
+        self._originals = dict(zip(buffer.ids().tolist(), buffer.meta.get("places", []), strict=False))
         ids = self._ids(np.arange(self.length))
         stored = buffer.get(ids, fields=SCALAR_KEYS) if len(ids) else {key: [] for key in SCALAR_KEYS}
         self.scalar_data: dict[str, Any] = {**stored, **self._counts(), **buffer.meta.get("added", {})}
@@ -76,10 +76,11 @@ class ItemStore(Ring):
 
     def take_originals(self, files: Mapping[int, Path], scalars: Mapping[str, Any], *, copy: bool) -> None:
         """Fills an empty store from the original's item files, by slot and oldest first, and its pickle."""
-        names = _original_items.take(files, self._scratch.path / ORIGINALS, copy=copy)
-        ids = self._buffer.extend(dict.fromkeys(_FIELDS, [None] * len(names)))
+        take = _original_items.copied if copy else _original_items.linked
+        places = take(files.values(), self._scratch.path / ORIGINALS)
+        ids = self._buffer.extend(dict.fromkeys(_FIELDS, [None] * len(places)))
         self._adopt(self._buffer, next(iter(files), 0))
-        self._originals = dict(zip(ids.tolist(), names, strict=True))
+        self._originals = dict(zip(ids.tolist(), places, strict=True))
         slots = range(self.length) if self.length == self._capacity else files
         for key, values in scalars.items():
             by_slot = isinstance(values, list) and len(values) >= scalars["length"]
@@ -146,7 +147,7 @@ class ItemStore(Ring):
         """Makes these items the newest checkpoint of `store`."""
         self._checkpoint()
         link_checkpoint(self._buffer, store)
-        keep_only(self._scratch.path / ORIGINALS, set(self._originals.values()))
+        keep_only(self._scratch.path / ORIGINALS, set(self._buffer.meta[ORIGINALS]))
 
     def twin(self) -> Self:
         """An independent copy, which shares the files."""
@@ -171,7 +172,9 @@ class ItemStore(Ring):
 
     def _meta(self) -> dict[str, Any]:
         added = {key: value for key, value in self.scalar_data.items() if key not in (*SCALAR_KEYS, *COUNTS)}
-        return {"first_slot": self._first_slot(), "added": added, ORIGINALS: list(self._originals.values())}
+        places = list(self._originals.values())
+        originals = {"places": places, ORIGINALS: _original_items.file_names(places)}
+        return {"first_slot": self._first_slot(), "added": added, **originals}
 
     def _store_scalars(self) -> None:
         """Brings the store's mutable fields up to date with the lists, however those were edited."""

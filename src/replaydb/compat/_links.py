@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from replaydb.buffer import Buffer
 from replaydb.compat._stores import KEEP
 from replaydb.errors import CorruptionError
+from replaydb.formats._source import warn
 from replaydb.store import checkpoint, files
 from replaydb.store.directory import Directory
 from replaydb.store.manifest import Identity
@@ -47,12 +48,17 @@ def link_checkpoint(source: Buffer, path: Path, keep: int | None = KEEP) -> chec
 
 
 def _link_originals(source: Path, target: Path, names: list[str]) -> None:
-    if names:
-        files.make_directory(target)
-        # A name in a store's meta could be anything, so only those that are in the folder are followed.
-        for name in set(files.names_in(source)).intersection(names).difference(files.names_in(target)):
-            link(source / name, target / name)
-        files.sync(target)
+    if not names:
+        return
+    files.make_directory(target)
+    wanted = set(names).difference(files.names_in(target))
+    # A name in a store's meta could be anything, so only those that are in the folder are followed.
+    found = wanted.intersection(files.names_in(source))
+    for name in found:
+        link(source / name, target / name)
+    files.sync(target)
+    if lost := wanted - found:
+        warn(f"{source} lacks {len(lost)} of its item files, such as {min(lost)}. Fetching one will fail.")
 
 
 def _remove_unlisted_originals(store: Directory) -> None:

@@ -8,6 +8,8 @@ import weakref
 from pathlib import Path
 from typing import Self
 
+from replaydb.store.lock import NoLocksError
+
 _PREFIX = ".replaydb-scratch-"
 
 
@@ -18,7 +20,7 @@ class Scratch:
         guard = os.open(parent, os.O_RDONLY)
         try:
             # Without this, another process could take the new directory for a dead one before it is locked.
-            fcntl.flock(guard, fcntl.LOCK_EX)
+            _wait_for_lock(guard, parent)
             for other in parent.glob(f"{_PREFIX}*"):
                 _remove_if_dead(other)
             self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
@@ -33,6 +35,17 @@ class Scratch:
 
     def __exit__(self, *_: object) -> None:
         self.remove()
+
+
+def _wait_for_lock(folder: int, path: Path) -> None:
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+    except OSError as error:
+        raise NoLocksError(
+            error.errno,
+            f"{path} is on a file system that cannot lock files (flock: {error.strerror}). Use a folder on "
+            "a local disk, or have the file system mounted with locks (-o flock on Lustre)",
+        ) from None
 
 
 def _remove(path: Path, lock: int, owner: int) -> None:

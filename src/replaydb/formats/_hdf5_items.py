@@ -1,5 +1,6 @@
 """Reads `hdf5-items`: an HDF5 file of tensors per ring slot, and one pickle of every slot's scalars."""
 
+import io
 import os
 import re
 import struct
@@ -189,13 +190,14 @@ def _source(files: dict[int, Path], scalars: dict[str, list[Any]], ring: int, ca
 
 
 def read_item(
-    path: Path, keys: Sequence[str], take: Callable[[Any], Any] = lambda dataset: dataset[()]
+    source: Path | io.BytesIO, keys: Sequence[str], take: Callable[[Any], Any] = lambda dataset: dataset[()]
 ) -> dict[str, Any]:
     """`take` of each of these datasets; by default, its array."""
     h5py = require("h5py", "hdf5")
     try:
-        with h5py.File(path, "r", locking=False) as file:
-            item, most_bytes = {}, _MAX_GZIP_RATIO * path.stat().st_size
+        size = source.stat().st_size if isinstance(source, Path) else source.seek(0, os.SEEK_END)
+        with h5py.File(source, "r", locking=False) as file:
+            item, most_bytes = {}, _MAX_GZIP_RATIO * size
             for key in keys:
                 # Links and external storage would read files outside the folder.
                 dataset = file[key] if isinstance(file.get(key, getlink=True), h5py.HardLink) else None
