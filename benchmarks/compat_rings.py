@@ -4,7 +4,7 @@ Each beside a plain class that keeps rows and files as the original does. "Loadi
 plain class wrote, from the page cache.
 
 - `hdf5_items`: rendered 10-channel images at a sixteenth of the caller's 480x640, with point clouds. An
-  iteration adds 20 items, reads `scalar_data` and fetches 24 items 8 times, and dumps: a quarter of an epoch.
+  iteration adds 10 items, reads `scalar_data` and fetches 24 items 4 times, and dumps: an eighth of an epoch.
 - `mtrl`: 10 tasks with observations of 12 floats, given as tensors. An iteration adds a row per task and
   samples 1,280 of 300,000 rows. A save writes 100,000 new rows.
 - `multi_agent`: 2 agents with 10,056 features, of which 35 are not zero. An iteration adds a row and samples
@@ -74,7 +74,7 @@ def hdf5_items(bench: Bench, plain: Any = PlainItems, side: tuple[int, int] = (1
     from replaydb.compat.hdf5_items import ReplayBuffer
 
     classes, rng = bench.select({OURS: ReplayBuffer, PLAIN: plain}), np.random.default_rng(0)
-    length, adds, fetches = bench.size((100, 20, 8), (24, 2, 1))
+    length, adds, fetches = bench.size((100, 10, 4), (24, 2, 1))
     scenes = [scene(rng, *bench.size(side, (24, 32))) for _ in range(20)]
 
     def add(buffer: Any, count: int) -> None:

@@ -36,7 +36,7 @@ def linked(sources: Iterable[Path], folder: Path) -> list[str]:
 
 
 def copied(sources: Iterable[Path], folder: Path) -> list[str]:
-    """Copies the files durably into `folder`, end to end so that few need a sync, and returns their places."""
+    """Copies the files durably into `folder`, end to end to save syncs, and returns their places."""
     files.make_directory(folder)
     token, waiting, syncs = secrets.token_hex(8), deque(sources), []
     places: list[str] = []
