@@ -1,17 +1,24 @@
 """The restricted unpickler reads plain data, and no pickle can make it run code, crash or allocate much."""
 
+import copy
 import io
 import pickle
 import random
 import struct
+import subprocess
+import sys
 import tracemalloc
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 
 import numpy as np
 import pytest
+import torch
 
+from replaydb._values import from_tensor
 from replaydb.formats import _unpickle
 from replaydb.formats._unpickle import DamagedFileError, RefusedPickleError
+from tests.formats.data_objects import OBJECTS, Destroyed, Point, Rebuilt
+from tests.formats.legacy_writers import MakesFolder
 
 RECONSTRUCT, ARRAY_ARGUMENTS, _ = np.zeros(1).__reduce__()
 SCALAR = np.float32(0).__reduce__()[0]
@@ -35,8 +42,8 @@ PLAIN = {
 }
 
 
-def loads(data):
-    return _unpickle.load(io.BytesIO(data), len(data), "the file")
+def loads(data, objects=False):
+    return _unpickle.load(io.BytesIO(data), len(data), "the file", objects=objects)
 
 
 class Forged:
@@ -126,14 +133,15 @@ HOSTILE = {
 }
 
 
+@pytest.mark.parametrize("objects", [False, True])
 @pytest.mark.parametrize("name", HOSTILE)
-def test_hostile_pickles_fail_in_little_memory(name, tmp_path):
+def test_hostile_pickles_fail_in_little_memory(name, objects, tmp_path):
     data = HOSTILE[name] if isinstance(HOSTILE[name], bytes) else pickle.dumps(HOSTILE[name], 4)
     (tmp_path / "pickle").write_bytes(data)
     tracemalloc.start()
     try:
         with (tmp_path / "pickle").open("rb") as file, pytest.raises((RefusedPickleError, DamagedFileError)):
-            _unpickle.load(file, len(data), name)
+            _unpickle.load(file, len(data), name, objects=objects)
         assert tracemalloc.get_traced_memory()[1] < 4 << 20
     finally:
         tracemalloc.stop()
@@ -168,18 +176,125 @@ def test_every_truncation_is_damage():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("protocol", [2, 4, 5])
-def test_random_damage_gives_data_or_one_of_the_two_errors(protocol):
+@pytest.mark.parametrize(("protocol", "objects"), [(2, False), (4, False), (5, False), (4, True)])
+def test_random_damage_gives_data_or_one_of_the_two_errors(protocol, objects):
     rng = random.Random(protocol)
-    intact = pickle.dumps(PLAIN, protocol)
+    intact = pickle.dumps([PLAIN, OBJECTS if objects else None], protocol)
     outcomes = set()
     for _ in range(700):
         data = bytearray(intact)
         for _ in range(rng.randint(1, 3)):
             data[rng.randrange(len(data))] = rng.randrange(256)
         try:
-            loads(bytes(data))
+            loads(bytes(data), objects)
             outcomes.add("data")
         except (RefusedPickleError, DamagedFileError) as error:
             outcomes.add(type(error))
     assert outcomes == {"data", RefusedPickleError, DamagedFileError}
+
+
+@pytest.mark.parametrize("protocol", range(2, 6))
+def test_many_arrays_and_scalars_read_back_with_their_sharing(protocol):
+    rng = np.random.default_rng(protocol)
+    shapes = [(), (1,), (3,), (300,), (0, 2), (2, 3), (2, 1, 2), (1, 2, 1, 2), (70_000,)]
+    arrays = [(rng.random(s) * 9).astype(t) for _ in range(2) for t in "?BhlfdD" for s in shapes]
+    values = [(np.asarray(array), array.T, array.sum()) for array in arrays]
+    loaded = loads(pickle.dumps([values, values[::-1]], protocol))
+    for pair, originals in zip(loaded[0], values, strict=True):
+        for value, original in zip(pair, originals, strict=True):
+            assert type(value) is type(original)
+            np.testing.assert_array_equal(value, original, strict=True)
+    assert all(a is b for a, b in zip(loaded[0], loaded[1][::-1], strict=True))
+
+
+def test_an_arrays_bytes_may_be_used_again():
+    data = b"abcdefgh"
+    arrays = [np.ones(8, "u1"), forged_array((8,), np.dtype("u1"), data)]
+    arrays[1].reduced = (RECONSTRUCT, np.zeros(1).__reduce__()[1], arrays[1].reduced[2])
+    _, array, again = loads(pickle.dumps([*arrays, data], 4))
+    assert array.tobytes() == again == data
+
+
+def test_the_file_is_left_at_the_end_of_each_pickle():
+    values = [1, "a" * 100_000, [2.5], b"b" * 200_000, None]
+    file = io.BytesIO(b"".join(pickle.dumps(value, 2) for value in values))
+    assert [_unpickle.load(file, len(file.getvalue()), "the file") for _ in values] == values
+
+
+TENSORS = [
+    *(
+        torch.arange(6).to(dtype)
+        for dtype in (torch.bool, torch.int8, torch.uint16, torch.half, torch.double)
+    ),
+    torch.arange(24.0).reshape(2, 3, 4).permute(2, 0, 1)[1:, :, ::2],
+    torch.tensor(3),
+    torch.zeros(0, 2),
+    torch.ones(1).expand(3),
+    torch.tensor([1.5, -2]).bfloat16(),
+    torch.tensor([1 + 2j]).conj(),
+    torch.tensor([1 + 2j]).conj().imag,
+    torch.ones(2, requires_grad=True),
+    torch.nn.Parameter(torch.ones(2)),
+]
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_tensors_read_as_arrays_or_as_tensors(protocol):
+    data = pickle.dumps(TENSORS, protocol)
+    for tensor, array in zip(TENSORS, loads(data), strict=True):
+        np.testing.assert_array_equal(array, from_tensor(tensor), strict=True)
+    assert repr(loads(data, objects=True)) == repr(TENSORS)
+
+
+def test_tensors_read_without_their_libraries(tmp_path):
+    import jax.numpy as jnp
+
+    data = pickle.dumps([torch.arange(3), jnp.arange(2)])
+    assert repr(loads(data, objects=True)) == repr([torch.arange(3), jnp.arange(2)])
+    code = f"""
+import io, sys
+sys.modules["torch"] = sys.modules["jax"] = None
+from replaydb.formats._unpickle import load
+print([array.tolist() for array in load(io.BytesIO({data!r}), {len(data)}, "it", objects=True)])
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[[0, 1, 2], [0, 1]]"
+
+
+@pytest.mark.parametrize("objects", [False, True])
+@pytest.mark.parametrize(
+    "layout", [(1, (4,), (1,)), (0, (3,), (2,)), (0, (2,), (-1,)), (0, (10**6, 10**6), (0, 0)), (0, (2,), ())]
+)
+def test_a_tensor_cannot_reach_past_its_storage_or_expand(layout, objects):
+    rebuild, (storage, *_, requires_grad, hooks) = torch.ones(4).__reduce_ex__(4)
+    with pytest.raises((RefusedPickleError, DamagedFileError)):
+        loads(pickle.dumps(Forged(rebuild, (storage, *layout, requires_grad, hooks))), objects)
+
+
+def test_a_tensors_storage_cannot_name_other_globals(tmp_path):
+    load_from_bytes = torch.ones(1).untyped_storage().__reduce__()[0]
+    with pytest.raises(RefusedPickleError, match="mkdir"):
+        loads(pickle.dumps(Forged(load_from_bytes, (pickle.dumps(MakesFolder(tmp_path / "ran")),))), True)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("protocol", [3, 4, 5])
+def test_objects_that_are_only_data_read_back_when_asked_for(protocol):
+    loaded = loads(pickle.dumps(OBJECTS, protocol), objects=True)
+    assert repr(copy.deepcopy(loaded)) == repr(OBJECTS)
+    with pytest.raises(RefusedPickleError, match="Point"):
+        loads(pickle.dumps(Point(1, 2), protocol))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [Rebuilt(1), Destroyed(), Forged(Point, (1, 2)), defaultdict(Point), [Point], Forged(np.matrix, ("1",))],
+)
+def test_objects_with_code_of_their_own_are_refused(value):
+    with pytest.raises(RefusedPickleError):
+        loads(pickle.dumps(value), objects=True)
+
+
+def test_no_module_is_imported_for_an_object():
+    with pytest.raises(RefusedPickleError, match=r"this\.s"):
+        loads(b"cthis\ns\n.", objects=True)
+    assert "this" not in sys.modules
