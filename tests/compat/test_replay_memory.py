@@ -1,3 +1,5 @@
+import copy
+import itertools
 import os
 import pickle
 import random
@@ -9,11 +11,13 @@ from fractions import Fraction
 import fsspec
 import numpy as np
 import pytest
+import torch
 
 import replaydb as rdb
 from replaydb.compat.replay_memory import ReplayMemory
 from replaydb.formats import SkippedFileWarning
-from tests.compat.support import failing_disk, spellings
+from tests.compat.support import failing_disk, in_forked_child, released, spellings
+from tests.formats.data_objects import OBJECTS, Rebuilt
 from tests.formats.legacy_cases import ROOT, cases, contents, copy_case, expected
 from tests.formats.legacy_writers import MakesFolder, write_deque
 
@@ -122,15 +126,165 @@ def test_transitions_are_saved_as_named_fields(tmp_path):
         assert store.get(store.ids())["reward"].tolist() == [2.25, 3.25, 4.25, 5.25, 6.25]
 
 
-def test_plain_rows_restore_without_pickle_and_others_need_consent(tmp_path):
-    filled(PLAIN, None).save(tmp_path)
-    assert repr(restored(tmp_path, None)) == repr(PLAIN)
-    filled(PLAIN + PICKLED, None).save(tmp_path)
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("place", ["row", "info"])
+def test_rows_that_are_data_restore_from_old_files_and_own_saves_without_consent(place, tmp_path):
+    rows = pickle.loads(pickle.dumps([*PLAIN, *PICKLED, *OBJECTS]))  # Which makes the byte order native.
+    rows = rows if place == "row" else [[*PLAIN[0][:5], {"held": row}] for row in rows]
+    write_deque(tmp_path / "replay_memory-agent.pkl-0", rows)
+    for _ in ("from the pickle", "from its own save"):
+        memory = filled(capacity=None)
+        memory.restore(tmp_path)
+        assert repr(list(memory.get_buffer())) == repr(rows)
+        memory.save(tmp_path, delete_old=True)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_mix_of_numbers_is_saved_exactly(seed, tmp_path):
+    rng = random.Random(seed)
+    scalars = [True, 3, 2**53 + 1, 0.1, np.float32(0.1), np.int8(-3), np.uint64(2**63 + 1), np.complex64(1j)]
+    arrays = [np.array(value).repeat(length) for value in scalars for length in (1, 2)]
+    others = [np.array(0.5), [0.1], (0.1, 0.2), {"a": np.float32(0.1), "b": 1}, np.ones((2, 2)), None]
+    for _ in range(8):
+        pools = [rng.sample(rng.choice([scalars, arrays, scalars + arrays + others]), 2) for _ in range(7)]
+        rows = [[rng.choice(pool) for pool in pools[rng.random() < 0.9 :]] for _ in range(12)]
+        filled(rows, None).save(tmp_path, delete_old=True)
+        assert repr(restored(tmp_path, None)) == repr(rows)
+
+
+def test_a_save_warns_of_an_object_that_only_its_own_code_rebuilds(tmp_path):
+    with pytest.warns(UserWarning, match=r"Rebuilt.*allow_pickle=True"):
+        filled([Rebuilt(3)]).save(tmp_path)
     memory = filled([1])
     with pytest.raises(pickle.UnpicklingError, match="allow_pickle=True"):
         memory.restore(tmp_path)
     assert list(memory.get_buffer()) == [1]
-    assert repr(restored(tmp_path, None, allow_pickle=True)) == repr(PLAIN + PICKLED)
+    assert restored(tmp_path, allow_pickle=True)[0].value == 3
+
+
+def test_a_row_that_can_be_copied_but_not_pickled_fails_only_the_save(tmp_path):
+    memory = filled([1])
+    memory.save(tmp_path)
+    memory.extend([lambda: 2])
+    assert memory.get_buffer()[1]() == 2
+    with pytest.raises(TypeError, match="nothing was saved"):
+        memory.save(tmp_path, delete_old=True)
+    assert restored(tmp_path) == [1]
+
+
+def test_tensors_stay_tensors(tmp_path):
+    weight = torch.ones(2, requires_grad=True)
+    rows = [[torch.arange(6)[::2], weight.detach().bfloat16(), {"value": weight}]]
+    write_deque(tmp_path / "old" / "replay_memory-agent.pkl-0", rows)
+    filled(rows).save(tmp_path / "own")
+    assert repr(restored(tmp_path / "old")) == repr(restored(tmp_path / "own")) == repr(rows)
+    assert filled([weight * 2]).sample(1)[0].tolist() == [2, 2]
+
+
+def test_an_empty_save_keeps_the_saved_rows(tmp_path, caplog):
+    write_deque(tmp_path / "old" / "replay_memory-agent.pkl-0", [7])
+    filled([7]).save(tmp_path / "own")
+    for folder in ("old", "own"):
+        filled().save(tmp_path / folder, delete_old=True)
+        assert restored(tmp_path / folder) == [7]
+    assert caplog.text.count("is kept") == 2
+    filled().save(tmp_path / "new")
+    memory = filled([1])
+    memory.restore(tmp_path / "new")
+    assert memory.size == 0
+
+
+@pytest.mark.parametrize("delete_old", [False, True])
+def test_a_save_after_a_restore_writes_only_the_new_rows(delete_old, tmp_path):
+    def sizes():
+        return {(path.name, path.stat().st_ino): path.stat().st_size for path in tmp_path.rglob("*.seg")}
+
+    rows = rows_of(batch(0, 9010)[1:])
+    filled(rows[:9000], 9000).save(tmp_path)
+    before, memory = sizes(), filled(capacity=9000)
+    memory.restore(tmp_path)
+    memory.extend(rows[9000:])
+    memory.save(tmp_path, delete_old)
+    assert sum(size for file, size in sizes().items() if file not in before) < 0.02 * sum(before.values())
+    np.testing.assert_array_equal([row[2] for row in restored(tmp_path, None)], np.arange(10, 9010) + 0.25)
+    if not delete_old:
+        with rdb.open(tmp_path / "replay_memory-agent.replaydb-0", readonly=True) as first:
+            assert first.get(first.ids())["action"].tolist() == list(range(9000))
+
+
+def test_a_save_follows_clear_new_types_and_another_writer(tmp_path):
+    memory = filled(range(10_000), 10_000)
+    changes = [
+        lambda: memory.extend([1]),
+        lambda: memory.extend([0.5]),
+        lambda: filled(range(1, 10_001), 10_000).save(tmp_path),
+        lambda: (memory.clear(), memory.extend(range(7, 10_000))),
+    ]
+    memory.save(tmp_path)
+    for change in changes:
+        change()
+        memory.save(tmp_path, delete_old=True)
+        assert repr(restored(tmp_path, None)) == repr(list(memory.get_buffer()))
+
+
+def test_the_members_that_the_originals_tests_use(tmp_path):
+    memory = filled([["a", 0, 0.0]])
+    assert [memory._get_latest_checkpoint_number(f) for f in (None, "", tmp_path, tmp_path / "x")] == [-1] * 4
+    for name in ("pkl-2", "pkl-3.tmp"):
+        (tmp_path / f"replay_memory-agent.{name}").write_text("abc")
+    assert memory._get_latest_checkpoint_number(tmp_path) == 2
+    memory.save(tmp_path)
+    assert (tmp_path / memory._get_checkpoint_filename(3)).exists()
+    assert (memory._get_latest_checkpoint_number(tmp_path), list(memory._buffer)) == (3, [["a", 0, 0.0]])
+
+
+def test_an_empty_folder_name_saves_to_the_current_folder_and_restores_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    filled([1]).save("")
+    assert (restored(""), restored(".")) == ([], [1])
+
+
+@pytest.mark.parametrize("rows", [30, 788, 790, 1024, 5000])
+def test_draws_are_those_of_a_deque(rows):
+    memory, queue = filled(range(rows + 3), rows), deque(range(rows + 3), rows)
+    for size in (0, 1, 6, np.int64(7), min(rows, 64)):
+        random.seed(rows)
+        wanted = random.sample(queue, size), random.choices(queue, k=size), random.random()
+        random.seed(rows)
+        assert (memory.sample(size), memory.sample_with_replacement(size), random.random()) == wanted
+
+
+def test_a_capacity_of_zero_and_endless_columns():
+    assert (filled([1], 0).size, filled([1], 0).capacity) == (0, 0)
+    memory, columns = filled(), batch(0, 2, itertools.repeat({}))
+    memory.batch_extend([*columns[:2], itertools.count(), *map(iter, columns[3:])])
+    assert [(row[1], row[2], row[5]) for row in memory.get_buffer()] == [(0, 0.25, {}), (1, 1.25, {})]
+
+
+def test_copies_are_independent_and_a_forked_child_reads():
+    memory = filled([[np.ones(2)], 2], capacity=2)
+    for other in (copy.deepcopy(memory), pickle.loads(pickle.dumps(memory))):
+        assert repr(other.get_buffer()) == repr(memory.get_buffer())
+        other.extend([3])
+        assert list(other.get_buffer()) == [2, 3]
+    assert repr(in_forked_child(memory.get_buffer)) == repr(deque([[np.ones(2)], 2], 2))
+
+
+def test_a_row_may_contain_itself():
+    row = [np.ones(2)]
+    row.append(row)
+    (sampled,) = filled([row]).sample(1)
+    assert sampled[1] is sampled is not row
+
+
+def test_the_first_releases_saves_restore(tmp_path):
+    folder, s = released("replay_memory", tmp_path), np.zeros(2, np.float32)
+    wanted = {
+        "steps": [[s + c, c, np.float64(c), s + c + 1, False, {}] for c in range(1, 5)],
+        "mixed": [(s, 1, {}), (s + 1, 2, {"a": 1}), "text", [OrderedDict(a={1})]],
+    }
+    for name, rows in wanted.items():
+        assert repr(restored(folder, name=name)) == repr(rows)
 
 
 def test_the_originals_foreign_rows_need_consent_too(tmp_path):

@@ -75,4 +75,4 @@ class RemoteFolder:
 
 
 def folder_at(path: str | os.PathLike[str]) -> LocalFolder | RemoteFolder:
-    return RemoteFolder(url) if (url := remote_url(path)) else LocalFolder(path)
+    return RemoteFolder(url) if (url := remote_url(path)) else LocalFolder(path or os.curdir)

@@ -1,51 +1,64 @@
 """A drop-in for the thread-safe queue of arbitrary rows with numbered checkpoints."""
 
 import contextlib
-import copy
+import logging
 import os
-import pickle
 import random
 import re
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import numpy as np
-
+from replaydb._values import as_count
+from replaydb.compat._batches import rows_of
 from replaydb.compat._folders import LocalFolder, RemoteFolder, folder_at
-from replaydb.compat._memory_rows import Rows
+from replaydb.compat._links import link_checkpoint
+from replaydb.compat._one_at_a_time import one_at_a_time
+from replaydb.compat._queue import Queue, copies
+from replaydb.compat._saved_queues import SavedQueues
 from replaydb.compat._stores import open_saved
 from replaydb.errors import CorruptionError, NotEnoughRows
 from replaydb.formats import _unpickle
 from replaydb.formats._replay_memory import FIELDS
 from replaydb.formats._source import warn_skipped
-from replaydb.formats._unpickle import DamagedFileError, RefusedPickleError
+from replaydb.formats._unpickle import DamagedFileError
 from replaydb.store.urls import shown
 
 __all__ = ["ReplayMemory"]
 
+logger = logging.getLogger("replaydb")
+
 _Folder = LocalFolder | RemoteFolder
-_ALLOW_PICKLE = "If you trust it, call restore(..., allow_pickle=True), which can run any code."
+# Sharing less saves no time, and checkpoints that share no files cannot be damaged together.
+_LEAST_SHARED_BYTES = 64 << 10
 
 
 class ReplayMemory:
-    """Holds the newest `capacity` rows, or all with None. A row is anything that can be pickled.
+    """Holds the newest `capacity` rows, or all with None. A row is anything that can be copied.
 
-    Rows are copied on the way in and out. Every method is safe from several threads.
+    Rows are copied on the way in and out. Every method is safe from several threads and in signal handlers.
     """
 
     def __init__(self, name: str, capacity: int | None) -> None:
         self._name = str(name)
-        self._rows = Rows.like(capacity, None)
-        self._capacity = self._rows.buffer.capacity
-        self._lock = threading.Lock()
-        self._files_lock = threading.Lock()
+        self._capacity = None if capacity is None else as_count(capacity, "capacity", 0)
+        self._rows, self._files_lock = self._no_rows(), threading.Lock()
+
+    def _no_rows(self) -> SavedQueues:
+        rows = SavedQueues(self._capacity, _field_names, partitioned=False)
+        rows.queue(0)
+        return rows
+
+    @property
+    def _queue(self) -> Queue:
+        return self._rows.queues[0]
 
     @property
     def size(self) -> int:
-        return len(self._rows.buffer)
+        return len(self._queue)
 
     @property
     def capacity(self) -> int | None:
@@ -53,14 +66,7 @@ class ReplayMemory:
 
     def extend(self, experience: Iterable[Any]) -> None:
         """Appends each element of `experience`."""
-        if type(experience) is not list:
-            # A generator may reuse its arrays from one row to the next.
-            experience = list(
-                map(copy.deepcopy, experience) if isinstance(experience, Iterator) else experience
-            )
-        if experience:
-            with self._lock:
-                self._rows = self._rows_like(experience[0]).extended(experience)
+        self._queue.extend(experience)
 
     def batch_extend(self, batch_experience: Iterable[Any], include_init_state: bool = False) -> None:
         """Appends a list per row of seven parallel sequences, without the first unless `include_init_state`.
@@ -68,75 +74,68 @@ class ReplayMemory:
         The sequences are init state, state, action, reward, next state, done and info. One that is a dict
         of columns is split into a dict per row.
         """
-        columns = [
-            column if isinstance(column, Sized | None) else list(column) for column in batch_experience
-        ]
+        columns = list(batch_experience)
         if len(columns) != len(FIELDS):
             raise ValueError(f"batch_extend takes seven sequences ({', '.join(FIELDS)}); got {len(columns)}.")
         first = 0 if include_init_state else 1
-        named = dict(zip(FIELDS[first:], columns[first:], strict=True))
-        lengths = dict(_lengths(named))
-        if len(set(lengths.values())) != 1:
-            raise ValueError(f"The sequences differ in length, so no row was added: {lengths}.")
-        if count := next(iter(lengths.values())):
-            used = [_by_row(column, count) for column in named.values()]
-            with self._lock:
-                rows = self._rows_like([next(iter(column)) for column in used])
-                self._rows = rows.extended_by_columns(used)
+        self._queue.extend(rows_of(dict(zip(FIELDS[first:], columns[first:], strict=True))))
 
     def clear(self) -> None:
-        with self._lock:
-            self._rows = Rows.like(self._capacity, None)
+        self._rows = self._no_rows()
 
     def sample(self, size: int) -> list[Any]:
         """A list of `size` distinct rows, drawn by Python's `random`."""
-        with self._lock:
-            if size > self.size:
-                raise NotEnoughRows(f"The memory has {self.size} rows, too few for a sample of {size}.")
-            return self._rows.get(random.sample(range(self.size), size))
+        queue = self._queue
+        if size > len(queue):
+            raise NotEnoughRows(f"The memory has {len(queue)} rows, too few for a sample of {size}.")
+        return copies(queue.drawn(size))
 
     def sample_with_replacement(self, size: int) -> list[Any]:
         """A list of `size` rows, drawn by Python's `random`."""
-        with self._lock:
-            if size > 0 and not self.size:
-                raise IndexError("The memory is empty. Add rows before sampling.")
-            draws = np.frombuffer(random.randbytes(8 * max(size, 0)), "<i8")
-            return self._rows.get(draws % max(self.size, 1))
+        queue = self._queue
+        if size > 0 and not queue:
+            raise IndexError("The memory is empty. Add rows before sampling.")
+        return copies(queue.at(random.choices(range(len(queue)), k=size)))
 
     def get_buffer(self) -> deque[Any]:
         """A copy of the rows as they are now, oldest first."""
-        with self._lock:
-            return deque(self._rows.get(np.arange(self.size)), self._capacity)
+        return deque(copies(self._queue.since(0)[1]), self._capacity)
 
     def save(self, checkpoint_dir_path: str | os.PathLike[str], delete_old: bool = False) -> None:
         """Writes the store `replay_memory-<name>.replaydb-<n>`, with the next n, in a folder or fsspec URL.
 
-        `delete_old` then removes this name's older stores. The original's files are never removed.
+        `delete_old` then removes this name's older stores. The original's files are never removed, and an
+        empty memory writes nothing where there is a checkpoint.
         """
         folder = folder_at(checkpoint_dir_path)
-        with self._files_lock:
-            older = self._checkpoints(folder)
-            entry = f"{self._store_prefix()}{older[0][0] + 1 if older else 0}"
-            rows = self._rows
+        with one_at_a_time(self._files_lock):
+            rows, older = self._rows, self._checkpoints(folder)
+            if older and not rows.filled():
+                logger.warning(
+                    "the memory is empty, so what is saved in %s is kept", shown(checkpoint_dir_path)
+                )
+                return
+            entry = self._get_checkpoint_filename(older[0][0] + 1 if older else 0)
+            stores = [name for _, is_store, name in older if is_store]
             try:
-                rows.buffer.save(folder.location(entry), meta=rows.layout())
-            except OSError:
+                if not (stores and _save_by_sharing(rows, folder, stores[0], entry)):
+                    rows.save_whole(folder.location(entry), keep=1)
+            except (OSError, TypeError):
                 with contextlib.suppress(OSError):
                     folder.remove_store(entry)
                 raise
-            for _, is_store, old in older:
-                if delete_old and is_store:
-                    folder.remove_store(old)
+            for old in stores if delete_old else ():
+                folder.remove_store(old)
 
     def restore(self, checkpoint_dir_path: str | os.PathLike[str] | None, allow_pickle: bool = False) -> None:
         """Replaces the rows with the newest that fit from the highest readable checkpoint, if there is any.
 
-        Rows that are not plain containers and NumPy data need `allow_pickle`, which can run any code.
+        Objects that only their own code can rebuild need `allow_pickle`, which can run any code.
         """
-        if checkpoint_dir_path is None:
+        if not checkpoint_dir_path:
             return
         folder = folder_at(checkpoint_dir_path)
-        with self._files_lock:
+        with one_at_a_time(self._files_lock):
             damaged = False
             for _, is_store, entry in self._checkpoints(folder):
                 read = self._read_store if is_store else self._read_pickle
@@ -147,8 +146,7 @@ class ReplayMemory:
                     damaged = True
                     continue
                 if rows is not None:
-                    with self._lock:
-                        self._rows = rows
+                    self._rows = rows
                     return
         if damaged:
             raise CorruptionError(
@@ -156,9 +154,26 @@ class ReplayMemory:
                 "To start without them, move them away."
             )
 
-    def _rows_like(self, row: Any) -> Rows:
-        """The rows, laid out for `row` if it is the first."""
-        return self._rows if len(self._rows.buffer) else Rows.like(self._capacity, row)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_rows": self._queue.since(0)[1], "_files_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._rows, self._files_lock = self._no_rows(), threading.Lock()
+        self._queue.adopt(state["_rows"])
+
+    # The original's own tests use the next three members.
+
+    @property
+    def _buffer(self) -> deque[Any]:
+        return self.get_buffer()
+
+    def _get_checkpoint_filename(self, number: int) -> str:
+        return f"{self._store_prefix()}{number}"
+
+    def _get_latest_checkpoint_number(self, checkpoint_dir_path: str | os.PathLike[str] | None) -> int:
+        found = self._checkpoints(folder_at(checkpoint_dir_path)) if checkpoint_dir_path else []
+        return found[0][0] if found else -1
 
     def _store_prefix(self) -> str:
         name = re.sub(r"[\x00-\x1f%*/:?\[\\\]]", lambda match: quote(match[0], safe=""), self._name)
@@ -175,50 +190,41 @@ class ReplayMemory:
         ]
         return sorted(found, reverse=True)
 
-    def _read_store(self, folder: _Folder, entry: str, allow_pickle: bool) -> Rows | None:
+    def _read_store(self, folder: _Folder, entry: str, allow_pickle: bool) -> SavedQueues | None:
         if (saved := open_saved(folder.location(entry))) is None:
             return None
+        rows = self._no_rows()
         with saved:
-            rows = Rows.from_saved(self._capacity, saved)
-        if not allow_pickle and rows.needs_pickle():
-            raise RefusedPickleError(f"{shown(folder.location(entry))} holds pickled rows. {_ALLOW_PICKLE}")
+            rows.read(saved, shown(folder.location(entry)), allow_pickle)
         return rows
 
-    def _read_pickle(self, folder: _Folder, entry: str, allow_pickle: bool) -> Rows:
+    def _read_pickle(self, folder: _Folder, entry: str, allow_pickle: bool) -> SavedQueues:
         file, size = folder.open(entry)
         with file:
-            try:
-                queue = _unpickle.load(file, size, shown(folder.location(entry)), _ALLOW_PICKLE)
-            except RefusedPickleError:
-                if not allow_pickle:
-                    raise
-                file.seek(0)
-                try:
-                    queue = pickle.load(file)
-                except (pickle.UnpicklingError, EOFError) as damage:
-                    raise DamagedFileError(f"it is not a whole pickle ({damage})") from damage
+            queue = _unpickle.load_or_trust(file, size, shown(folder.location(entry)), allow_pickle)
         if not isinstance(queue, deque):
             raise DamagedFileError("it does not hold a deque")
-        newest = list(deque(queue, self._capacity))
-        return Rows.like(self._capacity, newest[0] if newest else None).extended(newest)
+        rows = self._no_rows()
+        rows.queues[0].adopt(list(queue))
+        return rows
 
 
-def _lengths(columns: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, int]]:
-    for name, column in columns.items():
-        if isinstance(column, Mapping):
-            yield from _lengths(column, f"{prefix}{name}/")
-        elif (
-            isinstance(column, str | bytes)
-            or not isinstance(column, Sized)
-            or getattr(column, "ndim", 1) == 0
-        ):
-            raise ValueError(f"{prefix}{name} must be a sequence with a value per row; got {column!r}.")
-        else:
-            yield f"{prefix}{name}", len(column)
+def _field_names(length: int) -> Sequence[str]:
+    return FIELDS[-length:] if length in (6, 7) else [f"element{index}" for index in range(length)]
 
 
-def _by_row(column: Any, count: int) -> Any:
-    if not isinstance(column, Mapping):
-        return column if type(column) in (list, np.ndarray) else list(column)
-    columns = {key: _by_row(values, count) for key, values in column.items()}
-    return [{key: values[row] for key, values in columns.items()} for row in range(count)]
+def _save_by_sharing(rows: SavedQueues, folder: _Folder, previous: str, entry: str) -> bool:
+    """Makes `entry` from hard links to the files of `previous` and the rows since, if that is possible."""
+    if not isinstance(folder, LocalFolder):
+        return False
+    try:
+        saved = open_saved(folder.location(previous))
+    except CorruptionError:
+        return False
+    if saved is None:
+        return False
+    with saved:
+        if not rows.can_add_to(saved) or saved.stats()["data_bytes"] < _LEAST_SHARED_BYTES:
+            return False
+        link_checkpoint(saved, Path(folder.location(entry)), keep=1)
+    return rows.add_to(Path(folder.location(entry)))

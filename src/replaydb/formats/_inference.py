@@ -20,14 +20,13 @@ class Column:
     """What has been seen of one field's values.
 
     Numbers of one shape make an array field, in the dtype that NumPy gives them together (if `promote`).
-    Shapes that differ make it ragged, dicts with the same keys nest (if `nest`), and anything else makes an
-    object field, as `opaque` does.
+    Shapes that differ make it ragged, dicts with the same keys nest, and anything else makes an object
+    field, as `opaque` does.
     """
 
-    def __init__(self, *, opaque: bool = False, promote: bool = True, nest: bool = True) -> None:
+    def __init__(self, *, opaque: bool = False, promote: bool = True) -> None:
         self._opaque = opaque
         self._promote = promote
-        self._nest = nest
         self._kinds: set[tuple[tuple[int, ...], np.dtype[Any]]] = set()
         self._children: dict[str, Column] | None = None
 
@@ -38,7 +37,7 @@ class Column:
         for value in values:
             if self._opaque:
                 return
-            if self._nest and isinstance(value, dict):
+            if isinstance(value, dict):
                 self._observe_dict(value)
             elif (array := _as_numbers(value)) is None:
                 self._opaque = True

@@ -22,10 +22,11 @@ def find_files(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1] or match[2]), path) for path, match in matching(folder, _FILE)))
 
 
-def read_queue(path: Path) -> deque[Any]:
-    queue = load_pickle(path)
-    if not isinstance(queue, deque) or not all(
-        isinstance(row, tuple | list) and len(row) == len(FIELDS) for row in queue
+def checked_queue(queue: Any) -> deque[Any]:
+    if not (
+        isinstance(queue, deque)
+        and set(map(type, queue)) <= {tuple, list}
+        and set(map(len, queue)) <= {len(FIELDS)}
     ):
         raise DamagedFileError(f"it is not a deque of ({', '.join(FIELDS)})")
     return queue
@@ -34,7 +35,7 @@ def read_queue(path: Path) -> deque[Any]:
 @contextmanager
 def open_source(folder: Path) -> Iterator[Source]:
     files = find_files(folder)
-    passes = TwoPasses(read_queue)
+    passes = TwoPasses(lambda path: checked_queue(load_pickle(path)))
     columns = {name: Column() for name in FIELDS}
     rows = 0
     limits: dict[int, int | None] = {}
