@@ -5,22 +5,31 @@ calls. Observations are 17 floats and actions 6 (for each of 3 agents in `multi_
 256. The rings hold 1M rows (`multi_agent`: 300,000); the deques hold 100,000 (`multi_env`: in 10
 environments). A deque keeps references to the caller's arrays, which the drop-ins must not, so "copying" is
 that deque with the copies added.
+
+Then the two queue classes under their real callers' workloads, beside a plain class that keeps rows and
+files as the original does. "Loading old files" reads what the plain class wrote, from the page cache.
+
+- VBLRL (`multi_env`): 50 environments of 1,000 rows, with states of 39 floats. An iteration is an episode of
+  30 steps, each an `add` and a sample of 251, then a sample of all environments, and a write.
+- CAQL (`replay_memory`): an iteration adds an episode of 200 rows and samples 64 rows 20 times, and every
+  50th saves. Pendulum has states of 3 floats and empty infos, and Ant 111 floats and infos of four numbers.
+  Rows are copied both ways, so an iteration may take twice the plain time.
 """
 
 from __future__ import annotations
 
-import copy
-import random
-import threading
-from collections import defaultdict, deque
+import pickle
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from benchmarks.compat_rings import AS_FAST, PLAIN, sized, timed
 from benchmarks.harness import Bench
-from benchmarks.results import Ratio, Result
+from benchmarks.plain_queues import CopyingMemory, CopyingQueues, PlainMemory, PlainQueues
+from benchmarks.results import OURS, Ratio, Result
 
 BATCH, OBS, ACTION, AGENTS, TASKS, ENVS = 256, 17, 6, 3, 10, 10
 
@@ -80,77 +89,6 @@ class PlainTaskRing(PlainRing):
         slots = self.draw(4 * BATCH * tasks)
         slots = slots[self.tasks[slots, 0] == task][:BATCH]
         return self.gather(slots), self.as_tensor(self.tasks[slots], device="cpu")
-
-
-class PlainQueues:
-    """A deque of tuples per environment."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.queues: dict[int, deque[Any]] = defaultdict(lambda: deque(maxlen=size))
-        self.counts: dict[int, int] = defaultdict(int)
-
-    def add(self, state: Any, action: Any, reward: Any, next_state: Any, done: Any, env_id: int) -> None:
-        self.queues[env_id].append((state, action, reward, next_state, done))
-        self.counts[env_id] = min(self.counts[env_id] + 1, self.size)
-
-    def sample_env(self, env_id: int, batch_size: int) -> Any:
-        return self.stack(random.sample(self.queues[env_id], batch_size))
-
-    def sample_all_envs(self, batch_size: int) -> Any:
-        queues = random.choices(list(self.queues.values()), k=batch_size)
-        return self.stack([random.choice(queue) for queue in queues])
-
-    def stack(self, rows: list[Any]) -> Any:
-        *floats, dones = zip(*rows, strict=True)
-        states, actions, rewards, next_states = (np.array(column, np.float64) for column in floats)
-        return states, actions, rewards.reshape(-1, 1), next_states, np.array(dones)
-
-
-class CopyingQueues(PlainQueues):
-    def add(self, state: Any, action: Any, reward: Any, next_state: Any, done: Any, env_id: int) -> None:
-        self.queues[env_id].append((state.copy(), action.copy(), reward, next_state.copy(), done))
-        self.counts[env_id] = min(self.counts[env_id] + 1, self.size)
-
-
-class PlainMemory:
-    """A deque of rows behind a lock."""
-
-    def __init__(self, capacity: int) -> None:
-        self.rows: deque[Any] = deque(maxlen=capacity)
-        self.lock = threading.Lock()
-
-    def extend(self, rows: Any) -> None:
-        with self.lock:
-            self.rows.extend(rows)
-
-    def batch_extend(self, columns: list[Any]) -> None:
-        self.extend(list(map(list, zip(*columns[1:], strict=True))))
-
-    def sample(self, size: int) -> list[Any]:
-        with self.lock:
-            return random.sample(self.rows, size)
-
-    def sample_with_replacement(self, size: int) -> list[Any]:
-        with self.lock:
-            return random.choices(self.rows, k=size)
-
-
-class CopyingMemory(PlainMemory):
-    """Copies each row's three arrays and its info, which is the least that keeps the store private."""
-
-    @staticmethod
-    def copies(rows: Any) -> list[Any]:
-        return [[s.copy(), a.copy(), r, n.copy(), d, copy.copy(info)] for s, a, r, n, d, info in rows]
-
-    def extend(self, rows: Any) -> None:
-        super().extend(self.copies(rows))
-
-    def sample(self, size: int) -> list[Any]:
-        return self.copies(super().sample(size))
-
-    def sample_with_replacement(self, size: int) -> list[Any]:
-        return self.copies(super().sample_with_replacement(size))
 
 
 def compare(bench: Bench, title: str, buffers: dict[str, Any], method: str, *args: Any) -> Result:
@@ -246,6 +184,97 @@ def replay_memory(bench: Bench) -> Iterator[Result]:
     )
 
 
+def vblrl(bench: Bench) -> Iterator[Result]:
+    from replaydb.compat.multi_env import MultiEnvReplayBuffer
+
+    classes = bench.select({OURS: MultiEnvReplayBuffer, PLAIN: PlainQueues})
+    (envs, size), rng = bench.size((50, 1000), (3, 300)), np.random.default_rng(0)
+
+    def play(buffer: Any, env_id: int, steps: int, learn: bool) -> None:
+        states = list(rng.standard_normal((steps + 1, 39)))
+        for step, action in enumerate(rng.random((steps, 4))):
+            reward = action[0] if step % 4 else float(step)
+            buffer.add(states[step], action, reward, states[step + 1], False, env_id)
+            if learn:
+                buffer.sample_env(env_id, 251)
+
+    def episode(name: str, write: bool) -> None:
+        play(buffers[name], 1, 30, learn=True)
+        buffers[name].sample_all_envs(251)
+        if write:
+            buffers[name].write_buffer(folders[name])
+
+    buffers = {name: kind(size) for name, kind in (classes | {PLAIN: PlainQueues}).items()}
+    folders = {name: bench.path() for name in buffers}
+    for name, buffer in buffers.items():
+        for env_id in range(envs):
+            play(buffer, env_id, size, learn=False)
+        buffer.write_buffer(folders[name])
+    for title, write in (("an iteration", True), ("an iteration without the write", False)):
+        calls = {name: partial(episode, name, write) for name in classes}
+        yield Result(f"VBLRL: {title}", "s", bench.per_call(calls, rounds=5), AS_FAST)
+    yield sized("VBLRL: files", {name: folders[name] for name in classes})
+
+    def load(name: str, source: str) -> Callable[[], object]:
+        return partial(classes[name](size).read_buffers, folders[source])
+
+    yield timed(bench, "VBLRL: loading a save", classes, lambda name: load(name, name))
+    yield timed(bench, "VBLRL: loading old files", classes, lambda name: load(name, PLAIN))
+
+
+def caql_episode(task: str) -> list[Any]:
+    rng, is_ant = np.random.default_rng(0), task == "Ant"
+    states = [rng.standard_normal(111 if is_ant else 3) for _ in range(201)]
+    rows = []
+    for step, x in enumerate(rng.random(200)):
+        action = rng.random(8 if is_ant else 1, np.float32)
+        info = {"forward": x + 1, "control": action[0], "contact": x + 2, "survive": 1.0} if is_ant else {}
+        rows.append([states[step], action, np.array(x, "f") if is_ant else x, states[step + 1], False, info])
+    rows[-1][2], rows[-1][4], rows[-1][5]["TimeLimit.truncated"] = 0.0, True, True
+    return rows
+
+
+def caql(bench: Bench, task: str) -> Iterator[Result]:
+    from replaydb.compat.replay_memory import ReplayMemory
+
+    classes = bench.select({OURS: partial(ReplayMemory, "bench"), PLAIN: PlainMemory})
+    (capacity, between_saves), title = bench.size((100_000, 50), (2_000, 2)), f"CAQL, {task}"
+    memories = {name: kind(capacity) for name, kind in (classes | {PLAIN: PlainMemory}).items()}
+    folders, pickled = {name: bench.path() for name in memories}, pickle.dumps(caql_episode(task))
+
+    def iterations(name: str, save: bool) -> Callable[[], object]:
+        episodes = [pickle.loads(pickled) for _ in range(between_saves)]
+
+        def run() -> None:
+            for episode in episodes:
+                memories[name].extend(episode)
+                for _ in range(20):
+                    memories[name].sample(64)
+            if save:
+                memories[name].save(folders[name], delete_old=True)
+
+        return run
+
+    for name, memory in memories.items():
+        for _ in range(capacity // 200):
+            memory.extend(pickle.loads(pickled))
+        memory.save(folders[name], delete_old=True)
+    for words, save in (("and a save", True), ("without a save", False)):
+        result = timed(
+            bench, f"{title}: {between_saves} iterations {words}", classes, partial(iterations, save=save)
+        )
+        yield replace(result, targets=[Ratio([PLAIN], 1 / 2)])
+    yield sized(f"{title}: files", {name: folders[name] for name in classes})
+
+    def load(name: str, source: str) -> Callable[[], object]:
+        return partial(classes[name](capacity).restore, folders[source])
+
+    yield timed(bench, f"{title}: loading a save", classes, lambda name: load(name, name))
+    yield timed(bench, f"{title}: loading old files", classes, lambda name: load(name, PLAIN))
+
+
 def run(bench: Bench) -> Iterator[Result]:
-    for section in (mtrl, multi_agent, multi_env, replay_memory):
+    for section in (mtrl, multi_agent, multi_env, replay_memory, vblrl):
         yield from section(bench)
+    for task in ("Pendulum", "Ant"):
+        yield from caql(bench, task)
