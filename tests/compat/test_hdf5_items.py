@@ -1,5 +1,6 @@
 import errno
 import fcntl
+import gc
 import os
 import shutil
 import signal
@@ -126,13 +127,18 @@ def test_the_originals_slots_are_kept(tmp_path):
     assert (by_slot(buffer), buffer.point) == ([110, 111, 112, 108, 109], 3)
 
 
-def test_the_scratch_store_goes_with_its_owner(tmp_path):
+@pytest.mark.parametrize("in_a_cycle", [False, True])
+def test_the_scratch_store_goes_quietly_with_its_owner(in_a_cycle, tmp_path, caplog):
     buffer = filled(tmp_path, range(2))
     buffer.dump()
     buffer.load(tmp_path)
     assert len(list(tmp_path.glob(".*"))) == 1
+    buffer.owner = buffer if in_a_cycle else None
     del buffer
+    if in_a_cycle:
+        gc.collect()
     assert sorted(os.listdir(tmp_path)) == ["replaydb", "tensor_data"]
+    assert str(tmp_path) not in caplog.text
 
 
 @pytest.mark.parametrize("links", [True, False])

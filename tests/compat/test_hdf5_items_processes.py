@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 import pickle
 import signal
 import sys
@@ -12,7 +13,6 @@ import pytest
 import replaydb as rdb
 from replaydb.compat._item_store import ItemStore
 from replaydb.sampling.reader import Reader
-from replaydb.store.directory import Directory
 from tests.compat.support import in_forked_child
 from tests.compat.test_hdf5_items import by_slot, filled, loaded, write_old
 from tests.formats.legacy_writers import item
@@ -72,7 +72,7 @@ def test_a_signal_handler_can_dump_in_the_middle_of_any_call(during, exits, tmp_
     owner, step, arguments, wanted = {
         "save_data": (ItemStore, "_counts", [item(5)], [4, 5, 2, 3]),
         "fetch_data": (Reader, "get", [[0]], [4, 1, 2, 3]),
-        "dump": (Directory, "publish", [], [4, 1, 2, 3]),
+        "dump": (os, "link", [], [4, 1, 2, 3]),
         "load": (ItemStore, "close", [tmp_path / "other"], [4, 1, 2, 9]),
     }[during]
     real, handling = getattr(owner, step), threading.Event()

@@ -54,6 +54,7 @@ class ItemStore(Ring):
         buffer = Buffer(
             max_length, self._scratch.path, fields=_FIELDS, keep=KEEP, save_on_close=False, verify=False
         )
+        self._scratch.outlive(buffer)
         self._adopt(buffer, buffer.meta.get("first_slot", 0))
         # By id, the places of the oldest items' tensors, where those are still in the original's format.
         self._originals = dict(zip(buffer.ids().tolist(), buffer.meta.get("places", []), strict=False))
@@ -190,6 +191,11 @@ class ItemStore(Ring):
     def close(self) -> None:
         self._buffer.close()
         self._scratch.remove()
+
+    def __del__(self) -> None:
+        """A dropped buffer closes itself. Its folder then goes at once, and not whenever that thread ends."""
+        if vars(self).pop("_buffer", None) is not None:
+            self._scratch.remove()
 
 
 def _is_kept(root: Path, pickled: PickledItems) -> bool:

@@ -8,6 +8,7 @@ import weakref
 from pathlib import Path
 from typing import Self
 
+from replaydb.buffer import Buffer
 from replaydb.store.lock import NoLocksError
 
 _PREFIX = ".replaydb-scratch-"
@@ -29,6 +30,10 @@ class Scratch:
         finally:
             os.close(guard)
         self.remove = weakref.finalize(self, _remove, self.path, lock, os.getpid())
+
+    def outlive(self, buffer: Buffer) -> None:
+        """Stays until `buffer`, if it is dropped, has closed its store here. Its backing lasts that long."""
+        weakref.finalize(buffer._backing, self.__exit__)
 
     def __enter__(self) -> Self:
         return self
