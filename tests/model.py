@@ -52,6 +52,7 @@ class Model:
         self.added = {}  # partition -> rows ever added
         self.newest = {}  # (partition, stream) -> its last row, live or not
         self.marks = {}  # (partition, stream) -> "cut" or "gap", for its next row
+        self.drawn_window = self.updated_window = None  # of the last draw; of the last before an update
 
     def copy(self):
         other = copy.copy(self)
@@ -72,7 +73,8 @@ class Model:
 
     def extend(self, rows):
         """Adds (values, stream, partition, priority) tuples in order, and returns their ids."""
-        highest = max((row.priority for row in self.live()), default=1.0)
+        drawable = [row for name in self.rows for row in self.starts(name, self.updated_window)]
+        highest = max((row.priority for row in drawable or self.live()), default=1.0)
         return [
             self._add(values, stream, partition, highest if priority is None else priority)
             for values, stream, partition, priority in rows
@@ -131,6 +133,8 @@ class Model:
         return self._rewrite(row_id, lambda row: replace(row, values=row.values | values))
 
     def update_priority(self, row_id, priority):
+        if self.find(row_id):
+            self.updated_window = self.drawn_window
         return self._rewrite(row_id, lambda row: replace(row, priority=priority))
 
     def _rewrite(self, row_id, change):
@@ -174,11 +178,15 @@ class Model:
                 steps.append(row)
         return steps
 
+    def starts(self, partition, window):
+        rows = self.rows.get(partition, [])
+        if window is None or window.pad:
+            return rows
+        return [row for row in rows if len(self.steps_from(row, window.cross_episodes)) >= window.length]
+
     def masses(self, partition, window=None):
         """id -> unnormalised chance, for each row of the partition that may start the view."""
-        starts = self.rows.get(partition, [])
-        if window is not None and not window.pad:
-            starts = [r for r in starts if len(self.steps_from(r, window.cross_episodes)) >= window.length]
+        starts = self.starts(partition, window)
         if self.sampler is None:
             return {row.id: 1.0 for row in starts}
         return {row.id: (row.priority + self.sampler.eps) ** self.sampler.alpha for row in starts}

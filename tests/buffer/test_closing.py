@@ -231,3 +231,8 @@ def test_rows_added_by_the_very_last_exit_handler_are_reported(tmp_path):
     assert held(tmp_path) == [1]
     assert "(1 new rows)" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_a_buffer_that_outlives_the_modules_ends_quietly(tmp_path):
+    result = run_python("import os; os.buf = rdb.Buffer(100, sys.argv[1]); os.buf.add(x=1)", tmp_path)
+    assert (held(tmp_path), result.stderr) == ([1], "")

@@ -174,3 +174,19 @@ def test_any_write_is_read_back_or_refused(data, kind):
                 buf.add(x=value) if write == "add" else buf.extend(x=[value])
                 expected.append(value)
         assert plain(buf.get(buf.ids())["x"] if len(buf) else []) == plain(expected)
+
+
+@pytest.mark.parametrize("bad", ["masked", "the masked constant", "a list in itself", "sparse"])
+def test_priorities_that_are_no_plain_array_are_refused(bad):
+    buf, value = rdb.Buffer(9, sampler=rdb.Prioritized()), NO_ARRAYS[bad]
+    ids = buf.extend(x=[1, 2])
+    for write in (lambda: buf.extend(x=[3, 4], priority=value), lambda: buf.update_priorities(ids, value)):
+        with refused(buf, ValueError, "priorities"):
+            write()
+
+
+@pytest.mark.parametrize("role", ["stream", "partition"])
+def test_masked_names_are_refused(role):
+    buf = rdb.Buffer(9)
+    with refused(buf, ValueError, f"{role}.*masked"):
+        buf.extend(x=[1, 2], **{role: MASKED})

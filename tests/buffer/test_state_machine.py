@@ -255,6 +255,7 @@ class BufferMachine(RuleBasedStateMachine):
                 self.buf.sample(size, **options)
         elif options["replace"] or all(rows >= most for rows, _, most in room):
             batch = self.call(lambda buf: buf.sample(size, **options))
+            self.model.drawn_window = window
             checks.check_draw(batch, self.model, pools, size, options)
             checks.check_rows(batch, self.model, self.world, options)
 
@@ -302,7 +303,7 @@ class BufferMachine(RuleBasedStateMachine):
         number = pick(rng, list(self.saved)) if older else self.last_number
         self.buf = rdb.open(self.path, checkpoint=number if older else None, verify=rng.random() < 0.5)
         saved = self.saved[number]
-        assert self.buf.meta == saved.meta
+        assert self.buf._meta == saved.meta  # Reading `meta` would change what `close` saves.
         self.model, self.calls, self.meta, self.unsaved = (
             saved.model.copy(),
             list(saved.calls),

@@ -1,5 +1,7 @@
 """N-step returns."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -110,3 +112,25 @@ def test_a_view_without_its_field_is_refused():
 def test_bad_settings_are_refused(n, gamma, name):
     with pytest.raises((ValueError, TypeError), match=rf"\b{name}\b"):
         rdb.NStep(n, gamma)
+
+
+@pytest.mark.parametrize("agents", [(), (1,), (2,)])
+def test_a_huge_n_takes_memory_for_the_episodes_only(agents):
+    lengths = np.array([30_000, *[3, 50, 200] * 150])
+    left = np.concatenate([np.arange(length, 0, -1) for length in lengths])
+
+    def each(values):
+        return np.broadcast_to(values, (*agents, len(left))).T
+
+    buf = rdb.Buffer(None, fields={"note": rdb.Field(dtype=object)}, seed=0)
+    buf.extend(reward=each(1), truncated=each(left == 1), left=left, note=left.tolist())
+    tracemalloc.start()
+    batch = buf.sample(256, view=rdb.NStep(10**9, 0.999))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+
+    steps = left[batch.ids]
+    assert peak < 8 << 20
+    assert batch["note"] == batch["left"].tolist() == steps.tolist()
+    for found, expected in ((batch["reward"], (1 - 0.999**steps) / 0.001), (batch.discount, 0.999**steps)):
+        np.testing.assert_allclose(found.reshape(256, -1).T[-1], expected, rtol=1e-5)

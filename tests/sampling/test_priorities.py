@@ -152,3 +152,40 @@ def test_the_smallest_and_the_largest_random_number_draw_a_row_with_a_chance(bit
     generator.advance(-1)
     batch = buf.sample(1, replace=replace)
     assert (batch.ids.tolist(), batch.weights.tolist()) == ([row_id], [1])
+
+
+def train_on_windows(buf, view, laps, episode):
+    for _ in range(laps * buf.capacity // 10):
+        buf.extend(episode)
+        for _ in range(10):
+            buf.update_priorities(buf.sample(64, view=view).ids, 0.1)
+
+
+@pytest.mark.parametrize("cross_episodes", [False, True])
+def test_rows_that_start_no_window_do_not_hand_a_spike_on(cross_episodes, tmp_path):
+    episode = {"t": np.arange(10), "done": np.arange(10) == 9}
+    with rdb.Buffer(50, tmp_path, sampler=rdb.Prioritized(alpha=1), seed=0) as buf:
+        buf.update_priorities(buf.extend(episode)[:1], 1000.0)
+        train_on_windows(buf, rdb.Window(4, cross_episodes=cross_episodes), 3, episode)
+        assert set(buf.priorities(buf.ids())) == {0.1}
+
+        start, last = buf.episodes()[-1].ids[[0, -1]]
+        buf.update_priorities([start, last], [2.0, 500.0])
+        buf.sample(4)  # A look that updates nothing.
+    with rdb.open(tmp_path) as buf:
+        assert buf.priorities(buf.add(t=0, done=False)) == 2
+        buf.update_priorities(buf.sample(1).ids[:0], [])
+        assert buf.priorities(buf.add(t=1, done=False)) == 2
+        buf.update_priorities(start, 3.0)  # After a draw from all rows.
+        assert buf.priorities(buf.add(t=2, done=False)) == 500
+
+
+def test_the_highest_priority_follows_changes_in_any_of_many_partitions():
+    rng, buf = np.random.default_rng(0), rdb.Buffer(600, sampler=rdb.Prioritized())
+    for _ in range(400):
+        buf.extend(x=np.zeros(5), partition=rng.integers(300, size=5), priority=rng.random(5))
+        buf.update_priorities(buf.sample(3).ids, rng.random(3) / 2)
+        highest = buf.priorities(buf.ids()).max()
+        added = buf.add(x=0, partition=int(rng.integers(300)))
+        assert buf.priorities(added) == highest
+        buf.update_priorities(added, 0)

@@ -82,3 +82,32 @@ def test_having_no_valid_start_is_an_error_that_says_so(buf):
 def test_a_bad_length_is_refused(length):
     with pytest.raises((ValueError, TypeError), match="length"):
         rdb.Window(length)
+
+
+@pytest.mark.parametrize("option", ["pad", "cross_episodes"])
+@pytest.mark.parametrize("value", ["edge", "no", 2, None])
+def test_a_flag_is_true_or_false(option, value):
+    with pytest.raises((TypeError, ValueError), match=option):
+        rdb.Window(4, **{option: value})
+
+
+@pytest.mark.parametrize("sampler", [None, rdb.Prioritized(alpha=1, eps=0)])
+def test_many_lengths_each_keep_their_exact_starts_in_little_memory(sampler):
+    rng, buf = np.random.default_rng(0), rdb.Buffer(4000, sampler=sampler, seed=0)
+    for turn in range(400):
+        length = int(rng.integers(2, 60))
+        buf.extend(left=np.arange(70)[::-1], done=np.arange(70) == 69, partition=turn % 2)
+        ids = buf.ids()
+        if sampler:
+            changed = rng.choice(ids, rng.choice([3, 500]))
+            buf.update_priorities(changed, rng.integers(3, size=len(changed)))
+        masses = (buf.get(ids)["left"] >= length - 1) * (buf.priorities(ids) if sampler else 1)
+        if masses.any():
+            batch = buf.sample(
+                np.count_nonzero(masses), view=rdb.Window(length), replace=False, fields="done"
+            )
+            assert sorted(batch.ids) == ids[masses > 0].tolist()
+            np.testing.assert_allclose(
+                batch.probabilities, masses[np.searchsorted(ids, batch.ids)] / masses.sum()
+            )
+    assert buf.stats()["memory_bytes"] < 4000 * (100 + 58 * (3 if sampler else 1))

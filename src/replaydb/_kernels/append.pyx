@@ -7,7 +7,9 @@ moves the ends and sets the side columns, and cannot.
 from .layout cimport Column, Value
 from .log cimport find
 from .native cimport copy, load32, load64, store64
+from .packing cimport packing_is_due
 from .partition cimport Partition, evict_oldest
+from .pools cimport find_highest
 from .side cimport cell
 from .staging cimport stage, take_back, target
 from .table cimport id_of, item, mass_of
@@ -20,10 +22,10 @@ cdef int append_rows(
 ) except -1:
     cdef int64_t episodes = table.episodes, cuts = table.cuts
     table.check_not_reading()
-    if table.reserved >= table.capacity:
+    if table.reserved >= table.capacity and not all_exempt(table, intake.rows, placement):
         check_room(table, intake.rows, placement)
-    if table.prioritized:
-        table.find_highest()
+    if table.prioritized and not placement.priorities and placement.priority < 0:
+        find_highest(table)
     try:
         stage(table, intake, placement, stream, stream_names)
     except BaseException:
@@ -32,7 +34,17 @@ cdef int append_rows(
             take_back(partition)
         raise
     commit(table, intake, placement, ids)
+    if packing_is_due(table.arena):
+        table.pack()
     return 0
+
+
+cdef bint all_exempt(Table table, Py_ssize_t rows, const Placement* placement) noexcept:
+    cdef Py_ssize_t i
+    for i in range(rows):
+        if not (<Partition>target(table, placement, i)).exempt:
+            return False
+    return True
 
 
 cdef int check_room(Table table, Py_ssize_t rows, const Placement* placement) except -1:

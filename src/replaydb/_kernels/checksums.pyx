@@ -11,13 +11,15 @@ import xxhash
 cimport numpy as cnp
 from cpython.buffer cimport PyBUF_READ
 from cpython.memoryview cimport PyMemoryView_FromMemory
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free
 from posix.dlfcn cimport RTLD_NOW, dlopen, dlsym
 
-from .arrays cimport vector
+from .arrays cimport int64s, vector
 from .helpers cimport prepare_helpers, run_with_help, take
-from .memory cimport Span, grow
+from .layout cimport align8
+from .memory cimport Region, Span, grow
+from .native cimport load64
 
 cdef extern from "Python.h":
     Py_buffer* PyMemoryView_GET_BUFFER(object view)
@@ -59,7 +61,7 @@ def block_sums(views, Py_ssize_t block, int threads=1):
     With 0 threads it goes through the package's Python function, as it does where nothing is exported.
     """
     cdef list held = [memoryview(view).cast("B") for view in views if len(view)]
-    cdef Py_ssize_t i, total = sum(map(len, held))
+    cdef Py_ssize_t total = sum(map(len, held))
     if block < 1:
         raise ValueError("a block has at least one byte")
     cdef cnp.ndarray sums = vector((total + block - 1) // block, cnp.NPY_UINT64)
@@ -67,20 +69,60 @@ def block_sums(views, Py_ssize_t block, int threads=1):
     grow(&hashing.blocks, 0, hashing.count * sizeof(Span))
     try:
         joined = find_blocks(hashing.blocks, held, block)
-        if native_hash == NULL or threads == 0:
-            for i in range(hashing.count):
-                hashing.sums[i] = xxhash.xxh3_64_intdigest(
-                    PyMemoryView_FromMemory(<char*>hashing.blocks[i].data, hashing.blocks[i].size, PyBUF_READ)
-                )
-        elif total < BYTES_PER_THREAD:
-            hash_in_turns(&hashing)
-        else:
-            with nogil:
-                run_with_help(hash_in_turns, &hashing, min(threads, total // BYTES_PER_THREAD) - 1)
+        hash_all(&hashing, total, threads)
         del joined
     finally:
         free(hashing.blocks)
     return sums
+
+
+def first_damaged(Region file not None, cnp.ndarray blocks, int threads):
+    """The index of the first block that is cut short, fails its checksum or is not padded with zeros; or -1.
+
+    Each row of `blocks` is an offset in the file, a size, and the offset of the checksum.
+    """
+    cdef const int64_t* rows = int64s(blocks)
+    cdef const int64_t* row
+    cdef Py_ssize_t i, at, total = 0, count = cnp.PyArray_SIZE(blocks) // 3
+    cdef cnp.ndarray sums = vector(count, cnp.NPY_UINT64)
+    cdef Hashing hashing = Hashing(NULL, <uint64_t*>cnp.PyArray_DATA(sums), 0, 0)
+    grow(&hashing.blocks, 0, count * sizeof(Span))
+    try:
+        for i in range(count):
+            row = rows + 3 * i
+            if not (0 <= row[0] <= file.size and 0 <= row[1] <= file.size and 0 <= row[2] <= file.size - 8):
+                break
+            if row[0] + align8(row[1]) > file.size:
+                break
+            hashing.blocks[i] = Span(file.data + row[0], row[1])
+            hashing.count += 1
+            total += row[1]
+        hash_all(&hashing, total, threads)
+    finally:
+        free(hashing.blocks)
+    for i in range(hashing.count):
+        row = rows + 3 * i
+        if hashing.sums[i] != load64(file.data + row[2]):
+            return i
+        for at in range(row[0] + row[1], row[0] + align8(row[1])):
+            if file.data[at]:
+                return i
+    return hashing.count if hashing.count < count else -1
+
+
+cdef int hash_all(Hashing* hashing, Py_ssize_t total, int threads) except -1:
+    cdef Py_ssize_t i
+    if native_hash == NULL or threads == 0:
+        for i in range(hashing.count):
+            hashing.sums[i] = xxhash.xxh3_64_intdigest(
+                PyMemoryView_FromMemory(<char*>hashing.blocks[i].data, hashing.blocks[i].size, PyBUF_READ)
+            )
+    elif total < BYTES_PER_THREAD:
+        hash_in_turns(hashing)
+    else:
+        with nogil:
+            run_with_help(hash_in_turns, hashing, min(threads, total // BYTES_PER_THREAD) - 1)
+    return 0
 
 
 cdef list find_blocks(Span* blocks, list views, Py_ssize_t block):

@@ -1,7 +1,13 @@
+from typing import TypeAlias
+
 import numpy as np
 from numpy.typing import NDArray
 
-from replaydb._kernels.partition import Partition, Starts
+from replaydb._kernels.partition import Partition
+from replaydb._kernels.pools import Pools
+from replaydb._kernels.windows import Starts
+
+_Drawn: TypeAlias = tuple[NDArray[np.int64], NDArray[np.float64] | float, NDArray[np.float32] | None]
 
 class Drawer:
     generator: np.random.Generator
@@ -14,7 +20,9 @@ class Drawer:
         shares: list[float] | None,
         replace: bool,
         beta: float | None,
-    ) -> tuple[NDArray[np.int64], NDArray[np.float64] | float, NDArray[np.float32] | None]: ...
+    ) -> _Drawn: ...
+    def draw_from(
+        self, pools: Pools, size: int, equally: bool, replace: bool, beta: float | None
+    ) -> _Drawn: ...
 
 def measure(partitions: list[Partition], starts: list[Starts] | None) -> list[tuple[int, int, float]]: ...
-def all_have_rows(partitions: list[Partition]) -> bool: ...

@@ -13,21 +13,21 @@ from numpy.random cimport bitgen_t
 from .arrays cimport doubles, int64s, vector
 from .memory cimport grow
 from .native cimport multiply_high
-from .partition cimport Partition, Starts
-from .table cimport id_of
+from .partition cimport Partition
+from .pools cimport Pool, Pools, leaf_under, pool_of
 from .tree cimport Descent, Tree, descend, root, set_leaf
+from .windows cimport Starts
 
+from replaydb._kernels.pools import some_pools
 from replaydb.errors import NotEnoughRows
 
 cnp.import_array()
 
-
-# One partition's candidates.
-cdef struct Pool:
-    void* partition
-    void* tree  # NULL where every live row is equally likely.
-    int64_t first_id, count, drawable
-    double mass, share, through  # `through` is the mass of this pool and of those before it.
+# How a batch is split between the pools.
+cdef enum Split:
+    BY_MASS
+    BY_SHARE
+    EQUALLY
 
 
 @cython.final
@@ -49,31 +49,35 @@ cdef class Drawer:
         `starts` restricts each partition to a view's starts. `shares` sum to 1. `beta` is None for a
         buffer without priorities.
         """
-        cdef Pool* pools = NULL
-        cdef Py_ssize_t i, count = len(partitions)
-        if size < 0 or (starts is not None and len(starts) != count) or (shares and len(shares) != count):
-            raise ValueError("a size is negative or does not match")
+        cdef Pools pools = some_pools(partitions, window_of(starts), shares)
+        return self.split(pools, size, BY_MASS if shares is None else BY_SHARE, replace, beta)
+
+    def draw_from(self, Pools pools not None, Py_ssize_t size, bint equally, bint replace, beta):
+        """`draw`, from all partitions. `equally` gives the same share to each that has a row to draw."""
+        return self.split(pools, size, EQUALLY if equally and pools.drawable else BY_MASS, replace, beta)
+
+    cdef tuple split(self, Pools pools, Py_ssize_t size, Split split, bint replace, object beta):
+        if size < 0:
+            raise ValueError("a size is negative")
+        require(pools, size, split, replace)
         cdef cnp.ndarray ids = vector(size, cnp.NPY_INT64), chosen = None
-        grow(&pools, 0, count * sizeof(Pool))
-        self.halves = 0
-        try:
-            describe(pools, partitions, starts, shares)
-            require(pools, count, size, shares is not None, replace, starts is not None)
-            if shares is None and pools[0].tree == NULL:
-                self.uniform(pools, count, int64s(ids), size, replace)
-                return ids, 1 / pools[count - 1].through, None
-            chosen = vector(size, cnp.NPY_INT64)
-            if shares is not None:
-                self.allot(pools, count, int64s(chosen), size)
-            if pools[0].tree == NULL:
-                self.uniform_within(pools, chosen, ids, replace)
-            elif replace:
-                self.weighted(pools, count, int64s(chosen), int64s(ids), size, shares is not None)
-            else:
-                self.weighted_once(pools, count, int64s(chosen), int64s(ids), size, shares is not None)
-            return (ids, *chances(pools, count, int64s(chosen), int64s(ids), size, shares is not None, beta))
-        finally:
-            free(pools)
+        cdef bint is_even = pool_of(pools, 0).tree == NULL
+        self.halves, pools.changes.drawn_window = 0, pools.window
+        if split == BY_MASS and is_even:
+            self.uniform(pools, int64s(ids), size, replace)
+            return ids, 1 / pools.masses[1], None
+        chosen = vector(size, cnp.NPY_INT64)
+        if split == BY_SHARE:
+            self.allot(pools, int64s(chosen), size)
+        elif split == EQUALLY:
+            self.allot_equally(pools, int64s(chosen), size)
+        if is_even:
+            self.uniform_within(pools.pools, chosen, ids, replace)
+        elif replace:
+            self.weighted(pools, int64s(chosen), int64s(ids), size, split != BY_MASS)
+        else:
+            self.weighted_once(pools, int64s(chosen), int64s(ids), size, split != BY_MASS)
+        return (ids, *chances(pools, int64s(chosen), int64s(ids), size, split != BY_MASS, beta))
 
     cdef inline double fraction(self) noexcept:
         return self.bits.next_double(self.bits.state)
@@ -94,25 +98,29 @@ cdef class Drawer:
             bits = self.bits.next_uint64(self.bits.state)
         return multiply_high(bits, bound)
 
-    cdef int uniform(
-        self, Pool* pools, Py_ssize_t count, int64_t* ids, Py_ssize_t size, bint replace
-    ) except -1:
-        cdef int64_t position, total = <int64_t>pools[count - 1].through
+    cdef int uniform(self, Pools pools, int64_t* ids, Py_ssize_t size, bint replace) except -1:
+        cdef int64_t total = pools.candidates
         cdef Py_ssize_t i
-        cdef const Pool* pool
+        cdef double position
         cdef cnp.ndarray distinct = None if replace else self.generator.choice(total, size, replace=False)
         for i in range(size):
-            position = self.below(total) if replace else int64s(distinct)[i]
-            pool = pool_at(pools, count, position)
-            ids[i] = pool.first_id + position - (<int64_t>pool.through - pool.count)
+            ids[i] = self.below(total) if replace else int64s(distinct)[i]
+        if pools.count == 1:
+            for i in range(size):
+                ids[i] += pools.pools.first_id
+            return 0
+        for i in range(size):
+            position = ids[i]
+            ids[i] = pools.pools[leaf_under(pools.masses, pools.leaves, &position)].first_id
+            ids[i] += <int64_t>position
         return 0
 
-    cdef void allot(self, const Pool* pools, Py_ssize_t count, int64_t* chosen, Py_ssize_t size) noexcept:
+    cdef void allot(self, Pools pools, int64_t* chosen, Py_ssize_t size) noexcept:
         """Each pool gets the whole part of its share. One systematic draw hands out the fractions."""
-        cdef Py_ssize_t k, i, other, filled = 0, last_fractional = 0
+        cdef Py_ssize_t k, i, filled = 0, last_fractional = 0
         cdef double owed, credit = self.fraction()
-        for k in range(count):
-            owed = due(pools + k, size)
+        for k in range(pools.count):
+            owed = due(pools.pools[k].share, size)
             credit += owed - floor(owed)
             if owed != floor(owed):
                 last_fractional = k
@@ -122,156 +130,138 @@ cdef class Drawer:
             credit -= credit >= 1
         for i in range(filled, size):  # Only if rounding left the last fraction just short.
             chosen[i] = last_fractional
+        self.shuffle(chosen, size)
+
+    cdef int allot_equally(self, Pools pools, int64_t* chosen, Py_ssize_t size) except -1:
+        """`allot`, without a visit to the pools that get no row."""
+        cdef int64_t usable = <int64_t>pools.usable[1], credit = <int64_t>(self.fraction() * usable)
+        cdef int64_t rank, stop
+        cdef Py_ssize_t k, filled = 0
+        while filled < size:
+            rank = ((filled + 1) * usable - credit - 1) // size
+            k, stop = nth_usable(pools, rank), ((rank + 1) * size + credit) // usable
+            pool_of(pools, k).share = 1.0 / usable
+            while filled < stop:
+                chosen[filled] = k
+                filled += 1
+        self.shuffle(chosen, size)
+        return 0
+
+    cdef void shuffle(self, int64_t* values, Py_ssize_t size) noexcept:
+        cdef Py_ssize_t i, other
         for i in range(size - 1, 0, -1):
             other = self.below(i + 1)
-            chosen[i], chosen[other] = chosen[other], chosen[i]
+            values[i], values[other] = values[other], values[i]
 
     cdef int uniform_within(
         self, const Pool* pools, cnp.ndarray chosen, cnp.ndarray ids, bint replace
     ) except -1:
         cdef Py_ssize_t i, k
-        cdef const int64_t* pool_of = int64s(chosen)
+        cdef const int64_t* homes = int64s(chosen)
         cdef int64_t* row_ids = int64s(ids)
         if replace:
             for i in range(cnp.PyArray_SIZE(ids)):
-                row_ids[i] = pools[pool_of[i]].first_id + self.below(pools[pool_of[i]].count)
+                row_ids[i] = pools[homes[i]].first_id + self.below(pools[homes[i]].count)
             return 0
         for k, size in zip(*np.unique(chosen, return_counts=True)):
             ids[chosen == k] = pools[k].first_id + self.generator.choice(pools[k].count, size, replace=False)
         return 0
 
-    cdef int weighted(
-        self, Pool* pools, Py_ssize_t count, int64_t* chosen, int64_t* ids, Py_ssize_t size, bint allotted
-    ) except -1:
+    cdef int weighted(self, Pools pools, int64_t* chosen, int64_t* ids, Py_ssize_t size, bint allotted) except -1:
         cdef Descent* descents = NULL
         cdef Py_ssize_t i
         grow(&descents, 0, size * sizeof(Descent))
-        for i in range(size):
-            descents[i] = self.aim(pools, count, chosen + i, allotted)
-        descend(descents, size)
-        for i in range(size):
-            ids[i] = id_in_slot(pools + chosen[i], descents[i].node)
-        free(descents)
+        try:
+            for i in range(size):
+                self.aim(descents + i, pools, chosen + i, allotted)
+            descend(descents, size)
+            for i in range(size):
+                ids[i] = id_reached(pools.pools + chosen[i], descents + i)
+        finally:
+            free(descents)
         return 0
 
     cdef int weighted_once(
-        self, Pool* pools, Py_ssize_t count, int64_t* chosen, int64_t* ids, Py_ssize_t size, bint allotted
+        self, Pools pools, int64_t* chosen, int64_t* ids, Py_ssize_t size, bint allotted
     ) except -1:
         """Each row drawn leaves its tree until the batch is complete."""
         cdef cnp.ndarray removed = vector(size, cnp.NPY_FLOAT64)
         cdef double* masses = doubles(removed)
         cdef Descent descent
-        cdef Py_ssize_t i
-        cdef Pool* pool
-        for i in range(size):
-            descent = self.aim(pools, count, chosen + i, allotted)
-            descend(&descent, 1)
-            pool = pools + chosen[i]
-            ids[i], masses[i] = id_in_slot(pool, descent.node), descent.levels[0][descent.node]
-            set_leaf(<Tree>pool.tree, descent.node, 0)
-            pool.mass = root(<Tree>pool.tree)
-            accumulate(pools, 0 if allotted else count)
-        for i in range(size):
-            pool = pools + chosen[i]
-            set_leaf(<Tree>pool.tree, ids[i] & ((<Tree>pool.tree).slots - 1), masses[i])
-        for i in range(count):
-            pools[i].mass = root(<Tree>pools[i].tree)
-        accumulate(pools, count)
+        cdef Py_ssize_t i, drawn = 0
+        try:
+            for i in range(size):
+                self.aim(&descent, pools, chosen + i, allotted)
+                descend(&descent, 1)
+                ids[i] = id_reached(pools.pools + chosen[i], &descent)
+                masses[i] = mass_at(pools.pools + chosen[i], ids[i])
+                set_mass_at(pools, chosen[i], ids[i], 0)
+                drawn += 1
+        finally:
+            for i in range(drawn):
+                set_mass_at(pools, chosen[i], ids[i], masses[i])
         return 0
 
-    cdef inline Descent aim(
-        self, const Pool* pools, Py_ssize_t count, int64_t* chosen, bint allotted
-    ) noexcept:
-        cdef const Pool* pool = pools
-        if allotted:
-            pool += chosen[0]
-        elif count > 1:
-            pool = pool_at(pools, count, self.fraction() * pools[count - 1].through)
-            while pool != pools and not pool.mass > 0:
-                pool -= 1
-        chosen[0] = pool - pools
-        return Descent(&(<Tree>pool.tree).levels[0], (<Tree>pool.tree).depth, 0, self.fraction() * pool.mass)
+    cdef inline int aim(self, Descent* descent, Pools pools, int64_t* chosen, bint allotted) except -1:
+        cdef double target
+        if not allotted:
+            target = self.fraction() * pools.masses[1] if pools.count > 1 else 0
+            chosen[0] = leaf_under(pools.masses, pools.leaves, &target)
+        cdef void* tree = pool_of(pools, chosen[0]).tree
+        target = self.fraction() * pools.masses[pools.leaves + chosen[0]]
+        descent[0] = Descent(&(<Tree>tree).levels[0], (<Tree>tree).depth, 0, target)
+        return 0
 
 
 def measure(list partitions not None, list starts):
     """Each partition's (candidates, those with a chance, total mass)."""
-    cdef Pool* pools = NULL
+    cdef Pools pools = some_pools(partitions, window_of(starts))
     cdef Py_ssize_t k
-    grow(&pools, 0, len(partitions) * sizeof(Pool))
-    try:
-        describe(pools, partitions, starts, None)
-        return [(pools[k].count, pools[k].drawable, pools[k].mass) for k in range(len(partitions))]
-    finally:
-        free(pools)
+    return [
+        (pools.pools[k].count, pools.pools[k].drawable, pools.masses[pools.leaves + k])
+        for k in range(pools.count)
+    ]
 
 
-def all_have_rows(list partitions not None):
-    """Whether each has a row with a chance. Much quicker than `measure`."""
-    cdef Partition partition
-    for partition in partitions:
-        if (partition.end - partition.first if partition.masses is None else partition.masses.positive) == 0:
-            return False
-    return True
+cdef tuple window_of(list starts):
+    return (<Starts?>starts[0]).window if starts else None
 
 
-cdef int describe(Pool* pools, list partitions, list starts, list shares) except -1:
-    cdef Py_ssize_t k
-    cdef Partition partition
-    cdef Tree tree
-    cdef Pool* pool
-    for k in range(len(partitions)):
-        partition, pool = <Partition?>partitions[k], pools + k
-        pool.partition, pool.first_id = <void*>partition, id_of(partition, partition.first)
-        if starts is None:
-            tree, pool.count = partition.masses, partition.end - partition.first
-        else:
-            tree, pool.count = (<Starts?>starts[k]).tree, (<Starts>starts[k]).count
-        if tree is None:
-            pool.mass = pool.drawable = pool.count
-        else:
-            pool.tree, pool.mass, pool.drawable = <void*>tree, root(tree), tree.positive
-        if shares is not None:
-            pool.share = shares[k]
-    accumulate(pools, len(partitions))
-    return 0
+cdef inline Py_ssize_t nth_usable(Pools pools, double rank) noexcept:
+    return leaf_under(pools.usable, pools.leaves, &rank)
 
 
-cdef inline void accumulate(Pool* pools, Py_ssize_t count) noexcept:
-    cdef Py_ssize_t k
-    cdef double total = 0
-    for k in range(count):
-        total += pools[k].mass
-        pools[k].through = total
-
-
-cdef inline double due(const Pool* pool, Py_ssize_t size) noexcept:
-    cdef double owed = pool.share * size
+cdef inline double due(double share, Py_ssize_t size) noexcept:
+    cdef double owed = share * size
     return round(owed) if fabs(owed - round(owed)) < 1e-12 * size else owed
 
 
-cdef int require(
-    const Pool* pools, Py_ssize_t count, Py_ssize_t size, bint by_share, bint replace, bint windows
-) except -1:
-    cdef Py_ssize_t k
-    cdef int64_t drawable = 0, candidates = 0, needed
-    for k in range(count):
-        drawable += pools[k].drawable
-        candidates += pools[k].count
-        needed = 1 if replace else max(<int64_t>ceil(due(pools + k, size)), 1)
-        if by_share and pools[k].drawable < needed:
-            refuse(pools + k, pools[k].count, pools[k].drawable, needed, windows)
-    needed = 1 if replace else max(size, 1)
-    if drawable < needed:
-        refuse(pools if count == 1 else NULL, candidates, drawable, needed, windows)
+cdef int require(Pools pools, Py_ssize_t size, Split split, bint replace) except -1:
+    cdef Py_ssize_t k, usable = <Py_ssize_t>pools.usable[1]
+    cdef int64_t needed = 1 if replace else max(size, 1)
+    if split == BY_SHARE:
+        for k in range(pools.count):
+            require_of(pools, k, 1 if replace else max(<int64_t>ceil(due(pools.pools[k].share, size)), 1))
+    elif split == EQUALLY and needed > usable:
+        for k in range(usable):
+            require_of(pools, nth_usable(pools, k), (size + usable - 1) // usable)
+    if pools.drawable < needed:
+        partition = pools.partitions[0] if pools.count == 1 else None
+        refuse(partition, pools.candidates, pools.drawable, needed, pools.window is not None)
     return 0
 
 
-cdef int refuse(
-    const Pool* pool, int64_t candidates, int64_t drawable, int64_t needed, bint windows
-) except -1:
+cdef inline int require_of(Pools pools, Py_ssize_t k, int64_t needed) except -1:
+    cdef const Pool* pool = pools.pools + k
+    if pool.drawable < needed:
+        refuse(pools.partitions[k], pool.count, pool.drawable, needed, pools.window is not None)
+    return 0
+
+
+cdef int refuse(Partition partition, int64_t candidates, int64_t drawable, int64_t needed, bint windows) except -1:
     where = "the buffer"
-    if pool != NULL and ((<Partition>pool.partition).name != 0 or (<Partition>pool.partition).index):
-        where = f"partition {(<Partition>pool.partition).name!r}"
+    if partition is not None and (partition.name != 0 or partition.index):
+        where = f"partition {partition.name!r}"
     what = "valid window starts" if windows else "rows"
     if candidates == 0 and windows:
         raise NotEnoughRows(
@@ -287,23 +277,30 @@ cdef int refuse(
     raise NotEnoughRows(f"{where} has {drawable:,} {what}, and drawing without replacement needs {needed:,}")
 
 
-cdef inline const Pool* pool_at(const Pool* pools, Py_ssize_t count, double position) noexcept:
-    """The first pool that reaches past `position`, or else the last."""
-    cdef Py_ssize_t half
-    while count > 1:
-        half = count >> 1
-        pools = pools + half if pools[half - 1].through <= position else pools
-        count -= half
-    return pools
+cdef inline int64_t id_reached(const Pool* pool, const Descent* descent) noexcept:
+    cdef int64_t slot = descent.node
+    if pool.starts != NULL:
+        slot = (<Starts>pool.starts).slot_under(descent.node, descent.target)
+    return pool.first_id + ((slot - pool.first_id) & ((<Partition>pool.partition).slots - 1))
 
 
-cdef inline int64_t id_in_slot(const Pool* pool, int64_t slot) noexcept:
-    return pool.first_id + ((slot - (<Partition>pool.partition).first) & ((<Tree>pool.tree).slots - 1))
+cdef inline double mass_at(const Pool* pool, int64_t row_id) noexcept:
+    cdef void* masses = <void*>(<Partition>pool.partition).masses
+    return 1 if masses == <void*>None else (<Tree>masses).levels[0][row_id & ((<Tree>masses).slots - 1)]
+
+
+cdef inline void set_mass_at(Pools pools, Py_ssize_t k, int64_t row_id, double mass) noexcept:
+    cdef const Pool* pool = pools.pools + k
+    cdef int64_t slot = row_id & ((<Partition>pool.partition).slots - 1)
+    if pool.starts != NULL:
+        (<Starts>pool.starts).set_drawn(slot, mass == 0)
+    else:
+        set_leaf(<Tree>pool.tree, slot, mass)
+    pools.set_mass(k, root(<Tree>pool.tree))
 
 
 cdef tuple chances(
-    const Pool* pools, Py_ssize_t count, const int64_t* chosen, const int64_t* ids, Py_ssize_t size,
-    bint by_share, object beta,
+    Pools pools, const int64_t* chosen, const int64_t* ids, Py_ssize_t size, bint by_share, object beta
 ):
     cdef cnp.ndarray probabilities = vector(size, cnp.NPY_FLOAT64), weights = None
     cdef double* chance = doubles(probabilities)
@@ -311,12 +308,10 @@ cdef tuple chances(
     cdef const Pool* pool
     cdef Py_ssize_t i
     for i in range(size):
-        pool = pools + chosen[i]
-        chance[i] = 1
-        if pool.tree != NULL:
-            chance[i] = (<Tree>pool.tree).levels[0][ids[i] & ((<Tree>pool.tree).slots - 1)]
+        pool = pools.pools + chosen[i]
+        chance[i] = mass_at(pool, ids[i])
         if by_share:  # N times P, within the partition.
-            chance[i] = chance[i] / pool.mass * pool.count
+            chance[i] = chance[i] / pools.masses[pools.leaves + chosen[i]] * pool.count
         lowest = min(lowest, chance[i])
     if beta is not None:
         weights = vector(size, cnp.NPY_FLOAT32)
@@ -326,6 +321,6 @@ cdef tuple chances(
                 powf(ratio, exponent) if ratio > 1e-30 else pow(ratio, exponent)
             )
     for i in range(size):
-        pool = pools + chosen[i]
-        chance[i] = chance[i] * pool.share / pool.count if by_share else chance[i] / pools[count - 1].through
+        pool = pools.pools + chosen[i]
+        chance[i] = chance[i] * pool.share / pool.count if by_share else chance[i] / pools.masses[1]
     return probabilities, weights

@@ -131,6 +131,23 @@ def follow(Table table not None, cnp.ndarray ids, Py_ssize_t length, bint cross_
     return step_ids, last_ids, lengths, first
 
 
+def count_steps(Table table not None, cnp.ndarray ids, int64_t most):
+    """How many steps each id's episode has from there on, up to `most`."""
+    cdef cnp.ndarray lengths = vector(cnp.PyArray_SIZE(ids), cnp.NPY_INT64)
+    cdef Py_ssize_t i
+    for i in range(cnp.PyArray_SIZE(ids)):
+        int64s(lengths)[i] = steps_left(<Links>linked_holder(table, int64s(ids)[i]).links, int64s(ids)[i], most)
+    return lengths
+
+
+cdef int64_t steps_left(Links links, int64_t at, int64_t most) noexcept:
+    cdef int64_t steps = 1
+    while steps < most and distance(links.ring[at & links.mask].after, False):
+        at += distance(links.ring[at & links.mask].after, False)
+        steps += 1
+    return steps
+
+
 def pick_in_episode(Table table not None, cnp.ndarray ids, cnp.ndarray fractions, bint from_start):
     """For each id, the step that lies a fraction of the way from it (or its episode's start) to the end."""
     cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids)
@@ -139,7 +156,7 @@ def pick_in_episode(Table table not None, cnp.ndarray ids, cnp.ndarray fractions
     cdef cnp.ndarray picked = vector(count, cnp.NPY_INT64)
     cdef Partition partition
     cdef Links links
-    cdef int64_t start, at, steps, gap
+    cdef int64_t start, steps, gap
     for i in range(count):
         start = int64s(ids)[i]
         partition = linked_holder(table, start)
@@ -149,13 +166,8 @@ def pick_in_episode(Table table not None, cnp.ndarray ids, cnp.ndarray fractions
             if gap == 0 or row_of(start) - gap < partition.first:
                 break
             start -= gap
-        at, steps = start, 1
-        while distance(links.ring[at & links.mask].after, False):
-            at += distance(links.ring[at & links.mask].after, False)
-            steps += 1
-        if 0 <= doubles(fractions)[i] < 1:
-            at = start
-            for _ in range(<int64_t>(doubles(fractions)[i] * steps)):
-                at += distance(links.ring[at & links.mask].after, False)
-        int64s(picked)[i] = at
+        steps = steps_left(links, start, partition.slots)
+        for _ in range(<int64_t>(doubles(fractions)[i] * steps) if 0 <= doubles(fractions)[i] < 1 else steps):
+            start += distance(links.ring[start & links.mask].after, False)
+        int64s(picked)[i] = start
     return picked

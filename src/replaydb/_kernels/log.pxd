@@ -28,6 +28,7 @@ cdef class Log:
     cdef uint16_t* hints  # By offset, the extent last found near it. Checked on use, so never stale.
     cdef int hint_shift
 
+    cdef int place_part(self, int64_t start, Region region, Py_ssize_t skip, Py_ssize_t size) except -1
     cdef int open_block(self, Py_ssize_t needed) except -1
     cdef void free_evicted(self) noexcept
     cdef void truncate(self, int64_t end) noexcept

@@ -74,11 +74,20 @@ cdef class Log:
 
     def place(self, int64_t start, Region region not None):
         """Serves the live bytes from `start` on out of `region`, which holds the same bytes."""
-        cdef int64_t end = min(start + region.size, self.end)
+        self.place_part(start, region, 0, region.size)
+
+    def forget(self, int64_t end):
+        """Frees the extents up to `end`. Their bytes stay live, as a gap that `place` can fill again."""
+        cdef int64_t start = self.start
+        drop_before(self, max(start, min(end, self.end)))
+        self.start = start
+
+    cdef int place_part(self, int64_t start, Region region, Py_ssize_t skip, Py_ssize_t size) except -1:
+        cdef int64_t end = min(start + size, self.end)
         cdef Extent placed = Extent(max(start, self.start), end, NULL, <PyObject*>region)
         if not 0 <= start <= placed.start < end:
-            return
-        placed.data = region.data + (placed.start - start)
+            return 0
+        placed.data = region.data + skip + (placed.start - start)
         self._make_room(2)
 
         cdef Py_ssize_t low = 0, high, i, n = 0
@@ -105,7 +114,8 @@ cdef class Log:
 
         for i in range(n):
             Py_XINCREF(kept[i].region)
-        replaced = [<object>self.extents[i].region for i in range(low, high)]  # Freed once consistent.
+        if low < high:
+            replaced = [<object>self.extents[i].region for i in range(low, high)]  # Freed once consistent.
         for i in range(low, high):
             Py_XDECREF(self.extents[i].region)
         memmove(self.extents + low + n, self.extents + high, (self.count - high) * sizeof(Extent))
@@ -114,6 +124,7 @@ cdef class Log:
         self.arena.has_files = True
         if type(region) is Piece and (<Piece>region).unchecked is not None:
             self.guarded = True
+        return 0
 
     def gaps(self):
         """The live ranges that no extent holds."""

@@ -7,22 +7,34 @@ cdef class Region:
     cdef readonly Py_ssize_t size
 
 
+cdef enum:
+    HUGE_PAGE = 2 << 20
+
+
+# A large block that small ones are being cut from.
+cdef struct Sharing:
+    void* page  # Borrowed, or NULL.
+    Py_ssize_t cut
+
+
 @cython.final
 cdef class Arena:
     cdef readonly Py_ssize_t log_bytes, side_bytes, max_block, log_limit, side_limit
     cdef public Py_ssize_t alarm
+    cdef Py_ssize_t turnover  # Bytes allocated and freed since the blocks were last packed.
     cdef bint has_files  # Some rows may have to come from disk.
     cdef bytes scratch_template
     cdef char* spare
-    cdef void* shared_page  # The block (borrowed) that shares are being cut from, or NULL.
-    cdef Py_ssize_t spare_size, shared_bytes
+    cdef Py_ssize_t spare_size
+    cdef Sharing huge_page, scratch_page
 
     cdef Block log_block(self, Py_ssize_t held, Py_ssize_t needed)
     cdef Block side_block(self, Py_ssize_t size)
     cdef Block mutable_block(self, Py_ssize_t size)
+    cdef Block allocate(self, Py_ssize_t size, bint in_file, bint for_log)
     cdef Block _zeros(self, Py_ssize_t size, Py_ssize_t limit)
     cdef Block _share_of_huge_page(self, Py_ssize_t size)
-    cdef Block _allocate(self, Py_ssize_t size, bint in_file, bint for_log)
+    cdef Block _share_of_scratch_page(self, Py_ssize_t size, Py_ssize_t page_size)
 
 
 @cython.final
@@ -30,6 +42,8 @@ cdef class Arena:
 cdef class Block(Region):
     cdef Arena arena
     cdef Block page  # The block that this is a share of, or None.
+    cdef Py_ssize_t shared  # How much of it is in shares that are still held.
+    cdef Py_ssize_t live  # How much of it logs need, as of the last packing.
     cdef bint mapped, in_file, for_log
 
 
@@ -43,7 +57,7 @@ cdef class Mapping(Region):
 cdef class Piece(Region):
     cdef Mapping mapping
     cdef bytearray unchecked
-    cdef Py_ssize_t block_bytes
+    cdef Py_ssize_t block_bytes, number
     cdef object check_block
 
     cdef int check(self, const char* start, Py_ssize_t size) except -1

@@ -27,5 +27,6 @@ class Piece(Region):
         offset: int,
         size: int,
         block_bytes: int = 1,
-        check_block: Callable[[int], None] | None = None,
+        check_block: Callable[[int, int], None] | None = None,
+        number: int = 0,
     ) -> None: ...

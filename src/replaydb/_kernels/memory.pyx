@@ -32,11 +32,11 @@ from posix.unistd cimport close, unlink
 from .native cimport allocate_file, disk_faults, nanoseconds, populate, prefer_huge_pages, touch
 
 cdef enum:
-    HUGE_PAGE = 2 << 20
     SMALLEST_BLOCK = 512
     SMALLEST_SHARE = 32 << 10
     SMALLEST_MAPPING = 1 << 20  # Less comes from malloc: a process may hold only so many mappings.
     LARGEST_SCRATCH_BLOCK = 256 << 20
+    LARGEST_SCRATCH_PAGE = 4 << 20
     DISK_READ_NANOSECONDS = 25000  # Longer than a few cache misses, shorter than any disk.
 
 cdef uintptr_t PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -54,10 +54,15 @@ cdef class Region:
 @cython.no_gc
 cdef class Block(Region):
     def __dealloc__(self):
+        if self.page is not None:
+            self.page.shared -= self.size
         if self.data == NULL or self.page is not None:
             return
-        if self.arena.shared_page == <void*>self:
-            self.arena.shared_page = NULL
+        if self.arena.huge_page.page == <void*>self:
+            self.arena.huge_page.page = NULL
+        if self.arena.scratch_page.page == <void*>self:
+            self.arena.scratch_page.page = NULL
+        self.arena.turnover += self.size
         if self.for_log:
             self.arena.log_bytes -= self.size
         elif not self.in_file:
@@ -90,7 +95,7 @@ cdef class Arena:
     cdef Block log_block(self, Py_ssize_t held, Py_ssize_t needed):
         """Blocks grow with what the log holds, so that small partitions stay small."""
         cdef bint in_file = self.scratch_template is not None and self.log_bytes > self.log_limit
-        cdef Py_ssize_t size = max(held // 8, min(held // 2, SMALLEST_SHARE), SMALLEST_BLOCK)
+        cdef Py_ssize_t size = max(held // 8, min(held // 4, SMALLEST_SHARE), SMALLEST_BLOCK)
         if size > HUGE_PAGE:
             size -= size % HUGE_PAGE
         size = min(size, LARGEST_SCRATCH_BLOCK if in_file else self.max_block)
@@ -98,19 +103,21 @@ cdef class Arena:
             size = max(size // needed, 1) * needed
         if needed <= SMALLEST_SHARE <= size < HUGE_PAGE and self.log_bytes > 8 * HUGE_PAGE and not in_file:
             return self._share_of_huge_page(size)
-        return self._allocate(size, in_file and size >= SMALLEST_MAPPING, True)
+        return self.allocate(size, in_file and size >= SMALLEST_MAPPING, True)
 
     cdef Block _share_of_huge_page(self, Py_ssize_t size):
         """Many middling partitions on small pages would cost a page walk for every row sampled."""
-        cdef Block page = <Block>self.shared_page if self.shared_page != NULL else None
-        cdef Block share = Block.__new__(Block)
-        if page is None or self.shared_bytes + SMALLEST_SHARE > HUGE_PAGE:
-            page = self._allocate(HUGE_PAGE, False, True)
-            self.shared_page, self.shared_bytes = <void*>page, 0
-        share.page, share.data = page, page.data + self.shared_bytes
-        share.size = min(size, HUGE_PAGE - self.shared_bytes)
-        self.shared_bytes += (share.size + 63) // 64 * 64
-        return share
+        if self.huge_page.page == NULL or self.huge_page.cut + SMALLEST_SHARE > HUGE_PAGE:
+            page = self.allocate(HUGE_PAGE, False, True)
+            self.huge_page = Sharing(<void*>page, 0)
+        return cut_share(&self.huge_page, min(size, HUGE_PAGE - self.huge_page.cut))
+
+    cdef Block _share_of_scratch_page(self, Py_ssize_t size, Py_ssize_t page_size):
+        """A file for each of many small partitions would use up the process's mappings."""
+        if self.scratch_page.page == NULL or self.scratch_page.cut + size > page_size:
+            page = self.allocate(page_size, True, False)
+            self.scratch_page = Sharing(<void*>page, 0)
+        return cut_share(&self.scratch_page, size)
 
     cdef Block side_block(self, Py_ssize_t size):
         """A block of zeros, aligned to a cache line, for priorities or an index.
@@ -124,13 +131,16 @@ cdef class Arena:
 
     cdef Block _zeros(self, Py_ssize_t size, Py_ssize_t limit):
         cdef bint in_file = self.scratch_template is not None and self.side_bytes + size > limit
+        cdef Py_ssize_t page_size = min(self.side_limit, LARGEST_SCRATCH_PAGE)
         size = max(size, 1)
-        cdef Block block = self._allocate(size, in_file and size >= min(limit, SMALLEST_MAPPING), False)
+        if in_file and size <= page_size // 4:
+            return self._share_of_scratch_page(size, page_size)
+        cdef Block block = self.allocate(size, in_file, False)
         if not block.mapped:
             memset(block.data, 0, size)
         return block
 
-    cdef Block _allocate(self, Py_ssize_t size, bint in_file, bint for_log):
+    cdef Block allocate(self, Py_ssize_t size, bint in_file, bint for_log):
         cdef Block block = Block.__new__(Block)
         cdef void* data = NULL
         block.arena, block.size, block.in_file, block.for_log = self, size, in_file, for_log
@@ -146,11 +156,21 @@ cdef class Arena:
         else:
             data = map_huge_pages(size)
         block.data = <char*>data
+        self.turnover += size
         if for_log:
             self.log_bytes += size
         elif not in_file:
             self.side_bytes += size
         return block
+
+
+cdef Block cut_share(Sharing* sharing, Py_ssize_t size):
+    cdef Block share = Block.__new__(Block)
+    share.page = <Block>sharing.page
+    share.data, share.size, share.mapped = share.page.data + sharing.cut, size, True
+    share.page.shared += size
+    sharing.cut += (size + 63) // 64 * 64
+    return share
 
 
 cdef void* map_huge_pages(Py_ssize_t size) except NULL:
@@ -218,15 +238,16 @@ cdef class Mapping(Region):
 
 @cython.final
 cdef class Piece(Region):
-    """Part of a mapping. With `check_block(i)`, each block is checked before it is first used."""
+    """Part of a mapping. With `check_block(number, i)`, each block is checked before it is first used."""
 
     def __cinit__(
-        self, Mapping mapping not None, Py_ssize_t offset, Py_ssize_t size, block_bytes=1, check_block=None
+        self, Mapping mapping not None, Py_ssize_t offset, Py_ssize_t size,
+        Py_ssize_t block_bytes=1, check_block=None, Py_ssize_t number=0,
     ):
         if not 0 <= offset <= offset + size <= mapping.size or block_bytes < 1:
             raise ValueError("range outside the mapping")
         self.mapping, self.data, self.size = mapping, mapping.data + offset, size
-        self.block_bytes, self.check_block = block_bytes, check_block
+        self.block_bytes, self.check_block, self.number = block_bytes, check_block, number
         if check_block is not None:
             self.unchecked = bytearray(b"\x01") * (size // block_bytes + 1)
 
@@ -235,7 +256,7 @@ cdef class Piece(Region):
         if self.unchecked is not None and size:
             for block in range(offset // self.block_bytes, (offset + size - 1) // self.block_bytes + 1):
                 if self.unchecked[block]:
-                    self.check_block(block)
+                    self.check_block(self.number, block)
                     self.unchecked[block] = 0
         return 0
 

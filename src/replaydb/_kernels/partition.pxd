@@ -1,6 +1,7 @@
 cimport cython
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport int64_t
 
+from .changes cimport Changes
 from .layout cimport Layout
 from .log cimport Log
 from .memory cimport Arena, Block
@@ -8,14 +9,6 @@ from .sharing cimport Heap
 from .side cimport SideColumn
 from .streams cimport Streams
 from .tree cimport Tree, set_leaf
-
-
-# The rows that a view may start from, as a tree to draw from. `windows.pyx` keeps it up to date.
-cdef class Starts:
-    cdef Tree tree
-    cdef Block valid
-    cdef int64_t first, end
-    cdef readonly int64_t count
 
 
 @cython.final
@@ -31,13 +24,23 @@ cdef class Partition:
     cdef Tree masses, peaks
     cdef Layout layout
     cdef Arena arena
-    cdef int64_t next_floor_row, staged_heap, staged_floor
+    cdef Changes changes
+    cdef int64_t next_floor_row, staged_heap, staged_floor, released_end
     cdef object links
-    cdef dict starts
+    cdef dict starts  # By window: the rows that it may start from.
+    cdef Block updated  # For `starts` to catch up from: a ring of the rows whose priorities last changed.
+    cdef int64_t updates
 
     cdef int set_slots(self, int64_t slots) except -1
+    cdef int set_mutable_slots(self, int64_t slots) except -1
+    cdef void forget_starts(self) noexcept
     cdef void release(self) noexcept
     cdef void set_priority(self, int64_t row, double priority, double mass) noexcept
+    cdef void _shrink_rings(self) noexcept
+
+
+cdef inline int64_t* update_entry(Partition partition, int64_t number) noexcept:
+    return <int64_t*>partition.updated.data + (number & (partition.updated.size // 8 - 1))
 
 
 cdef inline void evict_oldest(Partition partition) noexcept:

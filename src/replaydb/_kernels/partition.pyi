@@ -3,9 +3,6 @@ from replaydb._kernels.sharing import Heap
 from replaydb._kernels.side import SideColumn
 from replaydb._kernels.streams import Streams
 
-class Starts:
-    count: int
-
 class Partition:
     name: int | str
     index: int

@@ -25,7 +25,6 @@ cdef struct Walk:
     const char* record
     int64_t bytes_left  # After this row, in the same extent.
     double total, discount
-    bint going
 
 
 def packed_returns(Table table not None, Column reward not None, cnp.ndarray ids, int64_t n, double gamma):
@@ -39,7 +38,7 @@ def packed_returns(Table table not None, Column reward not None, cnp.ndarray ids
         raise ValueError("the reward is not a number in the row record")
     if kind != cnp.NPY_FLOAT32 and kind != cnp.NPY_FLOAT64:
         raise ValueError("the reward is not a float32 or float64")
-    cdef Py_ssize_t i, going, count = cnp.PyArray_SIZE(ids), width = layout.width
+    cdef Py_ssize_t i, k, going, went, count = cnp.PyArray_SIZE(ids), width = layout.width
     cdef cnp.ndarray last_ids = cnp.PyArray_Copy(ids), sums = vector(count, kind), discounts = vector(count, kind)
     cdef int64_t* last = int64s(last_ids)
     cdef int64_t gap, step
@@ -47,22 +46,22 @@ def packed_returns(Table table not None, Column reward not None, cnp.ndarray ids
     cdef Walk* walk
     cdef float single
     cdef double value
-    grow(&walks, 0, count * (sizeof(Walk) + sizeof(Span)))
+    grow(&walks, 0, count * (sizeof(Walk) + sizeof(Span) + sizeof(Py_ssize_t)))
     cdef Span* spans = <Span*>(walks + count)
+    cdef Py_ssize_t* unfinished = <Py_ssize_t*>(spans + count)
     try:
         for i in range(count):
             begin(table, walks + i, last[i], walks[i - 1].partition if i else NULL)
             ask_for_steps(walks + i, n, width, reward.offset)
-            spans[i] = Span(walks[i].record, width)
+            spans[i], unfinished[i] = Span(walks[i].record, width), i
         if table.arena.has_files:
             read_ahead(spans, count)
         step, going = 0, count
         while going:  # A step at a time for the whole batch, so that cache misses overlap.
-            step, going = step + 1, 0
-            for i in range(count):
+            step, went, going = step + 1, going, 0
+            for k in range(went):
+                i = unfinished[k]
                 walk = walks + i
-                if not walk.going:
-                    continue
                 if kind == cnp.NPY_FLOAT32:
                     memcpy(&single, walk.record + reward.offset, 4)
                     value = single
@@ -71,8 +70,8 @@ def packed_returns(Table table not None, Column reward not None, cnp.ndarray ids
                 walk.total += walk.discount * value
                 walk.discount *= gamma
                 gap = distance(walk.ring[last[i] & walk.mask].after, False) if step < n else 0
-                walk.going = gap != 0
                 if gap:
+                    unfinished[going] = i
                     going += 1
                     last[i] += gap
                     walk.bytes_left -= gap * width
@@ -107,7 +106,7 @@ cdef inline int begin(Table table, Walk* walk, int64_t row_id, void* linked) exc
         links_of(<Partition>walk.partition)
     walk.ring = (<Links>(<Partition>walk.partition).links).ring
     walk.mask = (<Links>(<Partition>walk.partition).links).mask
-    walk.discount, walk.going = 1, True
+    walk.discount = 1
     prefetch(walk.ring + (row_id & walk.mask))
     return locate(walk, row_id, table.layout.width)
 

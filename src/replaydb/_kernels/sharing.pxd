@@ -24,6 +24,7 @@ cdef class Memo:
     cdef Habit habit
 
     cdef int64_t oldest(self, int64_t horizon, int64_t lowest) noexcept
+    cdef int64_t size(self) noexcept
     cdef int feed(self, object digest) except -1
     cdef int _find(self, const char* frame, Py_ssize_t size, int position, bint is_next) noexcept
 
@@ -33,9 +34,12 @@ cdef class Heap:
     cdef readonly Log log
     cdef readonly int64_t floor  # No new row refers to anything below this.
     cdef list keys
-    cdef int64_t horizon, mark, mark_row
+    # Time passes in generations. This one began at the mark, and the one before it at the horizon.
+    # What lies below the horizon is stored again if a stream still needs it.
+    cdef int64_t horizon, horizon_row, mark, mark_row
+    cdef int64_t held  # The size of the streams' latest values: what storing them again would cost.
 
     cdef int store(self, char* record, Column column, list memos, Value* value, Py_ssize_t row) except -1
     cdef int64_t store_once(self, Column column, const char* data, Py_ssize_t size) except -1
     cdef void take_back(self, int64_t end, int64_t floor) noexcept
-    cdef void advance(self, int64_t row, Py_ssize_t streams, Py_ssize_t frames) noexcept
+    cdef void advance(self, int64_t row, int64_t most_rows) noexcept

@@ -19,8 +19,7 @@ from .native cimport store32
 
 cdef enum:
     SEARCH_ALL_FRAMES = 8  # In a deeper stack only the likely places are compared.
-    GENERATION_STEPS = 256
-    GENERATION_BYTES = 256 << 10
+    GENERATION = 16  # The heap grows by this many times the streams' latest values.
 
 
 @cython.final
@@ -49,6 +48,9 @@ cdef class Memo:
         if self.habit.key is not None and self.habit.key.offset >= horizon:
             lowest = min(lowest, self.habit.key.offset)
         return lowest
+
+    cdef int64_t size(self) noexcept:
+        return self.frames * self.slots[self.held[0]].size
 
     cdef int feed(self, object digest) except -1:
         cdef int i
@@ -164,12 +166,8 @@ cdef class Heap:
         for family in range(len(self.keys)):
             self.keys[family] = None
 
-    cdef void advance(self, int64_t row, Py_ssize_t streams, Py_ssize_t frames) noexcept:
-        """Moves the horizon, so that a still image or an idle stream cannot hold evicted bytes for ever.
-
-        A generation is long enough for a frame to pass through a stack, and for a key to pay off.
-        """
-        cdef int64_t steps = (row - self.mark_row) // streams, grown = self.log.end - self.mark
-        cdef int64_t enough = max(GENERATION_BYTES * streams, (self.log.end - self.log.start) // 8)
-        if steps >= 16 * (frames + 1) and (steps >= GENERATION_STEPS or grown >= enough):
-            self.horizon, self.mark, self.mark_row = self.mark, self.log.end, row
+    cdef void advance(self, int64_t row, int64_t most_rows) noexcept:
+        """Moves the horizon, so that a still image or an idle stream cannot hold evicted bytes for ever."""
+        if self.log.end - self.mark > GENERATION * self.held or row - self.mark_row >= most_rows:
+            self.horizon, self.horizon_row = self.mark, self.mark_row
+            self.mark, self.mark_row = self.log.end, row

@@ -100,6 +100,9 @@ cdef inline int reserve(Table table, Partition partition, Py_ssize_t coming) exc
         slots *= 2
     if slots != partition.slots:
         partition.set_slots(slots)
+    if partition.mutable is not None and partition.mutable.slots < min(needed, table.capacity):
+        needed = max(needed, partition.mutable.slots * 3 // 2)
+        partition.set_mutable_slots(min(needed, partition.limit, table.capacity))
     return 0
 
 
@@ -201,7 +204,7 @@ cdef inline int stage_row(
     cdef bint differs = False
     cdef int k, flags
     if layout.has_heap:
-        open_heap_row(partition, row)
+        open_heap_row(table, partition, row)
     state.last = row
     state.changed = True
     partition.staged += 1
@@ -248,15 +251,27 @@ cdef inline int stage_row(
     return 0
 
 
-cdef int open_heap_row(Partition partition, int64_t row) except -1:
+cdef int open_heap_row(Table table, Partition partition, int64_t row) except -1:
+    cdef int64_t kept
     if partition.staged == 0:
         partition.staged_heap, partition.staged_floor = partition.heap.log.end, partition.heap.floor
     if row >= partition.next_floor_row:
-        partition.streams.raise_floor(partition.heap, row)
-        partition.next_floor_row = row + partition.streams.count
+        # A row holds on to the heap of up to two generations before it: a quarter of the rows kept.
+        kept = rows_kept(table, partition)
+        partition.heap.advance(row, max(kept // 10, 2 * (table.layout.most_frames + 1)))
+        partition.streams.raise_floor(partition.heap)
+        partition.next_floor_row = row + max(min(len(partition.streams.holding), kept // 40), 4)
     if partition.heap.log.end - partition.heap.floor > REFERENCE_REACH // 2:
         partition.heap.floor = partition.heap.log.end
     return 0
+
+
+cdef inline int64_t rows_kept(Table table, Partition partition) noexcept:
+    """How many rows the partition holds, or can expect to hold before it loses one."""
+    cdef int64_t share = partition.limit
+    if not partition.exempt:
+        share = min(share, (table.capacity - table.reserved) // len(table.partitions))
+    return max(partition.end - partition.first, min(share, 1 << 20))
 
 
 cdef int store_heap_values(
@@ -267,7 +282,7 @@ cdef int store_heap_values(
     cdef bint differs = False
     cdef list memos = partition.streams.memos[index]
     if memos is None and partition.layout.families:
-        memos = partition.streams.memos[index] = [None] * partition.layout.families
+        memos = partition.streams.new_memos(index)
     for column in columns:
         differs |= partition.heap.store(record, column, memos, values + column.index, i) and column.is_paired
     return differs

@@ -7,6 +7,7 @@ from .sharing cimport Heap
 cdef enum:
     CUT = 16  # Beside BEGINS in `Stream.pending`: the next row counts as a cut.
     NUMBERED = 4096  # Streams named by an int below this are found without a dict.
+    MOST_IDLE = 4096  # Streams whose episodes stay open although all their rows have been evicted.
 
 
 cdef struct Stream:
@@ -26,13 +27,16 @@ cdef class Streams:
     cdef readonly list names
     cdef list memos, digests, unused
     cdef dict indexes
+    cdef set holding  # The streams that may have memos.
 
     cdef Py_ssize_t index_of(self, object name, int64_t first_live) except -1
     cdef Py_ssize_t _create(self, object name) except -1
     cdef int _register(self, object name, Py_ssize_t index) except -1
     cdef int _prune(self, int64_t first_live) except -1
     cdef bytes digest(self, Py_ssize_t index)
-    cdef int raise_floor(self, Heap heap, int64_t row) except -1
+    cdef list new_memos(self, Py_ssize_t index)
+    cdef int raise_floor(self, Heap heap) except -1
+    cdef void end_abandoned(self, int64_t first_live) noexcept
     cdef void forget_since(self, int64_t row) noexcept
 
 

@@ -19,7 +19,6 @@ from replaydb.errors import CapacityError, CorruptionError
 cdef enum:
     MAX_STREAMS = 1 << 24
     MAX_NAME = 256
-    IDLE_STEPS = 1024
     FIRST_PRUNE = 1024
 
 
@@ -50,6 +49,7 @@ cdef class Streams:
     def __cinit__(self, Layout layout not None):
         self.layout, self.prune_at = layout, FIRST_PRUNE
         self.names, self.memos, self.digests, self.unused, self.indexes = [], [], [], [], {}
+        self.holding = set()
 
     def __dealloc__(self):
         free(self.states)
@@ -174,25 +174,48 @@ cdef class Streams:
             (<Memo?>self.memos[index][column.family]).feed(digest)
         return digest.digest()
 
-    cdef int raise_floor(self, Heap heap, int64_t row) except -1:
+    cdef list new_memos(self, Py_ssize_t index):
+        self.holding.add(index)
+        self.memos[index] = [None] * self.layout.families
+        return self.memos[index]
+
+    cdef int raise_floor(self, Heap heap) except -1:
         """Sets the floor to the oldest blob that a stream may still share, and drops idle streams' frames."""
         cdef Py_ssize_t i
-        heap.advance(row, self.count, self.layout.most_frames)
-        cdef int64_t lowest = heap.log.end, horizon = max(heap.horizon, heap.floor)
-        for i in range(self.count):
-            if self.memos[i] is None:
-                continue
-            if row - self.states[i].last > IDLE_STEPS * self.count:
+        cdef int64_t lowest = heap.log.end, held = 0, horizon = max(heap.horizon, heap.floor)
+        cdef list idle = []
+        for i in self.holding:
+            if self.memos[i] is not None and self.states[i].last < heap.horizon_row:
                 if self.layout.has_pairs and not self.states[i].pending:
                     self.digests[i] = self.digest(i)
                     self.states[i].digested = True
                 self.memos[i] = None
+            if self.memos[i] is None:
+                idle.append(i)
                 continue
             for memo in <list>self.memos[i]:
                 if memo is not None:
                     lowest = (<Memo>memo).oldest(horizon, lowest)
-        heap.floor = lowest
+                    held += (<Memo>memo).size()
+        if idle:
+            self.holding.difference_update(idle)
+        heap.floor, heap.held = lowest, held
         return 0
+
+    cdef void end_abandoned(self, int64_t first_live) noexcept:
+        """Ends the longest idle of the open episodes that have no live row, so that `_prune` can take them."""
+        cdef Py_ssize_t i
+        try:
+            idle = [
+                (self.states[i].last, i)
+                for i in range(self.count)
+                if not self.states[i].pending and self.states[i].last < first_live
+            ]
+            for _, i in sorted(idle)[:-MOST_IDLE]:
+                self.states[i] = Stream(self.states[i].last, BEGINS | GAP, True, False)
+                self.memos[i] = None
+        except MemoryError:
+            pass  # They are ended next time.
 
     cdef void forget_since(self, int64_t row) noexcept:
         """After a failed call: the rows from `row` on never were, so nothing may follow on from them."""

@@ -2,6 +2,7 @@ cimport cython
 from libc.math cimport pow
 from libc.stdint cimport int64_t
 
+from .changes cimport Changes
 from .layout cimport Layout
 from .lock cimport Lock
 from .memory cimport Arena
@@ -21,8 +22,11 @@ cdef class Table:
     cdef public str write_refusal
     cdef readonly bint prioritized
     cdef readonly int reading  # Reads in progress, which hold pointers into the logs.
+    cdef public list journals  # The logs that belong to no partition.
+    cdef readonly Changes changes
+    cdef dict pools  # By window, or None: what all the partitions have to draw from.
     cdef double alpha, eps, highest, highest_mass
-    cdef bint highest_known
+    cdef bint highest_known  # `highest` is still the default priority.
     cdef int64_t default_limit, reserved
     cdef dict limits
     cdef int64_t* ranks  # A tournament between the partitions that share the capacity, by size.
@@ -35,7 +39,7 @@ cdef class Table:
     cdef void rank(self, Partition partition) noexcept
     cdef Partition largest(self)
     cdef void evict_from(self, Partition partition) noexcept
-    cdef int find_highest(self) except -1
+    cdef void pack(self) noexcept
     cpdef int check_priority(self, double priority) except -1
     cdef int _set_limit(self, Partition partition) except -1
     cdef int _build_trees(self, Partition partition) except -1

@@ -1,5 +1,7 @@
+from replaydb._kernels.changes import Changes
 from replaydb._kernels.layout import Layout
 from replaydb._kernels.lock import Lock
+from replaydb._kernels.log import Log
 from replaydb._kernels.memory import Arena
 from replaydb._kernels.partition import Partition
 
@@ -20,6 +22,8 @@ class Table:
     write_refusal: str | None
     prioritized: bool
     reading: int
+    journals: list[Log]
+    changes: Changes
     def __init__(self, arena: Arena) -> None: ...
     def set_layout(self, layout: Layout | None) -> None: ...
     def set_limits(self, capacity: int, default_limit: int, limits: dict[int | str, int]) -> None: ...

@@ -6,6 +6,7 @@ from libc.stdlib cimport free
 
 from .log cimport Log
 from .memory cimport grow
+from .packing cimport is_stranded, pack_logs, packing_is_due
 from .partition cimport evict_oldest
 from .sharing cimport Heap
 from .side cimport cell, new_side_column
@@ -27,6 +28,7 @@ cdef class Table:
     def __cinit__(self, Arena arena not None):
         self.lock, self.arena = Lock(), arena
         self.partitions, self.by_name, self.limits = [], {}, {}
+        self.journals, self.changes, self.pools = [], Changes(), {}
         self.capacity = self.default_limit = UNLIMITED
 
     def __dealloc__(self):
@@ -77,7 +79,9 @@ cdef class Table:
             slots //= 2
         cdef Partition partition = self.partition_named(name)
         partition.set_slots(slots)
-        partition.first, partition.end = first, end
+        if partition.mutable is not None:
+            partition.set_mutable_slots(max(end - first, 1))
+        partition.first, partition.end, partition.released_end = first, end, end
         partition.rows = Log(self.arena, first * width, end * width)
         partition.steps = Log(self.arena, first * 4, end * 4)
         partition.heap = Heap(Log(self.arena, heap_start, heap_end), self.layout.families)
@@ -100,15 +104,17 @@ cdef class Table:
         self.highest_known = False
         for victim in self.partitions if partition is None else [partition]:
             victim.release()
+        if packing_is_due(self.arena):
+            self.pack()
 
     def close(self):
         """Frees the rows. Only the counts remain."""
         if not self.reading:
-            self.partitions, self.by_name = [], {}
+            self.partitions, self.by_name, self.pools = [], {}, {}
 
     def highest_priority(self):
-        self.find_highest()
-        return self.highest
+        cdef Partition partition
+        return max([partition.peaks.peak() for partition in self.partitions if self.prioritized], default=0)
 
     cpdef int check_writable(self) except -1:
         if self.write_refusal is not None:
@@ -131,7 +137,9 @@ cdef class Table:
         cdef Py_ssize_t index = len(self.partitions), leaves = max(1, 2 * self.rank_leaves)
         if index == MAX_PARTITIONS:
             raise CapacityError(f"a buffer may have at most {MAX_PARTITIONS:,} partitions")
-        cdef Partition partition = Partition(checked_name(name, "partition"), index, self.layout, self.arena)
+        cdef Partition partition = Partition(
+            checked_name(name, "partition"), index, self.layout, self.arena, self.changes
+        )
         if self.prioritized:
             self._build_trees(partition)
         if index == self.rank_leaves:
@@ -148,6 +156,7 @@ cdef class Table:
         """Removes the empty partitions that a failed call created."""
         while len(self.partitions) > keep:
             del self.by_name[self.partitions.pop().name]
+            self.pools.clear()
         return 0
 
     cdef void rank(self, Partition partition) noexcept:
@@ -169,14 +178,21 @@ cdef class Table:
         self.size -= 1
         self.rank(partition)
 
-    cdef int find_highest(self) except -1:
+    cdef void pack(self) noexcept:
+        """Moves what is live out of blocks that are mostly not. Nothing may be staged, or being read."""
         cdef Partition partition
-        if self.prioritized and not self.highest_known:
-            self.highest = 0 if self.size else 1
+        try:
+            logs = list(self.journals)
             for partition in self.partitions:
-                self.highest = max(self.highest, partition.peaks.peak())
-            self.highest_mass, self.highest_known = mass_of(self, self.highest), True
-        return 0
+                logs += (partition.rows, partition.steps, partition.heap.log)
+                if partition.mutable is not None and is_stranded(partition.mutable.values):
+                    partition.set_mutable_slots(partition.mutable.slots)
+                if partition.priorities is not None and is_stranded(partition.priorities.values):
+                    partition.set_slots(partition.slots)
+            pack_logs(self.arena, logs)
+        except (MemoryError, OSError):
+            pass  # The rows serve as well where they are.
+        self.arena.turnover = 0
 
     cpdef int check_priority(self, double priority) except -1:
         if not self.prioritized:
@@ -210,5 +226,5 @@ cdef class Table:
             partition.masses.levels[0][row & (partition.slots - 1)] = mass
         partition.peaks.rebuild()
         partition.masses.rebuild()
-        partition.starts.clear()
+        partition.forget_starts()
         return 0

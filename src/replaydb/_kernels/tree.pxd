@@ -34,6 +34,32 @@ cdef Tree new_tree(Arena arena, int64_t slots, Block leaves, bint takes_max)
 cdef void descend(Descent* descents, Py_ssize_t count) noexcept nogil
 
 
+cdef inline double sum_of(const double* c) noexcept nogil:
+    return ((c[0] + c[4]) + (c[2] + c[6])) + ((c[1] + c[5]) + (c[3] + c[7]))
+
+
+cdef inline double max_of(const double* c) noexcept nogil:
+    return max(max(max(c[0], c[4]), max(c[2], c[6])), max(max(c[1], c[5]), max(c[3], c[7])))
+
+
+cdef inline int child_under(const double* children, double* target) noexcept nogil:
+    """The child that a target falls in. Leaves in `target` how far into that child it falls."""
+    cdef double left = (children[0] + children[1]) + (children[2] + children[3]), rest = target[0]
+    cdef int right = left <= rest, child = 4 * right
+    rest -= left * right
+    left = children[child] + children[child + 1]
+    right = left <= rest
+    rest, child = rest - left * right, child + 2 * right
+    left = children[child]
+    right = left <= rest
+    target[0], child = rest - left * right, child + right
+    if not children[child] > 0:  # Rounding led past the last positive child.
+        while child and not children[child] > 0:
+            child -= 1
+        target[0] = children[child]
+    return child
+
+
 cdef inline void set_leaf(Tree tree, int64_t slot, double value) noexcept:
     """Ancestors are brought up to date when the root is next needed, once for each run of neighbours."""
     cdef int64_t parent = slot // FAN

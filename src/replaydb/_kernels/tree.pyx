@@ -9,14 +9,6 @@ cimport cython
 from .native cimport prefetch
 
 
-cdef inline double sum_of(const double* c) noexcept nogil:
-    return ((c[0] + c[4]) + (c[2] + c[6])) + ((c[1] + c[5]) + (c[3] + c[7]))
-
-
-cdef inline double max_of(const double* c) noexcept nogil:
-    return max(max(max(c[0], c[4]), max(c[2], c[6])), max(max(c[1], c[5]), max(c[3], c[7])))
-
-
 cdef inline int64_t padded_parents(int64_t nodes) noexcept nogil:
     return (nodes // FAN + FAN - 1) // FAN * FAN
 
@@ -99,9 +91,7 @@ cdef void descend(Descent* descents, Py_ssize_t count) noexcept nogil:
     Whatever the rounding, the leaf found is positive, provided that the root is.
     """
     cdef Py_ssize_t i
-    cdef int child, right, level, top = 0
-    cdef const double* children
-    cdef double left, target
+    cdef int level, top = 0
     cdef Descent* d
     for i in range(count):
         top = max(top, descents[i].level)
@@ -110,21 +100,6 @@ cdef void descend(Descent* descents, Py_ssize_t count) noexcept nogil:
             d = descents + i
             if d.level < level:
                 continue
-            children = d.levels[level - 1] + d.node * FAN
-            target = d.target
-            left = (children[0] + children[1]) + (children[2] + children[3])
-            right = left <= target
-            target, child = target - left * right, 4 * right
-            left = children[child] + children[child + 1]
-            right = left <= target
-            target, child = target - left * right, child + 2 * right
-            left = children[child]
-            right = left <= target
-            d.target, child = target - left * right, child + right
-            if not children[child] > 0:  # Rounding led past the last positive child.
-                while child and not children[child] > 0:
-                    child -= 1
-                d.target = children[child]
-            d.node = d.node * FAN + child
+            d.node = d.node * FAN + child_under(d.levels[level - 1] + d.node * FAN, &d.target)
             if level > 1:
                 prefetch(d.levels[level - 2] + d.node * FAN)

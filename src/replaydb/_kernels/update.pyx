@@ -45,6 +45,8 @@ def update_priorities(Table table not None, cnp.ndarray ids, cnp.ndarray priorit
             note_change((<Partition>found).priorities, row)
             changed += 1
     table.highest_known = False
+    if changed:
+        table.changes.updated_window = table.changes.drawn_window
     table.version += changed
     return changed
 

@@ -1,3 +1,5 @@
-from replaydb._kernels.partition import Partition, Starts
+from replaydb._kernels.partition import Partition
+
+class Starts: ...
 
 def window_starts(partitions: list[Partition], length: int, cross_episodes: bool) -> list[Starts]: ...

@@ -16,6 +16,7 @@ from .staging cimport Placement
 from .streams cimport checked_name
 from .table cimport Table
 
+from replaydb._values import as_option_array
 from replaydb.errors import SchemaError
 
 cnp.import_array()
@@ -238,8 +239,8 @@ cdef tuple coded(object names, str role, Py_ssize_t rows):
     """A private int64 array of the names; or of indexes into a list, where they are not all plain ints."""
     if type(names) is cnp.ndarray and (<cnp.ndarray>names).descr is INT64:
         return per_row(cnp.PyArray_Copy(names), role, rows), None
-    if hasattr(names, "detach"):
-        names = names.detach().cpu().numpy()
+    if hasattr(names, "detach") or isinstance(names, np.ndarray):
+        names = as_option_array(names, role)
     if isinstance(names, np.ndarray) and names.dtype.kind in "iu" and names.dtype != np.uint64:
         return per_row(np.array(names, np.int64, order="C"), role, rows), None
     cdef dict codes = {}
@@ -265,9 +266,7 @@ cdef int index_partitions(Table table, int64_t* codes, Py_ssize_t rows, list nam
 
 cpdef cnp.ndarray as_priorities(object priorities):
     """A private float64 copy."""
-    if hasattr(priorities, "detach"):
-        priorities = priorities.detach().cpu().double().numpy()
-    array = np.asarray(priorities)
+    array = priorities if type(priorities) is cnp.ndarray else as_option_array(priorities, "priorities")
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
         raise ValueError(f"priorities must be real numbers, not {array.dtype} values")
     return array.astype(np.float64, "C")

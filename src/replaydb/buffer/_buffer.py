@@ -117,8 +117,7 @@ class Buffer(Durable):
         with self._lock:
             table = self._table
             added = sum(partition.end for partition in table.partitions)
-            logs = [log for p in table.partitions for log in (p.rows, p.steps, p.heap.log)]
-            side_width = 8 * table.prioritized + (table.layout.mutable_width if table.layout else 0)
+            self._take_placements()
             counts = {
                 "rows": table.size,
                 "capacity": self.capacity,
@@ -128,7 +127,7 @@ class Buffer(Durable):
                 "streams": sum(len(partition.streams) for partition in table.partitions),
                 "episodes": table.episodes,
                 "cuts": table.cuts,
-                "data_bytes": sum(log.end - log.start for log in logs) + side_width * table.size,
+                "data_bytes": self._contents.data_bytes(),
                 "memory_bytes": table.arena.log_bytes + table.arena.side_bytes,
             }
         disk_bytes = self._backing.directory.disk_bytes() if self._backing else 0
@@ -224,6 +223,7 @@ class Buffer(Durable):
                 return self._copier.save(target, snapshot, encoded, pin, overwrite)
             finally:
                 snapshot.logs.clear()
+                self._release_journals(snapshot)
 
     def _save_subset(
         self, target: Path | str, rows: int, meta: Any, overwrite: bool, pin: bool

@@ -4,6 +4,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -102,9 +103,21 @@ class Durable(Rows):
 
     def _snapshot(self) -> Snapshot:
         forget_batches_ahead(list(self._loaders))
+        self._take_placements()
+        return self._contents.snapshot()
+
+    def _take_placements(self) -> None:
+        """Frees the memory of what has been written out and mapped. Hold the lock."""
         if self._backing is not None:
             self._backing.take_placements()
-        return self._contents.snapshot()
+
+    def _release_journals(self, copied: Snapshot) -> None:
+        """After a `save`, which has put the priorities and mutable values in the journals."""
+        with suppress(StateError), self._lock:  # Another thread may have closed the buffer.
+            if self._backing is None:
+                self._contents.journals.release(copied.copied_to)
+            elif not self.readonly:
+                self._backing.spill_journals()
 
     def _writable_backing(self) -> Backing:
         self._table.check_writable()
@@ -123,7 +136,10 @@ class Durable(Rows):
         with self._lock:
             backing = self._writable_backing()
         backing.wait()
-        return self._begin_checkpoint(meta, pin).result()
+        written = self._begin_checkpoint(meta, pin).result()
+        with suppress(StateError), self._lock:  # Another thread may have closed the buffer.
+            self._take_placements()
+        return written
 
     def checkpoint_async(self, meta: Any = None, *, pin: bool = False) -> Future[Checkpoint]:
         """Like `checkpoint`, of the state as of this call, but written while training goes on.

@@ -37,9 +37,11 @@ class Unsaved:
         `stopped`: the program is not known to have reached its end.
         """
         save = self.save_on_close if save is None else save
-        if save is False or not (self._has_changed() or (save and self._has_drawn())):
+        if save is False:
             return
-        if save is None and (reason := self.reason_not_to_save(stopped)):
+        if not (self._has_changed() or (save and self._has_drawn()) or self.backing.lacks_files()):
+            return
+        if save is None and self._has_changed() and (reason := self.reason_not_to_save(stopped)):
             self.report_loss(f"{reason}. To keep them, call checkpoint(meta), or pass save_on_close=True")
             return
         self.backing.take_placements()

@@ -1,14 +1,15 @@
 """N-step returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from replaydb._kernels.gather import gather_named
-from replaydb._kernels.links import follow
+from replaydb._kernels.links import count_steps, follow
 from replaydb._kernels.returns import discounted_sums, packed_returns
 from replaydb._kernels.table import Table
 from replaydb._values import as_count, as_real
@@ -22,6 +23,8 @@ from replaydb.store.plan import FLAG_NAMES
 __all__ = ["NStep"]
 
 Ids = NDArray[np.int64]
+
+_STEPS_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,23 @@ class NStep(View):
             values = gather_named(table, roles.current, ids) | gather_named(table, roles.following, last_ids)
             values[roles.packed_reward] = returns
             return Built([values[index] for index in selection.indexes], ids.shape, {"discount": discount})
+        if self.n * len(ids) <= _STEPS_AT_ONCE:
+            return self._build_from_steps(table, selection, ids, self.n)
+        lengths = count_steps(table, ids, self.n)
+        groups = _by_length(lengths)
+        parts = [
+            self._build_from_steps(table, selection, ids[rows], int(lengths[rows[0]])) for rows in groups
+        ]
+        order = np.argsort(np.concatenate(groups))
+        joined = [_joined(columns, order) for columns in zip(*(part.values for part in parts), strict=True)]
+        return Built(
+            joined, ids.shape, {"discount": _joined([p.attributes["discount"] for p in parts], order)}
+        )
 
-        step_ids, last_ids, lengths, _ = follow(table, ids, min(self.n, table.size), False, False)
+    def _build_from_steps(self, table: Table, selection: Selection, ids: Ids, steps: int) -> Built:
+        """Reads `steps` rewards for every id, padding those that have fewer."""
+        roles: _Roles = selection.cache[NStep]
+        step_ids, last_ids, lengths, _ = follow(table, ids, steps, False, False)
         values = gather_named(table, roles.current, ids)
         rewards = gather_named(table, roles.rewards, step_ids, True)
         terminated: NDArray[np.bool_] | None
@@ -65,7 +83,7 @@ class NStep(View):
             values |= gather_named(table, roles.following, last_ids)
             terminated = terminated_rows(selection.plan, values)
             values |= {index: self._summed(reward) for index, reward in rewards.items()}
-        discount = _powers(self.gamma, step_ids.shape[1], roles.dtype).take(lengths)
+        discount = (self.gamma ** lengths.astype(float)).astype(roles.dtype)
         if terminated is not None:
             discount[terminated] = 0
         return Built([values[index] for index in selection.indexes], ids.shape, {"discount": discount})
@@ -170,6 +188,18 @@ def _sum_dtype(dtype: np.dtype[Any]) -> str:
     return "float64" if dtype.kind == "f" and dtype.itemsize > 4 else "float32"
 
 
-@lru_cache(16)
-def _powers(gamma: float, n: int, dtype: str) -> NDArray[Any]:
-    return (gamma ** np.arange(n + 1.0)).astype(dtype)
+def _by_length(lengths: Ids) -> list[Ids]:
+    """Groups of rows, longest first, each small enough to pad to its first row's length."""
+    rows, groups = np.argsort(-lengths, kind="stable"), []
+    while len(rows):
+        count = max(_STEPS_AT_ONCE // int(lengths[rows[0]]), 1)
+        groups.append(rows[:count])
+        rows = rows[count:]
+    return groups
+
+
+def _joined(parts: Sequence[Any], order: Ids) -> Any:
+    if isinstance(parts[0], list):
+        items = list(chain(*parts))
+        return [items[position] for position in order]
+    return np.concatenate(parts)[order]

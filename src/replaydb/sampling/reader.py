@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaydb._kernels.draw import all_have_rows, measure
 from replaydb._kernels.gather import gather, gather_named
-from replaydb._kernels.partition import Partition, Starts
+from replaydb._kernels.partition import Partition
+from replaydb._kernels.pools import all_pools
 from replaydb._kernels.streams import plain_name
 from replaydb._values import as_real
 from replaydb.batch import Batch
@@ -43,7 +43,7 @@ class Reader:
     def names(self) -> tuple[int | str, ...]:
         """The partitions' names, by index."""
         if len(self._names) != len(self._table.partitions):
-            self._names = tuple(partition.name for partition in self._table.partitions)
+            self._names += tuple(partition.name for partition in self._table.partitions[len(self._names) :])
         return self._names
 
     def get(self, ids: NDArray[np.int64], fields: Any, *, check: bool = False) -> Batch:
@@ -60,8 +60,8 @@ class Reader:
         if selection is None or selection.flat is None or len(self._names) != len(table.partitions):
             return self.sample(size, replace, None, None, None, None, None, None)
         sampler = contents.options.sampler
-        ids, probabilities, weights = contents.drawer.draw(
-            table.partitions, size, None, None, replace, sampler.beta if sampler else None
+        ids, probabilities, weights = contents.drawer.draw_from(
+            all_pools(table, None), size, False, replace, sampler.beta if sampler else None
         )
         return Batch(gather_named(table, selection.flat, ids), ids, self._names, probabilities, weights)
 
@@ -83,13 +83,13 @@ class Reader:
         beta = None if sampler is None else sampler.beta if beta is None else beta
         if view is not None:
             self._check_view(view, selection)
-        if partition is None and mix is None:
-            members, shares = table.partitions, None
-            starts = None if view is None else view._starts(members)
+        if partition is None and (mix is None or (isinstance(mix, str) and mix == "equal")):
+            pools = all_pools(table, None if view is None else view._window())
+            ids, probabilities, weights = drawer.draw_from(pools, size, mix is not None, replace, beta)
         else:
-            members, starts, shares = self.restricted(partition, mix, view)
-
-        ids, probabilities, weights = drawer.draw(members, size, starts, shares, replace, beta)
+            members, shares = self._restricted(partition, mix)
+            starts = None if view is None else view._starts(members)
+            ids, probabilities, weights = drawer.draw(members, size, starts, shares, replace, beta)
         if view is None:
             values = selection.assemble(gather(table, selection.columns, ids), (size,))
             return Batch(values, ids, self.names(), probabilities, weights, selection.ragged)
@@ -117,24 +117,12 @@ class Reader:
                     stacklevel=4,
                 )
 
-    def restricted(
-        self, partition: Any, mix: Any, view: View | None
-    ) -> tuple[list[Partition], list[Starts] | None, list[float] | None]:
-        """The partitions to draw from, their valid starts, and their shares of the batch."""
+    def _restricted(self, partition: Any, mix: Any) -> tuple[list[Partition], list[float] | None]:
+        """The partitions to draw from, and their shares of the batch."""
         if partition is not None and mix is not None:
             raise ValueError("pass partition= or mix=, not both")
         if partition is not None:
-            members = [self._named(partition)]
-            return members, view._starts(members) if view else None, None
-        if isinstance(mix, str) and mix == "equal":
-            members = self._table.partitions
-            starts = view._starts(members) if view else None
-            if members and starts is None and all_have_rows(members):
-                return members, None, [1 / len(members)] * len(members)
-            usable = [k for k, (_, drawable, _) in enumerate(measure(members, starts)) if drawable]
-            if usable and len(usable) < len(members):
-                members, starts = [members[k] for k in usable], starts and [starts[k] for k in usable]
-            return members, starts, [1 / len(members)] * len(members) if usable else None
+            return [self._named(partition)], None
         if not isinstance(mix, Mapping):
             raise ValueError(f'mix is "equal" or a dict of shares by partition, not {mix!r}')
         shares = {
@@ -149,7 +137,7 @@ class Reader:
         members = [self._named(name) for name, share in shares.items() if share]
         scaled = [share / largest for share in shares.values() if share]
         total = math.fsum(scaled)
-        return members, view._starts(members) if view else None, [share / total for share in scaled]
+        return members, [share / total for share in scaled]
 
     def _named(self, name: Any) -> Partition:
         partition = self._table.by_name.get(plain_name(name, "partition"))

@@ -7,10 +7,8 @@ from numpy.typing import NDArray
 
 from replaydb._kernels.gather import gather
 from replaydb._kernels.links import follow
-from replaydb._kernels.partition import Partition, Starts
 from replaydb._kernels.table import Table
-from replaydb._kernels.windows import window_starts
-from replaydb._values import as_count
+from replaydb._values import as_count, as_flag
 from replaydb.sampling.selection import Selection
 from replaydb.sampling.view import Built, View
 
@@ -31,11 +29,11 @@ class Window(View):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "length", as_count(self.length, "a window's length"))
+        for name in ("pad", "cross_episodes"):
+            object.__setattr__(self, name, as_flag(getattr(self, name), name))
 
-    def _starts(self, partitions: list[Partition]) -> list[Starts] | None:
-        if self.pad or self.length == 1:
-            return None
-        return window_starts(partitions, self.length, bool(self.cross_episodes))
+    def _window(self) -> tuple[int, bool] | None:
+        return None if self.pad or self.length == 1 else (self.length, bool(self.cross_episodes))
 
     def _is_multi_step(self) -> bool:
         return self.length > 1
@@ -43,6 +41,6 @@ class Window(View):
     def _build(
         self, table: Table, selection: Selection, ids: NDArray[np.int64], generator: np.random.Generator
     ) -> Built:
-        step_ids, _, _, first = follow(table, ids, self.length, bool(self.cross_episodes), True)
+        step_ids, _, _, first = follow(table, ids, self.length, self.cross_episodes, True)
         values = gather(table, selection.columns, step_ids, True)
         return Built(values, step_ids.shape, {"step_ids": step_ids, "mask": step_ids >= 0, "first": first})

@@ -11,7 +11,7 @@ from collections import deque
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from replaydb.store import tuning
+from replaydb.store import files, tuning
 from replaydb.store.catalog import Catalog, Logs, Placement
 from replaydb.store.checkpoint import Checkpoint, listed, written
 from replaydb.store.contents import Snapshot
@@ -61,7 +61,7 @@ class Backing:
             directory, loaded.segments, loaded.manifest.merge_credit if loaded.manifest else 0
         )
         self._thread = WriterThread()
-        self._checkpoints: list[Job[Checkpoint]] = []
+        self._checkpoints: dict[Job[Checkpoint], int] = {}  # With the size of the meta that each holds.
         self._spill: Job[None] | None = None
         self._spill_ending = False
         self._placements: deque[Placement] = deque()
@@ -91,7 +91,7 @@ class Backing:
     def raise_unobserved_failure(self) -> None:
         """Call with the lock held."""
         for outcome in [outcome for outcome in self._checkpoints if outcome.finished]:
-            self._checkpoints.remove(outcome)
+            del self._checkpoints[outcome]
             if not outcome.observed:
                 outcome.result()
 
@@ -103,9 +103,10 @@ class Backing:
                 manifest = self._catalog.commit(snapshot, meta, pin)
                 self._upload()
                 self.saved = Saved.of(manifest, meta, snapshot.version)
-                if self._catalog.displaced or self._arena.log_bytes > 2 * tuning.SPILL_BYTES:
+                rows_too = self._catalog.displaced or self._arena.log_bytes > 2 * tuning.SPILL_BYTES
+                if rows_too or self._catalog.unmapped_journal_bytes >= tuning.JOURNAL_BYTES:
                     try:
-                        self._hand_over(snapshot.logs)
+                        self._hand_over(snapshot.logs, journals_only=not rows_too)
                     except OSError as error:
                         logger.warning(
                             "checkpoint %d is safe, but could not be mapped: %s", manifest.number, error
@@ -117,10 +118,45 @@ class Backing:
             finally:
                 snapshot.logs.clear()
 
-        self._thread.wait(all_but=_MAX_IN_FLIGHT)  # Each holds its meta in memory.
+        self._thread.wait(all_but=_MAX_IN_FLIGHT)
+        for earlier in list(self._checkpoints):
+            if (
+                sum(size for job, size in self._checkpoints.items() if not job.finished)
+                > tuning.QUEUED_META_BYTES
+            ):
+                earlier.wait()
         outcome = self._thread.submit(commit)
-        self._checkpoints.append(outcome)
+        self._checkpoints[outcome] = len(meta or b"")
         return outcome
+
+    def spill_journals(self) -> None:
+        """Call with the lock held, after a snapshot that no checkpoint will write here."""
+        logs = {kind: log.freeze() for kind, log in self._contents.journals.logs.items()}
+
+        def write_out() -> None:
+            try:
+                self._catalog.spill_journals(logs)
+                self._hand_over(logs, journals_only=True)
+            except OSError as error:
+                logger.warning("the journals of %s stay in memory: %s", self.directory.path, error)
+            finally:
+                logs.clear()
+
+        if sum(log.end - log.start for log in logs.values()) > tuning.JOURNAL_BYTES:
+            self._thread.submit(write_out).wait()
+            self.take_placements()
+
+    def lacks_files(self) -> bool:
+        """Whether a file of the latest checkpoint has been purged, so that another should be written."""
+        latest = self.saved.checkpoint
+        found = latest and self.directory.manifests.get(latest.number)
+        if not found:
+            return latest is not None
+        paths = [
+            self.directory.manifest_path(found.number),
+            *map(self.directory.segment_path, found.file_names()),
+        ]
+        return not all(map(files.size_of, paths))
 
     def set_pinned(self, number: int, pinned: bool) -> None:
         keep = self._contents.options.keep
@@ -145,8 +181,8 @@ class Backing:
             self._thread.wait(timeout)
             self.mirror.wait(None if timeout is None else max(timeout - (time.monotonic() - began), 0))
 
-    def _hand_over(self, logs: Logs) -> None:
-        placements = self._catalog.placements(logs)
+    def _hand_over(self, logs: Logs, *, journals_only: bool = False) -> None:
+        placements = self._catalog.placements(logs, journals_only=journals_only)
         logs.clear()
         self._placements.extend(placements)
         self._arena.alarm = -1  # The next write comes to `make_room`.
@@ -156,8 +192,8 @@ class Backing:
         if self._placements and not self._contents.table.reading:
             logs = self._contents.logs()
             while self._placements:
-                number, start, region = self._placements[0]
-                logs[number].place(start, region)
+                segment, table = self._placements[0]
+                segment.place(logs, table)
                 self._placements.popleft()
 
     def make_room(self) -> None:

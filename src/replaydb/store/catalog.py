@@ -1,25 +1,28 @@
 """The segments in one directory that hold a buffer's live bytes, and the writing of those they lack."""
 
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
-from replaydb._kernels import memory
+import numpy as np
+
 from replaydb._kernels.log import Log
+from replaydb._kernels.pieces import tally
 from replaydb.store import compaction, manifest, tuning
 from replaydb.store.contents import Snapshot
 from replaydb.store.directory import Directory
-from replaydb.store.logs import META
+from replaydb.store.logs import JOURNALS, META, spans_of
 from replaydb.store.manifest import Manifest
-from replaydb.store.segment import Content, Piece, Segment, run_bytes
+from replaydb.store.segment import Content, Ints, Segment, run_bytes
 
 Logs = dict[int, Log]
-Placement = tuple[int, int, memory.Piece]  # Log, start, and the mapped bytes to serve from there on.
 
 
-def _live_bytes(piece: Piece, logs: Logs) -> int:
-    log = logs.get(piece.log)
-    return 0 if log is None else max(min(piece.end, log.end) - max(piece.start, log.start), 0)
+class Placement(NamedTuple):
+    """Pieces that the live logs are to read from their file."""
+
+    segment: Segment
+    table: Ints
 
 
 class Catalog:
@@ -33,14 +36,17 @@ class Catalog:
         self.segments = {segment.name: segment for segment in segments}
         self.merge_credit = merge_credit
         self.displaced = False  # The live logs read from a file that has been compacted away.
+        self.unmapped_journal_bytes = 0
         self._open: Segment | None = None
 
     def commit(self, snapshot: Snapshot, meta: bytes | None, pin: bool) -> Manifest:
         """Makes a checkpoint durable, then removes what it replaces."""
         directory, logs = self.directory, snapshot.logs
         try:
-            self._compact(logs)
-            self.merge_credit = compaction.charge(self.merge_credit, self._write_missing(logs))
+            spans = spans_of(logs)
+            self._retire_lost(self.segments.values(), spans)
+            self._compact(spans, snapshot.data_bytes, len(logs))
+            self.merge_credit = compaction.charge(self.merge_credit, self._write_missing(logs, spans))
             self._open = None
             for segment in self.segments.values():
                 segment.sync()
@@ -63,22 +69,39 @@ class Catalog:
     def spill(self, logs: Logs) -> None:
         """Writes the logs out without making a checkpoint, so that their memory can be given up."""
         try:
-            self._usages(logs)
-            self._write_missing(logs)
+            spans = spans_of(logs)
+            self._retire_lost((s for s in self.segments.values() if not s.synced), spans)
+            usages, new_bytes = self._usages(spans)
+            # Rewriting a file that a checkpoint needs would free nothing.
+            usages = [usage for usage in usages if not self.segments[usage.name].synced]
+            live = sum(usage.live_bytes for usage in usages) + new_bytes
+            sparse = compaction.sparsest(usages, new_bytes, live, len(logs))
+            self._retire([self.segments[name] for name in sparse], spans)
+            self._write_missing(logs, spans)
         finally:
             self.directory.remove_unneeded(self.segments)
 
-    def placements(self, logs: Logs) -> list[Placement]:
+    def spill_journals(self, logs: Logs) -> None:
+        """`spill`, of these logs alone."""
+        self._write_missing(logs, spans_of(logs))
+
+    def placements(self, logs: Logs, *, journals_only: bool = False) -> list[Placement]:
         """Maps the pieces that the live logs still hold in memory, or in files that have gone."""
-        found: list[Placement] = []
+        spans, found = spans_of(logs), []
+        held = np.zeros_like(spans)
         for segment in self.segments.values():
-            for piece in segment.pieces[segment.mapped_pieces :]:
-                if _live_bytes(piece, logs):
-                    segment.mapping().load(piece.offset, piece.end - piece.start, False)
-                    found.append((piece.log, piece.start, segment.region(piece)))
+            table = segment.table[segment.mapped_journal_pieces if journals_only else segment.mapped_pieces :]
+            if len(table) and journals_only:
+                table = _of_journals(table)
+            if len(table) and tally(table, spans, held)[0]:
+                start, end = table[0, 3], table[-1, 3] + table[-1, 2] - table[-1, 1]
+                segment.mapping().load(start, end - start, False)
+                found.append(Placement(segment, table))
         for segment in self.segments.values():
-            segment.mapped_pieces = len(segment.pieces)
-        self.displaced = False
+            segment.mapped_journal_pieces = len(segment.table)
+            if not journals_only:
+                segment.mapped_pieces = len(segment.table)
+        self.unmapped_journal_bytes, self.displaced = 0, self.displaced and journals_only
         return found
 
     def _write_meta(self, meta: bytes) -> str:
@@ -88,52 +111,82 @@ class Catalog:
         segment.sync()
         return segment.name
 
-    def _usages(self, logs: Logs) -> list[compaction.Usage]:
-        """Also drops the segments that hold nothing live."""
-        usages = []
+    def _usages(self, spans: Ints) -> tuple[list[compaction.Usage], int]:
+        """Also returns the live bytes that no segment holds, and drops the segments that hold none."""
+        usages, held = [], np.zeros_like(spans)
         for segment in list(self.segments.values()):
-            live = [size for piece in segment.pieces if (size := _live_bytes(piece, logs))]
-            if live:
-                usages.append(compaction.Usage(segment.name, segment.size, sum(live), len(live)))
+            live_bytes, live_pieces, _ = tally(segment.table, spans, held)
+            if live_bytes:
+                usages.append(compaction.Usage(segment.name, segment.size, live_bytes, live_pieces))
             else:
                 self._drop(segment)
-        return usages
+        return usages, int((spans[:, 1] - spans[:, 0] - held[:, 0]).sum())
 
     def _drop(self, segment: Segment) -> None:
         del self.segments[segment.name]
         if segment is self._open:
             self._open = None
 
-    def _compact(self, logs: Logs) -> None:
-        usages = self._usages(logs)
-        new_bytes = sum(log.end - log.start for log in logs.values()) - sum(u.live_bytes for u in usages)
-        chosen, self.merge_credit = compaction.choose(usages, compaction.earn(self.merge_credit, new_bytes))
-        for segment in [s for s in self.segments.values() if s.name in chosen or not s.trusted]:
-            for piece in segment.pieces[: segment.mapped_pieces]:
-                if _live_bytes(piece, logs):
-                    segment.verify(piece, logs[piece.log].start)  # Or damage would get a fresh checksum.
-                    self.displaced = True
+    def _retire(self, segments: Collection[Segment], spans: Ints) -> None:
+        """Drops segments whose live pieces are to be written again."""
+        held = np.zeros_like(spans)
+        for segment in segments:
+            rows, journals = segment.mapped_pieces, segment.mapped_journal_pieces
+            mapped = np.concatenate([segment.table[:rows], _of_journals(segment.table[rows:journals])])
+            if tally(mapped, spans, held)[0]:
+                segment.verify_live(spans, mapped)  # Or damage would get a fresh checksum.
+                self.displaced |= rows > 0
+                self.unmapped_journal_bytes += tuning.JOURNAL_BYTES
             self._drop(segment)
 
-    def _missing(self, logs: Logs) -> Iterator[Content]:
-        held: dict[int, list[tuple[int, int]]] = defaultdict(list)
-        for segment in self.segments.values():
-            for piece in segment.pieces:
-                held[piece.log].append((piece.start, piece.end))
-        for number, log in logs.items():  # Journals first: they are the most use in a file cut short.
-            at = log.start
-            for start, end in sorted([*held[number], (log.end, log.end)]):
-                if at < min(start, log.end):
-                    yield Content(number, at, log.read(at, min(start, log.end)))
-                at = max(at, end)
+    def _retire_lost(self, segments: Iterable[Segment], spans: Ints) -> None:
+        """A purged file is written again: the logs still have its bytes, if only as a mapping."""
+        self._retire([segment for segment in segments if segment.is_lost()], spans)
 
-    def _write_missing(self, logs: Logs) -> int:
+    def _compact(self, spans: Ints, data_bytes: int, logs: int) -> None:
+        usages, new_bytes = self._usages(spans)
+        chosen = compaction.sparsest(usages, new_bytes, data_bytes, logs)
+        merged, self.merge_credit = compaction.choose_merges(
+            [usage for usage in usages if usage.name not in chosen],
+            compaction.earn(self.merge_credit, new_bytes),
+        )
+        chosen |= merged
+        self._retire([s for s in self.segments.values() if s.name in chosen or not s.trusted], spans)
+
+    def _missing(self, logs: Logs, spans: Ints) -> Iterator[Content]:
+        held = np.zeros_like(spans)
+        for segment in self.segments.values():
+            tally(segment.table, spans, held)
+        reached = np.maximum(held[:, 1], spans[:, 0])
+        holes = self._holes(spans, np.flatnonzero(held[:, 0] != reached - spans[:, 0]))
+        ends = reached.tolist()
+        for number, log in logs.items():  # Journals first: they are the most use in a file cut short.
+            for start, end in (*holes.get(number, ()), (ends[number], log.end)):
+                if start < end:
+                    yield Content(number, start, log.read(start, end))
+
+    def _holes(self, spans: Ints, numbers: Ints) -> dict[int, list[tuple[int, int]]]:
+        """For each of these logs, the live ranges that lie before or between its pieces."""
+        if not len(numbers):
+            return {}
+        table = np.concatenate([segment.table[:, :3] for segment in self.segments.values()])
+        log, start, end = table[np.isin(table[:, 0], numbers)].T
+        order = np.lexsort((start, log))
+        log, start, end = log[order], start[order], end[order]
+        after = np.maximum(np.where(np.diff(log, prepend=-1), 0, np.roll(end, 1)), spans[log, 0])
+        holes: dict[int, list[tuple[int, int]]] = {}
+        for number, first, stop in np.stack([log, after, start], 1)[after < start].tolist():
+            holes.setdefault(number, []).append((first, stop))
+        return holes
+
+    def _write_missing(self, logs: Logs, spans: Ints) -> int:
         """Returns the number of pieces."""
-        live = sum(log.end - log.start for log in logs.values())
+        live = int((spans[:, 1] - spans[:, 0]).sum())
         limit = min(max(live // 8, tuning.MIN_SEGMENT_BYTES), tuning.MAX_SEGMENT_BYTES)
         if len(self.segments) > tuning.MAX_SEGMENTS // 2:
             limit = tuning.MAX_SEGMENT_BYTES
-        missing = list(self._missing(logs))
+        missing = list(self._missing(logs, spans))
+        self.unmapped_journal_bytes += sum(content.size for content in missing if content.log in JOURNALS)
         for run in _runs(missing, limit):
             size, segment = run_bytes(run), self._open
             if segment is None or segment.size + size > segment.room:
@@ -141,6 +194,10 @@ class Catalog:
             segment.append(run)
             self._open = self.segments[segment.name] = segment
         return len(missing)
+
+
+def _of_journals(table: Ints) -> Ints:
+    return table[(table[:, 0] >= JOURNALS[0]) & (table[:, 0] <= JOURNALS[-1])]
 
 
 def _runs(contents: list[Content], limit: int) -> Iterator[list[Content]]:

@@ -10,6 +10,7 @@ _MERGE_AT_LEAST, _MERGE_AT_MOST = 8, 64
 _SMALL_PIECE_BYTES = 16 << 10
 _FLAT_CREDIT, _MOST_CREDIT = 96 << 10, 64 << 20
 _BYTES_PER_PIECE = 48
+_SLACK_BYTES_PER_LOG = 1024
 
 
 class Usage(NamedTuple):
@@ -29,20 +30,41 @@ def charge(credit: int, pieces_written: int) -> int:
     return max(credit - min(pieces_written * _BYTES_PER_PIECE, _FLAT_CREDIT), 0)
 
 
-def choose(usages: list[Usage], credit: int) -> tuple[set[str], int]:
-    """Returns the segments to rewrite, and the credit left."""
+def sparsest(usages: list[Usage], new_bytes: int, data_bytes: int, logs: int) -> set[str]:
+    """The segments to rewrite so that all, with the bytes still to be written, fit twice the data.
+
+    Eviction usually empties a file. This is for the few rows of a rare partition that hold one open.
+    """
+    live = sum(usage.live_bytes for usage in usages) + new_bytes
+    allowed = max(2 * data_bytes, live * 4 // 3) + logs * _SLACK_BYTES_PER_LOG + tuning.SMALL_SEGMENT_BYTES
+    excess = sum(usage.size for usage in usages) + new_bytes * 65 // 64 - allowed
+    chosen: set[str] = set()
+    for usage in sorted(usages, key=lambda usage: _rewritten(usage) / usage.size) if excess > 0 else ():
+        if _rewritten(usage) > usage.size * 4 // 5:
+            # The waste is in the tables of tiny pieces, which shrink only by joining their neighbours.
+            return {usage.name for usage in usages if usage.size > usage.live_bytes * 9 // 8}
+        chosen.add(usage.name)
+        excess -= usage.size - _rewritten(usage)
+        if excess <= 0:
+            break
+    return chosen
+
+
+def _rewritten(usage: Usage) -> int:
+    """At most how much its live pieces would take in another file, checksums included."""
+    return usage.live_bytes * 65 // 64 + usage.live_pieces * _BYTES_PER_PIECE
+
+
+def choose_merges(usages: list[Usage], credit: int) -> tuple[set[str], int]:
+    """Returns the segments to rewrite because they are many, and the credit left."""
     chosen: set[str] = set()
     by_size = sorted(usages, key=lambda usage: usage.live_bytes)
-
-    # Eviction usually empties a file. This is for the few rows of a rare partition that hold one open.
-    if sum(usage.size - 2 * usage.live_bytes for usage in usages) > tuning.SMALL_SEGMENT_BYTES:
-        chosen.update(usage.name for usage in usages if usage.live_bytes < usage.size // 6)
 
     # Merging only files of similar size rewrites each byte a few times at most.
     tiers: dict[int, list[Usage]] = defaultdict(list)
     for usage in by_size:
         fragmented = usage.live_pieces > 64 and usage.live_bytes < usage.live_pieces * _SMALL_PIECE_BYTES
-        if usage.name not in chosen and (usage.live_bytes < tuning.SMALL_SEGMENT_BYTES or fragmented):
+        if usage.live_bytes < tuning.SMALL_SEGMENT_BYTES or fragmented:
             tiers[int(math.log(usage.live_bytes + 1, _MERGE_AT_LEAST))].append(usage)
     for tier in tiers.values():
         group = tier[:_MERGE_AT_MOST]

@@ -1,6 +1,7 @@
 """A buffer's whole state in memory, and snapshots of it."""
 
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from replaydb._kernels.log import Log
 from replaydb._kernels.memory import Arena
 from replaydb._kernels.table import UNLIMITED, Table
 from replaydb.store import tuning
-from replaydb.store.journal import Journals
+from replaydb.store.journal import Journals, side_width
 from replaydb.store.logs import HEAP, ROWS, STEPS, log_number
 from replaydb.store.manifest import FieldRecord, LayoutRecord, Options, PartitionRecord, RandomState, State
 from replaydb.store.plan import Plan
@@ -24,6 +25,8 @@ class Snapshot:
     state: State
     logs: dict[int, Log]
     version: int
+    data_bytes: int
+    copied_to: Sequence[Path] = ()  # The files that hold its logs, once a `save` has written them.
 
 
 def layout_record(plan: Plan) -> LayoutRecord:
@@ -78,12 +81,18 @@ class Contents:
             logs[log_number(partition.index, HEAP)] = partition.heap.log
         return logs
 
+    def data_bytes(self) -> int:
+        """The live rows as they are stored, with their priorities and mutable values."""
+        table = self.table
+        logs = (log for p in table.partitions for log in (p.rows, p.steps, p.heap.log))
+        return sum(log.end - log.start for log in logs) + side_width(table) * table.size
+
     def frozen_logs(self) -> dict[int, Log]:
         return {number: log.freeze() for number, log in self.logs().items() if log.start < log.end}
 
     def snapshot(self) -> Snapshot:
-        table = self.table
-        self.journals.record()
+        table, data_bytes = self.table, self.data_bytes()
+        self.journals.record(data_bytes)
         state = State(
             store=self.store_id,
             options=self.options,
@@ -97,7 +106,9 @@ class Contents:
             episodes=table.episodes,
             cuts=table.cuts,
         )
-        return Snapshot(state, self.frozen_logs(), table.version)
+        if table.prioritized:
+            state.windows = (table.changes.drawn_window, table.changes.updated_window)
+        return Snapshot(state, self.frozen_logs(), table.version, data_bytes)
 
     @property
     def random_state(self) -> RandomState:

@@ -4,15 +4,16 @@ from pathlib import Path
 
 import numpy as np
 
+from replaydb._kernels.pieces import tally
 from replaydb.errors import CorruptionError, StoreError
 from replaydb.store import checkpoint
 from replaydb.store.catalog import Catalog, Logs
 from replaydb.store.checkpoint import Checkpoint
 from replaydb.store.contents import Snapshot
 from replaydb.store.directory import Directory
-from replaydb.store.logs import live_ranges
+from replaydb.store.logs import needed_spans
 from replaydb.store.manifest import Identity, Manifest
-from replaydb.store.segment import Segment
+from replaydb.store.segment import Ints, Segment
 
 _COMPARE_BYTES = 4 << 20
 
@@ -57,6 +58,7 @@ class Copier:
             self._written[path] = manifest = catalog.commit(snapshot, meta, pin)
             for stale in list(self._written)[:-16]:
                 del self._written[stale]
+            snapshot.copied_to = [segment.path for segment in catalog.segments.values()]
             return checkpoint.written(manifest, meta)
         finally:
             directory.close()
@@ -66,21 +68,20 @@ def _reusable(directory: Directory, newest: Manifest, snapshot: Snapshot, known:
     """After a rollback the same offsets hold other bytes, so a copy not just written is compared."""
     try:
         segments = [Segment.read(directory.segment_path(name)) for name in newest.segment_names()]
-        ranges = live_ranges(snapshot.state)
-        return segments if known or all(_matches(s, snapshot.logs, ranges) for s in segments) else []
+        spans = needed_spans(snapshot.state)
+        return segments if known or all(_matches(s, snapshot.logs, spans) for s in segments) else []
     except CorruptionError:
         return []
 
 
-def _matches(segment: Segment, logs: Logs, ranges: dict[int, tuple[int, int]]) -> bool:
+def _matches(segment: Segment, logs: Logs, spans: Ints) -> bool:
+    if tally(segment.table, spans, np.zeros_like(spans))[2]:
+        return False
+    segment.verify_live(spans)
     for piece in segment.pieces:
-        start, end = ranges.get(piece.log, (0, 0))
-        if piece.end > end:
-            return False
-        at = max(piece.start, start)
+        at = max(piece.start, int(spans[piece.log, 0]))
         if at >= piece.end:
             continue
-        segment.verify(piece, at)
         theirs = np.frombuffer(memoryview(segment.region(piece)), np.uint8)
         for view in logs[piece.log].read(at, piece.end):
             for skip in range(0, len(view), _COMPARE_BYTES):

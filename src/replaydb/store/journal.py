@@ -1,30 +1,42 @@
 """What can change (streams, priorities, mutable fields) as append-only logs, in which the last entry wins.
 
-A checkpoint appends what changed. Once a journal is several times the size of what it describes, it starts
-again with the whole state.
+A checkpoint appends what changed. Once a journal is much larger than what it describes, its oldest part is
+dropped, and the values that only that part had are appended again.
 """
 
 import struct
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb._kernels import entries
 from replaydb._kernels.log import Log
 from replaydb._kernels.partition import Partition
 from replaydb._kernels.side import SideColumn
 from replaydb._kernels.table import Table
 from replaydb.errors import CorruptionError
-from replaydb.store.logs import JOURNALS, MUTABLE, PRIORITIES, STREAMS
+from replaydb.store import tuning
+from replaydb.store.logs import JOURNALS, MUTABLE, PRIORITIES, STREAMS, spans_of
 from replaydb.store.manifest import Count
+from replaydb.store.segment import Segment
 
 _ENTRY = struct.Struct("<IIQQ")  # Partition, whether row offsets are listed, base row, payload bytes.
 _ENTRY_BYTES = 4 << 20
 _STREAM_BYTES = 64  # About one stream's entry.
 # Restarting at 5 times the state's size adds a quarter to what is written.
 _GROWTH, _SLACK_BYTES = 5, 64 << 10
+_SLACK_BYTES_PER_PARTITION = 256
+_SMALLEST_ROUND_BYTES = 16 << 10
+_STRETCHES = 16  # The places at which a journal may be cut.
 
+_SIDE_JOURNALS = (PRIORITIES, MUTABLE)
+_Rows = range | NDArray[np.int64]
+_Columns = list[tuple[Partition, SideColumn]]
 _Row = Annotated[int, msgspec.Meta(ge=-1, le=1 << 46)]
 _Flags = Annotated[int, msgspec.Meta(ge=0, le=255)]
 _Digest = Annotated[str, msgspec.Meta(pattern=r"\A([0-9a-f]{16})?\Z")]
@@ -35,17 +47,46 @@ def _side_column(partition: Partition, kind: int) -> SideColumn | None:
     return partition.priorities if kind == PRIORITIES else partition.mutable
 
 
+def side_width(table: Table) -> int:
+    """The bytes of a row's priority and mutable values."""
+    return 8 * table.prioritized + (table.layout.mutable_width if table.layout else 0)
+
+
 class Journals:
     def __init__(self, table: Table, ranges: list[tuple[int, int]] | None = None) -> None:
         self._table = table
         ranges = ranges or [(0, 0)] * len(JOURNALS)
         self.logs = {kind: Log(table.arena, *span) for kind, span in zip(JOURNALS, ranges, strict=True)}
+        self._saved_in: list[Path] | None = None
+        table.journals = list(self.logs.values())
 
-    def record(self) -> None:
+    def record(self, data_bytes: int) -> None:
         """Appends what has changed. Being interrupted does no harm: an entry may be repeated."""
+        self._recall()
         self._record_streams()
-        for kind in (PRIORITIES, MUTABLE):
-            self._record_side_columns(kind)
+        for kind in _SIDE_JOURNALS:
+            columns = [(p, column) for p in self._table.partitions if (column := _side_column(p, kind))]
+            self._record_changes(self.logs[kind], columns)
+            if columns:
+                self._trim(kind, columns, data_bytes)
+
+    def release(self, saved_in: Iterable[Path]) -> None:
+        """For a buffer with no store of its own: frees the journals, which a copy has in these files."""
+        sides = [self.logs[kind] for kind in _SIDE_JOURNALS]
+        if self._saved_in is not None or sum(log.end - log.start for log in sides) > tuning.JOURNAL_BYTES:
+            self._saved_in = list(saved_in)
+            for log in sides:
+                log.forget(log.end)
+
+    def _recall(self) -> None:
+        """Maps what was released. Where those files have gone or changed, `_trim` starts afresh."""
+        sides = {kind: self.logs[kind] for kind in _SIDE_JOURNALS}
+        spans = spans_of(sides)
+        while self._saved_in:
+            with suppress(CorruptionError, OSError):
+                segment = Segment.read(self._saved_in.pop())
+                segment.verify_live(spans)
+                segment.place(sides)
 
     def _record_streams(self) -> None:
         log, partitions = self.logs[STREAMS], self._table.partitions
@@ -59,32 +100,50 @@ class Journals:
         if restart:
             log.drop_before(start)
 
-    def _record_side_columns(self, kind: int) -> None:
-        log = self.logs[kind]
-        columns = [(p, column) for p in self._table.partitions if (column := _side_column(p, kind))]
-        whole = sum(_ENTRY.size + len(partition) * column.width for partition, column in columns)
-        start, restart = log.end, log.end - log.start > _GROWTH * whole + _SLACK_BYTES
+    @staticmethod
+    def _record_changes(log: Log, columns: _Columns) -> None:
+        _write_by_age(log, columns, [range(column.unsaved_from(p.first), p.end) for p, column in columns])
         for partition, column in columns:
-            first, step = partition.first, max(_ENTRY_BYTES // column.width, 1)
-            dense_from, changed = column.unsaved_from(first), column.changed_rows(first)
-            listing_costs_more = len(changed) * (column.width + 4) >= (dense_from - first) * column.width
-            if restart or listing_costs_more or (len(changed) and dense_from - first > 1 << 32):
-                dense_from, changed = first, changed[:0]
-            for at in range(0, len(changed), step):
-                rows = changed[at : at + step]
-                size = len(rows) * (column.width + 4)
-                offsets = (rows - first).astype("<u4")
-                log.write(_ENTRY.pack(partition.index, 1, first, size), offsets, column.take(rows))
-            for at in range(dense_from, partition.end, step):
-                values = column.take(np.arange(at, min(at + step, partition.end)))
-                log.write(_ENTRY.pack(partition.index, 0, at, len(values)), values)
+            _write_rows(log, partition, column, column.changed_rows(partition.first))
             column.mark_saved(partition.end)
-        if restart:
-            log.drop_before(start)
+
+    def _trim(self, kind: int, columns: _Columns, data_bytes: int) -> None:
+        """Holds the dead bytes of both journals together to half of the buffer's data."""
+        log, table, width = self.logs[kind], self._table, columns[0][1].width
+        whole = _ENTRY.size * len(columns) + width * table.size
+        dead = min((_GROWTH - 1) * whole, data_bytes * width // (2 * side_width(table)))
+        dead += _SLACK_BYTES + _SLACK_BYTES_PER_PARTITION * len(columns)
+        cut, rows = log.end, [range(partition.first, partition.end) for partition, _ in columns]
+        orphans: Sequence[_Rows] = rows
+        if not log.gaps():
+            if log.end - log.start <= whole + dead:
+                return
+            with suppress(CorruptionError):  # Then all of it is written afresh.
+                cut, orphaned = self._cheapest_cut(kind, width, whole, dead)
+                masks = np.split(orphaned, np.cumsum([len(live) for live in rows]))
+                orphans = [np.flatnonzero(mask) + live.start for mask, live in zip(masks, rows, strict=False)]
+        _write_by_age(log, columns, orphans)
+        log.drop_before(cut)
+
+    def _cheapest_cut(self, kind: int, width: int, whole: int, dead: int) -> tuple[int, NDArray[np.bool_]]:
+        """Where a cut costs the least for the room that it makes, and which rows it leaves with no entry."""
+        log, partitions = self.logs[kind], self._table.partitions
+        starts, last, counts = entries.last_stretches(log, partitions, kind == PRIORITIES, _STRETCHES)
+        cuts, orphans = np.array([*starts[1:], log.end]), np.cumsum(counts)
+        costs = np.minimum(orphans * (width + 4) + np.minimum(orphans, len(partitions)) * _ENTRY.size, whole)
+        rooms = whole + dead - (log.end - cuts) - costs
+        best = int(np.where(rooms >= dead // 4, (costs + 1) / np.maximum(rooms, 1), np.inf).argmin())
+        return int(cuts[best]), last <= best
 
     def replay(self, kind: int) -> None:
         """Applies a journal to the table's restored partitions."""
-        log = self.logs[kind]
+        log, partitions = self.logs[kind], self._table.partitions
+        if kind != STREAMS:
+            entries.replay(log, partitions, kind == PRIORITIES)
+            for partition in partitions:
+                if column := _side_column(partition, kind):
+                    column.mark_saved(partition.end)
+            return
         for view in log.read(log.start, log.end):
             at = 0
             while at < len(view):
@@ -93,9 +152,6 @@ class Journals:
                 if at > len(view):
                     raise CorruptionError("a journal is damaged: an entry runs past its end")
                 _apply(kind, entry, view[at - entry.size : at])
-        for partition in self._table.partitions if kind != STREAMS else ():
-            if column := _side_column(partition, kind):
-                column.mark_saved(partition.end)
 
     def replay_around_holes(self, kind: int, piece_starts: list[int]) -> list[NDArray[np.bool_]]:
         """For a damaged journal of side columns. Returns, by partition, which rows got a value.
@@ -147,6 +203,30 @@ class Journals:
         if index >= len(self._table.partitions) or base >= 1 << 62:
             raise CorruptionError("a journal is damaged: an entry names no row")
         return _Entry(self._table.partitions[index], bool(listed), base, size)
+
+
+def _write_by_age(log: Log, columns: _Columns, rows: Sequence[_Rows]) -> None:
+    """Each partition's oldest rows first, so that eviction kills the journal from its start."""
+    size = sum(len(own) * column.width for own, (_, column) in zip(rows, columns, strict=True))
+    rounds = min(size // (_SMALLEST_ROUND_BYTES * len(columns) + 1) + 1, _STRETCHES)
+    for k in range(rounds):
+        for own, (partition, column) in zip(rows, columns, strict=True):
+            _write_rows(log, partition, column, own[len(own) * k // rounds : len(own) * (k + 1) // rounds])
+
+
+def _write_rows(log: Log, partition: Partition, column: SideColumn, rows: _Rows) -> None:
+    """The rows are in order. Where a list would cost more, those between them are written too."""
+    if not len(rows):
+        return
+    first, end, step = int(rows[0]), int(rows[-1]) + 1, max(_ENTRY_BYTES // column.width, 1)
+    if len(rows) * (column.width + 4) >= (end - first) * column.width or end - first > 1 << 32:
+        for at in range(first, end, step):
+            values = column.take(np.arange(at, min(at + step, end)))
+            log.write(_ENTRY.pack(partition.index, 0, at, len(values)), values)
+        return
+    for part in (np.asarray(rows[at : at + step]) for at in range(0, len(rows), step)):
+        header = _ENTRY.pack(partition.index, 1, first, len(part) * (column.width + 4))
+        log.write(header, (part - first).astype("<u4"), column.take(part))
 
 
 class _Entry(NamedTuple):

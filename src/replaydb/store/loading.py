@@ -5,6 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
+from replaydb._kernels.pieces import tally
 from replaydb.errors import CorruptionError
 from replaydb.schema import Schema
 from replaydb.store import logs
@@ -78,7 +81,7 @@ def load_checkpoint(directory: Directory, manifest: Manifest, verify: bool, scra
     where = directory.manifest_path(manifest.number)
     check_coverage(manifest.state, segments, where)
     contents = restore(manifest.state, scratch, where)
-    place(contents, segments, verify)
+    place(contents, segments, verify, where)
     for kind in logs.JOURNALS:
         contents.journals.replay(kind)
     try:
@@ -100,15 +103,19 @@ def read_meta(directory: Directory, manifest: Manifest) -> bytes | None:
 
 def check_coverage(state: State, segments: Iterable[Segment], where: Path) -> None:
     """Before anything is allocated for them: the files hold every byte that the manifest claims."""
-    ranges = logs.live_ranges(state)
-    reached = {log: start for log, (start, _) in ranges.items()}
-    for log, start, end, *_ in sorted(piece for segment in segments for piece in segment.pieces):
-        if log not in ranges or end > ranges[log][1]:
-            raise CorruptionError(f"{where} is damaged: its segments hold bytes from after it")
-        if start <= reached[log] < end:
-            reached[log] = end
-    if any(reached[log] < end for log, (_, end) in ranges.items()):
-        raise CorruptionError(f"{where} is damaged: it needs bytes that its segments do not hold")
+    try:
+        spans = logs.needed_spans(state)
+    except ValueError as error:
+        raise CorruptionError(f"{where} is damaged: {error}") from None
+    held = np.zeros_like(spans)
+    if any(tally(segment.table, spans, held)[2] for segment in segments):
+        raise CorruptionError(f"{where} is damaged: its segments hold bytes from after it")
+    if (held[:, 0] < spans[:, 1] - spans[:, 0]).any():
+        raise _lacks_bytes(where)
+
+
+def _lacks_bytes(where: Path) -> CorruptionError:
+    return CorruptionError(f"{where} is damaged: it needs bytes that its segments do not hold")
 
 
 def restore(state: State, scratch: Path | str, where: Path) -> Contents:
@@ -144,17 +151,18 @@ def restore(state: State, scratch: Path | str, where: Path) -> Contents:
         raise CorruptionError(f"{where} is damaged: {error}") from None
     contents.random_state = state.random
     table.episodes, table.cuts = state.episodes, state.cuts
+    table.changes.drawn_window, table.changes.updated_window = state.windows
     return contents
 
 
-def place(contents: Contents, segments: Iterable[Segment], verify: bool) -> None:
+def place(contents: Contents, segments: Iterable[Segment], verify: bool, where: Path) -> None:
     """Serves the logs from the files. Unless verified now, blocks are checked if and when a reader asks."""
     live = contents.logs()
+    spans = logs.spans_of(live)
     for segment in segments:
-        segment.mapped_pieces = len(segment.pieces)
-        for piece in segment.pieces:
-            log = live.get(piece.log)
-            if log is not None and piece.end > log.start and piece.start < log.end:
-                if verify:
-                    segment.verify(piece, log.start)
-                log.place(piece.start, segment.region(piece, check_on_use=not verify))
+        segment.mapped_pieces = segment.mapped_journal_pieces = len(segment.table)
+        if verify:
+            segment.verify_live(spans)
+        segment.place(live, check_on_use=not verify)
+    if any(log.gaps() for log in live.values()):  # Pieces that overlap can add up to enough bytes.
+        raise _lacks_bytes(where)

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import sys
 import weakref
 from contextlib import suppress
 from pathlib import Path
@@ -23,6 +24,8 @@ class NoLocksError(OSError, StoreError):
 
 
 class WriterLock:
+    _is_finalizing = staticmethod(sys.is_finalizing)  # Kept here, since by then the module may be gone.
+
     def __init__(self, path: Path, folder: int | None = None) -> None:
         """`folder` is a descriptor of the path's parent."""
         self._fd: int | None = None
@@ -60,7 +63,7 @@ class WriterLock:
             return False
 
     def release(self) -> None:
-        if self._fd is not None:
+        if self._fd is not None and not self._is_finalizing():  # The kernel is about to drop it.
             with suppress(OSError):
                 fcntl.flock(self._fd, fcntl.LOCK_UN)  # A child forked a moment ago may still have a copy.
             self._close()

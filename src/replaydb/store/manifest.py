@@ -22,6 +22,9 @@ Real = Annotated[float, Meta(ge=0)]
 Token = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 SegmentName = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}-[0-9]{1,19}\Z")]
 Hex128 = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+WindowKey = (
+    tuple[Annotated[int, Meta(ge=1, lt=1 << 62)], bool] | None
+)  # Length, and whether it crosses episodes.
 
 
 class FieldRecord(Struct, omit_defaults=True):
@@ -88,7 +91,7 @@ class RandomState(Struct):
     uinteger: Annotated[int, Meta(ge=0, lt=1 << 32)]
 
 
-class State(Struct):
+class State(Struct, omit_defaults=True):
     """A buffer at one moment, but for the bytes of its logs."""
 
     store: Hex128
@@ -99,6 +102,8 @@ class State(Struct):
     random: RandomState
     episodes: Count
     cuts: Count
+    # The windows of the last draw, and of the last before an update of priorities: they decide a new row's.
+    windows: tuple[WindowKey, WindowKey] = (None, None)
 
     @property
     def rows(self) -> int:

@@ -10,12 +10,13 @@ from replaydb._kernels import BEGINS, GAP, ROW_BITS, STEP_BITS, memory
 from replaydb._kernels.gather import gather
 from replaydb._kernels.log import Log
 from replaydb._kernels.partition import Partition
+from replaydb._kernels.pieces import block_bytes
 from replaydb.errors import CorruptionError
 from replaydb.store import loading, logs
 from replaydb.store.contents import Contents
 from replaydb.store.directory import Directory
 from replaydb.store.manifest import Manifest
-from replaydb.store.segment import Piece, Segment, block_bytes
+from replaydb.store.segment import Piece, Segment
 
 Progress = Callable[[int, int], object]
 
@@ -34,7 +35,7 @@ class Survey:
         self.bytes_checked = 0
         total = sum(segment.size for segment in self.segments.values())
         for segment in self.segments.values():
-            for piece in segment.pieces:
+            for piece in [] if _is_intact(segment) else segment.pieces:
                 self._check(segment, piece)
             self.bytes_checked += segment.size
             if progress:
@@ -60,6 +61,14 @@ class Survey:
                 regions.append((piece.start + at, mapped))
             at = stop + unit
         return regions
+
+
+def _is_intact(segment: Segment) -> bool:
+    try:
+        segment.verify_live(None)
+    except (CorruptionError, OSError):
+        return False
+    return True
 
 
 @dataclass

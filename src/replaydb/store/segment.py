@@ -12,11 +12,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest as checksum
 
 from replaydb._kernels import memory
-from replaydb._kernels.checksums import block_sums
+from replaydb._kernels.checksums import block_sums, first_damaged
 from replaydb._kernels.inflate import usable_threads
+from replaydb._kernels.log import Log
+from replaydb._kernels.pieces import block_bytes, block_count, lay_out, live_blocks, place_pieces
 from replaydb.errors import CorruptionError
 from replaydb.store import files
 
@@ -28,6 +31,9 @@ _ENTRY = struct.Struct("<QQQ")  # Log, start, size.
 _SUM = struct.Struct("<Q")
 _END_BYTES = _HEADER.size + _SUM.size
 _VERIFY_BYTES = 32 << 20
+_VERIFY_SKIP_BYTES = 64 << 10  # A longer stretch of dead bytes is not read.
+
+Ints = NDArray[np.int64]
 
 
 class Piece(NamedTuple):
@@ -56,32 +62,28 @@ def _padded(size: int) -> int:
     return size + -size % 8
 
 
-def block_bytes(size: int) -> int:
-    """How much of a piece each checksum covers: little enough that damage costs a small part of it."""
-    return min(max(1 << (size // 128).bit_length(), 512), 64 << 10)
-
-
-def _blocks(size: int) -> int:
-    return -(-size // block_bytes(size))
-
-
 def run_bytes(contents: Sequence[Content]) -> int:
     """What writing these adds to a file, with room to end it."""
     sizes = [content.size for content in contents]
-    return 2 * _END_BYTES + sum(_ENTRY.size + 8 * _blocks(size) + _padded(size) for size in sizes)
+    return 2 * _END_BYTES + sum(_ENTRY.size + 8 * block_count(size) + _padded(size) for size in sizes)
 
 
 class Segment:
     def __init__(self, path: Path, room: int = 0) -> None:
         """A new segment, of at most `room` bytes. The file appears with the first `append`."""
         self.path, self.name, self.room = path, path.name.removesuffix(SUFFIX), room
-        self.pieces: list[Piece] = []
+        self.table: Ints = np.empty((0, len(Piece._fields)), np.int64)  # A row for each `Piece`.
         self.size = 0
         self.finished = self.synced = False
         self.trusted = True
-        self.mapped_pieces = 0  # How many of its pieces the live logs read from the file.
+        # How many of its first pieces the live logs read from the file; and the journals, if that is more.
+        self.mapped_pieces = self.mapped_journal_pieces = 0
         self.problem: str | None = None
         self._mapping: memory.Mapping | None = None
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return list(map(Piece._make, self.table.tolist()))
 
     @classmethod
     def read(cls, path: Path, *, salvage: bool = False) -> "Segment":
@@ -117,28 +119,28 @@ class Segment:
                 or _SUM.unpack_from(data, table_end)[0] != checksum(data[at:table_end])
             ):
                 raise self._damaged(f"the table at byte {at:,} fails its checksum")
-            entries = list(_ENTRY.iter_unpack(data[at + _HEADER.size : table_end]))
-            at = self._add_pieces(entries, table_end + _SUM.size)
+            at = self._add_pieces(bytes(data[at + _HEADER.size : table_end]), table_end + _SUM.size)
             if count == 0:
                 break
         if at != len(data):
             raise self._damaged("it has bytes after its end")
 
-    def _add_pieces(self, entries: Sequence[tuple[int, ...]], sums_offset: int) -> int:
+    def _add_pieces(self, entries: bytes, sums_offset: int) -> int:
         """Returns where the run ends."""
-        offset = sums_offset + 8 * sum(_blocks(size) for _, _, size in entries)
-        for log, start, size in entries:
-            self.pieces.append(Piece(log, start, start + size, offset, sums_offset))
-            offset, sums_offset = offset + _padded(size), sums_offset + 8 * _blocks(size)
-        return offset
+        run = lay_out(entries, sums_offset)
+        if run is None:
+            raise self._damaged("its table names pieces that no log could have")
+        if entries:
+            self.table = np.concatenate([self.table, run[0]]) if len(self.table) else run[0]
+        return run[1]
 
     def append(self, contents: Sequence[Content]) -> None:
-        entries = [(content.log, content.start, content.size) for content in contents]
-        table = _HEADER.pack(_MAGIC, checksum(self.name.encode()), len(entries))
-        table += b"".join(_ENTRY.pack(*entry) for entry in entries)
+        sizes = [content.size for content in contents]
+        entries = b"".join(_ENTRY.pack(c.log, c.start, size) for c, size in zip(contents, sizes, strict=True))
+        table = _HEADER.pack(_MAGIC, checksum(self.name.encode()), len(contents)) + entries
         parts: list[files.Bytes] = [table, _SUM.pack(checksum(table))]
-        parts += [block_sums(content.views, block_bytes(content.size)).tobytes() for content in contents]
-        for content, (_, _, size) in zip(contents, entries, strict=True):
+        parts += [block_sums(c.views, block_bytes(n)).tobytes() for c, n in zip(contents, sizes, strict=True)]
+        for content, size in zip(contents, sizes, strict=True):
             parts += [*content.views, bytes(-size % 8)]
         try:
             files.write_at(self.path, self.size, parts)
@@ -169,26 +171,36 @@ class Segment:
             raise self._damaged("it is empty")
         return self._mapping
 
-    def region(self, piece: Piece, *, check_on_use: bool = False) -> memory.Piece:
+    def is_lost(self) -> bool:
+        """Whether something else has removed the file, or cut it short."""
+        return (files.size_of(self.path) or 0) < self.size
+
+    def region(self, piece: Piece) -> memory.Piece:
         """The piece's bytes, or as many as a file that was cut short has."""
         mapping = self.mapping()
         offset = min(piece.offset, mapping.size)
-        size = min(piece.end - piece.start, mapping.size - offset)
-        check = partial(_check_blocks, self.path, mapping, piece) if check_on_use else None
-        return memory.Piece(mapping, offset, size, block_bytes(piece.end - piece.start), check)
+        return memory.Piece(mapping, offset, min(piece.end - piece.start, mapping.size - offset))
 
-    def verify(self, piece: Piece, start: int = 0) -> None:
-        """Checks the piece's blocks from log offset `start` on."""
-        mapping, unit = self.mapping(), block_bytes(piece.end - piece.start)
-        blocks, step = _blocks(piece.end - piece.start), _VERIFY_BYTES // unit
-        for first in range(max(start - piece.start, 0) // unit, blocks, step):
-            offset = min(piece.offset + first * unit, mapping.size)
-            end = min(offset + _VERIFY_BYTES, piece.offset + piece.end - piece.start, mapping.size)
+    def place(self, logs: dict[int, Log], table: Ints | None = None, *, check_on_use: bool = False) -> None:
+        """Makes the logs read these pieces, or all, from the file."""
+        mapping, table = self.mapping(), self.table if table is None else table
+        check = partial(_check_block, self.path, mapping, table) if check_on_use else None
+        place_pieces(table, mapping, logs, check)
+
+    def verify(self, piece: Piece) -> None:
+        self.verify_live(None, np.array([piece], np.int64))
+
+    def verify_live(self, spans: Ints | None, table: Ints | None = None) -> None:
+        """Checks the blocks of these pieces, or of all, that hold live bytes. Without spans, every block."""
+        mapping = self.mapping()
+        blocks = live_blocks(self.table if table is None else table, spans, mapping.size)
+        for stretch in _stretches(blocks):
+            start, end = min(stretch[0, 0], mapping.size), min(stretch[-1, :2].sum(), mapping.size)
             try:
-                mapping.load(offset, end - offset, True)
+                mapping.load(start, end - start, True)
             except OSError as error:
                 raise OSError(error.errno, error.strerror, str(self.path)) from None
-            _check_blocks(self.path, mapping, piece, first, min(step, blocks - first))
+            _check(self.path, mapping, stretch)
 
     def block_is_intact(self, piece: Piece, block: int) -> bool:
         mapping = self.mapping()
@@ -196,7 +208,7 @@ class Segment:
         offset = min(piece.offset + block * unit, mapping.size)
         try:
             mapping.load(offset, min(unit, mapping.size - offset), False)
-            _check_blocks(self.path, mapping, piece, block)
+            _check_block(self.path, mapping, np.array([piece], np.int64), 0, block)
         except (CorruptionError, OSError):
             return False
         return True
@@ -205,18 +217,28 @@ class Segment:
         return CorruptionError(f"{self.path} is damaged: {how}")
 
 
-def _check_blocks(path: Path, mapping: memory.Mapping, piece: Piece, first: int, count: int = 1) -> None:
-    """The last block's check includes the padding after it."""
-    data, size = memoryview(mapping), piece.end - piece.start
-    unit = block_bytes(size)
-    start = piece.offset + first * unit
-    end = min(start + count * unit, piece.offset + size)
-    padded_end = piece.offset + _padded(end - piece.offset)
-    if padded_end > len(data):
-        raise CorruptionError(f"{path} is damaged: it is cut short")
-    saved = np.frombuffer(data, "<u8", count, piece.sums_offset + 8 * first)
-    wrong = block_sums([data[start:end]], unit, usable_threads()) != saved
-    wrong[-1] |= any(data[end:padded_end])
-    if wrong.any():
-        at = start + int(wrong.argmax()) * unit
-        raise CorruptionError(f"{path} is damaged: the block at byte {at:,} fails its checksum")
+def _stretches(blocks: Ints) -> list[Ints]:
+    """Splits blocks into those that lie close enough to be read at once."""
+    if not len(blocks):
+        return []
+    offsets = blocks[:, 0]
+    if offsets[-1] - offsets[0] < _VERIFY_SKIP_BYTES:
+        return [blocks]
+    apart = offsets[1:] - offsets[:-1] - blocks[:-1, 1] > _VERIFY_SKIP_BYTES
+    return np.split(blocks, np.flatnonzero(apart | (np.diff(offsets // _VERIFY_BYTES) != 0)) + 1)
+
+
+def _check_block(path: Path, mapping: memory.Mapping, table: Ints, row: int, block: int) -> None:
+    piece = Piece(*table[row].tolist())
+    size = piece.end - piece.start
+    skip = block * block_bytes(size)
+    only = [piece.offset + skip, min(block_bytes(size), size - skip), piece.sums_offset + 8 * block]
+    _check(path, mapping, np.array([only], np.int64))
+
+
+def _check(path: Path, mapping: memory.Mapping, blocks: Ints) -> None:
+    if (wrong := first_damaged(mapping, blocks, usable_threads())) >= 0:
+        offset, size, _ = blocks[wrong].tolist()
+        if offset + _padded(size) > mapping.size:
+            raise CorruptionError(f"{path} is damaged: it is cut short")
+        raise CorruptionError(f"{path} is damaged: the block at byte {offset:,} fails its checksum")

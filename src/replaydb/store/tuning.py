@@ -9,6 +9,12 @@ SPILL_BYTES = 192 << 20
 SIDE_BYTES = 128 << 20
 """With a path, mutable fields beyond this live in scratch files. Indexes get 8 times as much."""
 
+JOURNAL_BYTES = 1 << 20
+"""Once saved, journals beyond this give up their memory."""
+
+QUEUED_META_BYTES = 64 << 20
+"""A checkpoint waits while those before it that are still to be written hold more meta than this."""
+
 MIN_SEGMENT_BYTES = 32 << 20
 MAX_SEGMENT_BYTES = 1 << 30
 """Between these, a segment file grows to an eighth of the live data, so that eviction frees whole files."""

@@ -10,10 +10,10 @@ from replaydb.store.directory import Directory
 from replaydb.store.downloading import is_whole
 from replaydb.store.kept import Summary
 from replaydb.store.layout import CHECKPOINTS, IDENTITY, marker_name
-from replaydb.store.logs import live_ranges
+from replaydb.store.logs import needed_spans
 from replaydb.store.manifest import Identity, Manifest
 from replaydb.store.remote_store import RemoteStore, segment_key
-from replaydb.store.segment import Segment
+from replaydb.store.segment import Ints, Segment
 
 
 def follows(later: Manifest, earlier: Manifest) -> bool:
@@ -95,7 +95,7 @@ class Upload:
         if not listing.markers:
             self._mark(0)
         if missing := {*checkpoint.file_names()} - self._good.keys():
-            self._confirm(self._send_segments(missing, live_ranges(checkpoint.state)), number)
+            self._confirm(self._send_segments(missing, needed_spans(checkpoint.state)), number)
         self._incomplete.discard(number)
         listing = self.listing
         if number not in listing.manifests or self._tells_of_more_unpinning(checkpoint):
@@ -123,14 +123,13 @@ class Upload:
         newer = [n for n, found in there.items() if n > checkpoint.number and not found.pinned]
         return len({*newer} - self._incomplete) < keep
 
-    def _send_segments(self, names: set[str], ranges: dict[int, tuple[int, int]]) -> dict[str, int]:
+    def _send_segments(self, names: set[str], spans: Ints) -> dict[str, int]:
         """Returns their sizes."""
 
         def send(name: str) -> int:
             self._check_wanted()
             segment = Segment.read(self._directory.segment_path(name))
-            for piece in segment.pieces:  # Or damage here could push out intact checkpoints there.
-                segment.verify(piece, ranges.get(piece.log, (0, 0))[0])
+            segment.verify_live(spans)  # Or damage here could push out intact checkpoints there.
             self._remote.upload(segment_key(name), segment.size, segment.path)
             return segment.size
 

@@ -1,0 +1,3 @@
+class Changes:
+    drawn_window: tuple[int, bool] | None
+    updated_window: tuple[int, bool] | None
