@@ -1,5 +1,7 @@
 """Given the same transitions, the adapter and the stock buffers give the same batches."""
 
+import pickle
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -103,6 +105,8 @@ def test_n_step_returns_stop_at_a_reset_that_the_buffer_was_not_told_of():
         ((1, 40, 40), 6, np.concatenate),
         ((3, 40, 40), 3, np.concatenate),
         ((40, 40, 1), 4, np.dstack),
+        ((40, 40, 3), 3, np.dstack),
+        ((40, 40, 3), 4, np.dstack),
         ((40, 40, 3), 4, np.stack),
     ],
 )
@@ -117,10 +121,10 @@ def test_stacked_frames_are_stored_once(frame, depth, join):
     np.testing.assert_array_equal(ours.next_observations[:, 0], stacks[1:])
 
 
-def test_images_are_compressed_only_when_declared():
+def test_images_are_compressed_unless_declared_otherwise():
     space = spaces.Dict(camera=spaces.Box(0, 255, (1, 64, 64), np.uint8))
     sizes = []
-    for fields in ({"obs/camera": rdb.Field(compress=True)}, None):
+    for fields in (None, {"obs/camera": rdb.Field()}):
         ours = ReplayBuffer(100, space, spaces.Discrete(2), fields=fields)
         for step in range(50):
             images = np.zeros((2, 1, 1, 64, 64), np.uint8)
@@ -128,6 +132,20 @@ def test_images_are_compressed_only_when_declared():
             ours.add({"camera": images[0]}, {"camera": images[1]}, [0], [0], [False], [{}])
         sizes.append(ours.buffer.stats()["data_bytes"])
     assert sizes[0] * 5 < 50 * 64 * 64 <= sizes[1]
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize("declared", [False, True])
+def test_a_moving_texture_is_left_raw_unless_compression_is_declared(tmp_path, on_disk, declared):
+    ground = np.random.default_rng(0).integers(-1, 2, (1, 1, 64, 200)).cumsum(axis=3).astype(np.uint8)
+    fields = {"obs": rdb.Field(compress=True)} if declared else None
+    space = spaces.Box(0, 255, (1, 64, 64), np.uint8)
+    ours = ReplayBuffer(100, space, spaces.Discrete(2), fields=fields, path=tmp_path if on_disk else None)
+    for step in range(20):
+        ours.add(ground[..., step : step + 64], ground[..., step + 1 : step + 65], [0], [0], [False], [{}])
+        if step == 9:
+            ours = pickle.loads(pickle.dumps(ours))
+    assert (ours.buffer.stats()["data_bytes"] >= 21 * 64 * 64) != declared
 
 
 def test_the_stock_arrays_are_read_only_copies():

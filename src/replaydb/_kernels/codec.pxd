@@ -24,3 +24,4 @@ cdef void split_frames(
 cdef void join_frames(
     char* value, const char* source, Py_ssize_t outer, Py_ssize_t frames, Py_ssize_t inner
 ) noexcept nogil
+cdef void join_colours(char* value, const char** frames, Py_ssize_t count, Py_ssize_t pixels) noexcept nogil

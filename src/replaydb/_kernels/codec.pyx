@@ -89,6 +89,14 @@ cdef void join_frames(
             copy(value + (i * frames + frame) * inner, source + (frame * outer + i) * inner, inner)
 
 
+cdef void join_colours(char* value, const char** frames, Py_ssize_t count, Py_ssize_t pixels) noexcept nogil:
+    """`join_frames` for three or four frames of 3-byte pixels, each read where it lies."""
+    if count == 3:  # Constants let the inner loop unroll.
+        join_pixels(value, frames, 3, pixels)
+    else:
+        join_pixels(value, frames, 4, pixels)
+
+
 cdef extern from * nogil:
     """
     static void split_four(char *restrict a, char *restrict b, char *restrict c, char *restrict d,
@@ -103,6 +111,17 @@ cdef extern from * nogil:
             value[4 * i] = a[i]; value[4 * i + 1] = b[i]; value[4 * i + 2] = c[i]; value[4 * i + 3] = d[i];
         }
     }
+    /* Moves each pixel as 4 bytes, of which the next move overwrites the last. */
+    static inline void join_pixels(char *value, const char **frames, size_t count, size_t pixels) {
+        const char *from[4];
+        size_t last = pixels - 1;
+        memcpy(from, frames, count * sizeof(char *));
+        #pragma GCC unroll 4
+        for (size_t i = 0; i < last; i++)
+            for (size_t f = 0; f < count; f++) memcpy(value + 3 * (i * count + f), from[f] + 3 * i, 4);
+        for (size_t f = 0; f < count; f++) memcpy(value + 3 * (last * count + f), from[f] + 3 * last, 3);
+    }
     """
+    void join_pixels(char* value, const char** frames, size_t count, size_t pixels)
     void split_four(char* a, char* b, char* c, char* d, const char* value, Py_ssize_t count)
     void join_four(char* value, const char* a, const char* b, const char* c, const char* d, Py_ssize_t count)

@@ -82,6 +82,8 @@ cdef bytes deflate_with_key(const char* frame, Py_ssize_t size, bytes key):
 
 cdef int64_t store_alone(Log heap, Column column, Habit habit, const char* frame, Py_ssize_t size) except -1:
     """Writes a frame that needs no other."""
+    if column.quick:
+        return store_raw(heap, frame, size)
     cdef bint trial = habit.until_trial <= 0
     cdef bytes planes, packed, best = None
     cdef Py_ssize_t best_size = size - size // 32  # A smaller gain is not worth decoding.

@@ -24,6 +24,7 @@ from .codec cimport (
     ZSTD_KEYED,
     ZSTD_PLANES,
     from_planes,
+    join_colours,
     join_frames,
     patch_sparse,
 )
@@ -308,11 +309,14 @@ cdef class Reading:
         cdef const char* key
         cdef char* value
         cdef char* target
+        cdef const char* colours[4]
+        cdef bint is_colour
         for row in range(start, stop):
             for k in range(self.part_count):
                 part = self.parts + k
                 size = part.frame_size
                 value = part.data + row * part.frames * size
+                is_colour = part.outer > 1 and size == 3 * part.outer and 3 <= part.frames <= 4
                 for frame in range(part.frames):
                     at = row * self.per_row + part.first_blob + frame
                     if row + 1 < self.rows:
@@ -320,10 +324,14 @@ cdef class Reading:
                     at -= self.blobs[at].twin
                     blob, key = self.blobs + at, self.keys[at - self.keys[at].twin].data
                     target = (scratch if part.outer > 1 else value) + frame * size
+                    if is_colour:
+                        colours[frame] = target
                     if blob.decoded != NULL:
                         memcpy(target, blob.decoded, size)
                     elif blob.log == NULL:
                         memset(target, 0, size)
+                    elif blob.codec == RAW and is_colour:
+                        colours[frame] = blob.data
                     elif blob.codec == RAW:
                         memcpy(target, blob.data, size)
                     else:
@@ -332,7 +340,9 @@ cdef class Reading:
                             return False
                     if part.outer == 1:
                         blob.decoded = target
-                if part.outer > 1:
+                if is_colour:
+                    join_colours(value, colours, part.frames, part.outer)
+                elif part.outer > 1:
                     join_frames(value, scratch, part.outer, part.frames, size // part.outer)
         return True
 

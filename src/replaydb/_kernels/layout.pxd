@@ -23,6 +23,7 @@ cdef class Column:
     cdef Py_ssize_t offset  # In the row record, of the value or of its heap references; or -1.
     cdef Py_ssize_t mutable_offset  # In the mutable record, of the value or of its heap offset; or -1.
     cdef bint in_heap, is_next, is_paired
+    cdef public bint quick  # Compress only in ways that read as fast as raw bytes. This is not stored.
     cdef int compress, family  # Columns of one family (x and next_x) share frames; -1 for none.
     cdef Py_ssize_t frames, frame_size, outer  # A value is `outer` runs of `frames` interleaved parts.
     cdef Py_ssize_t pixel_size  # The distance at which bytes resemble each other.

@@ -3,6 +3,7 @@ from typing import Any
 
 class Column:
     name: str
+    quick: bool
     def __init__(
         self, spec: object, convert: Callable[[Any, bool], Any], decode: Callable[[bytes], Any]
     ) -> None: ...

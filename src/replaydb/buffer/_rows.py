@@ -1,6 +1,6 @@
 """A buffer's rows: changing and reading them. `_durable.py` adds the store."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -38,11 +38,23 @@ class Rows(Writer):
         self._contents = contents
         self._lock = contents.table.lock
         self._reader = Reader(contents)
+        self._quick_fields: Collection[str] = ()
 
     def _infer_layout(self, row: Mapping[str, Any], many: bool) -> Layout | None:
         """Called by the first `add` or `extend`."""
         inferred = schema.infer(row, _options.declarations(self._contents.options), many)
-        return Plan(inferred).compile() if inferred else None
+        return self._with_quick_fields(Plan(inferred).compile()) if inferred else None
+
+    def _keep_quick(self, fields: Collection[str]) -> None:
+        """From now on these fields are stored raw where `compress=True` would use Zstandard."""
+        self._quick_fields = fields
+        if self._table.layout is not None:
+            self._with_quick_fields(self._table.layout)
+
+    def _with_quick_fields(self, layout: Layout) -> Layout:
+        for column, field in zip(layout.columns, layout.plan.schema.fields, strict=True):
+            column.quick = column.name in self._quick_fields and field.compress is True
+        return layout
 
     def _make_room(self) -> None:
         """Called before a write when rows take more private memory than they should."""

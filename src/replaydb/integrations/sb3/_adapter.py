@@ -111,8 +111,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._backing = InMemory(self._settings()) if path is None else OnDisk(self._settings(), path)
 
     def _settings(self) -> Settings:
-        fields = self._layout.declarations(self._fields)
-        return Settings(self.buffer_size * self.n_envs, self.n_envs, fields, self._seed)
+        fields, quick = self._layout.declarations(self._fields), self._layout.quick_fields(self._fields)
+        return Settings(self.buffer_size * self.n_envs, self.n_envs, fields, quick, self._seed)
 
     def _attributes(self) -> dict[str, Any]:
         """Names no private class, so that saved files outlive changes to them."""

@@ -38,6 +38,7 @@ class Settings:
     capacity: int
     n_envs: int
     fields: dict[str, rdb.Field]
+    quick_fields: set[str]
     seed: int | None
 
     def open(self, path: Path | None = None) -> rdb.Buffer:
@@ -58,6 +59,7 @@ class InMemory:
     def for_writing(self) -> rdb.Buffer:
         if self._buffer is None:
             self._buffer = self._settings.open()
+            self._buffer._keep_quick(self._settings.quick_fields)
         return self._buffer
 
     for_reading = for_writing
@@ -89,6 +91,7 @@ class InMemory:
         scratch = Scratch()
         write_store(scratch.path)
         self._buffer = rdb.Buffer(capacity, scratch.path, save_on_close=False)
+        self._buffer._keep_quick(self._settings.quick_fields)
         # The backing outlives a dropped buffer until that has closed, which needs the directory.
         weakref.finalize(self._buffer._backing, scratch.__exit__)
 
@@ -137,6 +140,7 @@ class OnDisk:
             if earlier is not None:
                 earlier.close()  # If opening fails below, it reopens where it left off.
             buffer = self._open_writer(number)
+            buffer._keep_quick(self._settings.quick_fields)
             self.close()
             if earlier is not None and earlier is not self:
                 earlier._taken_over = True

@@ -12,6 +12,8 @@ from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 import replaydb as rdb
 
 _SMALLEST_IMAGE_BYTES = 1024
+# Four grey frames, or three or four in colour. Other stacks take longer to weave than to copy whole.
+_QUICK_CHANNELS_LAST = (4, 9, 12)
 
 
 class Layout:
@@ -28,10 +30,15 @@ class Layout:
 
     def declarations(self, overrides: Mapping[str, rdb.Field]) -> dict[str, rdb.Field]:
         """An override replaces what was guessed for that field, or for every member of a Dict."""
+        return {**self._guessed(overrides), "action": self._action, **overrides}
+
+    def quick_fields(self, overrides: Mapping[str, rdb.Field]) -> set[str]:
+        """Those that nobody asked to compress, and so must not sample more slowly for it."""
+        return {prefix + name for name in self._guessed(overrides) for prefix in ("", "next_")}
+
+    def _guessed(self, overrides: Mapping[str, rdb.Field]) -> dict[str, rdb.Field]:
         guessed = {f"obs/{key}" if self._is_dict else "obs": field for key, field in self._obs.items()}
-        if "obs" in overrides:
-            guessed = {}
-        return {**guessed, "action": self._action, **overrides}
+        return {name: field for name, field in guessed.items() if not {name, "obs"} & overrides.keys()}
 
     def no_rows(self, name: str, n_envs: int) -> Any:
         """What a field of `rows` looks like over no steps."""
@@ -105,12 +112,14 @@ def _observation_field(space: Space[Any]) -> rdb.Field:
     field = rdb.Field(shape=shape, dtype=space.dtype)
     if space.dtype != np.uint8 or len(shape) < 2 or np.prod(shape) < _SMALLEST_IMAGE_BYTES:
         return field
-    # Frames are shared only when equal, so a wrong guess at the stack never changes a row. They are not
-    # compressed, since decoding a textured view takes longer than the stock buffer's whole sample.
+    field = dataclasses.replace(field, compress=True)
     if len(shape) == 2:
         return field
-    if len(shape) == 3 and shape[2] < shape[0]:
-        # Channels last: only four grey frames are woven together faster than the stock buffer copies them.
-        return dataclasses.replace(field, stack_axis=2) if shape[2] == 4 else field
-    is_colour_stack = len(shape) == 3 and shape[0] >= 9 and shape[0] % 3 == 0
-    return dataclasses.replace(field, stack_axis=0, stack_size=shape[0] // 3 if is_colour_stack else None)
+    # A wrong guess at the stack never changes a row: frames are shared only when equal.
+    axis = 2 if len(shape) == 3 and shape[2] < shape[0] else 0
+    is_colour_stack = len(shape) == 3 and shape[axis] >= 9 and shape[axis] % 3 == 0
+    if axis == 2 and shape[2] not in _QUICK_CHANNELS_LAST:
+        return field
+    return dataclasses.replace(
+        field, stack_axis=axis, stack_size=shape[axis] // 3 if is_colour_stack else None
+    )
