@@ -18,7 +18,6 @@ from .pools cimport Pool, Pools, leaf_under, pool_of
 from .tree cimport Descent, Tree, descend, root, set_leaf
 from .windows cimport Starts
 
-from replaydb._kernels.pools import some_pools
 from replaydb.errors import NotEnoughRows
 
 cnp.import_array()
@@ -43,20 +42,13 @@ cdef class Drawer:
         self.generator = generator
         self.bits = <bitgen_t*>PyCapsule_GetPointer(generator.bit_generator.capsule, "BitGenerator")
 
-    def draw(self, list partitions not None, Py_ssize_t size, list starts, list shares, bint replace, beta):
+    def draw(self, Pools pools not None, Py_ssize_t size, bint replace, beta, bint equally=False):
         """Returns ids, probabilities and weights; None for weights of 1, and a float for equal chances.
 
-        `starts` restricts each partition to a view's starts. `shares` sum to 1. `beta` is None for a
-        buffer without priorities.
+        `beta` is None for a buffer without priorities. `equally` gives the same share to each pool that has
+        a row to draw.
         """
-        cdef Pools pools = some_pools(partitions, window_of(starts), shares)
-        return self.split(pools, size, BY_MASS if shares is None else BY_SHARE, replace, beta)
-
-    def draw_from(self, Pools pools not None, Py_ssize_t size, bint equally, bint replace, beta):
-        """`draw`, from all partitions. `equally` gives the same share to each that has a row to draw."""
-        return self.split(pools, size, EQUALLY if equally and pools.drawable else BY_MASS, replace, beta)
-
-    cdef tuple split(self, Pools pools, Py_ssize_t size, Split split, bint replace, object beta):
+        cdef Split split = BY_SHARE if pools.has_shares else EQUALLY if equally and pools.drawable else BY_MASS
         if size < 0:
             raise ValueError("a size is negative")
         require(pools, size, split, replace)
@@ -211,20 +203,6 @@ cdef class Drawer:
         target = self.fraction() * pools.masses[pools.leaves + chosen[0]]
         descent[0] = Descent(&(<Tree>tree).levels[0], (<Tree>tree).depth, 0, target)
         return 0
-
-
-def measure(list partitions not None, list starts):
-    """Each partition's (candidates, those with a chance, total mass)."""
-    cdef Pools pools = some_pools(partitions, window_of(starts))
-    cdef Py_ssize_t k
-    return [
-        (pools.pools[k].count, pools.pools[k].drawable, pools.masses[pools.leaves + k])
-        for k in range(pools.count)
-    ]
-
-
-cdef tuple window_of(list starts):
-    return (<Starts?>starts[0]).window if starts else None
 
 
 cdef inline Py_ssize_t nth_usable(Pools pools, double rank) noexcept:

@@ -20,6 +20,7 @@ cdef class Pools:
     cdef Changes changes
     cdef tuple window
     cdef Pool* pools
+    cdef bint has_shares
     cdef Py_ssize_t count, leaves
     # Binary trees over the pools, with the root at 1: of mass, of how many have any, of highest priority.
     cdef double* masses

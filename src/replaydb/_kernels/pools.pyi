@@ -1,7 +1,8 @@
 from replaydb._kernels.partition import Partition
 from replaydb._kernels.table import Table
 
-class Pools: ...
+class Pools:
+    def totals(self) -> tuple[int, int, float]: ...
 
 def all_pools(table: Table, window: tuple[int, bool] | None) -> Pools: ...
 def some_pools(

@@ -20,6 +20,10 @@ cdef class Pools:
         free(self.pools)
         free(self.masses)
 
+    def totals(self):
+        """Candidates, those with a chance, and their mass."""
+        return self.candidates, self.drawable, self.masses[1]
+
     cdef int resize(self) except -1:
         """Takes in new partitions. Where the trees must grow, everything is measured again."""
         cdef Py_ssize_t leaves = max(self.leaves, 1)
@@ -124,7 +128,7 @@ def some_pools(list partitions not None, tuple window, list shares=None):
     """For one draw from a few partitions, by mass or by shares that sum to 1."""
     cdef Pools pools = Pools.__new__(Pools)
     cdef Py_ssize_t k
-    pools.partitions, pools.window = partitions, window
+    pools.partitions, pools.window, pools.has_shares = partitions, window, shares is not None
     pools.resize()
     for k in range(pools.count):
         pools.measure(k)

@@ -8,7 +8,7 @@ from .tree cimport Tree
 
 @cython.final
 cdef class Starts:
-    cdef readonly tuple window  # (length, cross_episodes)
+    cdef tuple window  # (length, cross_episodes)
     cdef Block valid  # A bit for each slot that starts a window.
     cdef Block weighty  # A byte for each group: how many of its starts have a mass above 0.
     cdef Block waiting

@@ -27,12 +27,8 @@ cdef struct Waiting:
     int64_t oldest, count
 
 
-def window_starts(list partitions not None, int64_t length, bint cross_episodes):
-    """Each partition's valid starts, up to date."""
-    return [starts_of(<Partition?>partition, (length, cross_episodes)) for partition in partitions]
-
-
 cdef Starts starts_of(Partition partition, tuple window):
+    """The partition's valid starts, up to date."""
     cdef Starts starts = partition.starts.get(window)
     if starts is None or starts.first != partition.first or starts.end != partition.end:
         partition.starts.pop(window, None)  # It stays out if catching up fails, and returns as the newest.

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from replaydb import buffer
 from replaydb._kernels import ROW_BITS
-from replaydb._kernels.draw import Drawer, measure
+from replaydb._kernels.draw import Drawer
 from replaydb._kernels.gather import gather
-from replaydb._kernels.partition import Partition
+from replaydb._kernels.pools import Pools, all_pools, default_priority, some_pools
 from replaydb._kernels.update import live_ids
 from replaydb.buffer import Buffer
 from replaydb.distributed._names import Name, Pair
@@ -169,7 +169,7 @@ class Shard:
 
     def summary(self) -> Summary:
         table = self._buffer._table
-        return Summary(self._era, self._added, table.size, table.highest_priority(), self._numbered)
+        return Summary(self._era, self._added, table.size, default_priority(table), self._numbered)
 
     def survey(self, since: Mark | None) -> Survey:
         table, names = self._buffer._table, self._changes.since(since)
@@ -270,28 +270,20 @@ class Shard:
     def measure(self, view: View | None, names: list[Name | None] | None, take_ticket: bool) -> Measured:
         """Of these partitions, or else of each. A ticket numbers a batch: it is the buffer's random state."""
         if names is None:
-            filled = [partition for partition in self._buffer._table.partitions if len(partition)]
-            measured = measure(filled, view._starts(filled) if view else None)
-            found: Measures = {partition.name: m for partition, m in zip(filled, measured, strict=True)}
-        else:
-            pools = {name: self._buffer._chosen(name) for name in names}
-            found = {
-                name: self._total(members, view._starts(members) if view else None)
-                for name, members in pools.items()
-                if name is None or any(map(len, members))
-            }
+            names = [partition.name for partition in self._buffer._table.partitions]
+        held = [name for name in names if name is None or any(map(len, self._buffer._chosen(name)))]
+        found: Measures = {name: self._pools(name, view).totals() for name in held}
         self._tickets += take_ticket
         return Measured(self.summary(), found, self._tickets)
 
     def survey_and_measure(self, since: Mark | None, *arguments: Any) -> tuple[Survey, Measured]:
         return self.survey(since), self.measure(*arguments)
 
-    def _total(self, members: list[Partition], starts: list[Any] | None) -> tuple[int, int, float]:
-        table = self._buffer._table
-        if members is table.partitions and starts is None and not table.prioritized:
-            return table.size, table.size, table.size
-        candidates, drawable, mass = map(sum, zip((0, 0, 0.0), *measure(members, starts), strict=True))
-        return candidates, drawable, mass
+    def _pools(self, name: Name | None, view: View | None) -> Pools:
+        window = view._window() if view else None
+        if name is None:
+            return all_pools(self._buffer._table, window)
+        return some_pools(self._buffer._chosen(name), window)
 
     def return_ticket(self, ticket: int) -> None:
         self._tickets -= self._tickets == ticket
@@ -300,13 +292,12 @@ class Shard:
         self, name: Name | None, count: int, view: View | None, replace: bool, drawer: Drawer
     ) -> tuple[Ids, Floats, float, bool]:
         """Local ids, their chances, the mass they were drawn from, and whether no other row had a chance."""
-        members = self._buffer._chosen(name)
-        starts = view._starts(members) if view else None
-        _, drawable, mass = self._total(members, starts)
+        pools = self._pools(name, view)
+        _, drawable, mass = pools.totals()
         if not drawable:
             raise Outdated
         count = count if replace else min(count, drawable)
-        ids, chances, _ = drawer.draw(members, count, starts, None, replace, None)
+        ids, chances, _ = drawer.draw(pools, count, replace, None)
         return ids, np.broadcast_to(chances, count), mass, count == drawable
 
     def draw(self, wanted: Wanted, reading: Reading, seed: int) -> tuple[Part, Floats]:

@@ -151,7 +151,7 @@ def _require(pool: _Pool, needed: int, view: View | None) -> None:
     if pool.drawable >= needed:
         return
     where = "the buffer" if pool.name is None else f"partition {pool.name!r}"
-    windows = view is not None and view._starts([]) is not None
+    windows = view is not None and view._window() is not None
     what = "valid window starts" if windows else "rows"
     if pool.candidates == 0 and windows:
         raise NotEnoughRows(

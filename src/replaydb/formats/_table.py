@@ -211,7 +211,7 @@ def _with_ragged_joined(path: Path, columns: Mapping[str, Column]) -> dict[str, 
 
 def _ragged(path: Path, name: str, values: Column, shapes: NDArray[Any]) -> Column:
     usable = shapes.ndim == 2 and shapes.dtype.kind in "iu" and shapes.size and (shapes >= 0).all()
-    if not usable or values.shape != (shapes.prod(axis=1, dtype=np.float64).sum(),):
+    if not usable or values.shape != (float(shapes.prod(axis=1, dtype=np.float64).sum()),):
         raise FormatError(f"{SHAPES + name!r} in {path} does not match the values in {name!r}.")
     remaining = Column.of(shapes)
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from replaydb._kernels.gather import gather, gather_named
 from replaydb._kernels.partition import Partition
-from replaydb._kernels.pools import all_pools
+from replaydb._kernels.pools import all_pools, some_pools
 from replaydb._kernels.streams import plain_name
 from replaydb._values import as_real
 from replaydb.batch import Batch
@@ -60,8 +60,8 @@ class Reader:
         if selection is None or selection.flat is None or len(self._names) != len(table.partitions):
             return self.sample(size, replace, None, None, None, None, None, None)
         sampler = contents.options.sampler
-        ids, probabilities, weights = contents.drawer.draw_from(
-            all_pools(table, None), size, False, replace, sampler.beta if sampler else None
+        ids, probabilities, weights = contents.drawer.draw(
+            all_pools(table, None), size, replace, sampler.beta if sampler else None
         )
         return Batch(gather_named(table, selection.flat, ids), ids, self._names, probabilities, weights)
 
@@ -83,13 +83,15 @@ class Reader:
         beta = None if sampler is None else sampler.beta if beta is None else beta
         if view is not None:
             self._check_view(view, selection)
-        if partition is None and (mix is None or (isinstance(mix, str) and mix == "equal")):
-            pools = all_pools(table, None if view is None else view._window())
-            ids, probabilities, weights = drawer.draw_from(pools, size, mix is not None, replace, beta)
+        window = None if view is None else view._window()
+        equally = isinstance(mix, str) and mix == "equal"
+        if partition is None and (mix is None or equally):
+            pools = all_pools(table, window)
         else:
             members, shares = self._restricted(partition, mix)
-            starts = None if view is None else view._starts(members)
-            ids, probabilities, weights = drawer.draw(members, size, starts, shares, replace, beta)
+            pools = some_pools(members, window, shares)
+
+        ids, probabilities, weights = drawer.draw(pools, size, replace, beta, equally)
         if view is None:
             values = selection.assemble(gather(table, selection.columns, ids), (size,))
             return Batch(values, ids, self.names(), probabilities, weights, selection.ragged)

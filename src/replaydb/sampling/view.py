@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaydb._kernels.partition import Partition
 from replaydb._kernels.table import Table
-from replaydb._kernels.windows import Starts, window_starts
 from replaydb.sampling.selection import Selection
 
 
@@ -30,11 +28,6 @@ class View:
     def _window(self) -> tuple[int, bool] | None:
         """The steps that a drawn row must have, and whether they may cross episodes. None for any row."""
         return None
-
-    def _starts(self, partitions: list[Partition]) -> list[Starts] | None:
-        """The rows that may be drawn, if not all."""
-        window = self._window()
-        return window and window_starts(partitions, *window)
 
     def _is_multi_step(self) -> bool:
         return True
