@@ -57,6 +57,7 @@ def test_one_more_checkpoint_looks_into_as_few_manifests_however_many_are_kept(r
             buf.add(x=1)
             buf.checkpoint({"step": len(counts)})
             buf.wait_for_mirror()
+            assert buf.stats()["checkpoints"] == len(counts) + 1
             counts.append(len(looks))
     assert counts[-1] == counts[9]
     assert maintenance.verify(root / "m").checkpoints == dict.fromkeys(range(1, 21))

@@ -9,6 +9,7 @@ import time
 import weakref
 from collections import deque
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import NamedTuple
 
 from replaydb.store import files, tuning
@@ -76,12 +77,12 @@ class Backing:
                 mirror.request()
 
     def kept(self) -> list[Checkpoint]:
-        latest, meta, *_ = self.saved
+        latest = self.saved.checkpoint
         return [
-            written(found, meta)
+            replace(latest, pinned=found.pinned)
             if latest and found.number == latest.number
             else listed(self.directory, found)
-            for found in self.directory.intact()
+            for found in self.directory.intact_summaries()
         ]
 
     def wait(self) -> None:

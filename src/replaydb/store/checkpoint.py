@@ -8,6 +8,7 @@ from typing import Any
 from replaydb.errors import CorruptionError
 from replaydb.store import objects
 from replaydb.store.directory import Directory, NoSuchCheckpointError
+from replaydb.store.kept import Summary
 from replaydb.store.loading import read_meta
 from replaydb.store.manifest import Manifest
 
@@ -40,13 +41,15 @@ def written(manifest: Manifest, meta: bytes | None) -> Checkpoint:
     return Checkpoint(manifest.number, manifest.state.rows, manifest.time, manifest.pinned, meta)
 
 
-def listed(directory: Directory, manifest: Manifest) -> Checkpoint:
+def listed(directory: Directory, found: Manifest | Summary) -> Checkpoint:
     """Its meta, which may be large, is read on first use."""
-    load = partial(_read_kept_meta, directory, manifest)
-    return Checkpoint(manifest.number, manifest.state.rows, manifest.time, manifest.pinned, load)
+    kept = found if isinstance(found, Summary) else Summary.of(found)
+    return Checkpoint(
+        kept.number, kept.rows, kept.time, kept.pinned, partial(_read_kept_meta, directory, kept)
+    )
 
 
-def _read_kept_meta(directory: Directory, manifest: Manifest) -> bytes | None:
+def _read_kept_meta(directory: Directory, manifest: Summary) -> bytes | None:
     try:
         return read_meta(directory, manifest)
     except CorruptionError:

@@ -14,6 +14,7 @@ from replaydb.store import logs
 from replaydb.store.contents import Contents, layout_record
 from replaydb.store.directory import IDENTITY, Directory
 from replaydb.store.journal import Journals
+from replaydb.store.kept import Summary
 from replaydb.store.manifest import Manifest, State
 from replaydb.store.plan import Plan
 from replaydb.store.segment import Segment
@@ -91,7 +92,7 @@ def load_checkpoint(directory: Directory, manifest: Manifest, verify: bool, scra
     return Loaded(contents, manifest, meta, segments)
 
 
-def read_meta(directory: Directory, manifest: Manifest) -> bytes | None:
+def read_meta(directory: Directory, manifest: Manifest | Summary) -> bytes | None:
     if manifest.meta is None:
         return None
     segment = Segment.read(directory.segment_path(manifest.meta))
