@@ -88,6 +88,14 @@ def test_a_purge_under_the_writer_leaves_the_mirror_whole_and_working(pattern, r
     assert_tidy(files(root / "m"))
 
 
+@pytest.mark.parametrize("number", [None, 1])
+def test_changed_bytes_are_mended_instead_of_rolling_the_run_back(number, root):
+    flip(meta_file(root / "a", number or 4))
+    with rdb.open(root / "a", mirror=root / "m", checkpoint=number) as buf:
+        assert buf.meta == {"added": 100 * (number or 4)}
+    assert maintenance.verify(root / "a").ok
+
+
 def test_a_pin_that_cannot_be_brought_back_stays_on_the_mirror(root, flaky):
     LOSSES["manifest lost"](root / "a")
     flaky.hook(lambda operation, path: operation == "get" and refuse(operation, path))

@@ -12,6 +12,7 @@ from replaydb.store.contents import Contents
 from replaydb.store.directory import SEGMENTS, Directory, is_store
 from replaydb.store.loading import Loaded
 from replaydb.store.manifest import Identity
+from replaydb.store.mending import load_or_mend
 from replaydb.store.mirror import OPENING_PATIENCE_SECONDS, Mirror, open_mirrored
 from replaydb.store.remote_store import RemoteStore
 from replaydb.store.scratch import Scratch
@@ -47,7 +48,9 @@ def open_store(
             on_failure.callback(directory.close)
             if number is not None and number not in directory.manifests:
                 _fetch_checkpoint(directory, remote, number)
-            loaded = loading.load(directory, number, verify, directory.path / SEGMENTS)
+            loaded = load_or_mend(directory, remote, number, verify) or loading.load(
+                directory, number, verify, directory.path / SEGMENTS
+            )
             uploader = Mirror(remote, directory)
         if adjust is not None:
             adjust(loaded)
