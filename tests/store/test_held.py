@@ -210,6 +210,17 @@ def test_what_a_purge_takes_is_put_back(pattern, path):
     assert_tidy(files(path))
 
 
+@pytest.mark.parametrize("pattern", ["segments", "*"])
+def test_a_checkpoint_after_a_purge_of_whole_folders_opens(pattern, path):
+    with started(path) as buf:
+        purge(path, pattern)
+        grow(buf, 100)
+        assert [found.number for found in buf.checkpoints] == [3]
+    with rdb.open(path) as buf:
+        assert buf.meta == {"added": 220}
+        assert_whole(buf)
+
+
 def test_a_file_purged_during_a_checkpoint_fails_it(path, monkeypatch):
     def sync_and_purge(file, sync=store_files.sync):
         sync(file)

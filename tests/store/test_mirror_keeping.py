@@ -75,7 +75,7 @@ def test_a_loss_that_the_store_has_since_cleaned_up_after_is_not_taken_for_unpin
     assert_opens(root / "m", 1)
 
 
-@pytest.mark.parametrize("pattern", ["checkpoints/*"])
+@pytest.mark.parametrize("pattern", ["checkpoints/*", "segments/*", "*/*"])
 def test_a_purge_under_the_writer_leaves_the_mirror_whole_and_working(pattern, root):
     with rdb.Buffer(100, root / "a", mirror=root / "m") as buf:
         buf.wait_for_mirror()
