@@ -5,23 +5,25 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
+import numpy as np
+
 from replaydb.compat._queue import copied
 
 _ENDLESS = (itertools.repeat, itertools.cycle, itertools.count)
 
 
-def rows_of(columns: Mapping[str, Any]) -> Iterator[list[Any]]:
-    """A list per row. An endless column, such as `itertools.repeat({})`, is as long as the others."""
+def rows_of(columns: Mapping[str, Any]) -> list[list[Any]]:
+    """A list of copies per row. An endless column, such as `itertools.repeat({})`, fits any length."""
     finite = {name: _listed(column) for name, column in columns.items() if not _is_endless(column)}
     lengths = dict(_lengths(finite))
     if len(set(lengths.values())) != 1:
         raise ValueError(f"The sequences differ in length, so no row was added: {lengths}.")
     count = next(iter(lengths.values()))
     by_row = [
-        _by_row(finite[name], count) if name in finite else itertools.islice(column, count)
+        _by_row(finite[name], count) if name in finite else map(copied, itertools.islice(column, count))
         for name, column in columns.items()
     ]
-    return map(list, zip(*by_row, strict=True))
+    return list(map(list, zip(*by_row, strict=True)))
 
 
 def _is_endless(column: Any) -> bool:
@@ -52,7 +54,9 @@ def _lengths(columns: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def _by_row(column: Any, count: int) -> Any:
+    if type(column) is np.ndarray and not column.dtype.hasobject:
+        return column.copy()
     if not isinstance(column, Mapping):
-        return column
+        return map(copied, column)
     columns = {key: list(_by_row(values, count)) for key, values in column.items()}
     return [{key: values[row] for key, values in columns.items()} for row in range(count)]

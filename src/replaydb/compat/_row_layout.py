@@ -229,10 +229,13 @@ def _storable(kind: _Kind, values: Iterable[Any]) -> Iterable[Any]:
 
 
 def _converted(dicts: Iterable[dict[Any, Any]], types: list[Any]) -> list[dict[Any, Any]]:
-    return [
-        {key: kind(item) if kind else item for (key, item), kind in zip(entries.items(), types, strict=True)}
-        for entries in dicts
-    ]
+    changes = [(index, kind) for index, kind in enumerate(types) if kind]
+    converted = list(map(dict.copy, dicts))
+    for entries in converted:
+        keys = list(entries)
+        for index, kind in changes:
+            entries[keys[index]] = kind(entries[keys[index]])
+    return converted
 
 
 def _packed(field: Field, values: list[Any]) -> Any:

@@ -12,6 +12,7 @@ from replaydb.compat import _first_layout
 from replaydb.compat._queue import Queue
 from replaydb.compat._row_layout import Layout, Names, unpickled
 from replaydb.errors import CorruptionError
+from replaydb.formats._unpickle import no_collection
 from replaydb.store.directory import is_store
 
 _BLOCK_ROWS = 4096
@@ -96,7 +97,8 @@ class SavedQueues:
             ids = store.ids(partition)
             ids = ids if self.capacity is None else ids[max(len(ids) - self.capacity, 0) :]
             for block in _blocks(len(ids), stats["data_bytes"] // stats["rows"]):
-                queue.extend(unpack(store.get(ids[block]), unpickle))
+                with no_collection():
+                    queue.extend(unpack(store.get(ids[block]), unpickle))
         for number, queue in read.items():
             self.queue(number).adopt(queue.since(0)[1])
         added = {number: len(queue) for number, queue in read.items()}

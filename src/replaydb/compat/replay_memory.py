@@ -78,7 +78,7 @@ class ReplayMemory:
         if len(columns) != len(FIELDS):
             raise ValueError(f"batch_extend takes seven sequences ({', '.join(FIELDS)}); got {len(columns)}.")
         first = 0 if include_init_state else 1
-        self._queue.extend(rows_of(dict(zip(FIELDS[first:], columns[first:], strict=True))))
+        self._queue.adopt(rows_of(dict(zip(FIELDS[first:], columns[first:], strict=True))))
 
     def clear(self) -> None:
         self._rows = self._no_rows()

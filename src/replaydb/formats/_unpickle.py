@@ -47,7 +47,7 @@ def load(file: IO[bytes], size: int, name: object, way_out: str = _WAY_OUT, *, o
     that `_pickle_objects` can build are admitted.
     """
     try:
-        with _no_collection():
+        with no_collection():
             builder = _Builder(size, objects)
             value = Machine(file, size, builder, (list, _Queue)).load()
             builder.weigh(value)
@@ -83,7 +83,7 @@ def load_or_trust(
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
+def no_collection() -> Iterator[None]:
     """The cycle collector would go over the growing value again and again, which can double the time."""
     was_enabled = gc.isenabled()
     gc.disable()
