@@ -58,13 +58,13 @@ class AtMost:
     """replaydb's own figure is to be at most `limit`, in the result's unit."""
 
     limit: float
+    column: str = OURS
 
     def judge(self, result: Result) -> Verdict | None:
-        if OURS not in result.values:
+        if self.column not in result.values:
             return None
-        return Verdict(
-            f"at most {quantity(self.limit, result.unit)}", bool(result.values[OURS] <= self.limit)
-        )
+        met = bool(result.values[self.column] <= self.limit)
+        return Verdict(f"at most {quantity(self.limit, result.unit)}", met)
 
 
 @dataclass

@@ -3,6 +3,8 @@
 Each row of the table sets a large buffer beside a small one, timed in turns. Both are full, checkpointed and
 warm: they have been sampled enough to have touched their pages. Memory is the rise in anonymous memory of a
 fresh process; with a path that leaves out rows in the page cache, so it is given without a path too.
+
+The rows for more partitions, streams and checkpoints come from `growth.py`.
 """
 
 from __future__ import annotations
@@ -16,6 +18,7 @@ from typing import Any
 import numpy as np
 
 import replaydb as rdb
+from benchmarks import growth
 from benchmarks.contenders import Contender, Replaydb
 from benchmarks.data import EPISODE, fill, steps_of, transitions
 from benchmarks.harness import Bench, in_new_process
@@ -32,6 +35,7 @@ def run(bench: Bench) -> Iterator[Result]:
     yield from ten_times_the_rows(bench, bench.size(1_000_000, 10_000))
     yield from memory_per_row(bench, bench.size(1_000_000, 10_000))
     yield from windows(bench, bench.size(250_000, 2_000))
+    yield from growth.run(bench)
 
 
 def warm_buffer(bench: Bench, rows: int, capacity: int | None = None, **options: Any) -> Contender:

@@ -31,12 +31,15 @@ def charge(credit: int, pieces_written: int) -> int:
 
 
 def sparsest(usages: list[Usage], new_bytes: int, data_bytes: int, logs: int) -> set[str]:
-    """The segments to rewrite so that all, with the bytes still to be written, fit twice the data.
+    """The segments to rewrite so that all, with the bytes still to be written, fit 1.75 times the data.
 
     Eviction usually empties a file. This is for the few rows of a rare partition that hold one open.
+    Where journals are large, their own dead entries can take the total to twice the data.
     """
     live = sum(usage.live_bytes for usage in usages) + new_bytes
-    allowed = max(2 * data_bytes, live * 4 // 3) + logs * _SLACK_BYTES_PER_LOG + tuning.SMALL_SEGMENT_BYTES
+    allowed = (
+        max(data_bytes * 7 // 4, live * 4 // 3) + logs * _SLACK_BYTES_PER_LOG + tuning.SMALL_SEGMENT_BYTES
+    )
     excess = sum(usage.size for usage in usages) + new_bytes * 65 // 64 - allowed
     chosen: set[str] = set()
     for usage in sorted(usages, key=lambda usage: _rewritten(usage) / usage.size) if excess > 0 else ():
