@@ -87,11 +87,8 @@ def uneven_partitions(bench: Bench, rows: int, base: int) -> Iterator[Result]:
                 buffer.extend(block, partition=np.repeat(names, EPISODE))
                 if turn % 10 == 0:
                     buffer.checkpoint()
-                stats = buffer.stats()
-                memory, disk = (
-                    max(memory, stats["memory_bytes"]),
-                    max(disk, stats["disk_bytes"] * (turn % 10 == 0)),
-                )
+                    disk = max(disk, buffer.stats()["disk_bytes"])
+                memory = max(memory, buffer.stats()["memory_bytes"])
         remove(path)
         return memory / rows / ROW_BYTES, disk / rows / ROW_BYTES
 
@@ -110,9 +107,8 @@ def streams(bench: Bench, rows: int, base: int) -> Iterator[Result]:
         return buffer, add
 
     pairs, text, view = scaled(base, stepping), counts(base, "streams"), rdb.NStep(3, 0.99)
-    yield timed(
-        f"{text}: extend by {100 * base:,} rows", bench.per_call({k: add for k, (_, add) in pairs.items()}), 4
-    )
+    calls = {name: add for name, (_, add) in pairs.items()}
+    yield timed(f"{text}: extend by {100 * base:,} rows", bench.per_call(calls), 4)
     calls = {name: functools.partial(buffer.sample, 256, view=view) for name, (buffer, _) in pairs.items()}
     yield timed(f"{text}: 3-step sample of 256", bench.per_call(calls), 4)
     del pairs, calls

@@ -12,7 +12,7 @@ class Prioritized:
     """Draws row i with P(i) ∝ (priority(i) + eps)^alpha.
 
     `batch.weights` is (N·P)^-beta, divided by the batch's largest. A row added without a priority gets the
-    highest now in the buffer, or 1.
+    highest now in the buffer, or 1; when training on windows, the highest of a row that can start one.
     """
 
     alpha: float = 0.6

@@ -37,9 +37,8 @@ def sparsest(usages: list[Usage], new_bytes: int, data_bytes: int, logs: int) ->
     Where journals are large, their own dead entries can take the total to twice the data.
     """
     live = sum(usage.live_bytes for usage in usages) + new_bytes
-    allowed = (
-        max(data_bytes * 7 // 4, live * 4 // 3) + logs * _SLACK_BYTES_PER_LOG + tuning.SMALL_SEGMENT_BYTES
-    )
+    slack = logs * _SLACK_BYTES_PER_LOG + tuning.SMALL_SEGMENT_BYTES
+    allowed = max(data_bytes * 7 // 4, live * 4 // 3) + slack
     excess = sum(usage.size for usage in usages) + new_bytes * 65 // 64 - allowed
     chosen: set[str] = set()
     for usage in sorted(usages, key=lambda usage: _rewritten(usage) / usage.size) if excess > 0 else ():
