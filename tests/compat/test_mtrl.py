@@ -2,6 +2,7 @@ import copy
 import dataclasses
 import os
 import pickle
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 import replaydb as rdb
 from replaydb.compat.mtrl import ReplayBuffer, ReplayBufferSample
 from replaydb.formats import SkippedFileWarning
+from replaydb.store.directory import Directory
 from tests.compat.support import failing_disk, folder_bytes, in_forked_child, released, spellings
 from tests.formats.legacy_cases import assert_same, cases, contents, copy_case, expected
 from tests.formats.legacy_writers import MakesFolder, write_chunk
@@ -406,6 +408,23 @@ def test_a_save_does_not_round_rows_to_the_dtype_of_the_one_it_loaded(tmp_path):
     add(buffer, [0.1], task=0).save(tmp_path, 0, -1)
     buffer.load(tmp_path)
     assert buffer.env_obses[:2, 0].tolist() == [1, 0.1]
+
+
+def test_a_signal_handler_can_save_during_a_save(tmp_path, monkeypatch):
+    buffer, prepare = filled(range(3)), Directory.prepare
+
+    def interrupted(*args):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGUSR1)
+        prepare(*args)
+
+    monkeypatch.setattr(Directory, "prepare", interrupted)
+    previous = signal.signal(signal.SIGUSR1, lambda *_: add(buffer, [3]).save(tmp_path, 0, -1))
+    try:
+        buffer.save(tmp_path, 0, -1)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert by_age(loaded(tmp_path)) == [0, 1, 2, 3]
 
 
 def test_a_save_and_a_pickle_of_the_first_release_load_and_go_on(tmp_path):

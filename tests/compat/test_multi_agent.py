@@ -135,6 +135,13 @@ def test_defect_5_append_adds_the_real_rows_oldest_first(own, tmp_path):
         assert (buffer.capacity, buffer.idx) == (8, (own + 6) % 8)
 
 
+def test_appending_more_rows_than_fit_ends_where_adding_them_would(tmp_path):
+    filled(range(7)).save(tmp_path, 1)
+    buffer = filled(capacity=5)
+    buffer.append_data(tmp_path / "buffer/1")
+    assert (buffer.idx, buffer.obses[:, 0, 0].tolist()) == (2, [5, 6, 2, 3, 4])
+
+
 def test_defect_6_load_keeps_the_capacity_and_the_newest_rows(tmp_path):
     filled(range(100, 105)).save(tmp_path, 1)
     for folder in (tmp_path, copy_case("multi-agent-npz/part-filled", tmp_path / "old")):

@@ -1,6 +1,7 @@
 """The in-memory ring behind `mtrl` and `multi_agent`."""
 
 import operator
+import threading
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ import replaydb
 from replaydb._extras import require
 from replaydb._values import as_count
 from replaydb.buffer import Buffer
+from replaydb.compat._one_at_a_time import one_at_a_time
 from replaydb.compat._ring import Ring, live_ids
 from replaydb.compat._stores import KEEP
 from replaydb.errors import CorruptionError, NotEnoughRows
@@ -33,7 +35,7 @@ class ArrayRing(Ring):
 
     def __init__(self, capacity: int, device: Any, layout: Mapping[str, tuple[Any, DTypeLike]]) -> None:
         self._torch = require("torch", "torch")
-        self.device = device
+        self.device, self._files_lock = device, threading.Lock()
         # One row of scratch space, in which values are broadcast and cast before anything is stored.
         self._cells = {name: np.empty(tuple(shape), dtype) for name, (shape, dtype) in layout.items()}
         self._adopt(self._empty_buffer(as_count(capacity, "capacity", 0)))
@@ -52,10 +54,10 @@ class ArrayRing(Ring):
         return 0 < len(self._buffer) == self._capacity
 
     def _adopt(self, buffer: Buffer, first_slot: int = 0) -> None:
-        super()._adopt(buffer, first_slot)
-        self._direct = False
         # The saves that hold this ring's rows, each with the first id that it lacks.
         self._saves: dict[Checkpoint, int] = {}
+        self._direct = False
+        super()._adopt(buffer, first_slot)
 
     def _fields(self) -> dict[str, Field]:
         return {name: Field(shape=cell.shape, dtype=cell.dtype) for name, cell in self._cells.items()}
@@ -164,9 +166,11 @@ class ArrayRing(Ring):
             first_slot = operator.index(source.meta.get("first_slot", 0))
         else:
             first_slot = source.first_slot
-        self._adopt(self._read(source, capacity), first_slot if row_count(source) == capacity else 0)
-        if isinstance(source, Buffer):
-            self._saves[source.checkpoints[-1]] = self._newest + 1
+        buffer = self._read(source, capacity)
+        with one_at_a_time(self._files_lock):
+            self._adopt(buffer, first_slot if row_count(source) == capacity else 0)
+            if isinstance(source, Buffer):
+                self._saves[source.checkpoints[-1]] = self._newest + 1
 
     def _position(self) -> dict[str, int]:
         """The meta of a save."""
@@ -175,10 +179,11 @@ class ArrayRing(Ring):
 
     def _save(self, store: Path) -> None:
         """Makes these rows the newest checkpoint of `store`, writing only those that it lacks."""
-        meta, live = self._position(), live_ids(self._buffer)
-        self._saves = {saved: end for saved, end in self._saves.items() if end > live.start}
-        saved = self._extend_save(store, meta) or self._save_whole(store, meta)
-        self._saves[saved] = live.stop
+        with one_at_a_time(self._files_lock):
+            meta, live = self._position(), live_ids(self._buffer)
+            self._saves = {saved: end for saved, end in self._saves.items() if end > live.start}
+            saved = self._extend_save(store, meta) or self._save_whole(store, meta)
+            self._saves[saved] = live.stop
 
     def _extend_save(self, store: Path, meta: dict[str, int]) -> Checkpoint | None:
         """None unless the store's newest checkpoint is one that this ring loaded or wrote."""
@@ -211,11 +216,12 @@ class ArrayRing(Ring):
 
     def __getstate__(self) -> dict[str, Any]:
         rows = dict(self._buffer.get(self._buffer.ids())) if len(self._buffer) else None
-        return vars(self) | {"_torch": None, "_saves": {}, "_buffer": (rows, self._position()["first_slot"])}
+        remade = dict.fromkeys(["_torch", "_files_lock", "_saves"])
+        return vars(self) | remade | {"_buffer": (rows, self._position()["first_slot"])}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         rows, first_slot = state["_buffer"]
-        vars(self).update(state, _torch=require("torch", "torch"))
+        vars(self).update(state, _torch=require("torch", "torch"), _files_lock=threading.Lock())
         self._cells = {name: np.empty(cell.shape, cell.dtype.name) for name, cell in self._cells.items()}
         buffer = self._empty_buffer(self._capacity)
         if rows:

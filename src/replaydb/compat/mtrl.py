@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from replaydb._values import from_tensor
 from replaydb.buffer import Buffer
 from replaydb.compat._array_ring import ArrayRing
+from replaydb.compat._one_at_a_time import one_at_a_time
 from replaydb.compat._stores import STORE, open_saved
 from replaydb.errors import NotEnoughRows, SchemaError
 from replaydb.formats import _mtrl
@@ -171,7 +172,8 @@ class ReplayBuffer(ArrayRing):
             return
         if rows < len(self._buffer):
             self._buffer.reseed(int(np.random.randint(2**31)))
-            self._buffer.save(store, rows=rows, overwrite=True)
+            with one_at_a_time(self._files_lock):
+                self._buffer.save(store, rows=rows, overwrite=True)
         else:
             self._save(store)
         self.last_save = self.idx

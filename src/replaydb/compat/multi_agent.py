@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from replaydb.buffer import Buffer
 from replaydb.compat._array_ring import ArrayRing, row_count
 from replaydb.compat._links import link_checkpoint
+from replaydb.compat._one_at_a_time import one_at_a_time
 from replaydb.compat._ring import live_ids
 from replaydb.compat._scratch import Scratch
 from replaydb.compat._stores import KEEP, STORE, holds_rows, open_saved
@@ -162,14 +163,15 @@ class ReplayBuffer(ArrayRing):
         rows = row_count(source)
         capacity = max(self._capacity, len(self) + rows) if self._grows else self._capacity
         added = self._read(source, capacity)  # Damage shows here, before anything changes.
-        if not len(self):
-            self._adopt(added)
-            return
-        if capacity != self._capacity:
-            self._buffer.resize(capacity)
-            self._adopt(self._buffer)
-        self._copy_newest(added, self._buffer, rows)
-        self._newest = live_ids(self._buffer).stop - 1
+        with one_at_a_time(self._files_lock):
+            if not len(self):
+                self._adopt(added, rows % (capacity or 1))
+                return
+            if capacity != self._capacity:
+                self._buffer.resize(capacity)
+                self._adopt(self._buffer)
+            self._copy_newest(added, self._buffer, rows)
+            self._newest = live_ids(self._buffer).stop - 1
 
     def _save_whole(self, store: Path, meta: dict[str, int]) -> Checkpoint:
         """Only the copy is compressed, so that `add` and `sample` do not pay for it."""
