@@ -1,5 +1,6 @@
 """A saved file keeps its checkpoint until it is overwritten, and no longer."""
 
+import os
 import pickle
 import shutil
 
@@ -99,6 +100,61 @@ def test_a_file_that_was_put_aside_keeps_its_rows(ours, file, keep):
     save_laps(file, ours)
     assert pins(ours) == 2
     assert load_from_pkl(aside).rewards.tolist() == rewards
+
+
+def test_a_file_that_was_moved_to_another_disk_keeps_its_rows(ours, file, tmp_path):
+    """Such a move frees the inode, which ext4 gives to the next file of that name."""
+    save_to_pkl(file, ours)
+    rewards = ours.rewards.tolist()
+    (tmp_path / "disk").mkdir()
+    moved = shutil.copy2(file, tmp_path / "disk")
+    fill([ours], 20, seed=9)
+    file.unlink()
+    save_laps(file, ours)
+    assert load_from_pkl(moved).rewards.tolist() == rewards
+
+
+def test_without_extended_attributes_files_are_still_told_apart(ours, file, monkeypatch):
+    for name in ("getxattr", "setxattr"):
+        monkeypatch.delattr(os, name, raising=False)
+    save_to_pkl(file, ours)
+    aside = moved_away(file)
+    save_laps(file, ours)
+    assert (pins(ours), load_from_pkl(aside).size()) == (2, 10)
+
+
+def test_a_copy_is_recognised_whatever_else_was_pickled_with_the_buffer(ours, file):
+    def with_weights(file, ours):
+        with file.open("wb") as opened:
+            pickle.dump([bytes(5_000), ours, bytes(6_000)], opened)
+
+    with_weights(file, ours)
+    rewards, best = ours.rewards.tolist(), copied(file)
+    save_laps(file, ours, with_weights)
+    assert pins(ours) == 2
+    assert load_from_pkl(best)[1].rewards.tolist() == rewards
+
+
+def test_a_loaded_buffer_keeps_its_rows_while_it_lives_though_its_file_is_overwritten(ours, file):
+    save_to_pkl(file, ours)
+    rewards, loaded = ours.rewards.tolist(), load_from_pkl(file)
+    save_laps(file, ours)
+    assert loaded.rewards.tolist() == rewards
+    del loaded
+    save_laps(file, ours, laps=1)
+    assert pins(ours) == 1
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_one_file_may_name_two_checkpoints(ours, file, order):
+    save_to_pkl(file, ours)
+    both = [load_from_pkl(file), ours][::order]
+    fill([ours], 20, seed=9)
+    rewards = [each.rewards.tolist() for each in both]
+    save_to_pkl(file, both)
+    del both
+    save_laps(file.with_name("later.pkl"), ours)
+    assert [each.rewards.tolist() for each in load_from_pkl(file)] == rewards
 
 
 def test_other_pins_are_left_alone(ours, file):

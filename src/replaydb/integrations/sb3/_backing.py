@@ -21,7 +21,8 @@ import numpy as np
 
 import replaydb as rdb
 from replaydb.integrations.sb3._callers import file_being_pickled_to
-from replaydb.integrations.sb3._pins import FOLDER, Pins, Stamp, label
+from replaydb.integrations.sb3._pins import FOLDER, Pins
+from replaydb.integrations.sb3._saved_files import Stamp, label
 from replaydb.integrations.sb3._schedule import Schedule
 from replaydb.store.directory import LOCK
 from replaydb.store.scratch import Scratch
@@ -97,6 +98,7 @@ class InMemory:
 
 
 _writers: weakref.WeakValueDictionary[Path, "OnDisk"] = weakref.WeakValueDictionary()
+_loaded: weakref.WeakSet["OnDisk"] = weakref.WeakSet()  # Until they write, they need their checkpoint.
 _handover = threading.RLock()
 
 
@@ -205,7 +207,8 @@ class OnDisk:
             checkpoint = writer.checkpoint(pin=True)
             start = (checkpoint.number, checkpoint.time)
             pins.note(start, file, is_new=True)
-            pins.release_unneeded(writer)
+            with _handover:
+                pins.release_unneeded(writer, in_use={each._start for each in _loaded})
         else:
             self._start_number()  # A file must not name a checkpoint that is gone.
             pins.note(start, file, is_new=False)
@@ -221,7 +224,9 @@ def load(settings: Settings, dumped: dict[str, Any]) -> InMemory | OnDisk:
         return rows
     for path in dumped["paths"]:
         if _holds(Path(path).expanduser(), dumped["checkpoint"]):
-            return OnDisk(settings, path, dumped["checkpoint"])
+            with _handover:
+                _loaded.add(loaded := OnDisk(settings, path, dumped["checkpoint"]))
+            return loaded
     raise _checkpoint_is_gone(dumped["paths"][-1], dumped["checkpoint"])
 
 

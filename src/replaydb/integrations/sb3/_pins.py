@@ -4,9 +4,9 @@ A checkpoint has a record only while it is known where all its pickles are. Any 
 user's own, one that was pickled to memory or into an archive, and one whose file was moved away.
 """
 
-import os
-import re
 import warnings
+import weakref
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -14,22 +14,14 @@ from typing import BinaryIO
 import msgspec
 
 import replaydb as rdb
+from replaydb.integrations.sb3._saved_files import Files, Stamp, identity_of, label, labelled_files
 from replaydb.store import files
 
-# A checkpoint's number and time. Numbers alone start again in a store made anew at the same path.
-Stamp = tuple[int, float]
-# The inode of each file, by absolute path. It tells a file written again from a new one of the same name.
-Inodes = dict[str, int]
-
 FOLDER = "sb3"
-_LABEL = re.compile(rb"pinned checkpoint \d+ of [\d.]+;")
-_TAIL_BYTES = 1024
 _UNKNOWN_PINS_TO_WARN_AT = 10
 
-
-def label(checkpoint: Stamp) -> bytes:
-    """Ends a pickle, so that a renamed or copied file can be recognised without unpickling anything."""
-    return b"pinned checkpoint %d of %r;" % checkpoint
+# The stores that each open file has been noted in, since one pickle may hold several buffers.
+_noted: weakref.WeakKeyDictionary[BinaryIO, set[Path]] = weakref.WeakKeyDictionary()
 
 
 class Pins:
@@ -40,26 +32,29 @@ class Pins:
         """`checkpoint` is being pickled to `file`, or to somewhere unknown."""
         before = self._records()
         if file is None:
-            after = {stamp: inodes for stamp, inodes in before.items() if stamp != checkpoint}
+            after = {stamp: named for stamp, named in before.items() if stamp != checkpoint}
         else:
-            path, inode = str(Path(file.name).resolve()), os.fstat(file.fileno()).st_ino
-            after = _after_writing(before, path, inode)
+            path, identity = str(Path(file.name).resolve()), identity_of(file)
+            stores = _noted.setdefault(file, set())
+            after = dict(before) if self._folder in stores else _after_writing(before, path, identity)
+            stores.add(self._folder)
             if is_new or checkpoint in after:
-                after[checkpoint] = after.get(checkpoint, {}) | {path: inode}
+                after[checkpoint] = after.get(checkpoint, {}) | {path: identity}
         for stamp in before.keys() - after.keys():
             files.remove(self._path(stamp))
-        for stamp, inodes in after.items():
-            if inodes != before.get(stamp):
+        for stamp, named in after.items():
+            if named != before.get(stamp):
                 files.make_directory(self._folder)
-                files.publish(self._path(stamp), msgspec.json.encode([stamp, inodes]))
+                files.publish(self._path(stamp), msgspec.json.encode([stamp, named]))
 
-    def release_unneeded(self, writer: rdb.Buffer) -> None:
+    def release_unneeded(self, writer: rdb.Buffer, in_use: Collection[Stamp | None]) -> None:
         records = self._records()
         pinned = {(kept.number, kept.time) for kept in writer.checkpoints if kept.pinned}
-        for stamp, inodes in records.items():
-            if stamp in pinned and not inodes:
+        for stamp, named in records.items():
+            is_needed = named or stamp in in_use
+            if stamp in pinned and not is_needed:
                 writer.unpin(stamp[0])
-            if stamp not in pinned or not inodes:
+            if stamp not in pinned or not is_needed:
                 files.remove(self._path(stamp))
         if len(pinned - records.keys()) >= _UNKNOWN_PINS_TO_WARN_AT:
             warnings.warn(
@@ -72,37 +67,27 @@ class Pins:
     def _path(self, checkpoint: Stamp) -> Path:
         return self._folder / f"pin-{checkpoint[0]}.json"
 
-    def _records(self) -> dict[Stamp, Inodes]:
+    def _records(self) -> dict[Stamp, Files]:
         records = []
         for path in self._folder.glob("pin-*.json"):
             with suppress(FileNotFoundError, msgspec.DecodeError):  # Without its record, a pin stays.
-                records.append(msgspec.json.decode(path.read_bytes(), type=tuple[Stamp, Inodes]))
+                records.append(msgspec.json.decode(path.read_bytes(), type=tuple[Stamp, Files]))
         return dict(records)
 
 
-def _after_writing(records: dict[Stamp, Inodes], path: str, inode: int) -> dict[Stamp, Inodes]:
+def _after_writing(records: dict[Stamp, Files], path: str, identity: int) -> dict[Stamp, Files]:
     """The records once the file at `path` has been emptied."""
-    if not any(path in inodes for inodes in records.values()):
+    times = [time for (_, time), named in records.items() if path in named]
+    if not times:
         return dict(records)
-    found = _labelled_files(Path(path).parent)
+    found = labelled_files(Path(path).parent, since=min(times))
     known = {name for stamp in records for name in found.get(label(stamp), ())}
     after = {}
-    for stamp, inodes in records.items():
+    for stamp, named in records.items():
         copies = found.get(label(stamp), {})
-        moved_away = inodes.get(path, inode) != inode and not copies
+        moved_away = named.get(path, identity) != identity and not copies
         if not moved_away:
             # A file that holds another save of this store was replaced, as by writing and then renaming.
-            after[stamp] = {name: i for name, i in inodes.items() if name != path and name not in known}
+            after[stamp] = {name: i for name, i in named.items() if name != path and name not in known}
             after[stamp] |= copies
     return after
-
-
-def _labelled_files(folder: Path) -> dict[bytes, Inodes]:
-    found: dict[bytes, Inodes] = {}
-    for path in filter(os.path.isfile, folder.iterdir()):
-        with suppress(OSError), path.open("rb") as file:
-            status = os.fstat(file.fileno())
-            file.seek(max(status.st_size - _TAIL_BYTES, 0))
-            for text in _LABEL.findall(file.read(_TAIL_BYTES)):
-                found.setdefault(text, {})[str(path)] = status.st_ino
-    return found
