@@ -77,6 +77,12 @@ def test_by_default_the_clock_calls_for_checkpoints_too(tmp_path, monkeypatch):
     assert saved_rows(tmp_path) == 21
 
 
+def test_a_small_buffer_is_not_checkpointed_on_every_lap(tmp_path, monkeypatch):
+    monkeypatch.setattr(_schedule, "monotonic", lambda: 0.0)
+    ours = filled(tmp_path, steps=80, size=8)
+    assert [kept.rows for kept in ours.buffer.checkpoints] == [2, 4, 8]
+
+
 def test_none_leaves_checkpoints_to_saving_and_closing(tmp_path):
     ours = filled(tmp_path, checkpoint_every=None)
     assert saved_rows(tmp_path) == 0

@@ -2,6 +2,7 @@
 
 import logging
 from concurrent.futures import Future
+from math import inf
 from time import monotonic
 from typing import Any, Literal
 
@@ -35,15 +36,16 @@ class Schedule:
         self.restart()
 
     def restart(self) -> None:
-        self._saved, self._unsaved = len(self._writer), 0
+        rows, self._unsaved = len(self._writer), 0
+        # A young buffer changes too fast for the clock, so it is also saved whenever it has doubled.
+        self._rows_to_double = inf if rows == self._writer.capacity else rows
         self._due_at = monotonic() + _AUTO_SECONDS
 
     def added(self, rows: int, every: Every) -> None:
         self._unsaved += rows
         if every is None:
             return
-        # A young buffer changes too fast for the clock, so it is also saved whenever it has doubled.
-        if self._unsaved >= (self._saved if every == "auto" else every):
+        if self._unsaved >= (self._rows_to_double if every == "auto" else every):
             self.checkpoint()
         elif every == "auto" and monotonic() >= self._due_at:
             self.checkpoint(wait=False)
