@@ -6,6 +6,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common import buffers
 
+from replaydb.buffer._rows import Rows
 from replaydb.integrations.sb3 import ReplayBuffer
 from tests.integrations.sb3_helpers import BOX, adapter, assert_same_samples, fill, tensors
 
@@ -110,3 +111,42 @@ def test_sample_goes_through_a_subclass_s_get_samples():
     fill([ours], 3)
     batch = ours.sample(50)
     assert (batch.rewards, len(batch.observations.unique(dim=0))) == (None, 3)
+
+
+@pytest.mark.parametrize("partitions", [1, 2])
+def test_chosen_steps_of_a_full_buffer_are_those_of_its_arrays(partitions, monkeypatch):
+    ours = adapter(None, size=12, n_envs=2)
+    fill([ours], 15)
+    if partitions == 2:
+        ours.open().extend(dict(ours.buffer.get(ours.buffer.ids()[:3])), partition="shown")
+    steps, rewards = np.array([0, 5, -1, 2]), ours.rewards
+    if partitions == 1:  # A batch must not cost a list of all rows.
+        monkeypatch.delattr(Rows, "ids")
+    np.random.seed(0)
+    found = ours._get_samples(steps).rewards.numpy().ravel()
+    np.random.seed(0)
+    assert found.tolist() == rewards[steps, np.random.randint(2, size=4)].tolist()
+    with pytest.raises(IndexError):
+        ours._get_samples(np.array([6]))
+
+
+def test_a_subclass_that_keeps_values_by_position_is_told_when_positions_start_to_move(recwarn):
+    class ByPosition(ReplayBuffer):
+        def add(self, *step):
+            positions.append(self.pos)
+            super().add(*step)
+
+    positions, ours = [], ByPosition(3, BOX, BOX)
+    fill([ours], 3)
+    assert (positions, recwarn.list) == ([0, 1, 2], [])
+    with pytest.warns(UserWarning, match="pos stays 0"):
+        fill([ours], 1)
+
+
+def test_a_subclass_may_set_its_options_before_the_constructor():
+    class Early(ReplayBuffer):
+        def __init__(self, gamma):
+            self.gamma = gamma
+            super().__init__(10, BOX, BOX, gamma=self.gamma)
+
+    assert Early(0.5).gamma == 0.5

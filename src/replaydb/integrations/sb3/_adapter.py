@@ -4,6 +4,7 @@ import copy
 import os
 import warnings
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,7 +23,7 @@ from replaydb._kernels.links import follow
 from replaydb.integrations.sb3._backing import InMemory, OnDisk, Settings, load
 from replaydb.integrations.sb3._callers import calling_model
 from replaydb.integrations.sb3._fields import Layout
-from replaydb.integrations.sb3._infos import TIMEOUT, timeouts_in
+from replaydb.integrations.sb3._infos import TIMEOUT, timeouts_in, timeouts_listed
 from replaydb.integrations.sb3._returns import DEFAULTS, ReturnOptions
 from replaydb.integrations.sb3._schedule import Every, checked_every
 
@@ -110,6 +111,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._layout = Layout(observation_space, action_space)
         self._backing = InMemory(self._settings()) if path is None else OnDisk(self._settings(), path)
 
+    @cached_property
+    def _returns(self) -> ReturnOptions:
+        """Made on first use, since a subclass may set `gamma` before it calls the constructor."""
+        return ReturnOptions(self, DEFAULTS, given=[])
+
     def _settings(self) -> Settings:
         fields, quick = self._layout.declarations(self._fields), self._layout.quick_fields(self._fields)
         return Settings(self.buffer_size * self.n_envs, self.n_envs, fields, quick, self._seed)
@@ -196,7 +202,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
             schedule.added(len(timeouts), self.checkpoint_every)
 
     def _timeouts(self, infos: Any, done: Any) -> list[Any]:
-        count = done.size if isinstance(done, np.ndarray) else np.asarray(done).size
+        if type(infos) is list and self.handle_timeout_termination:  # As the algorithms call it.
+            return timeouts_listed(infos)
+        count = np.asarray(done).size
         timeouts = timeouts_in(infos, count)
         if not self.handle_timeout_termination:
             return timeouts if timeouts and len(timeouts) == count else [False] * count
@@ -226,7 +234,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
         """The steps at these positions of `observations`, each from a random environment."""
         buffer = self._backing.for_reading()
         with buffer._lock:
-            ids = self._ids()[batch_inds, np.random.randint(self.n_envs, size=len(batch_inds))]
+            held, envs = self._held_ids(), np.random.randint(self.n_envs, size=len(batch_inds))
+            ids = np.array(
+                [held[at] for at in (np.asarray(batch_inds) * self.n_envs + envs).tolist()], np.int64
+            )
             if self.n_steps == 1:
                 return self._one_step(buffer.get(ids), env)
             step_ids = follow(buffer._table, ids, self.n_steps, False, False)[0]
@@ -301,6 +312,13 @@ class ReplayBuffer(buffers.ReplayBuffer):
     @property
     def pos(self) -> int:  # type: ignore[override]
         """Where the next step would go in `observations` and its like, which start at the oldest."""
+        if type(self).add is not ReplayBuffer.add and self.full:
+            warnings.warn(
+                "Once this buffer is full, pos stays 0 and each add moves every step's position down by one, "
+                "so values that a subclass keeps by position no longer match their steps. Keep them by the "
+                "ids of .buffer instead.",
+                stacklevel=2,
+            )
         return self.size() % self.buffer_size
 
     @property
@@ -315,13 +333,15 @@ class ReplayBuffer(buffers.ReplayBuffer):
         # With optimize_memory_usage, learn() marks its reset here. The buffer notices resets by itself.
         return dones if self.optimize_memory_usage else _frozen(dones)
 
-    def _ids(self) -> NDArray[np.int64]:
-        """[step, env], oldest first."""
-        ids = self.buffer.ids()
-        return ids[len(ids) % self.n_envs :].reshape(-1, self.n_envs)
+    def _held_ids(self) -> range | NDArray[np.int64]:
+        """Of whole steps, oldest first. They are listed only if the user has added partitions."""
+        partitions = self.buffer._table.partitions
+        ids = range(partitions[0].first, partitions[0].end) if len(partitions) == 1 else self.buffer.ids()
+        return ids[len(ids) % self.n_envs :]
 
     def _read_all(self, field: str) -> Any:
-        ids = self._ids()
+        ids = self.buffer.ids()
+        ids = ids[len(ids) % self.n_envs :].reshape(-1, self.n_envs)
         if ids.size == 0:
             return _each(_frozen, self._layout.no_rows(field, self.n_envs))
         return _each(_frozen, self.buffer.get(ids, fields=[field])[field])

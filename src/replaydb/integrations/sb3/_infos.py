@@ -8,6 +8,10 @@ import numpy as np
 TIMEOUT = "TimeLimit.truncated"
 
 
+def timeouts_listed(infos: Any) -> list[Any]:
+    return [info is not None and info.get(TIMEOUT, False) for info in infos]
+
+
 def timeouts_in(infos: Any, count: int) -> list[Any] | None:
     """A flag for each environment, or None if `infos` cannot tell.
 
@@ -16,8 +20,8 @@ def timeouts_in(infos: Any, count: int) -> list[Any] | None:
     """
     if infos is None:
         return None
-    if type(infos) is list or not isinstance(infos, Mapping):  # The first test is the quicker.
-        return [info is not None and info.get(TIMEOUT, False) for info in infos]
+    if not isinstance(infos, Mapping):
+        return timeouts_listed(infos)
     found = []
     if TIMEOUT in infos:
         found.append(np.logical_and(infos[TIMEOUT], infos.get(f"_{TIMEOUT}", True)))
