@@ -144,6 +144,15 @@ def test_closing_without_saving_says_that_the_folder_has_gone(path, caplog):
     assert not path.exists()
 
 
+@pytest.mark.parametrize("mishap", ["deleted", "deleted, and a new run", "restored from a backup"])
+def test_with_nothing_left_to_save_closing_only_says_that_the_folder_has_gone(mishap, path, caplog):
+    with started(path):
+        MISHAPS[mishap](path)
+        before = path.exists() and files(path)
+    assert "checkpoints are no longer there" in caplog.text
+    assert (path.exists() and files(path)) == before
+
+
 def test_a_folder_that_is_moved_back_or_linked_to_goes_on(path):
     with started(path) as buf:
         moved = move(path)

@@ -57,3 +57,19 @@ def test_closing_mends_the_last_checkpoint(file, tmp_path):
         segments(tmp_path)[file].unlink()
     with rdb.open(tmp_path) as buf:
         assert (column(buf, "x"), buf.meta) == (list(range(100)), {"step": 7})
+
+
+@pytest.mark.parametrize("save", [None, True])
+@pytest.mark.parametrize("loss", ["unpinned", "purged"])
+def test_closing_at_an_older_checkpoint_that_has_gone_does_not_roll_back(loss, save, tmp_path):
+    with rdb.Buffer(1, tmp_path, keep=1) as buf:
+        for step in range(3):
+            buf.add(x=step)
+            buf.checkpoint({"step": step}, pin=step == 0)
+    buf = rdb.open(tmp_path, checkpoint=1)
+    if loss == "unpinned":
+        buf.unpin(1)
+    else:
+        buf._backing.directory.segment_path(buf._backing.directory.require(1).meta).unlink()
+    buf.close(save=save)
+    assert saved_rows(tmp_path) == [2]

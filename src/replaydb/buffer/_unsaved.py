@@ -1,10 +1,12 @@
 """What becomes of a buffer's changes since its last checkpoint, when it is closed."""
 
 import logging
+from contextlib import suppress
 from typing import NamedTuple
 
 from replaydb.store.backing import Backing
 from replaydb.store.contents import Contents
+from replaydb.store.held import FolderLostError
 from replaydb.store.manifest import RandomState
 
 logger = logging.getLogger("replaydb")
@@ -26,6 +28,7 @@ class Unsaved:
         self.contents, self.backing, self.save_on_close = contents, backing, save_on_close
         self.meta_read: _Moment | None = None  # When the program first asked where to resume.
         self._reported_version: int | None = None
+        self._random_on_opening = contents.random_state
 
     def note_meta_read(self) -> None:
         if self.meta_read is None:
@@ -39,13 +42,13 @@ class Unsaved:
         save = self.save_on_close if save is None else save
         if save is False:
             return
-        if not (self._has_changed() or (save and self._has_drawn()) or self.backing.lacks_files()):
+        if not (self._has_changed() or (save and self._has_drawn())):
+            self._replace_if_purged()
             return
-        if save is None and self._has_changed() and (reason := self.reason_not_to_save(stopped)):
+        if save is None and (reason := self.reason_not_to_save(stopped)):
             self.report_loss(f"{reason}. To keep them, call checkpoint(meta), or pass save_on_close=True")
             return
-        self.backing.take_placements()
-        self.backing.checkpoint(self.contents.snapshot(), self.backing.saved.meta, False).result()
+        self._checkpoint()
         if save is None and self.meta_read and self.meta_read.version != self.contents.table.version:
             logger.warning(
                 "%s was saved without meta, so a program that resumes from buf.meta will start again on top "
@@ -53,6 +56,17 @@ class Unsaved:
                 "save_on_close=True",
                 self.backing.directory.path,
             )
+
+    def _checkpoint(self) -> None:
+        self.backing.take_placements()
+        self.backing.checkpoint(self.contents.snapshot(), self.backing.saved.meta, False).result()
+
+    def _replace_if_purged(self) -> None:
+        """Only the store's newest checkpoint: writing an older one again would roll the run back."""
+        ours, newest = self.backing.saved.checkpoint, self.backing.directory.newest
+        with suppress(FolderLostError):  # Closing logs that.
+            if ours and newest and ours.number == newest.number and self.backing.lacks_files():
+                self._checkpoint()
 
     def reason_not_to_save(self, stopped: bool) -> str | None:
         if self.backing.saved.meta is not None:
@@ -81,5 +95,8 @@ class Unsaved:
 
     def _has_drawn(self) -> bool:
         latest = self.backing.saved.checkpoint
-        manifest = self.backing.directory.manifests.get(latest.number) if latest else None
-        return latest is not None and (not manifest or manifest.state.random != self.contents.random_state)
+        if latest is None:
+            return False
+        # Of those that a buffer is at, only the one that it opened can have been retired.
+        manifest = self.backing.directory.manifest_of(latest.number)
+        return (manifest.state.random if manifest else self._random_on_opening) != self.contents.random_state
