@@ -10,9 +10,7 @@ def test_a_flag_may_be_any_spelling_of_0_or_1(kind):
     assert as_flag(kind(0), "pad") is False
 
 
-@pytest.mark.parametrize(
-    "value", ["edge", "no", "", None, 2, -1, 0.5, float("nan"), [True], np.ones(2, bool)]
-)
+@pytest.mark.parametrize("value", ["edge", "no", "", 2, -1, 0.5, float("nan"), [True], np.ones(2, bool)])
 def test_anything_else_is_no_flag(value):
     with pytest.raises((TypeError, ValueError), match="pad must be True or False"):
         as_flag(value, "pad")

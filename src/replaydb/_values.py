@@ -223,9 +223,9 @@ def as_ids(ids: Any, ends: Callable[[], Iterable[int]] | None = None) -> NDArray
 
 
 def as_flag(value: Any, name: str) -> bool:
-    """True or False, which may be written as 0 or 1, or be an array's or a tensor's only item."""
-    if value is True or value is False:
-        return value
+    """True or False, which may be written as 0 or 1, or be an array's only item. None is False."""
+    if value is True or value is False or value is None:
+        return bool(value)
     item = value.item() if math.prod(getattr(value, "shape", [0])) == 1 else value
     if not isinstance(item, int | float):
         raise TypeError(f"{name} must be True or False, not {value!r}")

@@ -85,6 +85,21 @@ def test_a_flag_spelt_another_way_has_its_meaning(no, tmp_path):
     assert len(rdb.open(tmp_path, readonly=True)) == 0
 
 
+def test_none_turns_a_flag_off(tmp_path):
+    assert rdb.Field(mutable=None, shared=None) == rdb.Field(mutable=False, shared=False)
+    assert rdb.Window(2, pad=None, cross_episodes=None) == rdb.Window(2, pad=False, cross_episodes=False)
+    with rdb.Buffer(9, tmp_path, verify=None) as buf:
+        buf.extend(x=[1, 2])
+        buf.end_episode(gap=None)
+        assert not buf.checkpoint(pin=None).pinned
+        with pytest.raises(rdb.NotEnoughRows):
+            buf.sample(3, replace=None)
+    with pytest.raises(rdb.StoreError, match="overwrite"):
+        rdb.Buffer(9).save(tmp_path, overwrite=None)
+    with rdb.open(tmp_path, readonly=None, verify=None) as buf:
+        assert not buf.readonly
+
+
 def test_an_endless_timeout_waits(tmp_path):
     with rdb.Buffer(9, tmp_path / "a", mirror=tmp_path / "mirror") as buf:
         buf.checkpoint_async()
