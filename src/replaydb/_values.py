@@ -1,10 +1,10 @@
 """Turns what users pass into a field's arrays, ids or an option's value, or says why it cannot."""
 
+import array as typed
 import heapq
 import math
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain
 from numbers import Integral, Real
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaydb._kernels import ROW_BITS
+from replaydb._kernels.nesting import holds_only
 from replaydb.errors import SchemaError
 
 Shape = tuple[int | None, ...]
@@ -21,6 +22,8 @@ CONVERSION_ERRORS = (ValueError, TypeError, RuntimeError, AttributeError)
 
 _MAX_AXES = 64  # NumPy's.
 _PLAIN_TYPES = frozenset({bool, int, float, np.ndarray, *np.sctypeDict.values()})
+_FLOAT_TYPES = frozenset({float, np.float32, np.float64})
+_FLAT_SEQUENCES = (str, bytes, bytearray, memoryview, range, typed.array)
 _ROW_MASK = (1 << ROW_BITS) - 1
 
 
@@ -65,23 +68,18 @@ def _check_plain(value: Any, depth: int) -> None:
                 "it has masked entries, and a mask is not stored. Pass array.filled(value), and "
                 "np.ma.getmaskarray(array) beside it if you need the mask"
             )
-    elif type(value) is list or (
-        isinstance(value, Sequence) and not isinstance(value, str | bytes | memoryview)
-    ):
+    elif type(value) is list or (isinstance(value, Sequence) and not isinstance(value, _FLAT_SEQUENCES)):
         if depth == _MAX_AXES:
             raise _NotPlainError(f"it nests more than {_MAX_AXES} deep, or contains itself")
-        kinds = set(map(type, value))
-        if kinds <= _PLAIN_TYPES:
-            return
-        if kinds != {list} or not _PLAIN_TYPES.issuperset(map(type, chain.from_iterable(value))):  # A table.
+        if not holds_only(value, _PLAIN_TYPES, _MAX_AXES - depth):
             for item in value:
                 _check_plain(item, depth + 1)
 
 
 def _with_exact_integers(value: Sequence[Any], array: NDArray[Any]) -> NDArray[Any]:
     """NumPy reads a list as float64 if it has a float, or mixes int64 with uint64, as `[2**63, 1]` does."""
-    large = np.abs(array) >= 1 << 53
-    if not large.any():
+    size = np.abs(array)
+    if not ((size >= 2.0**53) & (size <= 2.0**64)).any():
         return array
     given = np.array(value, object)
     whole = [int(item) for item in given.flat if isinstance(item, Integral)]
@@ -98,7 +96,7 @@ def as_array(value: Any, name: str) -> NDArray[Any]:
         if is_list and hasattr(value[0], "detach"):
             value = [from_tensor(item) for item in value]
         array = from_tensor(value)
-        if is_list and array.dtype.char in "dD" and set(map(type, value)) != {float}:
+        if is_list and array.dtype.char in "dD" and not holds_only(value, _FLOAT_TYPES, _MAX_AXES):
             array = _with_exact_integers(value, array)
     except _NotPlainError as error:
         raise SchemaError(f"field {name!r} cannot be stored: {error}") from None

@@ -38,6 +38,7 @@ with warnings.catch_warnings(action="ignore"):
         "masked in a list": [[1, 2], MASKED],
         "masked in a deque": collections.deque([MASKED]),
         "the masked constant": [1, np.ma.masked],
+        "masked deep among numbers": [([1.0, 2.0], [3.0, 4.0]), ([5.0, 6.0], (7.0, np.ma.masked))],
         "a list in itself": holding_itself([]),
         "a deque in itself": [torch.ones(2), holding_itself(collections.deque())],
         "sparse": torch.ones(2).to_sparse(),
@@ -117,6 +118,9 @@ def test_large_integers_in_a_list_are_exact_or_refused():
     assert column(buf, "x") == [2**63 + 1, 1]
     with refused(buf, rdb.SchemaError, str(2**53 + 1)):
         buf.extend(x=[2**53 + 1, 1.0])
+    for nested in ([[0.5, np.inf], (1.0, 2**53 + 1)], [np.ones(1), np.array([2**53 + 1])]):
+        with pytest.raises(rdb.SchemaError, match=str(2**53 + 1)):
+            rdb.Buffer(9).extend(x=nested)
 
 
 def plain(value):

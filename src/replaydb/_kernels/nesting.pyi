@@ -1,0 +1,3 @@
+from collections.abc import Iterable
+
+def holds_only(items: Iterable[object], types: frozenset[type], levels: int) -> bool: ...
