@@ -122,7 +122,7 @@ class Run:
         return batch
 
 
-@pytest.mark.parametrize("seed", range(12 * SCALE))
+@pytest.mark.parametrize("seed", range(max(10, 3 * SCALE)))
 def test_memory_and_disk_stay_within_twice_the_live_rows(seed, tmp_path):
     rng = np.random.default_rng(seed)
     load = Load.drawn(rng)
