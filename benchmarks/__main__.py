@@ -33,6 +33,7 @@ SECTIONS = (
     "kills",
     "adapter",
     "compat",
+    "compat_rings",
     "distributed",
     "sharded",
 )

@@ -1,12 +1,11 @@
-"""The drop-in classes
+"""The two drop-in classes that are queues
 
-Each in-memory class beside the plain NumPy ring or deque that it replaces, both full, through the same
-calls. Observations are 17 floats and actions 6 (for each of 3 agents in `multi_agent`), and batches are
-256. The rings hold 1M rows (`multi_agent`: 300,000); the deques hold 100,000 (`multi_env`: in 10
-environments). A deque keeps references to the caller's arrays, which the drop-ins must not, so "copying" is
-that deque with the copies added.
+Each beside the plain deque that it replaces, both full with 100,000 rows (`multi_env`: in 10 environments),
+through the same calls. Observations are 17 floats and actions 6, and batches are 256. A deque keeps
+references to the caller's arrays, which the drop-ins must not, so "copying" is that deque with the copies
+added.
 
-Then the two queue classes under their real callers' workloads, beside a plain class that keeps rows and
+Then under their real callers' workloads, beside a plain class that keeps rows and
 files as the original does. "Loading old files" reads what the plain class wrote, from the page cache.
 
 - VBLRL (`multi_env`): 50 environments of 1,000 rows, with states of 39 floats. An iteration is an episode of
@@ -31,64 +30,7 @@ from benchmarks.harness import Bench
 from benchmarks.plain_queues import CopyingMemory, CopyingQueues, PlainMemory, PlainQueues
 from benchmarks.results import OURS, Ratio, Result
 
-BATCH, OBS, ACTION, AGENTS, TASKS, ENVS = 256, 17, 6, 3, 10, 10
-
-
-class PlainRing:
-    """An array per field, written with `np.copyto` and sampled into torch tensors."""
-
-    def __init__(self, capacity: int, shapes: list[tuple[int, ...]]) -> None:
-        import torch
-
-        self.as_tensor = torch.as_tensor
-        self.capacity, self.idx, self.full = capacity, 0, False
-        arrays = [np.empty((capacity, *shape), np.float32) for shape in shapes]
-        self.obses, self.actions, self.rewards, self.next_obses, self.dones = arrays
-
-    def add(self, obs: Any, action: Any, reward: Any, next_obs: Any, done: Any) -> None:
-        np.copyto(self.obses[self.idx], obs)
-        np.copyto(self.actions[self.idx], action)
-        np.copyto(self.rewards[self.idx], reward)
-        np.copyto(self.next_obses[self.idx], next_obs)
-        np.copyto(self.dones[self.idx], done)
-        self.idx = (self.idx + 1) % self.capacity
-        self.full = self.full or self.idx == 0
-
-    def draw(self, count: int) -> Any:
-        return np.random.randint(0, self.capacity if self.full else self.idx, size=count)
-
-    def gather(self, index: Any) -> list[Any]:
-        arrays = (self.obses, self.actions, self.rewards, self.next_obses, self.dones)
-        return [self.as_tensor(array[index], device="cpu") for array in arrays]
-
-    def sample(self, batch_size: int, nth: int | None = None) -> Any:
-        slots = self.draw(batch_size)
-        return self.gather(slots if nth is None else (slots, nth))
-
-
-class PlainTaskRing(PlainRing):
-    def __init__(self, capacity: int) -> None:
-        super().__init__(capacity, [(OBS,), (ACTION,), (1,), (OBS,), (1,)])
-        self.tasks = np.empty((capacity, 1), np.int64)
-
-    def add(self, obs: Any, action: Any, reward: Any, next_obs: Any, done: Any, task: Any = 0) -> None:
-        np.copyto(self.obses[self.idx], obs)
-        np.copyto(self.actions[self.idx], action)
-        np.copyto(self.rewards[self.idx], reward)
-        np.copyto(self.next_obses[self.idx], next_obs)
-        np.copyto(self.dones[self.idx], not done)
-        np.copyto(self.tasks[self.idx], task)
-        self.idx = (self.idx + 1) % self.capacity
-        self.full = self.full or self.idx == 0
-
-    def sample(self, batch_size: int = BATCH, nth: int | None = None) -> Any:
-        slots = self.draw(batch_size)
-        return self.gather(slots), self.as_tensor(self.tasks[slots], device="cpu")
-
-    def sample_an_index(self, task: int, tasks: int) -> Any:
-        slots = self.draw(4 * BATCH * tasks)
-        slots = slots[self.tasks[slots, 0] == task][:BATCH]
-        return self.gather(slots), self.as_tensor(self.tasks[slots], device="cpu")
+BATCH, OBS, ACTION, ENVS = 256, 17, 6, 10
 
 
 def compare(bench: Bench, title: str, buffers: dict[str, Any], method: str, *args: Any) -> Result:
@@ -101,42 +43,6 @@ def compare(bench: Bench, title: str, buffers: dict[str, Any], method: str, *arg
 
 def floats(*shape: int) -> Any:
     return np.random.default_rng(0).standard_normal(shape, np.float32)
-
-
-def mtrl(bench: Bench) -> Iterator[Result]:
-    from replaydb.compat.mtrl import ReplayBuffer
-
-    rows = bench.size(1_000_000, 5_000)
-    buffers = bench.select(
-        {"replaydb": ReplayBuffer((OBS,), (1,), (ACTION,), rows, BATCH, "cpu"), "numpy": PlainTaskRing(rows)}
-    )
-    step = (floats(OBS), floats(ACTION), 0.5, floats(OBS), False)
-    for buffer in buffers.values():
-        for row in range(rows + rows // 100):
-            buffer.add(*step, row % TASKS)
-    yield compare(bench, "mtrl: sample", buffers, "sample")
-    yield compare(bench, f"mtrl: sample_an_index of {TASKS} tasks", buffers, "sample_an_index", 3, TASKS)
-    yield compare(bench, "mtrl: add", buffers, "add", *step, 3)
-
-
-def multi_agent(bench: Bench) -> Iterator[Result]:
-    from replaydb.compat.multi_agent import ReplayBuffer
-
-    rows = bench.size(300_000, 5_000)
-    obs, action, one = (AGENTS, OBS), (AGENTS, ACTION), (AGENTS, 1)
-    buffers = bench.select(
-        {
-            "replaydb": ReplayBuffer(obs, action, one, one, rows, "cpu"),
-            "numpy": PlainRing(rows, [obs, action, one, obs, one]),
-        }
-    )
-    step = (floats(*obs), floats(*action), floats(*one), floats(*obs), np.zeros(one, bool))
-    for buffer in buffers.values():
-        for _ in range(rows + rows // 100):
-            buffer.add(*step)
-    yield compare(bench, "multi_agent: sample", buffers, "sample", BATCH)
-    yield compare(bench, "multi_agent: sample one agent", buffers, "sample", BATCH, 1)
-    yield compare(bench, "multi_agent: add", buffers, "add", *step)
 
 
 def multi_env(bench: Bench) -> Iterator[Result]:
@@ -274,7 +180,7 @@ def caql(bench: Bench, task: str) -> Iterator[Result]:
 
 
 def run(bench: Bench) -> Iterator[Result]:
-    for section in (mtrl, multi_agent, multi_env, replay_memory, vblrl):
+    for section in (multi_env, replay_memory, vblrl):
         yield from section(bench)
     for task in ("Pendulum", "Ant"):
         yield from caql(bench, task)
