@@ -52,7 +52,8 @@ class Model:
         self.added = {}  # partition -> rows ever added
         self.newest = {}  # (partition, stream) -> its last row, live or not
         self.marks = {}  # (partition, stream) -> "cut" or "gap", for its next row
-        self.drawn_window = self.updated_window = None  # of the last draw; of the last before an update
+        self.drawn_window = None  # of the last draw
+        self.window_priority = None  # the highest of a start, if the last update followed a draw of windows
 
     def copy(self):
         other = copy.copy(self)
@@ -73,8 +74,8 @@ class Model:
 
     def extend(self, rows):
         """Adds (values, stream, partition, priority) tuples in order, and returns their ids."""
-        drawable = [row for name in self.rows for row in self.starts(name, self.updated_window)]
-        highest = max((row.priority for row in drawable or self.live()), default=1.0)
+        highest = max((row.priority for row in self.live()), default=1.0)
+        highest = highest if self.window_priority is None else self.window_priority
         return [
             self._add(values, stream, partition, highest if priority is None else priority)
             for values, stream, partition, priority in rows
@@ -133,9 +134,13 @@ class Model:
         return self._rewrite(row_id, lambda row: replace(row, values=row.values | values))
 
     def update_priority(self, row_id, priority):
-        if self.find(row_id):
-            self.updated_window = self.drawn_window
-        return self._rewrite(row_id, lambda row: replace(row, priority=priority))
+        if not self._rewrite(row_id, lambda row: replace(row, priority=priority)):
+            return False
+        window, self.window_priority = self.drawn_window, None
+        if window is not None and not window.pad and window.length > 1:
+            starts = [row for name in self.rows for row in self.starts(name, window)]
+            self.window_priority = max((row.priority for row in starts), default=None)
+        return True
 
     def _rewrite(self, row_id, change):
         for rows in self.rows.values():
@@ -147,7 +152,7 @@ class Model:
 
     def clear(self):
         self.rows = {name: [] for name in self.rows}
-        self.newest, self.marks = {}, {}
+        self.newest, self.marks, self.window_priority = {}, {}, None
 
     def resize(self, capacity):
         if capacity is not None and sum(self._exempt().values()) > capacity:

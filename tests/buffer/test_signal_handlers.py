@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
+from replaydb.sampling import reader
 from replaydb.store import objects
 
 WAITING_FOR_THE_LOCK = """
@@ -69,3 +70,11 @@ def test_a_handler_cannot_evict_what_is_being_read(interrupted_read, handler):
     with pytest.raises(rdb.StateError, match="signal handler"):
         interrupted_read(handler)
     assert interrupted_read(len) == 2 * list(range(50))
+
+
+def test_a_handler_may_resize_the_trees_just_before_a_draw(monkeypatch):
+    buf, all_pools = rdb.Buffer(None, sampler=rdb.Prioritized(), seed=0), reader.all_pools
+    buf.extend(x=np.arange(300_000))
+    buf.sample(1)
+    monkeypatch.setattr(reader, "all_pools", lambda *args: (all_pools(*args), buf.resize(10))[0])
+    assert set(buf.sample(500)["x"]) == set(range(299_990, 300_000))

@@ -148,6 +148,7 @@ def test_the_ratio_holds_over_several_processes():
             actor.start()
         for sampled in range(32, 32 * 200, 32):
             buf.sample(32)
+            buf._take_in_published()
             # An actor may have been counted for one row that it has yet to publish.
             assert -200 - 4 * len(actors) <= 4 * (len(buf) - 100) - sampled <= 200
     for actor in actors:

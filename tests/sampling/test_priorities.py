@@ -189,3 +189,14 @@ def test_the_highest_priority_follows_changes_in_any_of_many_partitions():
         added = buf.add(x=0, partition=int(rng.integers(300)))
         assert buf.priorities(added) == highest
         buf.update_priorities(added, 0)
+
+
+@pytest.mark.parametrize("view", [rdb.Window(16), rdb.Window(8, cross_episodes=True)])
+def test_a_spike_dies_out_with_several_vector_steps_between_updates(view):
+    buf, envs = rdb.Buffer(2000, sampler=rdb.Prioritized(alpha=1), seed=0), np.arange(8)
+    for step in range(1000):
+        ids = buf.extend(done=(step + envs) % 50 == 49, stream=envs, priority=1000.0 if step == 40 else None)
+        if step > 40 and step % 4 == 0:
+            buf.update_priorities(buf.sample(128, view=view).ids, 0.1)
+    assert buf.priorities(ids).max() <= 1
+    assert (buf.priorities(buf.ids()) == 1000).mean() == 0

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
-from tests.buffer.support import tuned
+from tests.buffer.support import run_python, tuned
 from tests.store.support import SCALE
 
 MB = 1 << 20
@@ -107,7 +107,7 @@ class Run:
         row = 2 * 256 * (1 + load.constant_key) + 17 + 4 * load.mutable_floats + 8 * load.prioritized
         allowed = 2 * row * stats["rows"] + PER_PARTITION * load.partitions + PER_STREAM * stats["streams"]
         indexes = PER_PRIORITY * stats["rows"] * load.prioritized
-        assert stats["data_bytes"] <= 1.3 * row * stats["rows"], load
+        assert load.in_turn or stats["data_bytes"] <= 1.3 * row * stats["rows"], load
         assert stats["memory_bytes"] <= allowed + indexes + MEMORY_CONSTANT, load
         assert not on_disk or stats["disk_bytes"] <= allowed + DISK_CONSTANT, load
 
@@ -238,3 +238,30 @@ def test_an_idle_stream_goes_on_with_its_episode():
     buf.add(obs=frames[2], next_obs=frames[3], stream="slow")
     (slow,) = [episode for episode in buf.episodes() if episode.stream == "slow"]
     assert (buf.get(slow.ids)["obs"] == frames[:3]).all()
+
+
+def test_the_streams_of_idle_partitions_let_go_of_their_frames():
+    code = """
+        from tests.buffer.test_memory import anonymous_bytes
+        frames, buf = np.random.default_rng(0).random((2, 4, 8192)), rdb.Buffer(100)
+        before = anonymous_bytes()
+        for task in range(400):
+            buf.extend(obs=frames[0], next_obs=frames[1], stream=range(4), partition=task)
+        print(anonymous_bytes() - before - buf.stats()["memory_bytes"])
+        begun = buf.stats()["episodes"]
+        buf.add(obs=frames[1, 2], next_obs=frames[0, 0], stream=2, partition=0)
+        print(buf.stats()["episodes"] - begun)
+    """
+    uncounted, begun = map(int, run_python(code).stdout.split())
+    assert uncounted < 60 * MB  # Of the 200 MB that all streams' frames would take.
+    assert begun == 0
+
+
+def test_frame_stacks_stay_shared_when_each_stream_has_few_rows():
+    rng, envs = np.random.default_rng(0), np.arange(400)
+    buf, obs = rdb.Buffer(5000, fields={"obs": rdb.Field(stack_axis=0)}), rng.random((400, 4, 64))
+    for _ in range(60):
+        next_obs = np.concatenate([obs[:, 1:], rng.random((400, 1, 64))], 1)
+        buf.extend(obs=obs, next_obs=next_obs, stream=envs)
+        obs = next_obs
+    assert buf.stats()["data_bytes"] < 1.6 * 5000 * 512

@@ -12,9 +12,6 @@ cdef class Changes:
     cdef Entry* entries  # By partition index.
     cdef int count, allocated, newest
     cdef int64_t round
-    # The (length, cross_episodes) of the full windows that were drawn last, and of those drawn last before
-    # priorities were updated. None where any row could be drawn.
-    cdef public object drawn_window, updated_window
 
     cdef int admit(self, int index) except -1
     cdef void move_to_front(self, int index) noexcept

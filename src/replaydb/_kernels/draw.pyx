@@ -15,6 +15,7 @@ from .memory cimport grow
 from .native cimport multiply_high
 from .partition cimport Partition
 from .pools cimport Pool, Pools, leaf_under, pool_of
+from .table cimport Table
 from .tree cimport Descent, Tree, descend, root, set_leaf
 from .windows cimport Starts
 
@@ -42,19 +43,31 @@ cdef class Drawer:
         self.generator = generator
         self.bits = <bitgen_t*>PyCapsule_GetPointer(generator.bit_generator.capsule, "BitGenerator")
 
-    def draw(self, Pools pools not None, Py_ssize_t size, bint replace, beta, bint equally=False):
+    def draw(
+        self, Table table not None, Pools pools not None, Py_ssize_t size, bint replace, beta, bint equally=False
+    ):
         """Returns ids, probabilities and weights; None for weights of 1, and a float for equal chances.
 
         `beta` is None for a buffer without priorities. `equally` gives the same share to each pool that has
         a row to draw.
         """
+        table.reading += 1  # The pools point into the partitions' trees.
+        try:
+            pools.catch_up()
+            drawn = self.draw_from(pools, size, replace, beta, equally)
+        finally:
+            table.reading -= 1
+        table.drawn_window = pools.window
+        return drawn
+
+    cdef tuple draw_from(self, Pools pools, Py_ssize_t size, bint replace, object beta, bint equally):
         cdef Split split = BY_SHARE if pools.has_shares else EQUALLY if equally and pools.drawable else BY_MASS
         if size < 0:
             raise ValueError("a size is negative")
         require(pools, size, split, replace)
         cdef cnp.ndarray ids = vector(size, cnp.NPY_INT64), chosen = None
         cdef bint is_even = pool_of(pools, 0).tree == NULL
-        self.halves, pools.changes.drawn_window = 0, pools.window
+        self.halves = 0
         if split == BY_MASS and is_even:
             self.uniform(pools, int64s(ids), size, replace)
             return ids, 1 / pools.masses[1], None

@@ -42,6 +42,7 @@ cdef class Arena:
 cdef class Block(Region):
     cdef Arena arena
     cdef Block page  # The block that this is a share of, or None.
+    cdef void* allocation  # What malloc gave, in which `data` is aligned.
     cdef Py_ssize_t shared  # How much of it is in shares that are still held.
     cdef Py_ssize_t live  # How much of it logs need, as of the last packing.
     cdef bint mapped, in_file, for_log

@@ -10,7 +10,7 @@ cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
 from libc.errno cimport errno
 from libc.stdint cimport int64_t, uintptr_t
-from libc.stdlib cimport free, realloc
+from libc.stdlib cimport free, malloc, realloc
 from libc.string cimport memset
 from posix.mman cimport (
     MADV_NORMAL,
@@ -26,7 +26,7 @@ from posix.mman cimport (
     mmap,
     munmap,
 )
-from posix.stdlib cimport mkstemp, posix_memalign
+from posix.stdlib cimport mkstemp
 from posix.unistd cimport close, unlink
 
 from .native cimport allocate_file, disk_faults, nanoseconds, populate, prefer_huge_pages, touch
@@ -68,7 +68,7 @@ cdef class Block(Region):
         elif not self.in_file:
             self.arena.side_bytes -= self.size
         if not self.mapped:
-            free(self.data)
+            free(self.allocation)
         elif self.for_log and not self.in_file and self.size <= self.arena.max_block:
             # A full buffer frees a block for each that it needs: reuse saves the page faults.
             if self.arena.spare != NULL:
@@ -149,8 +149,11 @@ cdef class Arena:
             data = map_scratch_file(self.scratch_template, size)
             self.has_files = True
         elif not block.mapped:
-            if posix_memalign(&data, 64, size):
+            # Not posix_memalign: glibc's cannot reuse a freed block for one of the same size.
+            block.allocation = malloc(size + 63)
+            if block.allocation == NULL:
                 raise MemoryError
+            data = <char*>block.allocation + -<uintptr_t>block.allocation % 64
         elif for_log and self.spare != NULL and self.spare_size == size:
             data, self.spare = self.spare, NULL
         else:

@@ -26,6 +26,7 @@ cdef class Partition:
     cdef Arena arena
     cdef Changes changes
     cdef int64_t next_floor_row, staged_heap, staged_floor, released_end
+    cdef int64_t seen_end, seen_version  # `drop_idle_frames` first saw this end at this version of the table.
     cdef object links
     cdef dict starts  # By window: the rows that it may start from.
     cdef Block updated  # For `starts` to catch up from: a ring of the rows whose priorities last changed.
@@ -34,6 +35,7 @@ cdef class Partition:
     cdef int set_slots(self, int64_t slots) except -1
     cdef int set_mutable_slots(self, int64_t slots) except -1
     cdef void forget_starts(self) noexcept
+    cdef int drop_idle_frames(self, int64_t version, int64_t lap) except -1
     cdef void release(self) noexcept
     cdef void set_priority(self, int64_t row, double priority, double mass) noexcept
     cdef void _shrink_rings(self) noexcept

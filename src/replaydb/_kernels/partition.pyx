@@ -53,6 +53,16 @@ cdef class Partition:
         self.updated = None
         note(self.changes, self.index)
 
+    cdef int drop_idle_frames(self, int64_t version, int64_t lap) except -1:
+        """A partition's own rows make its idle streams let go. This is for one that gets none for a lap."""
+        if self.end != self.seen_end:
+            self.seen_end, self.seen_version = self.end, version
+        elif version - self.seen_version > lap:
+            self.heap.horizon_row = self.end
+            self.heap.keys = [None] * self.layout.families
+            self.streams.raise_floor(self.heap)
+        return 0
+
     cdef void release(self) noexcept:
         """Lets go of the memory that only evicted rows need. It follows every add and eviction."""
         cdef const char* record

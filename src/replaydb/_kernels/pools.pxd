@@ -17,7 +17,7 @@ cdef struct Pool:
 @cython.final
 cdef class Pools:
     cdef list partitions
-    cdef Changes changes
+    cdef Changes changes  # None for pools that serve one draw.
     cdef tuple window
     cdef Pool* pools
     cdef bint has_shares
@@ -37,6 +37,7 @@ cdef class Pools:
 
 
 cpdef Pools all_pools(Table table, tuple window)
+cdef int set_window_priority(Table table) except -1
 cdef int find_highest(Table table) except -1
 
 

@@ -22,6 +22,7 @@ cdef class Pools:
 
     def totals(self):
         """Candidates, those with a chance, and their mass."""
+        self.catch_up()
         return self.candidates, self.drawable, self.masses[1]
 
     cdef int resize(self) except -1:
@@ -61,8 +62,13 @@ cdef class Pools:
         set_sum(self.masses, self.leaves + k, mass)
 
     cdef int catch_up(self) except -1:
+        cdef int k
         self.resize()
-        cdef int k = first_since(self.changes, self.changes.newest, self.measured)
+        if self.changes is None:
+            for k in range(self.count):
+                self.measure(k)
+            return 0
+        k = first_since(self.changes, self.changes.newest, self.measured)
         while k >= 0:
             if k < self.count:
                 self.measure(k)
@@ -105,7 +111,10 @@ cdef inline void set_sum(double* sums, Py_ssize_t node, double value) noexcept:
             node >>= 1
 
 
-cdef Pools kept_pools(Table table, tuple window):
+cpdef Pools all_pools(Table table, tuple window):
+    """Every partition's rows, or its starts of a window given as (length, cross_episodes)."""
+    if table is None:
+        raise TypeError("pools need a table")
     cdef Pools pools = table.pools.get(window)
     if pools is None:
         if len(table.pools) > KEPT_WINDOWS:
@@ -115,42 +124,44 @@ cdef Pools kept_pools(Table table, tuple window):
     return pools
 
 
-cpdef Pools all_pools(Table table, tuple window):
-    """Every partition's rows, or its starts of a window given as (length, cross_episodes)."""
-    if table is None:
-        raise TypeError("pools need a table")
-    cdef Pools pools = kept_pools(table, window)
-    pools.catch_up()
-    return pools
-
-
 def some_pools(list partitions not None, tuple window, list shares=None):
     """For one draw from a few partitions, by mass or by shares that sum to 1."""
     cdef Pools pools = Pools.__new__(Pools)
     cdef Py_ssize_t k
     pools.partitions, pools.window, pools.has_shares = partitions, window, shares is not None
     pools.resize()
-    for k in range(pools.count):
-        pools.measure(k)
-        pools.changes = (<Partition>pools.pools[k].partition).changes
-        pools.pools[k].share = 0 if shares is None else shares[k]
+    for k in range(pools.count if pools.has_shares else 0):
+        pools.pools[k].share = shares[k]
     return pools
 
 
-cdef int find_highest(Table table) except -1:
-    """Sets `table.highest` to the priority of a row that is given none.
+cdef int set_window_priority(Table table) except -1:
+    """After an update. Where that follows a draw of windows, new rows get the highest priority of a start.
 
-    Where priorities come from windows, only starts count. An episode's last rows are never drawn, so never
-    updated, and would hand the priority that they were born with on to every later row.
+    An episode's last rows are never drawn, so never updated, and would hand the priority that they were born
+    with on to every later row. So would the newest starts, if they counted before a draw could reach them.
     """
-    cdef tuple window = table.changes.updated_window
-    if table.highest_known:
-        return 0
-    if window is not None and all_pools(table, window).candidates:
-        table.highest = kept_pools(table, window).highest()
-    else:
-        table.highest = kept_pools(table, None).highest() if table.size else 1
-    table.highest_mass, table.highest_known = mass_of(table, table.highest), window is None
+    cdef Pools pools
+    table.window_priority = None
+    if table.drawn_window is not None:
+        try:
+            pools = all_pools(table, table.drawn_window)
+            pools.catch_up()
+            if pools.candidates:
+                table.window_priority = pools.highest()
+        except (MemoryError, OSError):
+            pass  # The update has been made, and the next sample will say what is lacking.
+    return 0
+
+
+cdef int find_highest(Table table) except -1:
+    """Sets `table.highest` to the priority of a row that is given none."""
+    if not table.highest_known:
+        if table.window_priority is not None:
+            table.highest = table.window_priority
+        else:
+            table.highest = all_pools(table, None).highest() if table.size else 1
+        table.highest_mass, table.highest_known = mass_of(table, table.highest), True
     return 0
 
 

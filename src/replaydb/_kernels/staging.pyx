@@ -252,13 +252,15 @@ cdef inline int stage_row(
 
 
 cdef int open_heap_row(Table table, Partition partition, int64_t row) except -1:
-    cdef int64_t kept
+    cdef int64_t kept, frames, through_stacks
     if partition.staged == 0:
         partition.staged_heap, partition.staged_floor = partition.heap.log.end, partition.heap.floor
     if row >= partition.next_floor_row:
-        # A row holds on to the heap of up to two generations before it: a quarter of the rows kept.
-        kept = rows_kept(table, partition)
-        partition.heap.advance(row, max(kept // 10, 2 * (table.layout.most_frames + 1)))
+        # A row holds on to the heap of up to two generations before it: a quarter of the rows kept. But a
+        # frame should pass through its stack within one, since sharing it saves more than that costs.
+        kept, frames = rows_kept(table, partition), table.layout.most_frames
+        through_stacks = min(len(partition.streams.holding) * frames, kept // 2) if frames > 1 else 0
+        partition.heap.advance(row, max(kept // 10, through_stacks, 2 * (frames + 1)))
         partition.streams.raise_floor(partition.heap)
         partition.next_floor_row = row + max(min(len(partition.streams.holding), kept // 40), 4)
     if partition.heap.log.end - partition.heap.floor > REFERENCE_REACH // 2:

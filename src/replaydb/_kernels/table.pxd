@@ -23,8 +23,10 @@ cdef class Table:
     cdef readonly bint prioritized
     cdef readonly int reading  # Reads in progress, which hold pointers into the logs.
     cdef public list journals  # The logs that belong to no partition.
-    cdef readonly Changes changes
+    cdef Changes changes
     cdef dict pools  # By window, or None: what all the partitions have to draw from.
+    cdef public tuple drawn_window  # The (length, cross_episodes) of the last draw, if it was of full windows.
+    cdef public object window_priority  # If not None, the default priority until the next update.
     cdef double alpha, eps, highest, highest_mass
     cdef bint highest_known  # `highest` is still the default priority.
     cdef int64_t default_limit, reserved

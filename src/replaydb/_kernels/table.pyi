@@ -1,4 +1,3 @@
-from replaydb._kernels.changes import Changes
 from replaydb._kernels.layout import Layout
 from replaydb._kernels.lock import Lock
 from replaydb._kernels.log import Log
@@ -23,7 +22,8 @@ class Table:
     prioritized: bool
     reading: int
     journals: list[Log]
-    changes: Changes
+    drawn_window: tuple[int, bool] | None
+    window_priority: float | None
     def __init__(self, arena: Arena) -> None: ...
     def set_layout(self, layout: Layout | None) -> None: ...
     def set_limits(self, capacity: int, default_limit: int, limits: dict[int | str, int]) -> None: ...

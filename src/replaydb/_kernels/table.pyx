@@ -58,6 +58,7 @@ cdef class Table:
     def clear(self):
         cdef Partition partition
         self.check_not_reading()
+        self.window_priority = None
         for partition in self.partitions:
             partition.streams.end_all()
             self.evict(len(partition), partition)
@@ -185,6 +186,8 @@ cdef class Table:
             logs = list(self.journals)
             for partition in self.partitions:
                 logs += (partition.rows, partition.steps, partition.heap.log)
+                if self.layout.families:
+                    partition.drop_idle_frames(self.version, self.size)
                 if partition.mutable is not None and is_stranded(partition.mutable.values):
                     partition.set_mutable_slots(partition.mutable.slots)
                 if partition.priorities is not None and is_stranded(partition.priorities.values):

@@ -7,6 +7,7 @@ from .arrays cimport doubles, int64s, vector
 from .layout cimport Column
 from .native cimport copy, prefetch, row_of, store64
 from .partition cimport Partition
+from .pools cimport set_window_priority
 from .side cimport cell, note_change
 from .table cimport Table, holder, mass_of
 from .tree cimport FAN
@@ -46,7 +47,7 @@ def update_priorities(Table table not None, cnp.ndarray ids, cnp.ndarray priorit
             changed += 1
     table.highest_known = False
     if changed:
-        table.changes.updated_window = table.changes.drawn_window
+        set_window_priority(table)
     table.version += changed
     return changed
 

@@ -297,7 +297,7 @@ class Shard:
         if not drawable:
             raise Outdated
         count = count if replace else min(count, drawable)
-        ids, chances, _ = drawer.draw(pools, count, replace, None)
+        ids, chances, _ = drawer.draw(self._buffer._table, pools, count, replace, None)
         return ids, np.broadcast_to(chances, count), mass, count == drawable
 
     def draw(self, wanted: Wanted, reading: Reading, seed: int) -> tuple[Part, Floats]:

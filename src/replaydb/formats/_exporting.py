@@ -56,8 +56,6 @@ def export_to(
     with ExitStack() as stack:
         buf = source if isinstance(source, Buffer) else stack.enter_context(open_store(source, readonly=True))
         stack.enter_context(buf._lock)
-        if buf._unsaved is not None:  # An exporter that reads `meta` is no program that resumes from it.
-            stack.callback(setattr, buf._unsaved, "meta_read", buf._unsaved.meta_read)
         selection = Selection(buf, partition, fields, exclude)
         layout = "{l_bar}{bar}| {elapsed}<{remaining}"
         total = len(selection.ids) * len(selection.fields)

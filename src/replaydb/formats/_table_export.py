@@ -38,7 +38,7 @@ def arrays(selection: Selection, names: Mapping[str, str]) -> Iterator[Array]:
             raise unfit(field, f"names under {OWN!r} are reserved")
         yield from _field_arrays(selection, field, name)
     yield from _boundaries(selection)
-    yield from _metadata(selection.buf.meta, taken=set(names.values()))
+    yield from _metadata(selection.buf._meta, taken=set(names.values()))
 
 
 def _field_arrays(selection: Selection, source: str, name: str) -> Iterator[Array]:

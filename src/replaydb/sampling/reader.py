@@ -61,7 +61,7 @@ class Reader:
             return self.sample(size, replace, None, None, None, None, None, None)
         sampler = contents.options.sampler
         ids, probabilities, weights = contents.drawer.draw(
-            all_pools(table, None), size, replace, sampler.beta if sampler else None
+            table, all_pools(table, None), size, replace, sampler.beta if sampler else None
         )
         return Batch(gather_named(table, selection.flat, ids), ids, self._names, probabilities, weights)
 
@@ -91,7 +91,7 @@ class Reader:
             members, shares = self._restricted(partition, mix)
             pools = some_pools(members, window, shares)
 
-        ids, probabilities, weights = drawer.draw(pools, size, replace, beta, equally)
+        ids, probabilities, weights = drawer.draw(table, pools, size, replace, beta, equally)
         if view is None:
             values = selection.assemble(gather(table, selection.columns, ids), (size,))
             return Batch(values, ids, self.names(), probabilities, weights, selection.ragged)

@@ -132,20 +132,21 @@ class Backing:
 
     def spill_journals(self) -> None:
         """Call with the lock held, after a snapshot that no checkpoint will write here."""
-        logs = {kind: log.freeze() for kind, log in self._contents.journals.logs.items()}
+        if sum(log.end - log.start for log in self._contents.table.journals) <= tuning.JOURNAL_BYTES:
+            return
+        logs = self._contents.frozen_logs()
 
         def write_out() -> None:
             try:
-                self._catalog.spill_journals(logs)
-                self._hand_over(logs, journals_only=True)
+                self._catalog.spill(logs, journals_only=True)
+                self._hand_over(logs, journals_only=not self._catalog.displaced)
             except OSError as error:
                 logger.warning("the journals of %s stay in memory: %s", self.directory.path, error)
             finally:
                 logs.clear()
 
-        if sum(log.end - log.start for log in logs.values()) > tuning.JOURNAL_BYTES:
-            self._thread.submit(write_out).wait()
-            self.take_placements()
+        self._thread.submit(write_out).wait()
+        self.take_placements()
 
     def lacks_files(self) -> bool:
         """Whether a file of the latest checkpoint has been purged, so that another should be written."""

@@ -66,7 +66,7 @@ class Catalog:
         finally:
             directory.remove_unneeded(self.segments)
 
-    def spill(self, logs: Logs) -> None:
+    def spill(self, logs: Logs, *, journals_only: bool = False) -> None:
         """Writes the logs out without making a checkpoint, so that their memory can be given up."""
         try:
             spans = spans_of(logs)
@@ -77,13 +77,9 @@ class Catalog:
             live = sum(usage.live_bytes for usage in usages) + new_bytes
             sparse = compaction.sparsest(usages, new_bytes, live, len(logs))
             self._retire([self.segments[name] for name in sparse], spans)
-            self._write_missing(logs, spans)
+            self._write_missing(logs, spans, journals_only)
         finally:
             self.directory.remove_unneeded(self.segments)
-
-    def spill_journals(self, logs: Logs) -> None:
-        """`spill`, of these logs alone."""
-        self._write_missing(logs, spans_of(logs))
 
     def placements(self, logs: Logs, *, journals_only: bool = False) -> list[Placement]:
         """Maps the pieces that the live logs still hold in memory, or in files that have gone."""
@@ -153,7 +149,7 @@ class Catalog:
         chosen |= merged
         self._retire([s for s in self.segments.values() if s.name in chosen or not s.trusted], spans)
 
-    def _missing(self, logs: Logs, spans: Ints) -> Iterator[Content]:
+    def _missing(self, logs: Logs, spans: Ints, journals_only: bool) -> Iterator[Content]:
         held = np.zeros_like(spans)
         for segment in self.segments.values():
             tally(segment.table, spans, held)
@@ -161,7 +157,8 @@ class Catalog:
         holes = self._holes(spans, np.flatnonzero(held[:, 0] != reached - spans[:, 0]))
         ends = reached.tolist()
         for number, log in logs.items():  # Journals first: they are the most use in a file cut short.
-            for start, end in (*holes.get(number, ()), (ends[number], log.end)):
+            new = [] if journals_only and number not in JOURNALS else [(ends[number], log.end)]
+            for start, end in (*holes.get(number, ()), *new):
                 if start < end:
                     yield Content(number, start, log.read(start, end))
 
@@ -179,13 +176,13 @@ class Catalog:
             holes.setdefault(number, []).append((first, stop))
         return holes
 
-    def _write_missing(self, logs: Logs, spans: Ints) -> int:
+    def _write_missing(self, logs: Logs, spans: Ints, journals_only: bool = False) -> int:
         """Returns the number of pieces."""
         live = int((spans[:, 1] - spans[:, 0]).sum())
         limit = min(max(live // 8, tuning.MIN_SEGMENT_BYTES), tuning.MAX_SEGMENT_BYTES)
         if len(self.segments) > tuning.MAX_SEGMENTS // 2:
             limit = tuning.MAX_SEGMENT_BYTES
-        missing = list(self._missing(logs, spans))
+        missing = list(self._missing(logs, spans, journals_only))
         self.unmapped_journal_bytes += sum(content.size for content in missing if content.log in JOURNALS)
         for run in _runs(missing, limit):
             size, segment = run_bytes(run), self._open

@@ -40,8 +40,12 @@ def sparsest(usages: list[Usage], new_bytes: int, data_bytes: int, logs: int) ->
     slack = logs * _SLACK_BYTES_PER_LOG + tuning.SMALL_SEGMENT_BYTES
     allowed = max(data_bytes * 7 // 4, live * 4 // 3) + slack
     excess = sum(usage.size for usage in usages) + new_bytes * 65 // 64 - allowed
-    chosen: set[str] = set()
-    for usage in sorted(usages, key=lambda usage: _rewritten(usage) / usage.size) if excess > 0 else ():
+    chosen = {
+        u.name for u in usages if u.size > max(32 * _rewritten(u), tuning.SMALL_SEGMENT_BYTES)
+    }  # Cheap.
+    excess -= sum(usage.size - _rewritten(usage) for usage in usages if usage.name in chosen)
+    others = [usage for usage in usages if usage.name not in chosen]
+    for usage in sorted(others, key=lambda usage: _rewritten(usage) / usage.size) if excess > 0 else ():
         if _rewritten(usage) > usage.size * 4 // 5:
             # The waste is in the tables of tiny pieces, which shrink only by joining their neighbours.
             return {usage.name for usage in usages if usage.size > usage.live_bytes * 9 // 8}

@@ -91,6 +91,10 @@ class Contents:
         return {number: log.freeze() for number, log in self.logs().items() if log.start < log.end}
 
     def snapshot(self) -> Snapshot:
+        with self.journals.in_use():
+            return self._snapshot()
+
+    def _snapshot(self) -> Snapshot:
         table, data_bytes = self.table, self.data_bytes()
         self.journals.record(data_bytes)
         state = State(
@@ -107,7 +111,7 @@ class Contents:
             cuts=table.cuts,
         )
         if table.prioritized:
-            state.windows = (table.changes.drawn_window, table.changes.updated_window)
+            state.drawn_window, state.window_priority = table.drawn_window, table.window_priority
         return Snapshot(state, self.frozen_logs(), table.version, data_bytes)
 
     @property

@@ -5,8 +5,8 @@ dropped, and the values that only that part had are appended again.
 """
 
 import struct
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -58,6 +58,7 @@ class Journals:
         ranges = ranges or [(0, 0)] * len(JOURNALS)
         self.logs = {kind: Log(table.arena, *span) for kind, span in zip(JOURNALS, ranges, strict=True)}
         self._saved_in: list[Path] | None = None
+        self._users = 0
         table.journals = list(self.logs.values())
 
     def record(self, data_bytes: int) -> None:
@@ -70,8 +71,19 @@ class Journals:
             if columns:
                 self._trim(kind, columns, data_bytes)
 
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """While a snapshot is taken, a `save` from a signal handler must not release them."""
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+
     def release(self, saved_in: Iterable[Path]) -> None:
         """For a buffer with no store of its own: frees the journals, which a copy has in these files."""
+        if self._users:
+            return
         sides = [self.logs[kind] for kind in _SIDE_JOURNALS]
         if self._saved_in is not None or sum(log.end - log.start for log in sides) > tuning.JOURNAL_BYTES:
             self._saved_in = list(saved_in)

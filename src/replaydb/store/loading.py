@@ -87,6 +87,8 @@ def load_checkpoint(directory: Directory, manifest: Manifest, verify: bool, scra
         contents.journals.replay(kind)
     try:
         contents.configure(manifest.state.options)
+        if manifest.state.window_priority is not None:
+            contents.table.check_priority(manifest.state.window_priority)
     except ValueError as error:
         raise CorruptionError(f"{where} is damaged: {error}") from None
     return Loaded(contents, manifest, meta, segments)
@@ -152,7 +154,7 @@ def restore(state: State, scratch: Path | str, where: Path) -> Contents:
         raise CorruptionError(f"{where} is damaged: {error}") from None
     contents.random_state = state.random
     table.episodes, table.cuts = state.episodes, state.cuts
-    table.changes.drawn_window, table.changes.updated_window = state.windows
+    table.drawn_window, table.window_priority = state.drawn_window, state.window_priority
     return contents
 
 

@@ -22,9 +22,6 @@ Real = Annotated[float, Meta(ge=0)]
 Token = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 SegmentName = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}-[0-9]{1,19}\Z")]
 Hex128 = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
-WindowKey = (
-    tuple[Annotated[int, Meta(ge=1, lt=1 << 62)], bool] | None
-)  # Length, and whether it crosses episodes.
 
 
 class FieldRecord(Struct, omit_defaults=True):
@@ -102,8 +99,9 @@ class State(Struct, omit_defaults=True):
     random: RandomState
     episodes: Count
     cuts: Count
-    # The windows of the last draw, and of the last before an update of priorities: they decide a new row's.
-    windows: tuple[WindowKey, WindowKey] = (None, None)
+    # With priorities: the last draw's windows, and the priority that the last update left for new rows.
+    drawn_window: tuple[Annotated[int, Meta(ge=1, lt=1 << 62)], bool] | None = None
+    window_priority: Real | None = None
 
     @property
     def rows(self) -> int:
