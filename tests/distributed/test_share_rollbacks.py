@@ -13,11 +13,13 @@ def run(tmp_path):
     """Opens the store and connects. Nothing is saved without a checkpoint."""
 
     @contextmanager
-    def run(new_rows=0, checkpoint=None):
+    def run(new_rows=0, checkpoint=None, checkpoints_first=0):
         options = {"fields": {"x": rdb.Field(mutable=True)}, "sampler": rdb.Prioritized()}
         buf = rdb.open(tmp_path, checkpoint=checkpoint) if checkpoint else rdb.Buffer(99, tmp_path, **options)
         try:
             buf.extend(x=np.zeros(new_rows))
+            for _ in range(checkpoints_first):
+                buf.checkpoint()
             with buf.share().connect() as conn:
                 yield buf, conn
         finally:
@@ -48,6 +50,17 @@ def test_nothing_is_skipped_however_often_the_store_is_reopened(run):
             assert updated(conn, old) == updated(conn, old.tolist()) == [0, 1, 2, 3]
             if new_rows:
                 buf.checkpoint()
+
+
+@pytest.mark.parametrize(("checkpoint", "kept"), [(None, [0, 1, 2, 3]), (1, [0, 1])])
+def test_checkpoints_before_sharing_do_not_hide_what_was_kept(run, checkpoint, kept):
+    with run(2, checkpoints_first=1) as (buf, conn):
+        buf.extend(x=[0, 0])
+        buf.checkpoint()
+        buf.extend(x=[0])
+        old = all_ids(conn)
+    with run(4, checkpoint, checkpoints_first=4) as (_, conn):  # More than the store keeps.
+        assert updated(conn, old) == updated(conn, old.tolist()) == kept
 
 
 def test_a_run_that_only_sampled_loses_nothing(run):

@@ -34,13 +34,11 @@ class Lineage(NamedTuple):
 
 
 def lineage_of(buffer: Buffer) -> Lineage:
-    """A run that has made a checkpoint no longer knows which one it began with."""
     store, backing = buffer._contents.store_id, buffer._backing
     if backing is None:
         return Lineage(store, "", {})
-    writer, latest = backing.directory.next_history()[-1][0], backing.saved.checkpoint
-    manifest = backing.directory.manifests.get(latest.number) if latest else None
-    if manifest is None or not manifest.history or manifest.history[-1][0] == writer:
+    writer, manifest = backing.directory.next_history()[-1][0], backing.opened_at
+    if manifest is None or not manifest.history:
         return Lineage(store, writer, {})
     ends = [index << ROW_BITS | saved.end for index, saved in enumerate(manifest.state.partitions)]
     return Lineage(store, writer, {manifest.history[-1][0]: np.array(ends, np.int64)})

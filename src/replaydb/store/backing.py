@@ -57,6 +57,7 @@ class Backing:
         self.directory, self.mirror, self._scratch = directory, mirror, scratch
         self._contents = loaded.contents
         self._arena = loaded.contents.table.arena
+        self.opened_at = loaded.manifest
         self.saved = Saved.of(loaded.manifest, loaded.meta, 0)
         self._catalog = Catalog(
             directory, loaded.segments, loaded.manifest.merge_credit if loaded.manifest else 0
