@@ -17,12 +17,35 @@ class _Moment(NamedTuple):
     random: RandomState
 
 
-class Unsaved:
-    """Has no reference to the buffer, so that it can finish for one that was dropped.
+class MetaUse(NamedTuple):
+    """Decides what closing saves by default, for a sharded buffer too.
 
     Rows saved without the meta that goes with them make a program resume at an earlier step, on top of
-    them. So by default they are saved only for a program that does not count on meta.
+    them. So they are saved only for a program that does not count on meta.
     """
+
+    has_meta: bool
+    wrote_since_reading: bool
+    sampled_since_reading: bool
+
+    def reason_not_to_save(self, stopped: bool) -> str | None:
+        if self.has_meta:
+            return "they would not match the meta saved with it"
+        if self.wrote_since_reading and (stopped or self.sampled_since_reading):  # So no plain recording.
+            return "the program read buf.meta but saved none, so it would start again on top of them"
+        return None
+
+    def warning_after_saving(self, path: object) -> str | None:
+        if not self.wrote_since_reading:
+            return None
+        return (
+            f"{path} was saved without meta, so a program that resumes from buf.meta will start again on top "
+            "of its rows. Call checkpoint(meta) before closing; or, to record only, pass save_on_close=True"
+        )
+
+
+class Unsaved:
+    """Has no reference to the buffer, so that it can finish for one that was dropped."""
 
     def __init__(self, contents: Contents, backing: Backing, save_on_close: bool | None) -> None:
         self.contents, self.backing, self.save_on_close = contents, backing, save_on_close
@@ -49,13 +72,8 @@ class Unsaved:
             self.report_loss(f"{reason}. To keep them, call checkpoint(meta), or pass save_on_close=True")
             return
         self._checkpoint()
-        if save is None and self.meta_read and self.meta_read.version != self.contents.table.version:
-            logger.warning(
-                "%s was saved without meta, so a program that resumes from buf.meta will start again on top "
-                "of its rows. Call checkpoint(meta) before closing; or, to record only, pass "
-                "save_on_close=True",
-                self.backing.directory.path,
-            )
+        if save is None and (warning := self._meta_use().warning_after_saving(self.backing.directory.path)):
+            logger.warning("%s", warning)
 
     def _checkpoint(self) -> None:
         self.backing.take_placements()
@@ -69,14 +87,14 @@ class Unsaved:
                 self._checkpoint()
 
     def reason_not_to_save(self, stopped: bool) -> str | None:
-        if self.backing.saved.meta is not None:
-            return "they would not match the meta saved with it"
-        read = self.meta_read
-        if read is None or read.version == self.contents.table.version:
-            return None
-        if stopped or read.random != self.contents.random_state:  # A run that samples is no plain recording.
-            return "the program read buf.meta but saved none, so it would start again on top of them"
-        return None
+        return self._meta_use().reason_not_to_save(stopped)
+
+    def _meta_use(self) -> MetaUse:
+        now = _Moment(self.contents.table.version, self.contents.random_state)
+        read = self.meta_read or now
+        return MetaUse(
+            self.backing.saved.meta is not None, read.version != now.version, read.random != now.random
+        )
 
     def report_loss(self, reason: str) -> None:
         """Says nothing if there is no loss, or it was asked for, or it has been said."""

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from replaydb.buffer import _options
+from replaydb.buffer._unsaved import MetaUse
 from replaydb.distributed import _ray
 from replaydb.distributed._shard import Status
 from replaydb.distributed._shard_capacity import Limits, surplus
@@ -300,8 +301,8 @@ class Coordinator:
     def _latest_meta(self) -> bytes | None:
         return self._store().meta(self._record.number) if self._record.number else None
 
-    def save_unsaved(self, save: bool | None, stopped: bool) -> tuple[int, str] | None:
-        """What `Buffer.close` does. If it leaves changes out, it returns the rows among them, and why."""
+    def save_unsaved(self, save: bool | None, stopped: bool) -> str | None:
+        """What `Buffer.close` does. It returns any warning, for the caller's process to log."""
         with self._lock:
             self.recover()
             statuses: list[Status] = self._shards.all("status")
@@ -312,16 +313,16 @@ class Coordinator:
                 return None
             meta, read = self._latest_meta(), self._at_meta_read or statuses
             wrote = [status.version for status in read] != [status.version for status in statuses]
-            added = sum(status.added for status in statuses) - self._record.added
-            if not save and meta is not None:
-                return added, "they would not match the meta saved with it"
-            if not save and wrote and (stopped or read[0].tickets != statuses[0].tickets):
+            use = MetaUse(meta is not None, wrote, read[0].tickets != statuses[0].tickets)
+            if not save and (reason := use.reason_not_to_save(stopped)):
+                added = sum(status.added for status in statuses) - self._record.added
                 return (
-                    added,
-                    "the program read buf.meta but saved none, so it would start again on top of them",
+                    f"closing {self._given.root} without the {added} rows added, and any updates made, since "
+                    f"its last checkpoint: {reason}. To keep them, call checkpoint(meta), or pass "
+                    "save_on_close=True"
                 )
             self.checkpoint(meta, False)
-            return None
+            return None if save else use.warning_after_saving(self._given.root)
 
     def close(self) -> None:
         """Frees the locks now, rather than whenever the processes end."""

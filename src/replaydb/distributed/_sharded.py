@@ -217,12 +217,8 @@ class ShardedBuffer(ReadingClient):
         save = self._save_on_close if save is None else save
         if save is False or self.path is None:
             return
-        if left_out := self._coordinate("save_unsaved", save, stopped):
-            logger.warning(
-                "closing %s without the %d rows added, and any updates made, since its last checkpoint: %s. "
-                "To keep them, call checkpoint(meta), or pass save_on_close=True",
-                self.path, *left_out,
-            )  # fmt: skip
+        if warning := self._coordinate("save_unsaved", save, stopped):
+            logger.warning("%s", warning)
 
     def __enter__(self) -> Self:
         self._check_open()

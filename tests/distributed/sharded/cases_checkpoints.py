@@ -68,6 +68,7 @@ def test_a_run_that_resumes_from_meta_leaves_no_rows_without_it(sharded, tmp_pat
             raise KeyboardInterrupt
     assert len(sharded(100, tmp_path, shards=2)) == kept
     assert ("without the 3 rows" in caplog.text) == (not kept)
+    assert ("was saved without meta" in caplog.text) == bool(kept)
 
 
 def test_a_buffer_that_is_never_closed_is_saved_at_exit_or_reported(sharded, tmp_path, caplog):
