@@ -5,7 +5,7 @@ from .changes cimport Changes
 from .table cimport Table
 
 
-# One partition's candidates. The pointers hold for one draw only.
+# One partition's candidates. The pointers hold until it changes.
 cdef struct Pool:
     void* partition
     void* starts  # NULL where any live row may be drawn.
@@ -42,7 +42,8 @@ cdef int find_highest(Table table) except -1
 
 
 cdef inline Pool* pool_of(Pools pools, Py_ssize_t k) except NULL:
-    if pools.pools[k].draw != pools.draw:
+    """A partition may have dropped its starts since it was measured, without having changed."""
+    if pools.window is not None and pools.pools[k].draw != pools.draw:
         pools.measure(k)
     return pools.pools + k
 
