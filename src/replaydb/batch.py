@@ -14,6 +14,19 @@ __all__ = ["Batch"]
 
 _CONVERTED = ("weights", "probabilities", "discount", "mask", "first")
 
+# A buffer's batches share one tuple of names, which may be long. Keeping it keeps its id from being reused.
+_name_arrays: dict[int, tuple[Sequence[int | str], NDArray[Any]]] = {}
+
+
+def _as_array(names: Sequence[int | str]) -> NDArray[Any]:
+    kept = _name_arrays.get(id(names))
+    if kept is None:
+        if len(_name_arrays) >= 8:
+            _name_arrays.clear()
+        numbered = all(isinstance(name, int) for name in names)
+        kept = _name_arrays[id(names)] = names, np.array(names, np.int64 if numbered else object)
+    return kept[1]
+
 
 class Batch(Mapping[str, Any]):
     """Fields by name, nested as they were written. The caller owns the arrays.
@@ -82,8 +95,7 @@ class Batch(Mapping[str, Any]):
     @property
     def partitions(self) -> NDArray[Any]:
         """Each row's partition: int64 if all the buffer's are named by ints, or else objects."""
-        numbered = all(isinstance(name, int) for name in self._names)
-        return np.asarray(np.array(self._names, np.int64 if numbered else object).take(self.ids >> ROW_BITS))
+        return np.asarray(_as_array(self._names).take(self.ids >> ROW_BITS))
 
     @property
     def weights(self) -> Any:
