@@ -70,7 +70,7 @@ class Catalog:
         """Writes the logs out without making a checkpoint, so that their memory can be given up."""
         try:
             spans = spans_of(logs)
-            self._retire_lost((s for s in self.segments.values() if not s.synced), spans)
+            self._retire_lost([s for s in self.segments.values() if not s.synced], spans)
             usages, new_bytes = self._usages(spans)
             # Rewriting a file that a checkpoint needs would free nothing.
             usages = [usage for usage in usages if not self.segments[usage.name].synced]
@@ -135,9 +135,10 @@ class Catalog:
                 self.unmapped_journal_bytes += tuning.JOURNAL_BYTES
             self._drop(segment)
 
-    def _retire_lost(self, segments: Iterable[Segment], spans: Ints) -> None:
+    def _retire_lost(self, segments: Collection[Segment], spans: Ints) -> None:
         """A purged file is written again: the logs still have its bytes, if only as a mapping."""
-        self._retire([segment for segment in segments if segment.is_lost()], spans)
+        sizes = self.directory.segment_sizes([segment.name for segment in segments])
+        self._retire([segment for segment in segments if (sizes[segment.name] or 0) < segment.size], spans)
 
     def _compact(self, spans: Ints, data_bytes: int, logs: int) -> None:
         usages, new_bytes = self._usages(spans)

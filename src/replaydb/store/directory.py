@@ -294,9 +294,13 @@ class Directory(Inventory):
         if lost:
             logger.warning("%s has had files removed, and has lost checkpoints %s", self.path, sorted(lost))
 
+    def segment_sizes(self, names: Collection[str]) -> dict[str, int | None]:
+        """None for one that is missing."""
+        sizes = files.sizes_of(self.root / SEGMENTS, [name + segment.SUFFIX for name in names])
+        return dict(zip(names, sizes, strict=True))
+
     def _missing(self, names: set[str]) -> set[str]:
-        listed = {name.removesuffix(segment.SUFFIX) for name in files.names_in(self.root / SEGMENTS)}
-        return {name for name in names - listed if files.size_of(self.segment_path(name)) is None}
+        return {name for name, size in self.segment_sizes(names).items() if size is None}
 
     def _note_missing(self, names: set[str]) -> list[int]:
         """Returns the checkpoints that were not known to be damaged."""

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from replaydb._kernels.memory import Mapping
+from replaydb._kernels.sizes import sizes_in
 from replaydb.store.held import located
 
 TEMPORARY = ".tmp"
@@ -131,6 +132,17 @@ def size_of(path: Path) -> int | None:
             return os.stat(name, dir_fd=folder).st_size
     except FileNotFoundError:
         return None
+
+
+def sizes_of(folder: Path, names: Sequence[str]) -> list[int | None]:
+    """`size_of` for many files in one folder."""
+    try:
+        with _opened(folder, os.O_RDONLY) as fd:
+            sizes = sizes_in(fd, names)
+    except FileNotFoundError:
+        return [None] * len(names)
+    # `size_of` tells a missing file from another error.
+    return [size if size >= 0 else size_of(folder / name) for name, size in zip(names, sizes, strict=True)]
 
 
 def read(path: Path, most: int) -> bytes:

@@ -171,10 +171,6 @@ class Segment:
             raise self._damaged("it is empty")
         return self._mapping
 
-    def is_lost(self) -> bool:
-        """Whether something else has removed the file, or cut it short."""
-        return (files.size_of(self.path) or 0) < self.size
-
     def region(self, piece: Piece) -> memory.Piece:
         """The piece's bytes, or as many as a file that was cut short has."""
         mapping = self.mapping()

@@ -1,0 +1,3 @@
+from collections.abc import Iterable
+
+def sizes_in(folder: int, names: Iterable[str]) -> list[int]: ...
