@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import random
+import ssl
 import struct
 import subprocess
 import sys
@@ -17,12 +18,13 @@ import torch
 from replaydb._values import from_tensor
 from replaydb.formats import _unpickle
 from replaydb.formats._unpickle import DamagedFileError, RefusedPickleError
-from tests.formats.data_objects import OBJECTS, Destroyed, Point, Rebuilt
+from tests.formats.data_objects import OBJECTS, Called, Destroyed, Entries, Lenient, Point, Rebuilt, Stage
 from tests.formats.legacy_writers import MakesFolder
 
 RECONSTRUCT, ARRAY_ARGUMENTS, _ = np.zeros(1).__reduce__()
 SCALAR = np.float32(0).__reduce__()[0]
 FROMBUFFER = np.zeros(1).__reduce_ex__(5)[0]
+REBUILD_TENSOR, (STORAGE, *_) = torch.ones(4).__reduce_ex__(4)
 
 PLAIN = {
     "atoms": [None, True, 2**70, 1.5, 1j, "é", b"", b"\xff\x00", bytearray(b"ab")],
@@ -111,6 +113,12 @@ HOSTILE = {
         Forged(np.dtype, ("f8", False, True), (3, "<", None, ("a",), {"a": (0, 99)}, 8, 1, 63)),
         b"A" * 8,
     ),
+    "a time unit of no length": pickle.dumps(np.array([1], "m8[7s]"), 4).replace(b"K\x07", b"K\x00"),
+    "doubling lists as an enum's value": Forged(Stage, (doubled(22, list),)),
+    "a range as a tensor's shape": Forged(REBUILD_TENSOR, (STORAGE, 0, range(10**6), (1,), False, None)),
+    "a deep key as a factory": b"ccollections\ndefaultdict\nctypes\nSimpleNamespace\n)R}Vmeaning\n)"
+    + b"2\x86" * 60
+    + b"sb\x85R.",
     "a giant bytearray": Forged(bytearray, (10**11,)),
     "giant bytes": Forged(bytes, (10**11,)),
     "doubling lists": doubled(50, list),
@@ -265,9 +273,8 @@ print([array.tolist() for array in load(io.BytesIO({data!r}), {len(data)}, "it",
     "layout", [(1, (4,), (1,)), (0, (3,), (2,)), (0, (2,), (-1,)), (0, (10**6, 10**6), (0, 0)), (0, (2,), ())]
 )
 def test_a_tensor_cannot_reach_past_its_storage_or_expand(layout, objects):
-    rebuild, (storage, *_, requires_grad, hooks) = torch.ones(4).__reduce_ex__(4)
     with pytest.raises((RefusedPickleError, DamagedFileError)):
-        loads(pickle.dumps(Forged(rebuild, (storage, *layout, requires_grad, hooks))), objects)
+        loads(pickle.dumps(Forged(REBUILD_TENSOR, (STORAGE, *layout, False, None))), objects)
 
 
 def test_a_tensors_storage_cannot_name_other_globals(tmp_path):
@@ -292,6 +299,20 @@ def test_objects_that_are_only_data_read_back_when_asked_for(protocol):
 def test_objects_with_code_of_their_own_are_refused(value):
     with pytest.raises(RefusedPickleError):
         loads(pickle.dumps(value), objects=True)
+
+
+def test_no_method_that_a_file_chooses_is_called():
+    entries = Entries()
+    entries.__deepcopy__ = Called()
+    for value in (entries, Forged(Lenient, (2,))):
+        with pytest.raises(RefusedPickleError):
+            copy.deepcopy(loads(pickle.dumps(value), objects=True))
+
+
+def test_no_blank_instance_of_a_native_class_is_made():
+    assert ssl._ssl._SSLSocket
+    with pytest.raises(RefusedPickleError, match="_SSLSocket"):
+        loads(b"c_ssl\n_SSLSocket\n)\x81.", objects=True)
 
 
 def test_no_module_is_imported_for_an_object():

@@ -31,15 +31,11 @@ _VALUES: dict[type, tuple[type, ...]] = {
     **dict.fromkeys([fractions.Fraction, range, slice], (int, type(None))),
 }
 _FACTORIES = {kind.__name__: kind for kind in (bool, int, float, str, list, dict, set)}
-_HOOKS: tuple[str, ...] = (
-    "__del__",
-    "__reduce__",
-    "__reduce_ex__",
-    "__setstate__",
-    "__deepcopy__",
-    "__getattr__",
+_HOOKS = (
+    *("__del__", "__reduce__", "__reduce_ex__", "__setstate__", "__deepcopy__", "__getattr__"),
+    *("__setitem__", "extend"),
+    "__call__",  # Such an instance, as another's attribute, could take the place of any of these.
 )
-_HOOKS += ("__setitem__", "extend")
 _HEAP_TYPE = 1 << 9
 
 
@@ -103,7 +99,7 @@ def find(builder: Builder, module: str, name: str) -> StandIn | None:
     if kind is types.SimpleNamespace:
         return StandIn(lambda: _made(builder, kind(), []))
     if issubclass(kind, enum.Enum):
-        return StandIn(lambda value: _made(builder, kind(*builder.checked_keys([value])), None))
+        return StandIn(lambda value: _made(builder, _member(kind, value), None))
     return StandIn(new=partial(_instance, builder, kind)) if _is_only_data(kind) else None
 
 
@@ -131,9 +127,16 @@ def _is_only_data(kind: type) -> bool:
     hooks = [vars(base)[name] for base in bases for name in _HOOKS if name in vars(base)]
     return (
         (is_named_tuple or kind.__new__ in (object.__new__, list.__new__, dict.__new__))
-        and all(base.__flags__ & _HEAP_TYPE for base in bases)
+        and not any(map(_has_native_state, bases))
         and all(getattr(hook, "__module__", None) == "dataclasses" for hook in hooks)
     )
+
+
+def _has_native_state(kind: type) -> bool:
+    """A blank instance of such a class may crash the process when it is used."""
+    like_a_python_class = kind.__dictoffset__ or "__slots__" in vars(kind)
+    is_bare = kind.__basicsize__ == object.__basicsize__
+    return not (kind.__flags__ & _HEAP_TYPE and (like_a_python_class or is_bare))
 
 
 def _instance(builder: Builder, kind: Any, *items: Any) -> Any:
@@ -142,10 +145,22 @@ def _instance(builder: Builder, kind: Any, *items: Any) -> Any:
     return _made(builder, kind.__new__(kind), [])
 
 
+def _member(kind: type[enum.Enum], value: Any) -> enum.Enum:
+    """Calling the class would run its `_missing_`, or spell all of an unknown value out in an error."""
+    if issubclass(kind, enum.Flag) and type(value) is int:
+        return kind(value)
+    for member in kind:
+        if member.value == value:
+            return member
+    raise Refusal(f"holds a value that is no member of {kind.__name__}")
+
+
 def _default_dict(factory: Any = None) -> Any:
-    if factory is not None and getattr(factory, "meaning", None) not in _FACTORIES:
+    if factory is None:
+        return _DefaultDict()
+    if type(factory) is not StandIn or factory.meaning not in _FACTORIES:
         raise Refusal("holds a defaultdict whose factory is not a built-in type")
-    return _DefaultDict(factory and _FACTORIES[factory.meaning])
+    return _DefaultDict(_FACTORIES[factory.meaning])
 
 
 def _value(builder: Builder, kind: type, *arguments: Any) -> Any:

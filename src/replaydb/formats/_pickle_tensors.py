@@ -108,7 +108,8 @@ def _tensor(
 ) -> Any:
     if type(storage) is not _Storage or dtype not in (*_STORAGE_DTYPES.values(), *_UNTYPED_DTYPES):
         raise ValueError("a tensor has no storage or no dtype")
-    if not all(type(n) is int and 0 <= n < 1 << 48 for n in (offset, *shape, *strides)):
+    counts = offset, *builder.spend(shape, tuple), *builder.spend(strides, tuple)
+    if not all(type(n) is int and 0 <= n < 1 << 48 for n in counts):
         raise ValueError("a tensor's shape is not a tuple of counts")
     flat: NDArray[Any] = np.frombuffer(storage.data, _held_as(dtype))
     if 0 not in shape and offset + sum((n - 1) * s for n, s in zip(shape, strides, strict=True)) >= len(flat):
@@ -140,7 +141,7 @@ def _parameter(builder: Builder, data: Any, requires_grad: Any, hooks: Any) -> A
 
 
 def _jax_array(builder: Builder, keep_type: bool, function: Any, arguments: Any, state: Any, _: Any) -> Any:
-    array = builder.blank_array(*arguments)
+    array = builder.blank_array(*builder.spend(arguments, tuple))
     builder.build(array, state)
     if keep_type and (jax := _installed("jax")) and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
         return _made(builder, jax.device_put(array))

@@ -51,6 +51,8 @@ cdef class Dtype:
                 raise Refusal("holds a structured NumPy dtype")
         if self.dtype.kind in b"Mm":
             unit, count = state[8][1][:2]
+            if count < 1:  # NumPy takes 0, and divides by it later.
+                raise ValueError("a time's unit has no length")
             spelling = f"{chr(self.dtype.kind)}8[{count:d}{bytes.decode(unit)}]"
             self.dtype = np.dtype(spelling.replace("[1generic]", ""))
         ordered = self.dtype.newbyteorder(state[1])
