@@ -6,8 +6,10 @@ Most cases put the checksums right again, as a hostile file would, so that the d
 import collections
 import contextlib
 import faulthandler
+import io
 import json
 import logging
+import pickle
 import random
 import shutil
 import struct
@@ -18,13 +20,17 @@ import warnings
 import zipfile
 from pathlib import Path
 
+import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 import replaydb as rdb
 from replaydb import maintenance
+from replaydb.compat import _queue
+from replaydb.formats import _unpickle
 from replaydb.store import logs, objects
 from replaydb.store.segment import Content, Segment
 from tests import every_field
+from tests.formats.data_objects import OBJECTS
 
 LEGACY = sorted(Path(__file__).parents[1].glob("formats/**/expected.json"))
 LAST_CASE = Path(__file__).parents[2] / "build" / "fuzz" / "last-case"  # For when the process dies.
@@ -221,12 +227,32 @@ def fuzz_legacy(rng, seed_store, scratch):
         buf.get(buf.ids())
 
 
+def fuzz_pickle(rng, seed_store, scratch):
+    """As the drop-ins use an old file: objects are admitted, and rows are queued, copied and stacked."""
+    shape = rng.choice([(), (3,), (0, 2), (2, 3), (2, 1, 2), (600,)])
+    dtype = rng.choice(["?", "u1", "f4", "f8", ">f8", "c16", "m8[s]", "U2"])
+    rows = [[np.ones(shape, dtype), np.float32(i), {"info": rng.choice(OBJECTS)}] for i in range(4)]
+    valid = pickle.dumps(rows, rng.choice([2, 4, 4, 5]))
+    for _ in range(200):
+        data = mutated(rng, valid, resize=True)
+        try:
+            rows = _unpickle.load(io.BytesIO(data), len(data), "the case", objects=True)
+        except rdb.ReplayError:
+            continue
+        # They may not be rows of numbers. NumPy raises SystemError for text that is not Unicode.
+        with contextlib.suppress(TypeError, ValueError, LookupError, AttributeError, SystemError):
+            queue = _queue.Queue(3)
+            queue.extend(rows)
+            _queue.stacked_floats(_queue.copies(queue.drawn(len(queue))), 0)
+
+
 TARGETS = {
     "manifest": fuzz_manifest,
     "segment": fuzz_segment,
     "codec": fuzz_codec,
     "object": fuzz_object,
     "legacy": fuzz_legacy,
+    "pickle": fuzz_pickle,
 }
 
 
