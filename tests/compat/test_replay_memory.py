@@ -5,7 +5,7 @@ import pickle
 import random
 import threading
 import uuid
-from collections import OrderedDict, deque, namedtuple
+from collections import OrderedDict, defaultdict, deque, namedtuple
 from fractions import Fraction
 
 import fsspec
@@ -17,7 +17,7 @@ import replaydb as rdb
 from replaydb.compat.replay_memory import ReplayMemory
 from replaydb.formats import SkippedFileWarning
 from tests.compat.support import failing_disk, in_forked_child, released, spellings
-from tests.formats.data_objects import OBJECTS, Rebuilt
+from tests.formats.data_objects import OBJECTS, Info, Rebuilt
 from tests.formats.legacy_cases import ROOT, cases, contents, copy_case, expected
 from tests.formats.legacy_writers import MakesFolder, write_deque
 
@@ -162,11 +162,18 @@ def test_a_save_warns_of_an_object_that_only_its_own_code_rebuilds(tmp_path):
     assert restored(tmp_path, allow_pickle=True)[0].value == 3
 
 
-def test_a_row_that_can_be_copied_but_not_pickled_fails_only_the_save(tmp_path):
+@pytest.mark.parametrize("in_a_batch", [False, True])
+@pytest.mark.parametrize("kind", ["function", "defaultdict", "Local"])
+def test_a_row_that_can_be_copied_but_not_pickled_warns_at_once_and_fails_only_the_save(
+    kind, in_a_batch, tmp_path
+):
+    infos = [lambda: 2, defaultdict(lambda: 2), namedtuple("Local", "cost")(2)]
+    (info,) = [info for info in infos if type(info).__name__ == kind]
     memory = filled([1])
     memory.save(tmp_path)
-    memory.extend([lambda: 2])
-    assert memory.get_buffer()[1]() == 2
+    with pytest.warns(UserWarning, match=f"a {kind} that cannot be pickled, so saving will fail"):
+        memory.batch_extend(batch(0, 1, [info])) if in_a_batch else memory.extend([[0, info]])
+    assert memory.get_buffer()[1][-1] == info
     with pytest.raises(TypeError, match="nothing was saved"):
         memory.save(tmp_path, delete_old=True)
     assert restored(tmp_path) == [1]
@@ -179,6 +186,15 @@ def test_tensors_stay_tensors(tmp_path):
     filled(rows).save(tmp_path / "own")
     assert repr(restored(tmp_path / "old")) == repr(restored(tmp_path / "own")) == repr(rows)
     assert filled([weight * 2]).sample(1)[0].tolist() == [2, 2]
+
+
+def test_an_object_may_hold_a_networks_output(tmp_path):
+    output = torch.ones(2, requires_grad=True) * 2
+    memory = filled([[Info(output), OrderedDict(value=output)]])
+    output.detach().zero_()
+    memory.save(tmp_path)
+    for (row,) in (memory.sample(1), restored(tmp_path)):
+        assert row[0].cost.tolist() == row[1]["value"].tolist() == [2, 2]
 
 
 def test_an_empty_save_keeps_the_saved_rows(tmp_path, caplog):

@@ -5,8 +5,10 @@ child sees all of a call's rows or none, and there is no lock to wait for.
 """
 
 import copy
+import pickle
 import random
 import sys
+import warnings
 
 import numpy as np
 
@@ -72,7 +74,8 @@ cdef class Allocator:
         return array
 
 
-cdef Allocator SEPARATE = Allocator()
+cdef Allocator INCOMING = Allocator()  # For rows on their way in, each of which is freed alone.
+cdef set NAMED_TUPLES_SEEN = set()
 
 
 cdef object copy_of(value, int depth, Allocator allocator):
@@ -104,28 +107,53 @@ cdef object copy_of(value, int depth, Allocator allocator):
     if kind is cnp.ndarray and not value.dtype.hasobject:
         return value.copy("K")
     if isinstance(value, tuple) and hasattr(kind, "_fields") and not hasattr(value, "__dict__"):
+        if kind not in NAMED_TUPLES_SEEN:
+            warn_unless_savable(kind)
+            NAMED_TUPLES_SEEN.add(kind)
         return tuple.__new__(kind, [copy_of(item, depth + 1, allocator) for item in value])
     if kind is getattr(sys.modules.get("torch"), "Tensor", None):
         # deepcopy refuses a network's output, and copies all of the tensor that a view was cut from.
         return value.detach().clone().requires_grad_(value.requires_grad)
-    return deep_copy(value)
+    return deep_copy(value, allocator)
 
 
-cdef object deep_copy(value):
+cdef object deep_copy(value, Allocator allocator):
     try:
-        return copy.deepcopy(value)
-    except (TypeError, copy.Error) as error:
+        made = copy.deepcopy(value)
+    except (TypeError, RuntimeError, copy.Error):  # Pickle takes an object that holds a network's output.
+        return copy_by_pickle(value)
+    if allocator is INCOMING:
+        warn_unless_savable(made)
+    return made
+
+
+cdef warn_unless_savable(value):
+    """The originals take such rows, which do no harm to a run that never saves."""
+    try:
+        pickle.dumps(value, 4)
+    except Exception:
+        name = (value if isinstance(value, type) else type(value)).__name__
+        warnings.warn(
+            f"A row holds a {name} that cannot be pickled, so saving will fail while that row is held. "
+            "Define its classes and functions at the top level of a module, or leave that part out."
+        )
+
+
+cdef object copy_by_pickle(value):
+    try:
+        return pickle.loads(pickle.dumps(value, 4))
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
         raise TypeError(
             f"A row cannot be pickled or copied ({error}), so none was added. Leave that part out."
         ) from error
 
 
-cpdef object copied(row, Allocator allocator=None):
+cpdef object copied(row, Allocator allocator=INCOMING):
     """A deep copy."""
     try:
-        return copy_of(row, 0, SEPARATE if allocator is None else allocator)
+        return copy_of(row, 0, allocator)
     except _TooDeep:  # It may contain itself.
-        return deep_copy(row)
+        return deep_copy(row, allocator)
 
 
 cdef object copied_after(row, previous):
@@ -138,9 +166,9 @@ cdef object copied_after(row, previous):
         for index in range(len(items)):
             item = items[index]
             twin = twin_among(item, previous) if is_flat_numbers(item) else None
-            items[index] = copy_of(item, 1, SEPARATE) if twin is None else twin
+            items[index] = copy_of(item, 1, INCOMING) if twin is None else twin
     except _TooDeep:
-        return deep_copy(row)
+        return deep_copy(row, INCOMING)
     return items if type(row) is list else tuple(items)
 
 
