@@ -141,6 +141,22 @@ def test_the_scratch_store_goes_quietly_with_its_owner(in_a_cycle, tmp_path, cap
     assert str(tmp_path) not in caplog.text
 
 
+@pytest.mark.parametrize("held_to_the_end", [False, True])
+def test_an_exit_handler_can_dump_however_early_it_was_registered(held_to_the_end, tmp_path):
+    code = f"""
+import atexit
+atexit.register(lambda: buffer.dump())
+from replaydb.compat.hdf5_items import ReplayBuffer
+buffer = ReplayBuffer({str(tmp_path)!r}, 4)
+buffer.save_data(dict.fromkeys(buffer.tensor_keys, [[3]]) | dict.fromkeys(buffer.scalar_keys, 3.25))
+import numpy
+numpy.held = {held_to_the_end} and buffer
+"""
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stderr == b""
+    assert held_to_the_end or not list(tmp_path.glob(".*"))
+    assert by_slot(loaded(tmp_path)) == [3]
+
+
 @pytest.mark.parametrize("links", [True, False])
 def test_items_are_on_disk_once_where_hard_links_work(links, tmp_path, monkeypatch):
     def no_link(source, target):

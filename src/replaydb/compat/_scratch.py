@@ -29,11 +29,24 @@ class Scratch:
             fcntl.flock(lock, fcntl.LOCK_EX)
         finally:
             os.close(guard)
-        self.remove = weakref.finalize(self, _remove, self.path, lock, os.getpid())
+        self._lock, self._owner = lock, os.getpid()
+
+    def remove(self) -> None:
+        if (lock := vars(self).pop("_lock", None)) is None:
+            return
+        try:
+            if os.getpid() == self._owner:
+                shutil.rmtree(self.path, ignore_errors=True)
+            os.close(lock)
+        except (AttributeError, TypeError):  # Late in an exit, modules are gone. The next owner removes it.
+            pass
+
+    # Not an exit handler, which could run before one of the user's that dumps.
+    __del__ = remove
 
     def outlive(self, buffer: Buffer) -> None:
         """Stays until `buffer`, if it is dropped, has closed its store here. Its backing lasts that long."""
-        weakref.finalize(buffer._backing, self.__exit__)
+        weakref.finalize(buffer._backing, self.remove).atexit = False
 
     def __enter__(self) -> Self:
         return self
@@ -51,12 +64,6 @@ def _wait_for_lock(folder: int, path: Path) -> None:
             f"{path} is on a file system that cannot lock files (flock: {error.strerror}). Use a folder on "
             "a local disk, or have the file system mounted with locks (-o flock on Lustre)",
         ) from None
-
-
-def _remove(path: Path, lock: int, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(path, ignore_errors=True)
-    os.close(lock)
 
 
 def _remove_if_dead(path: Path) -> None:
