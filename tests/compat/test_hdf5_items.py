@@ -424,6 +424,33 @@ def test_the_originals_items_are_kept_until_they_are_overwritten(tmp_path):
     assert (list(tmp_path.rglob("*.hdf5")), by_slot(loaded(tmp_path))) == ([], [8, 9, 10, 7])
 
 
+@pytest.mark.parametrize("dumped_first", [False, True])
+def test_converting_the_originals_items_lets_any_reader_have_their_tensors(dumped_first, tmp_path):
+    write_old(tmp_path, range(6))
+    if dumped_first:
+        buffer = loaded(tmp_path)
+        buffer.tensor_keys.append("depth")
+        buffer.save_data(item(6, depth=np.ones(2)))
+        buffer.dump()
+        shutil.rmtree(tmp_path / "tensor_data")
+        with rdb.open(tmp_path / "replaydb", readonly=True) as store:
+            assert "convert=True" in store.get(store.ids())["image"][0]
+    buffer = ReplayBuffer(tmp_path, 4)
+    buffer.load(tmp_path, convert=True)
+    buffer.dump()
+    counters = [3, 4, 5, 6] if dumped_first else [2, 3, 4, 5]
+    with rdb.open(tmp_path / "replaydb", readonly=True) as store:
+        rows = store.get(store.ids())
+    assert rows["reward"] == [counter + 0.25 for counter in counters]
+    for counter, cloud in zip(counters, rows["pcd"], strict=True):
+        assert_same(cloud, item(counter)["pcd"])
+    buffer = loaded(tmp_path)
+    assert (by_slot(buffer), buffer.point) == (sorted(counters, key=lambda c: c % 4), counters[0] % 4)
+    if dumped_first:
+        buffer.tensor_keys.append("depth")
+        assert buffer.fetch_data([2])[0][0]["depth"].tolist() == [1, 1]
+
+
 def test_items_from_another_folder_are_copied_and_go_as_they_are_overwritten(tmp_path, monkeypatch):
     write_old(tmp_path / "old", range(4))
     monkeypatch.setattr(_original_items, "_PACK_BYTES", 3 * folder_bytes(tmp_path / "old") // 8)

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 import replaydb
 from replaydb.buffer import Buffer
 from replaydb.compat import _original_items
-from replaydb.compat._item_values import own_scalar, state_of, unpacked_tensor
+from replaydb.compat._item_values import own_scalar, packed_tensor, state_of, unpacked_tensor
 from replaydb.compat._links import ORIGINALS, keep_only, link_checkpoint
-from replaydb.compat._ring import Ring
+from replaydb.compat._ring import Ring, live_ids
 from replaydb.compat._scratch import Scratch
 from replaydb.compat._stores import KEEP
 from replaydb.errors import StoreError
@@ -31,6 +31,8 @@ _FIELDS = {
 # A store's fields are fixed. So for an item with added tensors, this one holds a dict of them and its own.
 _OVERFLOW = TENSOR_KEYS[-1]
 _PICKLES = "replaydb-pickles"
+# What a reader of the store itself finds for a tensor that is still in one of the original's files.
+_NOT_CONVERTED = "still in HDF5: call hdf5_items.ReplayBuffer.load(folder, convert=True), then dump()"
 
 # The number and time of a checkpoint in `_PICKLES`.
 PickledItems = tuple[int, float]
@@ -79,7 +81,8 @@ class ItemStore(Ring):
         """Fills an empty store from the original's item files, by slot and oldest first, and its pickle."""
         take = _original_items.copied if copy else _original_items.linked
         places = take(files.values(), self._scratch.path / ORIGINALS)
-        ids = self._buffer.extend(dict.fromkeys(_FIELDS, [None] * len(places)))
+        row = _row(dict.fromkeys(TENSOR_KEYS, _NOT_CONVERTED))
+        ids = self._buffer.extend({key: [value] * len(places) for key, value in row.items()})
         self._adopt(self._buffer, next(iter(files), 0))
         self._originals = dict(zip(ids.tolist(), places, strict=True))
         slots = range(self.length) if self.length == self._capacity else files
@@ -87,6 +90,24 @@ class ItemStore(Ring):
             by_slot = isinstance(values, list) and len(values) >= scalars["length"]
             self.scalar_data[key] = [values[slot] for slot in slots] if by_slot else values
         self.scalar_data |= self._counts()
+
+    def converted(self, keys: Sequence[str]) -> Self:
+        """A store to replace this one, in which these tensors of the original's items are in the rows."""
+        other = type(self)(self._root, self._capacity)
+        for id in live_ids(self._buffer):
+            if id in self._originals:
+                item = self._read_original(id, keys)
+                tensors = {key: packed_tensor(key, value) for key, value in item.items()}
+            else:
+                batch = self._buffer.get([id], fields=TENSOR_KEYS)
+                tensors = {key: batch[key][0] for key in TENSOR_KEYS}
+            other._buffer.add(_row(tensors))
+        other._adopt(other._buffer, self._first_slot())
+        other.scalar_data = self.scalar_data
+        return other
+
+    def _read_original(self, id: int, keys: Sequence[str]) -> dict[str, Any]:
+        return _original_items.read(self._scratch.path / ORIGINALS, self._originals[id], keys)
 
     @property
     def length(self) -> int:
@@ -116,11 +137,8 @@ class ItemStore(Ring):
         return column
 
     def add(self, tensors: Mapping[str, Any], scalars: Mapping[str, Any]) -> None:
-        row = dict.fromkeys(_FIELDS) | {key: tensors.get(key) for key in TENSOR_KEYS}
-        if added := {key: value for key, value in tensors.items() if key not in TENSOR_KEYS}:
-            row[_OVERFLOW] = {_OVERFLOW: row[_OVERFLOW], **added}
         slot, columns = self.point, {key: self.column(key) for key in (*SCALAR_KEYS, *scalars)}
-        self._newest = self._buffer.add(row)
+        self._newest = self._buffer.add(_row(tensors))
         self._originals.pop(self._newest - self._capacity, None)
         for key, column in columns.items():
             column[slot : slot + 1] = [scalars.get(key)]
@@ -134,7 +152,7 @@ class ItemStore(Ring):
         items = []
         for row, id in enumerate(ids.tolist()):
             if id in self._originals:
-                items.append(_original_items.read(self._scratch.path / ORIGINALS, self._originals[id], keys))
+                items.append(self._read_original(id, keys))
                 continue
             item = {key: batch[key][row] for key in TENSOR_KEYS}
             if isinstance(item[_OVERFLOW], dict):
@@ -196,6 +214,14 @@ class ItemStore(Ring):
         """A dropped buffer closes itself. Its folder then goes at once, and not whenever that thread ends."""
         if vars(self).pop("_buffer", None) is not None:
             self._scratch.remove()
+
+
+def _row(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Its scalars are filled in at the next checkpoint."""
+    row = dict.fromkeys(_FIELDS) | {key: tensors.get(key) for key in TENSOR_KEYS}
+    if added := {key: value for key, value in tensors.items() if key not in TENSOR_KEYS}:
+        row[_OVERFLOW] = {_OVERFLOW: row[_OVERFLOW], **added}
+    return row
 
 
 def _is_kept(root: Path, pickled: PickledItems) -> bool:

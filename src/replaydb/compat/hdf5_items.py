@@ -4,12 +4,14 @@ import copy
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb._values import as_flag
 from replaydb.compat._item_store import ItemStore
 from replaydb.compat._item_values import own_scalar, packed_tensor
 from replaydb.compat._stores import STORE, holds_rows, open_saved
@@ -109,11 +111,13 @@ class ReplayBuffer:
         if items.length or not ((self._root / SCALARS).exists() or holds_rows(self._root / STORE)):
             items.publish(self._root / STORE)
 
-    def load(self, other_root_dir: str | os.PathLike[str]) -> None:
+    def load(self, other_root_dir: str | os.PathLike[str], *, convert: bool = False) -> None:
         """Replaces the contents with a folder's last dump, or else the original's files there.
 
-        What comes from another folder is dumped to this one at once.
+        What comes from another folder is dumped to this one at once. `convert` rewrites the original's items
+        as rows, which is slow, so that `replaydb.open` can read their tensors from the next dump.
         """
+        convert = as_flag(convert, "convert")
         source = Path(other_root_dir).expanduser()
         is_own = source.exists() and source.samefile(self._root)
         saved = open_saved(source / STORE)
@@ -125,6 +129,9 @@ class ReplayBuffer:
                 items = ItemStore(self._root, self.max_length, saved)
         else:
             raise FileNotFoundError(f"{source} has neither a {STORE} folder nor a {SCALARS} to load.")
+        if convert:
+            with closing(items):
+                items = items.converted(self.tensor_keys)
         self._in_turn(lambda: self._swap_in(items, dump=not is_own))
 
     def _read_originals(self, source: Path, is_own: bool) -> ItemStore:
