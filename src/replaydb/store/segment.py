@@ -191,7 +191,7 @@ class Segment:
         mapping = self.mapping()
         blocks = live_blocks(self.table if table is None else table, spans, mapping.size)
         for stretch in _stretches(blocks):
-            start, end = min(stretch[0, 0], mapping.size), min(stretch[-1, :2].sum(), mapping.size)
+            start, end = min(int(stretch[0, 0]), mapping.size), min(int(stretch[-1, :2].sum()), mapping.size)
             try:
                 mapping.load(start, end - start, True)
             except OSError as error:
