@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet
 # Pinned so that tests and published figures use one build.
 TORCH := torch==2.13.0
 EXTRAS := gymnasium,hdf5,jax,minari,ray,remote,report,s3,sb3,torch
-KERNELS := $(wildcard src/replaydb/*/*.pyx src/replaydb/*/*.pxd src/replaydb/*/*.h)
+KERNELS := $(shell find src -name "*.pyx" -o -name "*.pxd" -o -name "*.h")
 
 .PHONY: demo test lint bench fuzz install-check clean
 
@@ -32,7 +32,8 @@ install-check: $(VENV)/.test
 	$(BIN)/python .ci/install_check.py $(PYTHONS)
 
 clean:
-	rm -rf $(VENV) build dist src/*.egg-info src/replaydb/*/*.so
+	rm -rf $(VENV) build dist src/*.egg-info
+	find src -name "*.so" -delete
 
 $(VENV)/.made:
 	$(PYTHON) -m venv $(VENV)

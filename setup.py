@@ -16,7 +16,7 @@ extensions = [
         ".".join(source.relative_to("src").with_suffix("").parts),
         [str(source)],
         include_dirs=[numpy.get_include(), str(KERNELS)],
-        depends=[str(header) for header in KERNELS.glob("*.h")],
+        depends=[str(header) for header in KERNELS.parent.rglob("*.h")],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
         # No fused multiply-add: the same seed must draw the same rows on every CPU.
         extra_compile_args=["-O3", "-g0", "-ffp-contract=off", *shlex.split(os.environ.get("CFLAGS", ""))],

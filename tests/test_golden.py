@@ -8,7 +8,7 @@ import pytest
 
 import replaydb as rdb
 from replaydb import maintenance
-from replaydb.store.manifest import FORMAT
+from replaydb._store.format.manifest import FORMAT
 from tests import every_field
 
 GOLDEN = Path(__file__).parent / "golden"

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
+from replaydb._store.format import logs
+from replaydb._store.format.segment import Segment
 from replaydb.maintenance import repair, verify
-from replaydb.store import logs
-from replaydb.store.segment import Segment
 
 ROWS = 2000
 OBS = np.random.default_rng(0).random((ROWS + 1, 100))

@@ -1,5 +1,7 @@
 """An embedded replay buffer for reinforcement learning: crash-safe, exact on resume, larger than RAM."""
 
+from replaydb import _moved
+from replaydb._store.local.checkpoint import Checkpoint
 from replaydb.batch import Batch
 from replaydb.buffer import Buffer, Loader, open
 from replaydb.errors import (
@@ -20,9 +22,10 @@ from replaydb.sampling.nstep import NStep
 from replaydb.sampling.prioritized import Prioritized
 from replaydb.sampling.window import Window
 from replaydb.schema import Field
-from replaydb.store.checkpoint import Checkpoint
 
 __version__ = "1.0.0"
+
+_moved.register()
 
 __all__ = [
     "Batch",

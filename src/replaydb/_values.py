@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaydb._kernels import ROW_BITS
-from replaydb._kernels.nesting import holds_only
+from replaydb._kernels.write.nesting import holds_only
 from replaydb.errors import SchemaError
 
 Shape = tuple[int | None, ...]

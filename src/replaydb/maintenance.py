@@ -6,14 +6,16 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from replaydb._store.format import objects
+from replaydb._store.format.manifest import Manifest
+from replaydb._store.local import loading
+from replaydb._store.local.directory import IDENTITY, Directory
+from replaydb._store.local.salvage import Progress, Salvage, Survey, salvage
+from replaydb._store.remote import urls
+from replaydb._store.remote.downloading import downloaded
 from replaydb.buffer import Buffer, _transfer
 from replaydb.errors import CorruptionError, StoreError
 from replaydb.formats._staging import staged_store
-from replaydb.store import loading, objects, urls
-from replaydb.store.directory import IDENTITY, Directory
-from replaydb.store.downloading import downloaded
-from replaydb.store.manifest import Manifest
-from replaydb.store.salvage import Progress, Salvage, Survey, salvage
 
 __all__ = ["Repair", "Verification", "repair", "verify"]
 

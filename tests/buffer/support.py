@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
-from replaydb.store import tuning
+from replaydb._store import tuning
 
 TINY = {"MAX_BLOCK_BYTES": 256, "SPILL_BYTES": 2048, "MIN_SEGMENT_BYTES": 1024, "SIDE_BYTES": 0}
 BATCH_EXTRAS = ("ids", "partitions", "weights", "probabilities", "discount", "mask", "first", "step_ids")

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
+from replaydb._store.format import objects
 from replaydb.sampling import reader
-from replaydb.store import objects
 
 WAITING_FOR_THE_LOCK = """
 import signal, threading, numpy as np, replaydb as rdb

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import replaydb as rdb
+from replaydb._store.local.directory import Directory
 from replaydb.compat.mtrl import ReplayBuffer, ReplayBufferSample
 from replaydb.formats import SkippedFileWarning
-from replaydb.store.directory import Directory
 from tests.compat.support import failing_disk, folder_bytes, in_forked_child, released, spellings
 from tests.formats.legacy_cases import assert_same, cases, contents, copy_case, expected
 from tests.formats.legacy_writers import MakesFolder, write_chunk

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from benchmarks import isolation
 from replaydb._kernels import ROW_BITS
-from replaydb.distributed._shard_capacity import Limits, surplus
-from replaydb.distributed._shard_ids import Numbering, holders
+from replaydb.distributed._ray.capacity import Limits, surplus
+from replaydb.distributed._ray.ids import Numbering, holders
 
 
 @pytest.mark.timeout(900)

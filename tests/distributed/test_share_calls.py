@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
-from replaydb.distributed import DisconnectedError, _messages, _publisher
+from replaydb.distributed import DisconnectedError
+from replaydb.distributed._processes import messages, publisher
 from tests.distributed.share_support import eventually
 
 
@@ -223,7 +224,7 @@ def test_a_batch_costs_no_more_bytes_for_having_many_partitions(buf, conn):
         for _ in range(2):
             batch = conn.sample(4, partition=f"task {partitions - 1}")
         assert batch.partitions.tolist() == [f"task {partitions - 1}"] * 4
-        sizes.append(conn._channel.area.load(_messages._END))
+        sizes.append(conn._channel.area.load(messages._END))
     assert sizes[0] == sizes[1]
 
 
@@ -293,7 +294,7 @@ def test_the_streams_of_connections_that_have_gone_are_forgotten():
 
 
 def test_a_stream_for_each_episode(buf, conn, monkeypatch):
-    monkeypatch.setattr(_publisher, "_MAX_LANES", 4)
+    monkeypatch.setattr(publisher, "_MAX_LANES", 4)
     for episode in range(20):
         conn.add(x=episode, stream=episode)
         conn.extend(x=[episode, -1], stream=np.array([episode, -1]))
@@ -303,8 +304,8 @@ def test_a_stream_for_each_episode(buf, conn, monkeypatch):
 
 
 def test_rows_of_any_size_pass_through_a_small_ring(monkeypatch):
-    monkeypatch.setattr(_publisher, "_RING_BYTES", 1024)
-    monkeypatch.setattr(_publisher, "_LARGEST_KEPT_RING_BYTES", 1 << 16)
+    monkeypatch.setattr(publisher, "_RING_BYTES", 1024)
+    monkeypatch.setattr(publisher, "_LARGEST_KEPT_RING_BYTES", 1 << 16)
     rng = np.random.default_rng(0)
     rows = [rng.integers(256, size=int(2 ** rng.uniform(0, 21)), dtype=np.uint8) for _ in range(200)]
     with rdb.Buffer(None, fields={"x": rdb.Field(shape=(None,))}) as buf, buf.share().connect() as conn:

@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
-from replaydb.distributed import DisconnectedError, RateLimit, _connection
+from replaydb.distributed import DisconnectedError, RateLimit
+from replaydb.distributed._processes import connection
 from tests.distributed.share_support import (
     FIELDS,
     WRITER,
@@ -298,7 +299,7 @@ def test_another_user_is_refused_even_with_the_handle(start):
             os._exit(77)
         with pytest.raises(PermissionError, match="shared by user 0"):
             handle.connect()
-        _connection.os.geteuid = lambda: 0  # The owner makes its own check.
+        connection.os.geteuid = lambda: 0  # The owner makes its own check.
         with pytest.raises(DisconnectedError):
             handle.connect()
 

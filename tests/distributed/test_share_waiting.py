@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
-from replaydb.distributed import _messages, _publisher, _sharing
-from replaydb.store import objects
+from replaydb._store.format import objects
+from replaydb.distributed._processes import messages, publisher, sharing
 from tests.distributed.share_support import eventually
 
 FULL = OSError(errno.ENOSPC, "No space left on device")
@@ -112,7 +112,7 @@ def test_rows_wait_for_memory_and_do_not_hold_up_other_connections():
 
 
 def test_a_call_that_the_owner_has_no_memory_to_read_leaves_the_connection_open(monkeypatch):
-    read = _messages.read
+    read = messages.read
 
     def short_of_memory(area):
         if (message := read(area))[0] == "get":
@@ -122,7 +122,7 @@ def test_a_call_that_the_owner_has_no_memory_to_read_leaves_the_connection_open(
     with rdb.Buffer(None) as buf, buf.share().connect() as conn:
         conn.add(x=0)
         with monkeypatch.context() as patch, pytest.raises(MemoryError):
-            patch.setattr(_messages, "read", short_of_memory)
+            patch.setattr(messages, "read", short_of_memory)
             conn.get([0])
         conn.add(x=1)
         assert held(conn) == [0, 1]
@@ -130,7 +130,7 @@ def test_a_call_that_the_owner_has_no_memory_to_read_leaves_the_connection_open(
 
 @pytest.mark.parametrize("options", [{}, {"partition_capacity": {"demo": 1000}}], ids=["plain", "may-refuse"])
 def test_while_the_disk_is_full_an_add_either_returns_and_is_kept_or_raises_and_is_not(monkeypatch, options):
-    monkeypatch.setattr(_publisher, "_RING_BYTES", 1024)
+    monkeypatch.setattr(publisher, "_RING_BYTES", 1024)
     with Troubled(1000, **options) as buf, buf.share().connect() as conn:
         conn.add(x=0)
         returned = [0]
@@ -144,7 +144,7 @@ def test_while_the_disk_is_full_an_add_either_returns_and_is_kept_or_raises_and_
 
 
 def test_connections_that_come_and_go_cannot_leave_rows_waiting_without_bound(monkeypatch):
-    monkeypatch.setattr(_sharing, "_MOST_LEFT_WAITING", 3)
+    monkeypatch.setattr(sharing, "_MOST_LEFT_WAITING", 3)
     with Troubled(None) as buf:
         returned = [buf.add(x=0)]
         with buf.failing(FULL):

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
-from replaydb.formats import FormatError, SkippedFileWarning, SourceWarning, _files, _source
+from replaydb.formats import FormatError, SkippedFileWarning, SourceWarning, _source
+from replaydb.formats._legacy import files
 from tests.formats.legacy_cases import all_rows, assert_same, copy_case, counters, import_recording, stamp
 from tests.formats.legacy_writers import (
     ItemsWriter,
@@ -285,7 +286,7 @@ def test_sources_too_large_for_memory_give_the_same_rows_and_episodes(layout, tm
     source = copy_case(f"{layout}/wrapped", tmp_path / "data")
     whole = rdb.import_from(source)
     monkeypatch.setattr(_source, "BLOCK_BYTES", 1)
-    monkeypatch.setattr(_files, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(files, "_KEPT_BYTES", 0)
     streamed = rdb.import_from(source)
     np.testing.assert_equal(dict(all_rows(streamed)), dict(all_rows(whole)))
     assert [e.ids.tolist() for e in streamed.episodes()] == [e.ids.tolist() for e in whole.episodes()]

@@ -16,8 +16,8 @@ import pytest
 import torch
 
 from replaydb._values import from_tensor
-from replaydb.formats import _unpickle
-from replaydb.formats._unpickle import DamagedFileError, RefusedPickleError
+from replaydb.formats._pickles import unpickle
+from replaydb.formats._pickles.unpickle import DamagedFileError, RefusedPickleError
 from tests.formats.data_objects import OBJECTS, Called, Destroyed, Entries, Lenient, Point, Rebuilt, Stage
 from tests.formats.legacy_writers import MakesFolder
 
@@ -45,7 +45,7 @@ PLAIN = {
 
 
 def loads(data, objects=False):
-    return _unpickle.load(io.BytesIO(data), len(data), "the file", objects=objects)
+    return unpickle.load(io.BytesIO(data), len(data), "the file", objects=objects)
 
 
 class Forged:
@@ -149,7 +149,7 @@ def test_hostile_pickles_fail_in_little_memory(name, objects, tmp_path):
     tracemalloc.start()
     try:
         with (tmp_path / "pickle").open("rb") as file, pytest.raises((RefusedPickleError, DamagedFileError)):
-            _unpickle.load(file, len(data), name, objects=objects)
+            unpickle.load(file, len(data), name, objects=objects)
         assert tracemalloc.get_traced_memory()[1] < 4 << 20
     finally:
         tracemalloc.stop()
@@ -226,7 +226,7 @@ def test_an_arrays_bytes_may_be_used_again():
 def test_the_file_is_left_at_the_end_of_each_pickle():
     values = [1, "a" * 100_000, [2.5], b"b" * 200_000, None]
     file = io.BytesIO(b"".join(pickle.dumps(value, 2) for value in values))
-    assert [_unpickle.load(file, len(file.getvalue()), "the file") for _ in values] == values
+    assert [unpickle.load(file, len(file.getvalue()), "the file") for _ in values] == values
 
 
 TENSORS = [
@@ -262,7 +262,7 @@ def test_tensors_read_without_their_libraries(tmp_path):
     code = f"""
 import io, sys
 sys.modules["torch"] = sys.modules["jax"] = None
-from replaydb.formats._unpickle import load
+from replaydb.formats._pickles.unpickle import load
 print([array.tolist() for array in load(io.BytesIO({data!r}), {len(data)}, "it", objects=True)])
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[[0, 1, 2], [0, 1]]"

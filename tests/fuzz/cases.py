@@ -25,10 +25,10 @@ from xxhash import xxh3_64_hexdigest
 
 import replaydb as rdb
 from replaydb import maintenance
+from replaydb._store.format import logs, objects
+from replaydb._store.format.segment import Content, Segment
 from replaydb.compat import _queue
-from replaydb.formats import _unpickle
-from replaydb.store import logs, objects
-from replaydb.store.segment import Content, Segment
+from replaydb.formats._pickles import unpickle
 from tests import every_field
 from tests.formats.data_objects import OBJECTS
 
@@ -236,7 +236,7 @@ def fuzz_pickle(rng, seed_store, scratch):
     for _ in range(200):
         data = mutated(rng, valid, resize=True)
         try:
-            rows = _unpickle.load(io.BytesIO(data), len(data), "the case", objects=True)
+            rows = unpickle.load(io.BytesIO(data), len(data), "the case", objects=True)
         except rdb.ReplayError:
             continue
         # They may not be rows of numbers. NumPy raises SystemError for text that is not Unicode.

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from xxhash import xxh3_64_intdigest
 
-from replaydb._kernels.checksums import block_sums
+from replaydb._kernels.memory.checksums import block_sums
 
 
 @pytest.mark.parametrize("threads", [0, 1, 3])

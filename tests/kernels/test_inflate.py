@@ -5,7 +5,7 @@ import pytest
 import zstandard
 
 import replaydb as rdb
-from replaydb._kernels.inflate import inflate_all
+from replaydb._kernels.codecs.inflate import inflate_all
 
 
 @pytest.fixture(params=["as-installed", "without-batch-call"], autouse=True)

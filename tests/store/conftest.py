@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from replaydb.store import mirror, remote
+from replaydb._store.remote import location, mirror
 from tests.store.s3 import s3_server, s3_url  # noqa: F401
 
 pytest.register_assert_rewrite("tests.store.support", "tests.store.disk", "tests.store.scenario")
@@ -28,7 +28,7 @@ def temporary(tmp_path, monkeypatch):
 
 @pytest.fixture
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(remote, "RETRY_SECONDS", (0.001,))
+    monkeypatch.setattr(location, "RETRY_SECONDS", (0.001,))
     monkeypatch.setattr(mirror, "RETRY_SECONDS", (0.05, 0.05))
 
 

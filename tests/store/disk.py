@@ -15,8 +15,8 @@ from pathlib import Path
 
 import pytest
 
-from replaydb._kernels.memory import Mapping
-from replaydb.store import files, held, lock
+from replaydb._kernels.memory.arena import Mapping
+from replaydb._store.disk import files, held, lock
 
 _SECTOR = 512
 

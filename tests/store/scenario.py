@@ -12,7 +12,7 @@ import pytest
 
 import replaydb as rdb
 from replaydb import maintenance
-from replaydb.store import writer_thread
+from replaydb._store import writer_thread
 from tests.buffer.support import files, tuned
 from tests.store.disk import Disk, Killed, write_image
 from tests.store.support import assert_tidy, fingerprint

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import replaydb as rdb
-from replaydb.store import manifest
+from replaydb._store.format import manifest
 
 SCALE = int(os.environ.get("REPLAYDB_TEST_SCALE", "1"))
 ROOT = Path(__file__).parents[2]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
-from replaydb.store import files
+from replaydb._store.disk import files
 from tests.buffer.support import tuned
 from tests.store.support import SCALE, assert_whole, finish, grow, start_python
 

@@ -10,7 +10,7 @@ import pytest
 import replaydb as rdb
 from benchmarks import isolation
 from replaydb import maintenance
-from replaydb.store import remote
+from replaydb._store.remote import location
 from tests.buffer.support import files
 from tests.store import servers
 from tests.store.s3 import Relay
@@ -82,7 +82,7 @@ def test_a_connection_that_has_gone_silent_is_replaced_within_the_call(server, m
     with rdb.Buffer(100) as buf:
         buf.extend(rows(0, 50))
         buf.save(server.url)
-        monkeypatch.setattr(remote, "PATIENCE_SECONDS", 1.5)
+        monkeypatch.setattr(location, "PATIENCE_SECONDS", 1.5)
         server.relay.silence_open_connections()
         buf.save(server.url)
     assert (list(kept(server.store)), len(server.logins)) == ([1, 2], 2)
@@ -107,7 +107,7 @@ def test_a_hung_instance_of_any_file_system_is_replaced(is_async, flaky, tmp_pat
     pytest.importorskip("fsspec").register_implementation("flaky", OneSocket, clobber=True)
     with rdb.Buffer(100, tmp_path / "a", mirror=flaky.url) as buf:
         buf.wait_for_mirror()
-        monkeypatch.setattr(remote, "PATIENCE_SECONDS", 1.0)
+        monkeypatch.setattr(location, "PATIENCE_SECONDS", 1.0)
         hung += made
         grow(buf, 10)
     assert kept(flaky.folder) == {1: False}

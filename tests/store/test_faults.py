@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 import replaydb as rdb
-from replaydb.store.segment import Segment
+from replaydb._store.format.segment import Segment
 from tests.buffer.support import tuned
 from tests.store.disk import Disk
 from tests.store.scenario import Scenario

@@ -87,7 +87,7 @@ def test_ctrl_c_at_any_point(call, ram):
 def test_real_ctrl_c_in_a_training_loop(tmp_path):
     code = """
         import random, signal
-        from replaydb.store import tuning
+        from replaydb._store import tuning
         tuning.MAX_BLOCK_BYTES, tuning.SPILL_BYTES = 1 << 14, 1 << 17
         chance, armed = random.Random(0), False
 
@@ -131,7 +131,7 @@ def test_real_ctrl_c_in_a_training_loop(tmp_path):
 def test_a_checkpoint_in_flight_at_exit_is_finished(ending, tmp_path):
     code = f"""
         import time
-        from replaydb.store import files
+        from replaydb._store.disk import files
         sync = files.sync
         buf = rdb.Buffer(100, sys.argv[1])
         buf.extend(rows(0, 50))

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
-from replaydb.store import files
-from replaydb.store.contents import Contents
+from replaydb._store.contents import Contents
+from replaydb._store.disk import files
 from tests.buffer.support import assert_same, contents, disk_bytes, tuned
 
 MB = 1 << 20

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 import replaydb as rdb
 from replaydb import maintenance
-from replaydb.store import manifest
-from replaydb.store.directory import Directory
-from replaydb.store.needed import NeededFiles
-from replaydb.store.remote_store import RemoteStore
+from replaydb._store.format import manifest
+from replaydb._store.local.directory import Directory
+from replaydb._store.local.needed import NeededFiles
+from replaydb._store.remote.remote_store import RemoteStore
 from tests.store.support import grow
 
 NAMES = st.sampled_from([f"{token}-{n}" for token in "ab" for n in range(1, 6)])

@@ -8,7 +8,7 @@ import pytest
 
 import replaydb as rdb
 from replaydb import maintenance
-from replaydb.store import mirror, remote
+from replaydb._store.remote import location, mirror
 from tests.buffer.support import assert_same, contents, files
 from tests.store.support import (
     SCALE,
@@ -99,7 +99,7 @@ def test_the_mirror_is_complete_in_the_middle_of_every_operation(flaky, tmp_path
         if operation in ("put", "mv", "rm"):
             copies.append((shutil.copytree(flaky.folder, ram / f"copy{len(copies)}"), uploaded))
 
-    monkeypatch.setattr(remote, "_AT_ONCE", 1)
+    monkeypatch.setattr(location, "_AT_ONCE", 1)
     uploaded = 0
     flaky.hook(copy)
     with rdb.Buffer(100, tmp_path / "a", mirror=flaky.url, keep=1) as buf:
@@ -196,7 +196,7 @@ def test_a_stalled_upload_holds_up_nothing_and_keeps_its_files(flaky, tmp_path, 
 
 def test_a_server_that_never_answers_is_given_up_on(flaky, tmp_path, monkeypatch):
     run(tmp_path / "a", flaky.url, 1)
-    monkeypatch.setattr(remote, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(location, "PATIENCE_SECONDS", 0.05)
     monkeypatch.setattr(mirror, "OPENING_PATIENCE_SECONDS", 0.05)
     never = threading.Event()
     flaky.hook(lambda *_: never.wait())

@@ -7,7 +7,7 @@ import pytest
 
 import replaydb as rdb
 from replaydb import maintenance
-from replaydb.store import manifest
+from replaydb._store.format import manifest
 from tests.buffer.support import files
 from tests.store.support import assert_tidy, assert_whole, grow, kept, meta_file, refuse
 

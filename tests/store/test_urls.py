@@ -11,7 +11,7 @@ import pytest
 
 import replaydb as rdb
 from replaydb import maintenance
-from replaydb.store import urls
+from replaydb._store.remote import urls
 from tests.buffer.support import column, files
 from tests.store.support import (
     assert_tidy,

@@ -7,7 +7,7 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport free
 from posix.stat cimport struct_stat
 
-from .memory cimport grow
+from replaydb._kernels.memory.arena cimport grow
 
 cdef extern from "<sys/stat.h>" nogil:
     int fstatat(int folder, const char* name, struct_stat* status, int flags)

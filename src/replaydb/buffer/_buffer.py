@@ -7,6 +7,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from replaydb._store.contents import Contents
+from replaydb._store.format.manifest import Identity
+from replaydb._store.local.checkpoint import Checkpoint, encode_meta
+from replaydb._store.local.loading import Loaded
+from replaydb._store.opening import copy_to_read, open_store
+from replaydb._store.remote.urls import PathLike, local_path, remote_url
 from replaydb._values import as_count, as_flag
 from replaydb.buffer import _options, _transfer
 from replaydb.buffer._durable import Durable
@@ -15,15 +21,9 @@ from replaydb.buffer._options import Stored
 from replaydb.sampling.prioritized import Prioritized
 from replaydb.sampling.selection import checked_request
 from replaydb.schema import Field
-from replaydb.store.checkpoint import Checkpoint, encode_meta
-from replaydb.store.contents import Contents
-from replaydb.store.loading import Loaded
-from replaydb.store.manifest import Identity
-from replaydb.store.opening import copy_to_read, open_store
-from replaydb.store.urls import PathLike, local_path, remote_url
 
 if TYPE_CHECKING:
-    from replaydb.distributed._sharing import Handle, RateLimit
+    from replaydb.distributed._processes.sharing import Handle, RateLimit
 
 
 class Buffer(Durable):
@@ -166,7 +166,7 @@ class Buffer(Durable):
 
         A `replaydb.distributed.RateLimit` applies to every connection, and to this buffer's own calls.
         """
-        from replaydb.distributed._sharing import share
+        from replaydb.distributed._processes.sharing import share
 
         with self._lock:
             return share(self, rate_limit)

@@ -8,21 +8,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from replaydb._store.backing import Backing
+from replaydb._store.contents import Contents, Snapshot
+from replaydb._store.local.checkpoint import Checkpoint, encode_meta
+from replaydb._store.local.copying import Copier
+from replaydb._store.remote import remote_copying
+from replaydb._store.remote.urls import shown
 from replaydb._values import as_count, as_flag, as_seconds
 from replaydb.buffer._loader import Loader, forget_batches_ahead
 from replaydb.buffer._rows import Rows
 from replaydb.buffer._unclosed import Watch
 from replaydb.buffer._unsaved import Unsaved
 from replaydb.errors import StateError
-from replaydb.store import remote_copying
-from replaydb.store.backing import Backing
-from replaydb.store.checkpoint import Checkpoint, encode_meta
-from replaydb.store.contents import Contents, Snapshot
-from replaydb.store.copying import Copier
-from replaydb.store.urls import shown
 
 if TYPE_CHECKING:
-    from replaydb.distributed._sharing import Sharing
+    from replaydb.distributed._processes.sharing import Sharing
 
 _FORKED = (
     "this buffer belongs to the process that made it, and cannot be used in a forked child. Pass "

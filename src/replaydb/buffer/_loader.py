@@ -8,11 +8,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Self
 
+from replaydb._store.format.manifest import RandomState
+from replaydb._store.writer_thread import WriterThread
 from replaydb.batch import Batch
 from replaydb.buffer._device import Device
 from replaydb.buffer._rows import Rows
-from replaydb.store.manifest import RandomState
-from replaydb.store.writer_thread import WriterThread
 
 __all__ = ["Loader"]
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from replaydb._kernels.streams import plain_name
-from replaydb._kernels.table import UNLIMITED
+from replaydb._kernels.table.streams import plain_name
+from replaydb._kernels.table.table import UNLIMITED
+from replaydb._store.contents import Contents
+from replaydb._store.format.manifest import Options, SamplerRecord, declared_records
 from replaydb._values import as_count
 from replaydb.errors import CapacityError
 from replaydb.sampling.prioritized import Prioritized
 from replaydb.schema import Field, check_agrees, checked_declarations
-from replaydb.store.contents import Contents
-from replaydb.store.manifest import Options, SamplerRecord, declared_records
 
 DEFAULT_KEEP = 3
 

@@ -9,11 +9,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from replaydb import schema
 from replaydb._kernels import ROW_BITS
-from replaydb._kernels import update as native_update
-from replaydb._kernels.layout import Layout
-from replaydb._kernels.partition import Partition
-from replaydb._kernels.streams import plain_name
-from replaydb._kernels.writer import Writer, as_priorities
+from replaydb._kernels.memory.layout import Layout
+from replaydb._kernels.table.partition import Partition
+from replaydb._kernels.table.streams import plain_name
+from replaydb._kernels.write import update as native_update
+from replaydb._kernels.write.writer import Writer, as_priorities
+from replaydb._store.contents import Contents
+from replaydb._store.format.plan import Plan
 from replaydb._values import as_count, as_flag, as_ids
 from replaydb.batch import Batch
 from replaydb.buffer import _options
@@ -25,8 +27,6 @@ from replaydb.sampling.reader import Reader
 from replaydb.sampling.selection import checked_request
 from replaydb.sampling.view import View
 from replaydb.schema import Field
-from replaydb.store.contents import Contents
-from replaydb.store.plan import Plan
 
 Name = int | str
 Names = Iterable[str] | str | None

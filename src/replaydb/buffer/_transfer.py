@@ -8,14 +8,14 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from replaydb._kernels import BEGINS, GAP, STEP_BITS
-from replaydb._kernels.partition import Partition
-from replaydb._kernels.table import MAX_PARTITIONS
+from replaydb._kernels.table.partition import Partition
+from replaydb._kernels.table.table import MAX_PARTITIONS
+from replaydb._store.format.manifest import declared_records
 from replaydb.buffer._options import declarations
 from replaydb.buffer._rows import Rows
 from replaydb.errors import CapacityError, SchemaError
 from replaydb.sampling.episodes import live_ids, step_words
 from replaydb.schema import Field, Schema, declaration_for, is_object, is_ragged, value_bytes
-from replaydb.store.manifest import declared_records
 
 _BATCH_BYTES = 16 << 20
 _VARIABLE_BATCH_ROWS = 256

@@ -8,9 +8,9 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
+from replaydb._store import writer_thread
 from replaydb.buffer._unsaved import Unsaved
 from replaydb.errors import StateError
-from replaydb.store import writer_thread
 
 _PATIENCE_SECONDS = 30.0
 

@@ -4,10 +4,10 @@ import logging
 from contextlib import suppress
 from typing import NamedTuple
 
-from replaydb.store.backing import Backing
-from replaydb.store.contents import Contents
-from replaydb.store.held import FolderLostError
-from replaydb.store.manifest import RandomState
+from replaydb._store.backing import Backing
+from replaydb._store.contents import Contents
+from replaydb._store.disk.held import FolderLostError
+from replaydb._store.format.manifest import RandomState
 
 logger = logging.getLogger("replaydb")
 

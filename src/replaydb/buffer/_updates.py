@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from replaydb._kernels.layout import Column, Layout
+from replaydb._kernels.memory.layout import Column, Layout
+from replaydb._store.format.plan import convert
 from replaydb._values import as_array, as_rows
 from replaydb.errors import SchemaError
 from replaydb.schema import Field, is_object, is_ragged
-from replaydb.store.plan import convert
 
 
 def converted_updates(

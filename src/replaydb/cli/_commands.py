@@ -11,12 +11,12 @@ import click
 
 import replaydb as rdb
 from replaydb import maintenance
+from replaydb._store.remote.urls import PathLike, local_path, remote_url, shown
 from replaydb.cli import _info, _report
 from replaydb.cli import _wording as words
 from replaydb.cli._terminal import plain_messages, progress_bar, say, table
 from replaydb.formats import EXPORT_FORMATS, FORMATS
 from replaydb.formats._staging import staged_beside
-from replaydb.store.urls import PathLike, local_path, remote_url, shown
 
 
 def _not_blank(_: click.Context, __: click.Parameter, value: str) -> str:

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 import replaydb
 from replaydb._extras import require
+from replaydb._store.local.checkpoint import Checkpoint
 from replaydb._values import as_count
 from replaydb.buffer import Buffer
 from replaydb.compat._one_at_a_time import one_at_a_time
@@ -21,7 +22,6 @@ from replaydb.errors import CorruptionError, NotEnoughRows
 from replaydb.formats._importing import fill
 from replaydb.formats._source import Source, rows_per_block
 from replaydb.schema import Field
-from replaydb.store.checkpoint import Checkpoint
 
 
 class ArrayRing(Ring):

@@ -5,7 +5,7 @@ from typing import Any
 
 from replaydb.batch import Batch
 from replaydb.compat._row_layout import Unpickle
-from replaydb.formats._multi_env import FIELDS
+from replaydb.formats._legacy.multi_env import FIELDS
 
 
 def unpack(meta: Any, batch: Batch, unpickle: Unpickle) -> list[Any]:

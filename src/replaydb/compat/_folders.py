@@ -6,8 +6,8 @@ import shutil
 from typing import IO, Any
 
 from replaydb._extras import require
-from replaydb.store.directory import CHECKPOINTS, IDENTITY, LOCK, SEGMENTS
-from replaydb.store.urls import local_path, remote_url
+from replaydb._store.local.directory import CHECKPOINTS, IDENTITY, LOCK, SEGMENTS
+from replaydb._store.remote.urls import local_path, remote_url
 
 # All that a store holds.
 _STORE_ENTRIES = (CHECKPOINTS, SEGMENTS, LOCK, IDENTITY)

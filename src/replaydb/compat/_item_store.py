@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import replaydb
+from replaydb._store.local.directory import Directory
 from replaydb.buffer import Buffer
 from replaydb.compat import _original_items
 from replaydb.compat._item_values import own_scalar, packed_tensor, state_of, unpacked_tensor
@@ -19,9 +20,8 @@ from replaydb.compat._ring import Ring, live_ids
 from replaydb.compat._scratch import Scratch
 from replaydb.compat._stores import KEEP
 from replaydb.errors import StoreError
-from replaydb.formats._hdf5_items import COUNTS, SCALAR_KEYS, TENSOR_KEYS
+from replaydb.formats._legacy.hdf5_items import COUNTS, SCALAR_KEYS, TENSOR_KEYS
 from replaydb.schema import Field
-from replaydb.store.directory import Directory
 
 # Object fields, because dtypes and even the number of dimensions may differ from item to item.
 _FIELDS = {

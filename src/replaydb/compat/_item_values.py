@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb._store.format import objects
 from replaydb._values import from_tensor
 from replaydb.errors import SchemaError
-from replaydb.store import objects
 
 
 def packed_tensor(key: str, value: Any) -> NDArray[Any] | bytes:

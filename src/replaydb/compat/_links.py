@@ -8,13 +8,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from replaydb._store.disk import files
+from replaydb._store.format.manifest import Identity
+from replaydb._store.local import checkpoint
+from replaydb._store.local.directory import Directory
 from replaydb.buffer import Buffer
 from replaydb.compat._stores import KEEP
 from replaydb.errors import CorruptionError
 from replaydb.formats._source import warn
-from replaydb.store import checkpoint, files
-from replaydb.store.directory import Directory
-from replaydb.store.manifest import Identity
 
 # A folder in a store, and the key under which a checkpoint's meta lists the files there that it needs.
 ORIGINALS = "originals"

@@ -14,11 +14,11 @@ from typing import IO, Any
 
 from xxhash import xxh3_64
 
+from replaydb._store.disk import files
 from replaydb.compat._links import link
 from replaydb.errors import CorruptionError
-from replaydb.formats._hdf5_items import read_item
-from replaydb.formats._unpickle import DamagedFileError
-from replaydb.store import files
+from replaydb.formats._legacy.hdf5_items import read_item
+from replaydb.formats._pickles.unpickle import DamagedFileError
 
 _END_BYTES = 32 << 10
 _PACK_BYTES = 32 << 20

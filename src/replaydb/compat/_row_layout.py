@@ -16,8 +16,8 @@ import numpy as np
 
 from replaydb._values import is_foreign
 from replaydb.batch import Batch
-from replaydb.formats import _unpickle
-from replaydb.formats._unpickle import DamagedFileError, RefusedPickleError
+from replaydb.formats._pickles import unpickle as _unpickle
+from replaydb.formats._pickles.unpickle import DamagedFileError, RefusedPickleError
 from replaydb.schema import Field, value_bytes
 
 _MAX_ELEMENTS = 32

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import replaydb
+from replaydb._store.local.directory import is_store
 from replaydb.buffer import Buffer
 from replaydb.compat import _first_layout
 from replaydb.compat._queue import Queue
 from replaydb.compat._row_layout import Layout, Names, unpickled
 from replaydb.errors import CorruptionError
-from replaydb.formats._unpickle import no_collection
-from replaydb.store.directory import is_store
+from replaydb.formats._pickles.unpickle import no_collection
 
 _BLOCK_ROWS = 4096
 _BLOCK_BYTES = 16 << 20

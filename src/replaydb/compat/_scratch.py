@@ -8,8 +8,8 @@ import weakref
 from pathlib import Path
 from typing import Self
 
+from replaydb._store.disk.lock import NoLocksError
 from replaydb.buffer import Buffer
-from replaydb.store.lock import NoLocksError
 
 _PREFIX = ".replaydb-scratch-"
 

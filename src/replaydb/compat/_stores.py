@@ -3,9 +3,9 @@
 from pathlib import Path
 
 import replaydb
+from replaydb._store.format.manifest import NewerFormatError
 from replaydb.buffer import Buffer
 from replaydb.errors import CorruptionError, StoreError
-from replaydb.store.manifest import NewerFormatError
 
 STORE = "replaydb"
 # The newest save, and one to fall back on if it is damaged.

@@ -11,14 +11,14 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb._store.writer_thread import WriterThread
 from replaydb._values import as_flag
 from replaydb.compat._item_store import ItemStore
 from replaydb.compat._item_values import own_scalar, packed_tensor
 from replaydb.compat._stores import STORE, holds_rows, open_saved
 from replaydb.errors import SchemaError, StateError
-from replaydb.formats import _hdf5_items
-from replaydb.formats._hdf5_items import ITEMS, SCALAR_KEYS, SCALARS, TENSOR_KEYS
-from replaydb.store.writer_thread import WriterThread
+from replaydb.formats._legacy import hdf5_items
+from replaydb.formats._legacy.hdf5_items import ITEMS, SCALAR_KEYS, SCALARS, TENSOR_KEYS
 
 __all__ = ["ReplayBuffer"]
 
@@ -135,9 +135,9 @@ class ReplayBuffer:
         self._in_turn(lambda: self._swap_in(items, dump=not is_own))
 
     def _read_originals(self, source: Path, is_own: bool) -> ItemStore:
-        scalars = _hdf5_items.read_scalars(source, self.scalar_keys)
+        scalars = hdf5_items.read_scalars(source, self.scalar_keys)
         self._check_length(source, scalars["max_length"])
-        files = _hdf5_items.whole_files(source, scalars, self.tensor_keys)
+        files = hdf5_items.whole_files(source, scalars, self.tensor_keys)
         items = ItemStore(self._root, self.max_length)
         try:
             # Another run may still be rewriting its files in place, which a link would show here.

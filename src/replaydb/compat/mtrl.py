@@ -16,8 +16,8 @@ from replaydb.compat._array_ring import ArrayRing
 from replaydb.compat._one_at_a_time import one_at_a_time
 from replaydb.compat._stores import STORE, open_saved
 from replaydb.errors import NotEnoughRows, SchemaError
-from replaydb.formats import _mtrl
-from replaydb.formats._unpickle import DamagedFileError
+from replaydb.formats._legacy import mtrl
+from replaydb.formats._pickles.unpickle import DamagedFileError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -187,7 +187,7 @@ class ReplayBuffer(ArrayRing):
         if saved := open_saved(folder / STORE):  # An empty one hides nothing.
             with saved:
                 self._replace(saved, self._capacity)
-        elif _mtrl.IMPORTER.detect(folder):
+        elif mtrl.IMPORTER.detect(folder):
             self._load_chunks(folder)
         else:
             print(f"Found no replay buffer to load in {folder}")
@@ -197,9 +197,9 @@ class ReplayBuffer(ArrayRing):
 
     def _load_chunks(self, folder: Path) -> None:
         try:
-            self._replace(_mtrl.read_unchecked(folder), self._capacity)
+            self._replace(mtrl.read_unchecked(folder), self._capacity)
         except (DamagedFileError, SchemaError, OSError):  # Read them all first, and leave out the bad ones.
-            with _mtrl.open_source(folder) as source:
+            with mtrl.open_source(folder) as source:
                 self._replace(source, self._capacity)
 
     def delete_from_filesystem(self, dir_to_delete_from: str | os.PathLike[str]) -> None:

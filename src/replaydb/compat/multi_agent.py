@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from replaydb._store.local.checkpoint import Checkpoint
 from replaydb.buffer import Buffer
 from replaydb.compat._array_ring import ArrayRing, row_count
 from replaydb.compat._links import link_checkpoint
@@ -19,10 +20,9 @@ from replaydb.compat._ring import live_ids
 from replaydb.compat._scratch import Scratch
 from replaydb.compat._stores import KEEP, STORE, holds_rows, open_saved
 from replaydb.errors import CorruptionError
-from replaydb.formats._multi_agent import holds_snapshot, open_snapshot, snapshot_folders
+from replaydb.formats._legacy.multi_agent import holds_snapshot, open_snapshot, snapshot_folders
+from replaydb.formats._pickles.unpickle import DamagedFileError
 from replaydb.formats._source import FormatError, Source, warn_skipped
-from replaydb.formats._unpickle import DamagedFileError
-from replaydb.store.checkpoint import Checkpoint
 
 __all__ = ["ReplayBuffer"]
 

@@ -14,18 +14,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaydb._kernels.streams import plain_name
-from replaydb._kernels.table import MAX_PARTITIONS
+from replaydb._kernels.table.streams import plain_name
+from replaydb._kernels.table.table import MAX_PARTITIONS
 from replaydb._values import as_count, from_tensor
 from replaydb.compat._one_at_a_time import one_at_a_time
 from replaydb.compat._queue import Queue, all_numbers, copies, stacked_floats
 from replaydb.compat._saved_queues import SavedQueues
 from replaydb.compat._stores import KEEP, STORE, open_saved
 from replaydb.errors import CapacityError, NotEnoughRows, SchemaError
-from replaydb.formats import _unpickle
-from replaydb.formats._multi_env import FIELDS, checked_queue, find_files
+from replaydb.formats._legacy.multi_env import FIELDS, checked_queue, find_files
+from replaydb.formats._pickles import unpickle
+from replaydb.formats._pickles.unpickle import DamagedFileError
 from replaydb.formats._source import FormatError, warn_skipped
-from replaydb.formats._unpickle import DamagedFileError
 
 __all__ = ["MultiEnvReplayBuffer"]
 
@@ -191,7 +191,7 @@ def _read_pickles(folder: Path, allow_pickle: bool) -> dict[int, list[Any]]:
     for env_id, path in files.items():
         try:
             with path.open("rb") as file:
-                queue = _unpickle.load_or_trust(file, path.stat().st_size, path, allow_pickle, objects=False)
+                queue = unpickle.load_or_trust(file, path.stat().st_size, path, allow_pickle, objects=False)
             rows = map(tuple, checked_queue(queue))
             queues[env_id] = [row if all_numbers(row) else tuple(map(_as_numbers, row)) for row in rows]
         except (DamagedFileError, OSError) as error:

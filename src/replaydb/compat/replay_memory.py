@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from replaydb._store.remote.urls import shown
 from replaydb._values import as_count
 from replaydb.compat._batches import rows_of
 from replaydb.compat._folders import LocalFolder, RemoteFolder, folder_at
@@ -21,11 +22,10 @@ from replaydb.compat._queue import Queue, copies
 from replaydb.compat._saved_queues import SavedQueues
 from replaydb.compat._stores import open_saved
 from replaydb.errors import CorruptionError, NotEnoughRows
-from replaydb.formats import _unpickle
-from replaydb.formats._replay_memory import FIELDS
+from replaydb.formats._legacy.replay_memory import FIELDS
+from replaydb.formats._pickles import unpickle
+from replaydb.formats._pickles.unpickle import DamagedFileError
 from replaydb.formats._source import warn_skipped
-from replaydb.formats._unpickle import DamagedFileError
-from replaydb.store.urls import shown
 
 __all__ = ["ReplayMemory"]
 
@@ -201,7 +201,7 @@ class ReplayMemory:
     def _read_pickle(self, folder: _Folder, entry: str, allow_pickle: bool) -> SavedQueues:
         file, size = folder.open(entry)
         with file:
-            queue = _unpickle.load_or_trust(file, size, shown(folder.location(entry)), allow_pickle)
+            queue = unpickle.load_or_trust(file, size, shown(folder.location(entry)), allow_pickle)
         if not isinstance(queue, deque):
             raise DamagedFileError("it does not hold a deque")
         rows = self._no_rows()

@@ -1,8 +1,8 @@
 """One buffer for many processes or many machines."""
 
-from replaydb.distributed._channel import DisconnectedError
-from replaydb.distributed._connection import Connection, Handle
-from replaydb.distributed._rate_limit import RateLimit, RateLimitTimeout
-from replaydb.distributed._sharded import ShardedBuffer
+from replaydb.distributed._processes.channel import DisconnectedError
+from replaydb.distributed._processes.connection import Connection, Handle
+from replaydb.distributed._processes.rate_limit import RateLimit, RateLimitTimeout
+from replaydb.distributed._ray.sharded import ShardedBuffer
 
 __all__ = ["Connection", "DisconnectedError", "Handle", "RateLimit", "RateLimitTimeout", "ShardedBuffer"]

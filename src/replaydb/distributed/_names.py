@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Set
 from typing import Any
 
-from replaydb._kernels.streams import plain_name
+from replaydb._kernels.table.streams import plain_name
 from replaydb._values import from_tensor
 
 Name = int | str

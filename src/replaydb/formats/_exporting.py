@@ -8,16 +8,17 @@ from typing import Any
 
 from tqdm import tqdm
 
+from replaydb._store.remote.urls import local_path, remote_url, shown
 from replaydb._values import as_flag
 from replaydb.buffer import Buffer
 from replaydb.buffer import open as open_store
-from replaydb.formats import _d4rl, _minari_export, _npz
+from replaydb.formats import _npz
+from replaydb.formats._datasets import d4rl, minari_export
 from replaydb.formats._selection import Exporter, Selection
 from replaydb.formats._source import FormatError, check_options
 from replaydb.formats._staging import staged_beside
-from replaydb.store.urls import local_path, remote_url, shown
 
-EXPORTERS = {each.name: each for each in (_d4rl.EXPORTER, _minari_export.EXPORTER, _npz.EXPORTER)}
+EXPORTERS = {each.name: each for each in (d4rl.EXPORTER, minari_export.EXPORTER, _npz.EXPORTER)}
 
 
 def export_to(

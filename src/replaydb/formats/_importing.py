@@ -8,13 +8,13 @@ from typing import Any
 
 from tqdm import tqdm
 
+from replaydb._store.remote.urls import local_path, remote_url, shown
 from replaydb.buffer import Buffer
 from replaydb.errors import StoreError
 from replaydb.formats._registry import find_importer
 from replaydb.formats._source import Source, check_options
 from replaydb.formats._staging import staged_store
 from replaydb.schema import Field, checked_declarations, declaration_for
-from replaydb.store.urls import local_path, remote_url, shown
 
 
 def import_from(

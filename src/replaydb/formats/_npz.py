@@ -11,8 +11,8 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from replaydb.formats import _unpickle
 from replaydb.formats._columns import find_roles
+from replaydb.formats._pickles import unpickle
 from replaydb.formats._selection import Exporter, Selection
 from replaydb.formats._source import FormatError, Importer, Source, warn
 from replaydb.formats._table import Column, read_table
@@ -96,7 +96,7 @@ def _split(name: str, array: Any) -> dict[str, Column]:
 def _unpickled(path: Path, name: str, member: IO[bytes], size: int) -> dict[str, Column]:
     """`numpy.savez` pickles dicts, lists of dicts and arrays of unequal length. They are read whole."""
     try:
-        array = _unpickle.load(member, size, "it")
+        array = unpickle.load(member, size, "it")
         if not isinstance(array, np.ndarray):
             raise FormatError("it is not an array")
     except FormatError as error:

@@ -6,29 +6,22 @@ import inspect
 from pathlib import Path
 from typing import Any
 
+from replaydb._store.local.directory import IDENTITY
 from replaydb._values import as_count, as_flag
-from replaydb.formats import (
-    _d4rl,
-    _hdf5_items,
-    _minari,
-    _mtrl,
-    _multi_agent,
-    _multi_env,
-    _npz,
-    _replay_memory,
-)
+from replaydb.formats import _npz
+from replaydb.formats._datasets import d4rl, minari
+from replaydb.formats._legacy import hdf5_items, mtrl, multi_agent, multi_env, replay_memory
 from replaydb.formats._source import FormatError, Importer, warn
-from replaydb.store.directory import IDENTITY
 
 _ALL: list[Importer] = [
-    _d4rl.IMPORTER,
-    _minari.IMPORTER,
+    d4rl.IMPORTER,
+    minari.IMPORTER,
     _npz.IMPORTER,
-    _hdf5_items.IMPORTER,
-    _mtrl.IMPORTER,
-    _multi_agent.IMPORTER,
-    _multi_env.IMPORTER,
-    _replay_memory.IMPORTER,
+    hdf5_items.IMPORTER,
+    mtrl.IMPORTER,
+    multi_agent.IMPORTER,
+    multi_env.IMPORTER,
+    replay_memory.IMPORTER,
 ]
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from replaydb._store.disk import files
+from replaydb._store.local.directory import IDENTITY
 from replaydb.errors import StoreError
-from replaydb.store import files
-from replaydb.store.directory import IDENTITY
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaydb._kernels import BEGINS, ENDS, ROW_BITS, STEP_BITS, TERMINATED
-from replaydb._kernels.partition import Partition
+from replaydb._kernels.table.partition import Partition
 from replaydb.errors import CorruptionError
 
 __all__ = ["Episode"]

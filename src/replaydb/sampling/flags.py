@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaydb.store.plan import DONE_ALONE, TERMINATED_FLAG, TRUNCATED_FLAG, Plan
+from replaydb._store.format.plan import DONE_ALONE, TERMINATED_FLAG, TRUNCATED_FLAG, Plan
 
 
 def flag_columns(plan: Plan) -> list[int]:

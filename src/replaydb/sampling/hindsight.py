@@ -7,9 +7,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from replaydb._kernels.gather import gather
-from replaydb._kernels.links import pick_in_episode
-from replaydb._kernels.table import Table
+from replaydb._kernels.index.links import pick_in_episode
+from replaydb._kernels.read.gather import gather
+from replaydb._kernels.table.table import Table
 from replaydb._values import as_array, as_real, conform
 from replaydb.errors import SchemaError
 from replaydb.sampling.selection import Selection

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaydb._kernels.gather import gather_named
-from replaydb._kernels.links import count_steps, follow
-from replaydb._kernels.returns import discounted_sums, packed_returns
-from replaydb._kernels.table import Table
+from replaydb._kernels.index.links import count_steps, follow
+from replaydb._kernels.read.gather import gather_named
+from replaydb._kernels.read.returns import discounted_sums, packed_returns
+from replaydb._kernels.table.table import Table
+from replaydb._store.format.plan import FLAG_NAMES
 from replaydb._values import as_count, as_real
 from replaydb.errors import SchemaError
 from replaydb.sampling.flags import endings, flag_columns, terminated_rows
 from replaydb.sampling.selection import Selection
 from replaydb.sampling.view import Built, View
 from replaydb.schema import current_of
-from replaydb.store.plan import FLAG_NAMES
 
 __all__ = ["NStep"]
 

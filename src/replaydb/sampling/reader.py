@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaydb._kernels.gather import gather, gather_named
-from replaydb._kernels.partition import Partition
-from replaydb._kernels.pools import all_pools, some_pools
-from replaydb._kernels.streams import plain_name
+from replaydb._kernels.index.pools import all_pools, some_pools
+from replaydb._kernels.read.gather import gather, gather_named
+from replaydb._kernels.table.partition import Partition
+from replaydb._kernels.table.streams import plain_name
+from replaydb._store.contents import Contents
 from replaydb._values import as_real
 from replaydb.batch import Batch
 from replaydb.errors import NotEnoughRows
 from replaydb.sampling.selection import Selection, checked_request
 from replaydb.sampling.view import View
-from replaydb.store.contents import Contents
 
 _KEPT_SELECTIONS = 64
 

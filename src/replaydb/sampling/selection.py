@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from replaydb._kernels.layout import Layout
+from replaydb._kernels.memory.layout import Layout
 from replaydb.errors import SchemaError
 from replaydb.schema import Path, Schema, Tree, is_object, is_ragged, leaves, value_bytes
 

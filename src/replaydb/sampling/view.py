@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaydb._kernels.table import Table
+from replaydb._kernels.table.table import Table
 from replaydb.sampling.selection import Selection
 
 

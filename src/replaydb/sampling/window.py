@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from replaydb._kernels.gather import gather
-from replaydb._kernels.links import follow
-from replaydb._kernels.table import Table
+from replaydb._kernels.index.links import follow
+from replaydb._kernels.read.gather import gather
+from replaydb._kernels.table.table import Table
 from replaydb._values import as_count, as_flag
 from replaydb.sampling.selection import Selection
 from replaydb.sampling.view import Built, View

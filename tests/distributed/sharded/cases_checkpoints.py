@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
-from replaydb.distributed import _ray, _shard_commits, _sharded
+from replaydb.distributed._ray import actors, commits
+from replaydb.distributed._ray import sharded as _sharded
 from tests.distributed.sharded.support import copy_of, held, inside, kill, steps
 
 
@@ -75,7 +76,7 @@ def test_a_buffer_that_is_never_closed_is_saved_at_exit_or_reported(sharded, tmp
     saved, unreachable = (sharded(100, tmp_path / name, shards=1) for name in ("saved", "unreachable"))
     for buf in (saved, unreachable):
         buf.extend(steps(0, 3))
-    _ray.stop([unreachable._address.coordinator])
+    actors.stop([unreachable._address.coordinator])
     _sharded._save_unclosed()
     assert [found.rows for found in saved.checkpoints] == [3]
     assert caplog.text.count("was never closed") == caplog.text.count("unreachable was never closed") == 1
@@ -222,4 +223,4 @@ def test_a_shard_that_cannot_see_the_store_says_so(sharded, tmp_path):
     )
     with pytest.raises(rdb.StoreError, match="nodes share"):
         len(buf)
-    assert not (tmp_path / "elsewhere" / _shard_commits.COMMITS).exists()
+    assert not (tmp_path / "elsewhere" / commits.COMMITS).exists()

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
-from replaydb.distributed import _ray, _shard_routing
-from replaydb.distributed._shard_capacity import Limits, surplus
+from replaydb.distributed._ray import actors, routing
+from replaydb.distributed._ray.capacity import Limits, surplus
 from tests.distributed.sharded.support import copy_of, inside, steps
 
 
 def test_what_calls_send_does_not_grow_with_the_partitions(sharded, monkeypatch):
-    deliver, sent = _ray.outcomes, []
+    deliver, sent = actors.outcomes, []
 
     def counted(calls):
         results = deliver(calls)
@@ -25,7 +25,7 @@ def test_what_calls_send_does_not_grow_with_the_partitions(sharded, monkeypatch)
         with sharded(2 * partitions, shards=2, sampler=rdb.Prioritized(), seed=0) as buf:
             buf.extend(x=np.zeros(2 * partitions), partition=np.arange(2 * partitions) // 2)
             with monkeypatch.context() as patch:
-                patch.setattr(_ray, "outcomes", counted)
+                patch.setattr(actors, "outcomes", counted)
                 sent.clear()
                 copy_of(buf).add(x=1)
                 for options in ({}, {"partition": 1}, {"mix": {0: 1, 1: 1}}, {"view": rdb.Window(2)}):
@@ -67,7 +67,7 @@ def test_a_shard_remembers_little_of_each_handle(sharded):
 
 
 def test_a_stream_for_each_episode_is_remembered_only_so_far(sharded, monkeypatch):
-    monkeypatch.setattr(_shard_routing, "_MOST_TURNS", 8)
+    monkeypatch.setattr(routing, "_MOST_TURNS", 8)
     buf = sharded(None, shards=2)
     for handle in (buf, copy_of(buf)):
         for step in range(2):

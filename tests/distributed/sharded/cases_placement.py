@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
-from replaydb.distributed import _shard_routing
+from replaydb.distributed._ray import routing
 from tests.distributed.sharded.support import copy_of, held, kill, steps
 
 PATTERNS = {
@@ -50,7 +50,7 @@ def write(buf, names, step):
 def test_streams_go_on_after_resuming_and_new_ones_go_where_they_would_have(
     sharded, tmp_path, monkeypatch, most_turns
 ):
-    monkeypatch.setattr(_shard_routing, "_MOST_TURNS", most_turns)
+    monkeypatch.setattr(routing, "_MOST_TURNS", most_turns)
     before, after = [5, 3, 8, 1, 2], [9, 2, 1, 7, 8, 3, 5]
     with sharded(None, tmp_path, shards=3, seed=0) as buf:
         write(buf, before, 0)

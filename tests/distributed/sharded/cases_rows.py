@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
-from replaydb.distributed import _ray
+from replaydb.distributed._ray import actors
 from tests.distributed.sharded.support import copy_of, held, inside, kill, steps
 
 
@@ -200,8 +200,8 @@ def test_an_overshoot_ends_with_no_further_call(sharded):
 
 
 def test_a_write_that_is_delivered_twice_is_stored_once(sharded, monkeypatch):
-    buf, deliver = sharded(100, shards=2), _ray.outcomes
-    monkeypatch.setattr(_ray, "outcomes", lambda calls: deliver(calls) and deliver(calls))
+    buf, deliver = sharded(100, shards=2), actors.outcomes
+    monkeypatch.setattr(actors, "outcomes", lambda calls: deliver(calls) and deliver(calls))
     first = buf.extend(steps(0, 4), stream=[0, 0, 1, 1])
     second = buf.extend(steps(4, 12), partition=["c", "b", "c", 0, "a", 0, "c", "a"])
     assert (len(buf), buf.get([*first, *second])["obs"].tolist()) == (12, list(range(12)))

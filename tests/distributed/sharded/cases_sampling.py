@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
-from replaydb.distributed import _ray
+from replaydb.distributed._ray import actors
 from tests.distributed.sharded.support import assert_drawn_with, copy_of, steps
 
 ROWS = 60
@@ -140,7 +140,7 @@ def test_handles_share_one_random_state(sharded):
 
 @pytest.mark.parametrize(("step", "replace"), [("draw", True), ("race", False), ("build", False)])
 def test_rows_evicted_in_the_middle_of_a_draw_are_not_returned(sharded, monkeypatch, step, replace):
-    buf, deliver = sharded(10, shards=2, seed=0), _ray.outcomes
+    buf, deliver = sharded(10, shards=2, seed=0), actors.outcomes
     buf.extend(steps(0, 10))
     writers = [copy_of(buf)]
 
@@ -149,5 +149,5 @@ def test_rows_evicted_in_the_middle_of_a_draw_are_not_returned(sharded, monkeypa
             writers.pop().extend(steps(10, 20))
         return deliver(calls)
 
-    monkeypatch.setattr(_ray, "outcomes", overtaken)
+    monkeypatch.setattr(actors, "outcomes", overtaken)
     assert buf.sample(10, replace=replace)["obs"].min() >= 10

@@ -7,7 +7,7 @@ from contextlib import nullcontext, suppress
 import numpy as np
 from scipy import stats
 
-from replaydb.distributed import _ray
+from replaydb.distributed._ray import actors as _ray
 from replaydb.errors import StateError
 
 

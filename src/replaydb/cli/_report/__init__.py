@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 
 from replaydb._extras import require
+from replaydb._store.remote.urls import local_path, remote_url
 from replaydb.buffer import Buffer
 from replaydb.cli import _wording as words
-from replaydb.store.urls import local_path, remote_url
 
 
 def render(buf: Buffer, store: str, *, sample: int | None, progress: Callable[[int, int], None]) -> str:

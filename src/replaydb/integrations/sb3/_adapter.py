@@ -19,7 +19,7 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
 import replaydb as rdb
-from replaydb._kernels.links import follow
+from replaydb._kernels.index.links import follow
 from replaydb.integrations.sb3._backing import InMemory, OnDisk, Settings, load
 from replaydb.integrations.sb3._callers import calling_model
 from replaydb.integrations.sb3._fields import Layout

@@ -1,0 +1,1 @@
+"""Compressing and restoring one frame."""

@@ -1,0 +1,1 @@
+"""What is derived from the rows when a draw first needs it. None of it is saved."""

@@ -1,0 +1,92 @@
+"""The schema as C tables. `replaydb._store.format.plan` decides every offset and checks every limit."""
+
+cimport cython
+from libc.stdlib cimport free
+
+from replaydb._kernels.memory.arena cimport grow
+
+cnp.import_array()
+
+
+@cython.final
+cdef class Column:
+    def __cinit__(self, spec, convert, decode):
+        self.name, self.index, self.dtype = spec.name, spec.index, spec.dtype
+        self.ndim = len(spec.shape)
+        if self.ndim > MAX_DIMS:
+            raise ValueError("too many axes")
+        for axis, length in enumerate(spec.shape):
+            self.shape[axis] = -1 if length is None else length
+            self.ragged_dims += length is None
+        self.kind = OBJECT if spec.dtype.hasobject else RAGGED if self.ragged_dims else FIXED
+        self.size, self.offset, self.mutable_offset = spec.size, spec.offset, spec.mutable_offset
+        self.in_heap, self.is_next, self.is_paired = spec.in_heap, spec.is_next, spec.partner >= 0
+        self.compress, self.family, self.pixel_size = spec.compress, spec.family, spec.pixel_size
+        self.frames, self.frame_size, self.outer = spec.frames, spec.size // spec.frames, spec.outer
+        self.convert, self.decode = convert, decode
+
+
+@cython.final
+cdef class Node:
+    """One dict of a row. It remembers the last call's keys, which are nearly always the next call's."""
+
+    def __cinit__(self, dict tree, list columns, str name):
+        self.name = name
+        self.positions = {key: position for position, key in enumerate(tree)}
+        self.children = [
+            Node(child, columns, f"{name}{key}/") if isinstance(child, dict) else columns[child]
+            for key, child in tree.items()
+        ]
+        self.seen_keys, self.seen_children = list(tree), list(self.children)
+
+
+@cython.final
+cdef class Layout:
+    def __cinit__(self, plan, list columns):
+        cdef Column column
+        self.plan, self.columns = plan, columns
+        self.root = Node(plan.tree, columns, "")
+        self.width, self.mutable_width = plan.width, plan.mutable_width
+        self.heap_current, self.heap_following, self.mutable_columns = [], [], []
+        grow(&self.copies, 0, len(columns) * sizeof(Copy))
+        grow(&self.pairs, 0, len(columns) * sizeof(Pair))
+        for column in columns:
+            self.has_pairs |= column.is_paired
+            if column.mutable_offset >= 0:
+                self.mutable_columns.append(column)
+            if column.in_heap:
+                (self.heap_following if column.is_next else self.heap_current).append(column)
+                self.has_heap = True
+                self.families = max(self.families, column.family + 1)
+                self.most_frames = max(self.most_frames, column.frames)
+            elif column.offset >= 0:
+                self.copies[self.copy_count] = Copy(column.index, column.offset, column.size)
+                self.copy_count += 1
+        self.casts = []
+        for current, following, dtype in plan.comparisons:
+            column = columns[current]
+            size = column.size // column.dtype.itemsize * dtype.itemsize
+            self.pairs[self.pair_count] = Pair(
+                self._as(columns[current], dtype), self._as(columns[following], dtype), self.pair_bytes, size
+            )
+            self.pair_count += 1
+            self.pair_bytes += size
+            self.has_pairs = True
+        grow(&self.flags, 0, len(plan.flags) * sizeof(Flag))
+        for cell in plan.flags:
+            self.flags[self.flag_count] = Flag(
+                cell.column, cell.kind, cell.agent, cell.offset, cell.size, cell.mask
+            )
+            self.flag_count += 1
+
+    cdef int _as(self, Column column, dtype) except -1:
+        """The position of a column's values in that dtype. Those that need a cast follow the columns."""
+        if column.dtype == dtype:
+            return column.index
+        self.casts.append((column, dtype))
+        return len(self.columns) + len(self.casts) - 1
+
+    def __dealloc__(self):
+        free(self.copies)
+        free(self.pairs)
+        free(self.flags)

@@ -1,0 +1,1 @@
+"""Drawing ids, and copying rows out."""

@@ -1,0 +1,317 @@
+"""Chooses ids: among partitions by mass or by share, then within one uniformly or from a tree."""
+
+import numpy as np
+
+cimport cython
+cimport numpy as cnp
+from cpython.pycapsule cimport PyCapsule_GetPointer
+from libc.math cimport ceil, fabs, floor, pow, powf, round
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdlib cimport free
+from numpy.random cimport bitgen_t
+
+from replaydb._kernels.arrays cimport doubles, int64s, vector
+from replaydb._kernels.memory.arena cimport grow
+from replaydb._kernels.native cimport multiply_high
+from replaydb._kernels.table.partition cimport Partition
+from replaydb._kernels.index.pools cimport Pool, Pools, leaf_under, pool_of
+from replaydb._kernels.table.table cimport Table
+from replaydb._kernels.table.tree cimport Descent, Tree, descend, root, set_leaf
+from replaydb._kernels.index.starts cimport Starts
+
+from replaydb.errors import NotEnoughRows
+
+cnp.import_array()
+
+# How a batch is split between the pools.
+cdef enum Split:
+    BY_MASS
+    BY_SHARE
+    EQUALLY
+
+
+@cython.final
+cdef class Drawer:
+    """Draws from a NumPy generator's stream, so that the generator's state is all the state there is."""
+
+    cdef readonly object generator
+    cdef bitgen_t* bits
+    cdef uint64_t word  # Unused bits, which do not outlast a draw.
+    cdef int halves
+
+    def __cinit__(self, generator):
+        self.generator = generator
+        self.bits = <bitgen_t*>PyCapsule_GetPointer(generator.bit_generator.capsule, "BitGenerator")
+
+    def draw(
+        self, Table table not None, Pools pools not None, Py_ssize_t size, bint replace, beta, bint equally=False
+    ):
+        """Returns ids, probabilities and weights; None for weights of 1, and a float for equal chances.
+
+        `beta` is None for a buffer without priorities. `equally` gives the same share to each pool that has
+        a row to draw.
+        """
+        table.reading += 1  # The pools point into the partitions' trees.
+        try:
+            pools.catch_up()
+            drawn = self.draw_from(pools, size, replace, beta, equally)
+        finally:
+            table.reading -= 1
+        table.drawn_window = pools.window
+        return drawn
+
+    cdef tuple draw_from(self, Pools pools, Py_ssize_t size, bint replace, object beta, bint equally):
+        cdef Split split = BY_SHARE if pools.has_shares else EQUALLY if equally and pools.drawable else BY_MASS
+        if size < 0:
+            raise ValueError("a size is negative")
+        require(pools, size, split, replace)
+        cdef cnp.ndarray ids = vector(size, cnp.NPY_INT64), chosen = None
+        cdef bint is_even = pool_of(pools, 0).tree == NULL
+        self.halves = 0
+        if split == BY_MASS and is_even:
+            self.uniform(pools, int64s(ids), size, replace)
+            return ids, 1 / pools.masses[1], None
+        chosen = vector(size, cnp.NPY_INT64)
+        if split == BY_SHARE:
+            self.allot(pools, int64s(chosen), size)
+        elif split == EQUALLY:
+            self.allot_equally(pools, int64s(chosen), size)
+        if is_even:
+            self.uniform_within(pools.pools, chosen, ids, replace)
+        elif replace:
+            self.weighted(pools, int64s(chosen), int64s(ids), size, split != BY_MASS)
+        else:
+            self.weighted_once(pools, int64s(chosen), int64s(ids), size, split != BY_MASS)
+        return (ids, *chances(pools, int64s(chosen), int64s(ids), size, split != BY_MASS, beta))
+
+    cdef inline double fraction(self) noexcept:
+        return self.bits.next_double(self.bits.state)
+
+    cdef inline int64_t below(self, uint64_t bound) noexcept:
+        """Exactly uniform, by Lemire's multiply-and-reject."""
+        cdef uint64_t bits, product
+        if bound < 1 << 28:  # Half a word is enough, and the other half serves the next row.
+            while True:
+                if not self.halves:
+                    self.word, self.halves = self.bits.next_uint64(self.bits.state), 2
+                product = <uint32_t>self.word * bound
+                self.word, self.halves = self.word >> 32, self.halves - 1
+                if <uint32_t>product >= bound or <uint32_t>product >= (<uint64_t>1 << 32) % bound:
+                    return product >> 32
+        bits = self.bits.next_uint64(self.bits.state)
+        while bits * bound < bound and bits * bound < -bound % bound:
+            bits = self.bits.next_uint64(self.bits.state)
+        return multiply_high(bits, bound)
+
+    cdef int uniform(self, Pools pools, int64_t* ids, Py_ssize_t size, bint replace) except -1:
+        cdef int64_t total = pools.candidates
+        cdef Py_ssize_t i
+        cdef double position
+        cdef cnp.ndarray distinct = None if replace else self.generator.choice(total, size, replace=False)
+        for i in range(size):
+            ids[i] = self.below(total) if replace else int64s(distinct)[i]
+        if pools.count == 1:
+            for i in range(size):
+                ids[i] += pools.pools.first_id
+            return 0
+        for i in range(size):
+            position = ids[i]
+            ids[i] = pools.pools[leaf_under(pools.masses, pools.leaves, &position)].first_id
+            ids[i] += <int64_t>position
+        return 0
+
+    cdef void allot(self, Pools pools, int64_t* chosen, Py_ssize_t size) noexcept:
+        """Each pool gets the whole part of its share. One systematic draw hands out the fractions."""
+        cdef Py_ssize_t k, i, filled = 0, last_fractional = 0
+        cdef double owed, credit = self.fraction()
+        for k in range(pools.count):
+            owed = due(pools.pools[k].share, size)
+            credit += owed - floor(owed)
+            if owed != floor(owed):
+                last_fractional = k
+            for i in range(min(<Py_ssize_t>owed + (credit >= 1), size - filled)):
+                chosen[filled] = k
+                filled += 1
+            credit -= credit >= 1
+        for i in range(filled, size):  # Only if rounding left the last fraction just short.
+            chosen[i] = last_fractional
+        self.shuffle(chosen, size)
+
+    cdef int allot_equally(self, Pools pools, int64_t* chosen, Py_ssize_t size) except -1:
+        """`allot`, without a visit to the pools that get no row."""
+        cdef int64_t usable = <int64_t>pools.usable[1], credit = <int64_t>(self.fraction() * usable)
+        cdef int64_t rank, stop
+        cdef Py_ssize_t k, filled = 0
+        while filled < size:
+            rank = ((filled + 1) * usable - credit - 1) // size
+            k, stop = nth_usable(pools, rank), ((rank + 1) * size + credit) // usable
+            pool_of(pools, k).share = 1.0 / usable
+            while filled < stop:
+                chosen[filled] = k
+                filled += 1
+        self.shuffle(chosen, size)
+        return 0
+
+    cdef void shuffle(self, int64_t* values, Py_ssize_t size) noexcept:
+        cdef Py_ssize_t i, other
+        for i in range(size - 1, 0, -1):
+            other = self.below(i + 1)
+            values[i], values[other] = values[other], values[i]
+
+    cdef int uniform_within(
+        self, const Pool* pools, cnp.ndarray chosen, cnp.ndarray ids, bint replace
+    ) except -1:
+        cdef Py_ssize_t i, k
+        cdef const int64_t* homes = int64s(chosen)
+        cdef int64_t* row_ids = int64s(ids)
+        if replace:
+            for i in range(cnp.PyArray_SIZE(ids)):
+                row_ids[i] = pools[homes[i]].first_id + self.below(pools[homes[i]].count)
+            return 0
+        for k, size in zip(*np.unique(chosen, return_counts=True)):
+            ids[chosen == k] = pools[k].first_id + self.generator.choice(pools[k].count, size, replace=False)
+        return 0
+
+    cdef int weighted(self, Pools pools, int64_t* chosen, int64_t* ids, Py_ssize_t size, bint allotted) except -1:
+        cdef Descent* descents = NULL
+        cdef Py_ssize_t i
+        grow(&descents, 0, size * sizeof(Descent))
+        try:
+            for i in range(size):
+                self.aim(descents + i, pools, chosen + i, allotted)
+            descend(descents, size)
+            for i in range(size):
+                ids[i] = id_reached(pools.pools + chosen[i], descents + i)
+        finally:
+            free(descents)
+        return 0
+
+    cdef int weighted_once(
+        self, Pools pools, int64_t* chosen, int64_t* ids, Py_ssize_t size, bint allotted
+    ) except -1:
+        """Each row drawn leaves its tree until the batch is complete."""
+        cdef cnp.ndarray removed = vector(size, cnp.NPY_FLOAT64)
+        cdef double* masses = doubles(removed)
+        cdef Descent descent
+        cdef Py_ssize_t i, drawn = 0
+        try:
+            for i in range(size):
+                self.aim(&descent, pools, chosen + i, allotted)
+                descend(&descent, 1)
+                ids[i] = id_reached(pools.pools + chosen[i], &descent)
+                masses[i] = mass_at(pools.pools + chosen[i], ids[i])
+                set_mass_at(pools, chosen[i], ids[i], 0)
+                drawn += 1
+        finally:
+            for i in range(drawn):
+                set_mass_at(pools, chosen[i], ids[i], masses[i])
+        return 0
+
+    cdef inline int aim(self, Descent* descent, Pools pools, int64_t* chosen, bint allotted) except -1:
+        cdef double target
+        if not allotted:
+            target = self.fraction() * pools.masses[1] if pools.count > 1 else 0
+            chosen[0] = leaf_under(pools.masses, pools.leaves, &target)
+        cdef void* tree = pool_of(pools, chosen[0]).tree
+        target = self.fraction() * pools.masses[pools.leaves + chosen[0]]
+        descent[0] = Descent(&(<Tree>tree).levels[0], (<Tree>tree).depth, 0, target)
+        return 0
+
+
+cdef inline Py_ssize_t nth_usable(Pools pools, double rank) noexcept:
+    return leaf_under(pools.usable, pools.leaves, &rank)
+
+
+cdef inline double due(double share, Py_ssize_t size) noexcept:
+    cdef double owed = share * size
+    return round(owed) if fabs(owed - round(owed)) < 1e-12 * size else owed
+
+
+cdef int require(Pools pools, Py_ssize_t size, Split split, bint replace) except -1:
+    cdef Py_ssize_t k, usable = <Py_ssize_t>pools.usable[1]
+    cdef int64_t needed = 1 if replace else max(size, 1)
+    if split == BY_SHARE:
+        for k in range(pools.count):
+            require_of(pools, k, 1 if replace else max(<int64_t>ceil(due(pools.pools[k].share, size)), 1))
+    elif split == EQUALLY and needed > usable:
+        for k in range(usable):
+            require_of(pools, nth_usable(pools, k), (size + usable - 1) // usable)
+    if pools.drawable < needed:
+        partition = pools.partitions[0] if pools.count == 1 else None
+        refuse(partition, pools.candidates, pools.drawable, needed, pools.window is not None)
+    return 0
+
+
+cdef inline int require_of(Pools pools, Py_ssize_t k, int64_t needed) except -1:
+    cdef const Pool* pool = pools.pools + k
+    if pool.drawable < needed:
+        refuse(pools.partitions[k], pool.count, pool.drawable, needed, pools.window is not None)
+    return 0
+
+
+cdef int refuse(Partition partition, int64_t candidates, int64_t drawable, int64_t needed, bint windows) except -1:
+    where = "the buffer"
+    if partition is not None and (partition.name != 0 or partition.index):
+        where = f"partition {partition.name!r}"
+    what = "valid window starts" if windows else "rows"
+    if candidates == 0 and windows:
+        raise NotEnoughRows(
+            f"{where} has no valid window start: no stream has that many consecutive steps in one episode. "
+            "Add rows, or use a shorter Window, pad=True or cross_episodes=True"
+        )
+    if candidates == 0:
+        raise NotEnoughRows(f"{where} is empty: add rows before sampling")
+    if drawable < candidates:
+        what += " with a priority above 0"
+    if drawable == 0:
+        raise NotEnoughRows(f"{where} has no {what}: raise a priority, or the sampler's eps")
+    raise NotEnoughRows(f"{where} has {drawable:,} {what}, and drawing without replacement needs {needed:,}")
+
+
+cdef inline int64_t id_reached(const Pool* pool, const Descent* descent) noexcept:
+    cdef int64_t slot = descent.node
+    if pool.starts != NULL:
+        slot = (<Starts>pool.starts).slot_under(descent.node, descent.target)
+    return pool.first_id + ((slot - pool.first_id) & ((<Partition>pool.partition).slots - 1))
+
+
+cdef inline double mass_at(const Pool* pool, int64_t row_id) noexcept:
+    cdef void* masses = <void*>(<Partition>pool.partition).masses
+    return 1 if masses == <void*>None else (<Tree>masses).levels[0][row_id & ((<Tree>masses).slots - 1)]
+
+
+cdef inline void set_mass_at(Pools pools, Py_ssize_t k, int64_t row_id, double mass) noexcept:
+    cdef const Pool* pool = pools.pools + k
+    cdef int64_t slot = row_id & ((<Partition>pool.partition).slots - 1)
+    if pool.starts != NULL:
+        (<Starts>pool.starts).set_drawn(slot, mass == 0)
+    else:
+        set_leaf(<Tree>pool.tree, slot, mass)
+    pools.set_mass(k, root(<Tree>pool.tree))
+
+
+cdef tuple chances(
+    Pools pools, const int64_t* chosen, const int64_t* ids, Py_ssize_t size, bint by_share, object beta
+):
+    cdef cnp.ndarray probabilities = vector(size, cnp.NPY_FLOAT64), weights = None
+    cdef double* chance = doubles(probabilities)
+    cdef double ratio, lowest = 1e308, exponent = 0 if beta is None else beta
+    cdef const Pool* pool
+    cdef Py_ssize_t i
+    for i in range(size):
+        pool = pools.pools + chosen[i]
+        chance[i] = mass_at(pool, ids[i])
+        if by_share:  # N times P, within the partition.
+            chance[i] = chance[i] / pools.masses[pools.leaves + chosen[i]] * pool.count
+        lowest = min(lowest, chance[i])
+    if beta is not None:
+        weights = vector(size, cnp.NPY_FLOAT32)
+        for i in range(size):
+            ratio = lowest / chance[i] if chance[i] else 1
+            (<float*>cnp.PyArray_DATA(weights))[i] = (
+                powf(ratio, exponent) if ratio > 1e-30 else pow(ratio, exponent)
+            )
+    for i in range(size):
+        pool = pools.pools + chosen[i]
+        chance[i] = chance[i] * pool.share / pool.count if by_share else chance[i] / pools.masses[1]
+    return probabilities, weights

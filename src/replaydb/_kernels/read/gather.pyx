@@ -1,0 +1,213 @@
+"""Copies rows out, into arrays that the caller owns."""
+
+cimport numpy as cnp
+from cpython.ref cimport Py_INCREF
+from libc.stdint cimport int64_t
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy, memset
+
+from replaydb._kernels.arrays cimport int64s
+from replaydb._kernels.read.heap_reader cimport read_heap_columns
+from replaydb._kernels.memory.layout cimport FIXED, MAX_DIMS, Column, Layout
+from replaydb._kernels.memory.log cimport Extent, extent_of
+from replaydb._kernels.memory.arena cimport Span, ask_disk_for, next_look, read_ahead, waited_for_disk
+from replaydb._kernels.native cimport copy, nanoseconds, prefetch, row_of
+from replaydb._kernels.table.partition cimport Partition
+from replaydb._kernels.memory.side cimport cell
+from replaydb._kernels.table.table cimport Table, holder
+
+cnp.import_array()
+
+cdef extern from "numpy/arrayobject.h":
+    object PyArray_Empty(int ndim, const cnp.npy_intp* shape, cnp.dtype dtype, int fortran)
+
+cdef enum:
+    AHEAD = 8  # Rows between asking for a row and copying it.
+    LONG_COPY = 1 << 20  # Bytes worth the cost of letting other threads run.
+    STRIP = 256
+    MOST_IN_STRIPS = 16384  # Strips are too short to release the GIL for.
+    MAX_ID_DIMS = 16
+
+
+cdef struct Output:
+    char* data
+    Py_ssize_t offset, size
+
+
+cdef struct Copying:
+    const Span* records
+    const Output* outputs
+    Py_ssize_t count, output_count
+    Py_ssize_t low, high  # The part of a record to prefetch.
+
+
+def gather_named(Table table not None, dict columns not None, cnp.ndarray ids, bint pad=False):
+    """`gather`, from and to a dict."""
+    cdef list values = gather(table, list(columns.values()), ids, pad)
+    return {key: values[i] for i, key in enumerate(columns)}
+
+
+cpdef list gather(Table table, list columns, cnp.ndarray ids, bint pad=False, bint check=False):
+    """Each column's values for `ids`, in its shape; flat lists for ragged and object columns.
+
+    With `pad`, an id of -1 gives zeros. With `check`, unverified blocks of any kind are verified.
+    """
+    if table is None or columns is None:
+        raise TypeError("gather needs a table and columns")
+    cdef const int64_t* row_ids = int64s(ids)
+    cdef Py_ssize_t count = cnp.PyArray_SIZE(ids), packed_count = 0, mutable_count = 0, start = 0, strip, k
+    cdef Layout layout = table.layout
+    cdef Column column
+    cdef list results = [], heap_columns = None, heap_results = None
+    if cnp.PyArray_NDIM(ids) > MAX_ID_DIMS:
+        raise ValueError(f"ids may have at most {MAX_ID_DIMS} axes")
+    cdef Span* records = <Span*>malloc(count * sizeof(Span) + 2 * len(columns) * sizeof(Output) + 1)
+    if records == NULL:
+        raise MemoryError
+    cdef Output* packed = <Output*>(records + count)
+    cdef Output* mutable = packed + len(columns)
+    table.reading += 1
+    try:
+        for column in columns:
+            if layout is None or column is not layout.columns[column.index]:
+                raise ValueError("the column is not one of this table's")
+            result = allocate(column, ids) if column.kind == FIXED else [None] * count
+            results.append(result)
+            if column.in_heap:
+                if heap_columns is None:
+                    heap_columns, heap_results = [], []
+                heap_columns.append(column)
+                heap_results.append(result)
+                check |= column.compress or column.kind != FIXED
+            elif column.mutable_offset >= 0:
+                mutable[mutable_count] = Output(cnp.PyArray_BYTES(result), column.mutable_offset, column.size)
+                mutable_count += 1
+            else:
+                packed[packed_count] = Output(cnp.PyArray_BYTES(result), column.offset, column.size)
+                packed_count += 1
+
+        if count == 0:
+            return results
+        # In strips, the searches overlap with the cache misses. A cold batch has to be known whole.
+        strip = count if table.arena.has_files or count > MOST_IN_STRIPS else STRIP
+        while start < count:
+            strip = min(strip, count - start)
+            locate(table, row_ids + start, strip, records + start, pad, check)
+            if not copy_out(records + start, strip, packed, packed_count, table.arena.has_files):
+                if heap_columns and table.arena.has_files:
+                    read_ahead(records, count)
+            for k in range(packed_count):
+                packed[k].data += strip * packed[k].size
+            start += strip
+        if heap_columns:
+            read_heap_columns(table, heap_columns, heap_results, row_ids, records, count, check)
+        if mutable_count:
+            locate_mutable(table, row_ids, count, records)
+            copy_out(records, count, mutable, mutable_count, table.arena.has_files)
+        return results
+    finally:
+        table.reading -= 1
+        free(records)
+
+
+cdef cnp.ndarray allocate(Column column, cnp.ndarray ids):
+    cdef cnp.npy_intp[MAX_DIMS + MAX_ID_DIMS] shape
+    cdef int lead = cnp.PyArray_NDIM(ids)
+    if lead:
+        memcpy(shape, cnp.PyArray_DIMS(ids), lead * sizeof(cnp.npy_intp))
+    memcpy(shape + lead, column.shape, column.ndim * sizeof(cnp.npy_intp))
+    Py_INCREF(column.dtype)  # NumPy takes this reference.
+    return PyArray_Empty(lead + column.ndim, shape, column.dtype, 0)
+
+
+cdef int locate(
+    Table table, const int64_t* ids, Py_ssize_t count, Span* records, bint pad, bint check
+) except -1:
+    cdef Py_ssize_t i, width = table.layout.width if table.layout is not None else 0
+    cdef int64_t offset
+    cdef void* partition
+    cdef const Extent* extent
+    for i in range(count):
+        partition = holder(table, ids[i])
+        if partition == NULL:
+            if not (pad and ids[i] == -1):
+                raise KeyError(f"no row has id {ids[i]}: it was evicted, or never added")
+            records[i] = Span(NULL, 0)
+            continue
+        offset = row_of(ids[i]) * width
+        extent = extent_of(<void*>(<Partition>partition).rows, offset, width)
+        if check and (<Partition>partition).rows.guarded:
+            (<Partition>partition).rows.checked(offset, width)
+        records[i] = Span(extent.data + (offset - extent.start), width)
+        if i < STRIP:
+            prefetch(records[i].data + width // 2)
+    return 0
+
+
+cdef void locate_mutable(Table table, const int64_t* ids, Py_ssize_t count, Span* records) noexcept:
+    cdef Py_ssize_t i
+    for i in range(count):
+        if records[i].data != NULL:
+            records[i].data = cell((<Partition>holder(table, ids[i])).mutable, row_of(ids[i]))
+            records[i].size = table.layout.mutable_width
+
+
+cdef bint copy_out(
+    const Span* records, Py_ssize_t count, const Output* outputs, Py_ssize_t output_count, bint may_be_cold
+) noexcept:
+    """Returns whether there was anything to copy."""
+    cdef Py_ssize_t k, low = 1 << 30, high = 0
+    for k in range(output_count):
+        low, high = min(low, outputs[k].offset), max(high, outputs[k].offset + outputs[k].size)
+    if high <= low:
+        return False
+    cdef Copying copying = Copying(records, outputs, count, output_count, low, min(high, low + 512))
+    cdef Py_ssize_t done = 0
+    if count * (high - low) < LONG_COPY:
+        done = copy_while_warm(&copying, may_be_cold)
+    else:
+        with nogil:
+            done = copy_while_warm(&copying, may_be_cold)
+    if done < count:
+        with nogil:
+            ask_disk_for(records + done, count - done)
+            copy_records(&copying, done, count)
+    return True
+
+
+cdef Py_ssize_t copy_while_warm(const Copying* copying, bint may_be_cold) noexcept nogil:
+    cdef Py_ssize_t done = 0, stop
+    cdef int64_t since = nanoseconds() if may_be_cold else 0
+    for stop in range(min(AHEAD, copying.count)):
+        ask_for(copying.records[stop].data, copying.low, copying.high)
+    while done < copying.count:
+        stop = next_look(done, copying.count) if may_be_cold else copying.count
+        copy_records(copying, done, stop)
+        done = stop
+        if may_be_cold and waited_for_disk(&since):
+            break
+    return done
+
+
+cdef inline void ask_for(const char* record, Py_ssize_t low, Py_ssize_t high) noexcept nogil:
+    if record != NULL:
+        while low < high - 1:
+            prefetch(record + low)
+            low += 64
+        prefetch(record + high - 1)
+
+
+cdef void copy_records(const Copying* copying, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    cdef Copying c = copying[0]  # Locals, which the stores below cannot alias.
+    cdef Py_ssize_t i, k, size
+    cdef const char* record
+    for i in range(start, stop):
+        if i + AHEAD < c.count:
+            ask_for(c.records[i + AHEAD].data, c.low, c.high)
+        record = c.records[i].data
+        for k in range(c.output_count):
+            size = c.outputs[k].size
+            if record == NULL:
+                memset(c.outputs[k].data + i * size, 0, size)
+            else:
+                copy(c.outputs[k].data + i * size, record + c.outputs[k].offset, size)

@@ -1,0 +1,12 @@
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaydb._kernels.memory.layout import Column
+from replaydb._kernels.table.table import Table
+
+def packed_returns(
+    table: Table, reward: Column, ids: NDArray[np.int64], n: int, gamma: float
+) -> tuple[NDArray[np.int64], NDArray[Any], NDArray[Any]]: ...
+def discounted_sums(rewards: NDArray[Any], gamma: float) -> NDArray[Any]: ...

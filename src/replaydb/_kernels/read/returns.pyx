@@ -1,0 +1,178 @@
+"""N-step returns."""
+
+cimport numpy as cnp
+from libc.stdint cimport int64_t, uint64_t
+from libc.stdlib cimport free
+from libc.string cimport memcpy
+
+from replaydb._kernels.arrays cimport data_of, int64s, vector
+from replaydb._kernels.memory.layout cimport Column, Layout
+from replaydb._kernels.index.links cimport Link, Links, distance, links_of
+from replaydb._kernels.memory.log cimport Extent, extent_of
+from replaydb._kernels.memory.arena cimport Span, grow, read_ahead
+from replaydb._kernels.native cimport prefetch, row_of
+from replaydb._kernels.table.partition cimport Partition
+from replaydb._kernels.write.staging cimport is_termination
+from replaydb._kernels.table.table cimport Table, holder
+
+cnp.import_array()
+
+
+cdef struct Walk:
+    void* partition
+    const Link* ring
+    int64_t mask
+    const char* record
+    int64_t bytes_left  # After this row, in the same extent.
+    double total, discount
+
+
+def packed_returns(Table table not None, Column reward not None, cnp.ndarray ids, int64_t n, double gamma):
+    """Last ids, returns and discounts, read straight from the row records.
+
+    The reward is one float32 or float64; it and the flags, which are not per agent, are in the record.
+    """
+    cdef Layout layout = table.layout
+    cdef int kind = reward.dtype.type_num
+    if reward is not layout.columns[reward.index] or not is_packed(reward) or reward.ndim:
+        raise ValueError("the reward is not a number in the row record")
+    if kind != cnp.NPY_FLOAT32 and kind != cnp.NPY_FLOAT64:
+        raise ValueError("the reward is not a float32 or float64")
+    cdef Py_ssize_t i, k, going, went, count = cnp.PyArray_SIZE(ids), width = layout.width
+    cdef cnp.ndarray last_ids = cnp.PyArray_Copy(ids), sums = vector(count, kind), discounts = vector(count, kind)
+    cdef int64_t* last = int64s(last_ids)
+    cdef int64_t gap, step
+    cdef Walk* walks = NULL
+    cdef Walk* walk
+    cdef float single
+    cdef double value
+    grow(&walks, 0, count * (sizeof(Walk) + sizeof(Span) + sizeof(Py_ssize_t)))
+    cdef Span* spans = <Span*>(walks + count)
+    cdef Py_ssize_t* unfinished = <Py_ssize_t*>(spans + count)
+    try:
+        for i in range(count):
+            begin(table, walks + i, last[i], walks[i - 1].partition if i else NULL)
+            ask_for_steps(walks + i, n, width, reward.offset)
+            spans[i], unfinished[i] = Span(walks[i].record, width), i
+        if table.arena.has_files:
+            read_ahead(spans, count)
+        step, going = 0, count
+        while going:  # A step at a time for the whole batch, so that cache misses overlap.
+            step, went, going = step + 1, going, 0
+            for k in range(went):
+                i = unfinished[k]
+                walk = walks + i
+                if kind == cnp.NPY_FLOAT32:
+                    memcpy(&single, walk.record + reward.offset, 4)
+                    value = single
+                else:
+                    memcpy(&value, walk.record + reward.offset, 8)
+                walk.total += walk.discount * value
+                walk.discount *= gamma
+                gap = distance(walk.ring[last[i] & walk.mask].after, False) if step < n else 0
+                if gap:
+                    unfinished[going] = i
+                    going += 1
+                    last[i] += gap
+                    walk.bytes_left -= gap * width
+                    if walk.bytes_left < 0:
+                        locate(walk, last[i], width)
+                    else:
+                        walk.record += gap * width
+                    prefetch(walk.ring + (last[i] & walk.mask))
+                    prefetch(walk.record + reward.offset)
+        stop_at_terminations(layout, walks, count)
+        for i in range(count):
+            if kind == cnp.NPY_FLOAT32:
+                (<float*>cnp.PyArray_DATA(sums))[i] = walks[i].total
+                (<float*>cnp.PyArray_DATA(discounts))[i] = walks[i].discount
+            else:
+                (<double*>cnp.PyArray_DATA(sums))[i] = walks[i].total
+                (<double*>cnp.PyArray_DATA(discounts))[i] = walks[i].discount
+    finally:
+        free(walks)
+    return last_ids, sums, discounts
+
+
+cdef inline bint is_packed(Column column) noexcept:
+    return not column.in_heap and column.mutable_offset < 0
+
+
+cdef inline int begin(Table table, Walk* walk, int64_t row_id, void* linked) except -1:
+    walk.partition = holder(table, row_id)
+    if walk.partition == NULL:
+        raise KeyError(f"no row has id {row_id}: it was evicted, or never added")
+    if walk.partition != linked:
+        links_of(<Partition>walk.partition)
+    walk.ring = (<Links>(<Partition>walk.partition).links).ring
+    walk.mask = (<Links>(<Partition>walk.partition).links).mask
+    walk.discount = 1
+    prefetch(walk.ring + (row_id & walk.mask))
+    return locate(walk, row_id, table.layout.width)
+
+
+cdef inline void ask_for_steps(const Walk* walk, int64_t n, Py_ssize_t width, Py_ssize_t reward) noexcept:
+    """The first row, for the gather that follows; with one stream, the rows after it are the next steps."""
+    cdef Py_ssize_t at, rows = 1
+    if (<Partition>walk.partition).streams.count == 1 and n <= 8 and (n - 1) * width <= walk.bytes_left:
+        rows = n
+    for at in range(0, min(reward, 256), 64):
+        prefetch(walk.record + at)
+    for at in range(rows):
+        prefetch(walk.record + at * width + reward)
+    prefetch(walk.record + rows * width - 1)
+
+
+cdef inline int locate(Walk* walk, int64_t row_id, Py_ssize_t width) except -1:
+    cdef int64_t offset = row_of(row_id) * width
+    cdef const Extent* extent = extent_of(<void*>(<Partition>walk.partition).rows, offset, width)
+    walk.record, walk.bytes_left = extent.data + (offset - extent.start), extent.end - offset - width
+    return 0
+
+
+cdef int stop_at_terminations(Layout layout, Walk* walks, Py_ssize_t count) except -1:
+    cdef Py_ssize_t i, k
+    cdef Py_ssize_t[3] offsets
+    cdef uint64_t bits
+    cdef int raised
+    cdef Column column
+    for k in range(layout.flag_count):
+        column = layout.columns[layout.flags[k].column]
+        if k == 3 or layout.flags[k].agent or not is_packed(column):
+            raise ValueError("the flags are per agent, or not in the row record")
+        offsets[k] = column.offset
+    for i in range(count):
+        raised = 0
+        for k in range(layout.flag_count):
+            bits = <unsigned char>walks[i].record[offsets[k]]
+            if layout.flags[k].size > 1:
+                memcpy(&bits, walks[i].record + offsets[k], layout.flags[k].size)
+            raised |= ((bits & layout.flags[k].mask) != 0) << layout.flags[k].kind
+        if is_termination(raised):
+            walks[i].discount = 0
+    return 0
+
+
+def discounted_sums(cnp.ndarray rewards, double gamma):
+    """Sums float32 or float64 rewards of shape [batch, steps, ...] over the steps."""
+    if cnp.PyArray_NDIM(rewards) < 2:
+        raise ValueError("rewards need a batch axis and a step axis")
+    cdef bint single = cnp.PyArray_TYPE(rewards) == cnp.NPY_FLOAT32
+    cdef const void* source = data_of(rewards, cnp.NPY_FLOAT32 if single else cnp.NPY_FLOAT64)
+    cdef Py_ssize_t i, k, j, at, count = cnp.PyArray_DIM(rewards, 0), steps = cnp.PyArray_DIM(rewards, 1)
+    cdef cnp.ndarray sums = rewards[:, 0].copy()
+    cdef Py_ssize_t width = cnp.PyArray_SIZE(sums) // max(count, 1)
+    cdef double total
+    for i in range(count):
+        for j in range(width):
+            total = 0
+            for k in range(steps - 1, -1, -1):
+                at = (i * steps + k) * width + j
+                total = total * gamma + (
+                    (<const float*>source)[at] if single else (<const double*>source)[at]
+                )
+            if single:
+                (<float*>cnp.PyArray_DATA(sums))[i * width + j] = total
+            else:
+                (<double*>cnp.PyArray_DATA(sums))[i * width + j] = total
+    return sums

@@ -1,0 +1,1 @@
+"""The live rows: partitions, their streams and heaps, and their priorities."""

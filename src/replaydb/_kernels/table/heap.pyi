@@ -1,0 +1,5 @@
+from replaydb._kernels.memory.log import Log
+
+class Heap:
+    log: Log
+    floor: int

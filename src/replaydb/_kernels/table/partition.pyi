@@ -1,0 +1,20 @@
+from replaydb._kernels.memory.log import Log
+from replaydb._kernels.memory.side import SideColumn
+from replaydb._kernels.table.heap import Heap
+from replaydb._kernels.table.streams import Streams
+
+class Partition:
+    name: int | str
+    index: int
+    first: int
+    end: int
+    slots: int
+    limit: int
+    exempt: bool
+    rows: Log
+    steps: Log
+    heap: Heap
+    streams: Streams
+    mutable: SideColumn | None
+    priorities: SideColumn | None
+    def __len__(self) -> int: ...

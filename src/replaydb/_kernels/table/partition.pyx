@@ -1,0 +1,107 @@
+"""A partition: the live rows `first` to `end` of its logs, and the side columns that go with them."""
+
+cimport cython
+
+from replaydb._kernels.table.changes cimport note
+from replaydb._kernels.memory.log cimport drop_before, find
+from replaydb._kernels.native cimport load64
+from replaydb._kernels.memory.side cimport copy_ring, new_side_column
+from replaydb._kernels.table.streams cimport MOST_IDLE
+from replaydb._kernels.table.tree cimport FAN, new_tree, set_peak_leaf
+
+
+@cython.final
+cdef class Partition:
+    def __cinit__(self, name, int index, Layout layout not None, Arena arena not None, Changes changes not None):
+        self.name, self.index, self.layout, self.arena, self.changes = name, index, layout, arena, changes
+        self.rows, self.steps, self.heap = Log(arena), Log(arena), Heap(Log(arena), layout.families)
+        self.streams, self.starts = Streams(layout), {}
+        self.slots = FAN
+        if layout.mutable_width:
+            self.mutable = new_side_column(arena, layout.mutable_width, 1)
+        changes.admit(index)
+
+    def __len__(self):
+        return self.end - self.first
+
+    cdef int set_slots(self, int64_t slots) except -1:
+        """Resizes the priorities and indexes. The size decides the trees' shape, so checkpoints record it."""
+        cdef SideColumn priorities = None
+        cdef Tree masses = None, peaks = None
+        if self.priorities is not None:
+            priorities = self.priorities.resized(self.arena, slots, self.first, self.end)
+            peaks = new_tree(self.arena, slots, priorities.values, True)
+            masses = new_tree(self.arena, slots, None, False)
+            copy_ring(
+                masses.leaves.data, slots, self.masses.leaves.data, self.slots,
+                sizeof(double), self.first, self.end,
+            )
+            peaks.rebuild()
+            masses.rebuild()
+        self.priorities, self.masses, self.peaks = priorities, masses, peaks
+        self.slots, self.links = slots, None
+        self.forget_starts()
+        return 0
+
+    cdef int set_mutable_slots(self, int64_t slots) except -1:
+        """Mutable values can be wide, so their ring is not held to powers of two."""
+        self.mutable = self.mutable.resized(self.arena, slots, self.first, self.end)
+        return 0
+
+    cdef void forget_starts(self) noexcept:
+        self.starts.clear()
+        self.updated = None
+        note(self.changes, self.index)
+
+    cdef int drop_idle_frames(self, int64_t version, int64_t lap) except -1:
+        """A partition's own rows make its idle streams let go. This is for one that gets none for a lap."""
+        if self.end != self.seen_end:
+            self.seen_end, self.seen_version = self.end, version
+        elif version - self.seen_version > lap:
+            self.heap.horizon_row = self.end
+            self.heap.keys = [None] * self.layout.families
+            self.streams.raise_floor(self.heap)
+        return 0
+
+    cdef void release(self) noexcept:
+        """Lets go of the memory that only evicted rows need. It follows every add and eviction."""
+        cdef const char* record
+        cdef int64_t floor = self.heap.floor
+        note(self.changes, self.index)
+        if self.staged == 0:
+            self._shrink_rings()
+        drop_before(self.rows, self.first * self.layout.width)
+        drop_before(self.steps, self.first * 4)
+        if self.layout.has_heap:
+            if self.first < self.end + self.staged:
+                record = find(self.rows, self.rows.start, 8)
+                floor = -1 if record == NULL else <int64_t>load64(record)
+            if self.heap.log.start < floor <= self.heap.floor:
+                drop_before(self.heap.log, floor)
+        # At row numbers that a resumed run reaches too, so that it ends the same episodes.
+        if self.streams.count > MOST_IDLE:
+            if self.end ^ self.released_end >= max(self.slots, MOST_IDLE):
+                self.streams.end_abandoned(self.first)
+        self.released_end = self.end
+
+    cdef void _shrink_rings(self) noexcept:
+        cdef int64_t size = self.end - self.first, slots = self.slots
+        while slots > 512 and size < slots // 4:
+            slots //= 2
+        cdef bint mutable_is_loose = self.mutable is not None and self.mutable.slots > size * 7 // 4 + 2
+        if slots != self.slots or mutable_is_loose:
+            try:
+                if slots != self.slots:
+                    self.set_slots(slots)
+                if mutable_is_loose:
+                    self.set_mutable_slots(size * 5 // 4 + 1)
+            except (MemoryError, OSError):
+                pass  # The larger rings serve as well.
+
+    cdef void set_priority(self, int64_t row, double priority, double mass) noexcept:
+        set_peak_leaf(self.peaks, row & (self.slots - 1), priority)
+        set_leaf(self.masses, row & (self.slots - 1), mass)
+        note(self.changes, self.index)
+        if self.updated is not None and row < self.end:
+            update_entry(self, self.updates)[0] = row
+            self.updates += 1

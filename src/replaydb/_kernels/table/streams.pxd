@@ -1,0 +1,43 @@
+cimport cython
+from libc.stdint cimport int64_t, uint8_t
+
+from replaydb._kernels.memory.layout cimport Layout
+from replaydb._kernels.table.heap cimport Heap
+
+cdef enum:
+    CUT = 16  # Beside BEGINS in `Stream.pending`: the next row counts as a cut.
+    NUMBERED = 4096  # Streams named by an int below this are found without a dict.
+    MOST_IDLE = 4096  # Streams whose episodes stay open although all their rows have been evicted.
+
+
+cdef struct Stream:
+    int64_t last  # Its newest row, or -1.
+    uint8_t pending  # The flags of its next row; 0 within an episode.
+    uint8_t changed  # Since the journal last saw it.
+    uint8_t digested  # Only a digest of its last next_x is at hand.
+
+
+@cython.final
+cdef class Streams:
+    cdef Layout layout
+    cdef Stream* states
+    cdef char* expected  # For each stream, its last row's small next_x values.
+    cdef int* numbered  # Index + 1.
+    cdef Py_ssize_t count, allocated, numbered_count, prune_at
+    cdef readonly list names
+    cdef list memos, digests, unused
+    cdef dict indexes
+    cdef set holding  # The streams that may have memos.
+
+    cdef Py_ssize_t index_of(self, object name, int64_t first_live) except -1
+    cdef Py_ssize_t _create(self, object name) except -1
+    cdef int _register(self, object name, Py_ssize_t index) except -1
+    cdef int _prune(self, int64_t first_live) except -1
+    cdef bytes digest(self, Py_ssize_t index)
+    cdef list new_memos(self, Py_ssize_t index)
+    cdef int raise_floor(self, Heap heap) except -1
+    cdef void end_abandoned(self, int64_t first_live) noexcept
+    cdef void forget_since(self, int64_t row) noexcept
+
+
+cdef object checked_name(object name, str role)

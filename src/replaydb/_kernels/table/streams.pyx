@@ -1,0 +1,226 @@
+"""One partition's streams: where each stands in its episode, and what it expects to see next."""
+
+import operator
+
+import xxhash
+
+cimport cython
+from cpython.buffer cimport PyBUF_READ
+from cpython.memoryview cimport PyMemoryView_FromMemory
+from libc.stdlib cimport free
+
+from replaydb._kernels.memory.layout cimport Column
+from replaydb._kernels.memory.arena cimport grow
+from replaydb._kernels.native cimport BEGINS, GAP
+from replaydb._kernels.table.heap cimport Memo
+
+from replaydb.errors import CapacityError, CorruptionError
+
+cdef enum:
+    MAX_STREAMS = 1 << 24
+    MAX_NAME = 256
+    FIRST_PRUNE = 1024
+
+
+cdef object checked_name(object name, str role):
+    """A stream's or partition's name as a plain int or str."""
+    if getattr(name, "ndim", None) == 0 and hasattr(name, "item"):
+        name = name.item()
+    if isinstance(name, str):
+        if len(name) > MAX_NAME:
+            raise ValueError(f"a {role} name may have at most {MAX_NAME} characters, not {len(name)}")
+        try:
+            return str.encode(name).decode()
+        except UnicodeEncodeError:
+            raise ValueError(f"the {role} name {name!r} is not valid Unicode") from None
+    if isinstance(name, bool) or not isinstance(name, int):
+        raise TypeError(f"a {role} is named by an int or a str, not by {name!r}")
+    if not -(1 << 63) <= name < 1 << 63:
+        raise ValueError(f"the {role} number {name} does not fit in 64 bits")
+    return int(operator.index(name))
+
+
+def plain_name(name, role):
+    return checked_name(name, role)
+
+
+@cython.final
+cdef class Streams:
+    def __cinit__(self, Layout layout not None):
+        self.layout, self.prune_at = layout, FIRST_PRUNE
+        self.names, self.memos, self.digests, self.unused, self.indexes = [], [], [], [], {}
+        self.holding = set()
+
+    def __dealloc__(self):
+        free(self.states)
+        free(self.expected)
+        free(self.numbered)
+
+    def __len__(self):
+        return len(self.indexes)
+
+    def end(self, name, bint gap):
+        """Returns whether there is such a stream."""
+        cdef Py_ssize_t index = self.indexes.get(name, -1)
+        if index >= 0:
+            self.states[index].pending = BEGINS | (GAP if gap else self.states[index].pending & GAP)
+            self.states[index].changed = True
+            self.memos[index] = None
+        return index >= 0
+
+    def end_all(self):
+        for name in self.indexes:
+            self.end(name, True)
+
+    def changes(self, bint everything):
+        """(index, name, last row, pending flags, digest in hex) for the journal."""
+        cdef Py_ssize_t i
+        return [
+            (i, self.names[i], self.states[i].last, self.states[i].pending,
+             self.digest(i).hex() if self.layout.has_pairs and not self.states[i].pending else "")
+            for i in range(self.count)
+            if everything or self.states[i].changed
+        ]
+
+    def mark_saved(self):
+        cdef Py_ssize_t i
+        for i in range(self.count):
+            self.states[i].changed = False
+
+    def restore(self, Py_ssize_t index, name, int64_t last, int pending, bytes digest):
+        if not 0 <= index <= self.count:
+            raise CorruptionError(f"the journal names stream {index} of {self.count}")
+        if index == self.count:
+            self._create(None)
+        elif self.indexes.get(self.names[index]) == index:
+            self._register(self.names[index], -1)
+        self.names[index], self.digests[index] = name, digest
+        # The name may also stand in a slot that was given up, where its last row is older.
+        if name not in self.indexes or self.states[<Py_ssize_t>self.indexes[name]].last <= last:
+            self._register(name, index)
+        pending &= BEGINS | GAP | CUT
+        if not pending and not self.layout.has_pairs:
+            pending = BEGINS | CUT  # Nothing will show whether the environment was reset meanwhile.
+        self.states[index] = Stream(last, pending, False, not pending)
+
+    cdef Py_ssize_t index_of(self, object name, int64_t first_live) except -1:
+        if type(name) is not int and type(name) is not str:
+            name = checked_name(name, "stream")
+        found = self.indexes.get(name)
+        if found is not None:
+            return found
+        name = checked_name(name, "stream")
+        if not self.unused and self.count >= self.prune_at:
+            self._prune(first_live)
+        return self._create(name)
+
+    cdef Py_ssize_t _create(self, object name) except -1:
+        cdef Py_ssize_t index, wanted = max(1, 2 * self.allocated), pair_bytes = self.layout.pair_bytes
+        if self.unused:
+            index = self.unused.pop()
+            self.names[index] = name
+        else:
+            if self.count == MAX_STREAMS:
+                raise CapacityError(f"a partition may have at most {MAX_STREAMS:,} streams")
+            if self.count == self.allocated:
+                grow(&self.states, self.allocated * sizeof(Stream), wanted * sizeof(Stream))
+                grow(&self.expected, self.allocated * pair_bytes, wanted * pair_bytes)
+                self.allocated = wanted
+            self.names.append(name)
+            self.memos.append(None)
+            self.digests.append(None)
+            index = self.count
+            self.count += 1
+        self.states[index] = Stream(-1, BEGINS | GAP, True, False)
+        if name is not None:
+            self._register(name, index)
+        return index
+
+    cdef int _register(self, object name, Py_ssize_t index) except -1:
+        """An index of -1 removes the name."""
+        cdef Py_ssize_t wanted
+        if type(name) is int and 0 <= name < NUMBERED:
+            if name >= self.numbered_count:
+                wanted = min(2 * <Py_ssize_t>name + 1, NUMBERED)
+                grow(&self.numbered, self.numbered_count * sizeof(int), wanted * sizeof(int))
+                self.numbered_count = wanted
+            self.numbered[<Py_ssize_t>name] = index + 1
+        if index < 0:
+            del self.indexes[name]
+        else:
+            self.indexes[name] = index
+        return 0
+
+    cdef int _prune(self, int64_t first_live) except -1:
+        """Gives up finished streams with no live row, for users who name a new one for each episode."""
+        cdef Py_ssize_t i
+        for i in range(self.count):
+            if self.states[i].pending & BEGINS and self.states[i].last < first_live:
+                if self.indexes.get(self.names[i]) == i:
+                    self._register(self.names[i], -1)
+                self.unused.append(i)
+        if len(self.unused) < self.count // 4:
+            self.prune_at = 2 * self.count
+        return 0
+
+    cdef bytes digest(self, Py_ssize_t index):
+        """Of the stream's latest paired values. It stands in for them in checkpoints."""
+        cdef Py_ssize_t size = self.layout.pair_bytes
+        cdef Column column
+        if self.states[index].digested:
+            return self.digests[index]
+        digest = xxhash.xxh3_64(PyMemoryView_FromMemory(self.expected + index * size, size, PyBUF_READ))
+        for column in self.layout.heap_following:
+            (<Memo?>self.memos[index][column.family]).feed(digest)
+        return digest.digest()
+
+    cdef list new_memos(self, Py_ssize_t index):
+        self.holding.add(index)
+        self.memos[index] = [None] * self.layout.families
+        return self.memos[index]
+
+    cdef int raise_floor(self, Heap heap) except -1:
+        """Sets the floor to the oldest blob that a stream may still share, and drops idle streams' frames."""
+        cdef Py_ssize_t i
+        cdef int64_t lowest = heap.log.end, held = 0, horizon = max(heap.horizon, heap.floor)
+        cdef list idle = []
+        for i in self.holding:
+            if self.memos[i] is not None and self.states[i].last < heap.horizon_row:
+                if self.layout.has_pairs and not self.states[i].pending:
+                    self.digests[i] = self.digest(i)
+                    self.states[i].digested = True
+                self.memos[i] = None
+            if self.memos[i] is None:
+                idle.append(i)
+                continue
+            for memo in <list>self.memos[i]:
+                if memo is not None:
+                    lowest = (<Memo>memo).oldest(horizon, lowest)
+                    held += (<Memo>memo).size()
+        if idle:
+            self.holding.difference_update(idle)
+        heap.floor, heap.held = lowest, held
+        return 0
+
+    cdef void end_abandoned(self, int64_t first_live) noexcept:
+        """Ends the longest idle of the open episodes that have no live row, so that `_prune` can take them."""
+        cdef Py_ssize_t i
+        try:
+            idle = [
+                (self.states[i].last, i)
+                for i in range(self.count)
+                if not self.states[i].pending and self.states[i].last < first_live
+            ]
+            for _, i in sorted(idle)[:-MOST_IDLE]:
+                self.states[i] = Stream(self.states[i].last, BEGINS | GAP, True, False)
+                self.memos[i] = None
+        except MemoryError:
+            pass  # They are ended next time.
+
+    cdef void forget_since(self, int64_t row) noexcept:
+        """After a failed call: the rows from `row` on never were, so nothing may follow on from them."""
+        cdef Py_ssize_t i
+        for i in range(self.count):
+            if self.states[i].last >= row:
+                self.states[i] = Stream(row - 1, BEGINS | GAP, True, False)
+                self.memos[i] = None

@@ -1,0 +1,342 @@
+"""Writes rows past the ends of the logs, where nobody looks, and finds where their episodes begin and end."""
+
+import numpy as np
+
+cimport cython
+from cpython.buffer cimport PyBUF_READ
+from cpython.memoryview cimport PyMemoryView_FromMemory
+from libc.stdint cimport uint32_t, uint64_t
+from libc.stdlib cimport free
+from libc.string cimport memcpy
+
+from replaydb._kernels.memory.layout cimport Column, Copy, Flag, Layout, Pair, Value
+from replaydb._kernels.memory.log cimport append, claim
+from replaydb._kernels.memory.arena cimport grow
+from replaydb._kernels.native cimport BEGINS, ENDS, GAP, STEP_BITS, TERMINATED, copy, equal, load32, load64, store32, store64
+from replaydb._kernels.table.streams cimport CUT, Stream, Streams
+
+from replaydb.errors import SchemaError
+
+cdef extern from "columns.h":
+    void scatter "rdb_scatter" (char* target, size_t stride, const char* source, size_t size, size_t count)
+    void compare_and_replace "rdb_compare_and_replace" (
+        uint8_t* differs, char** expected, size_t offset, const char* current, const char* following,
+        size_t size, size_t count,
+    )
+    void ask_for "rdb_ask_for" (const char* address, size_t size)
+
+cdef enum:
+    RUN = 32  # Rows staged together: few enough to stay in the first-level cache.
+
+cdef int64_t REFERENCE_REACH = <int64_t>8 << 32
+
+
+cdef int stage(Table table, Intake* intake, const Placement* placement, stream, list stream_names) except -1:
+    cdef Layout layout = table.layout
+    if not layout.casts:
+        return stage_rows(table, intake, placement, stream, stream_names)
+    cdef Intake widened = intake[0]
+    cdef Py_ssize_t k, columns = len(layout.columns)
+    cdef Column column
+    cdef list kept = []
+    widened.values = NULL
+    grow(&widened.values, 0, (columns + len(layout.casts)) * sizeof(Value))
+    try:
+        memcpy(widened.values, intake.values, columns * sizeof(Value))
+        for k, (column, dtype) in enumerate(layout.casts if intake.rows else ()):
+            raw = PyMemoryView_FromMemory(
+                <char*>intake.values[column.index].data, intake.rows * column.size, PyBUF_READ
+            )
+            kept.append(np.frombuffer(raw, column.dtype).astype(dtype).tobytes())
+            widened.values[columns + k].data = <bytes>kept[k]
+            widened.values[columns + k].size = len(kept[k]) // intake.rows
+        return stage_rows(table, &widened, placement, stream, stream_names)
+    finally:
+        free(widened.values)
+
+
+cdef int stage_rows(
+    Table table, Intake* intake, const Placement* placement, object stream, list stream_names
+) except -1:
+    cdef Py_ssize_t i = 0, index = -1
+    cdef int64_t name
+    cdef Partition partition = None
+    cdef void* found
+    cdef bint in_runs = intake.rows > 8 and not (
+        table.layout.has_heap or placement.partitions or placement.marks or stream_names is not None
+    )
+    while i < intake.rows:
+        found = target(table, placement, i)
+        if found != <void*>partition:
+            partition, index = <Partition>found, -1
+        if in_runs and partition.staged:
+            i += stage_run(table, partition, intake, placement.streams, index, i)
+            if i == intake.rows:
+                return reserve(table, partition, 0)
+        if placement.streams:
+            name = placement.streams[i]
+            if stream_names is not None:
+                index = partition.streams.index_of(stream_names[name], partition.first)
+            elif 0 <= name < partition.streams.numbered_count and partition.streams.numbered[name]:
+                index = partition.streams.numbered[name] - 1
+            else:
+                index = partition.streams.index_of(name, partition.first)
+        elif index < 0:
+            index = partition.streams.index_of(stream, partition.first)
+        if placement.marks and placement.marks[i] & (BEGINS | GAP):
+            partition.streams.states[index].pending &= ~CUT
+            partition.streams.states[index].pending |= BEGINS | (placement.marks[i] & GAP)
+        stage_row(table, table.layout, partition, partition.streams, index, intake.values, i)
+        i += 1
+        reserve(table, partition, 0 if placement.partitions else intake.rows - i)
+    return 0
+
+
+cdef inline int reserve(Table table, Partition partition, Py_ssize_t coming) except -1:
+    """Makes the rings large enough for the staged rows and `coming` more."""
+    cdef int64_t slots = partition.slots
+    cdef int64_t needed = min(partition.end - partition.first + partition.staged + coming, partition.limit)
+    while slots < min(needed, table.capacity):
+        slots *= 2
+    if slots != partition.slots:
+        partition.set_slots(slots)
+    if partition.mutable is not None and partition.mutable.slots < min(needed, table.capacity):
+        needed = max(needed, partition.mutable.slots * 3 // 2)
+        partition.set_mutable_slots(min(needed, partition.limit, table.capacity))
+    return 0
+
+
+cdef Py_ssize_t stage_run(
+    Table table, Partition partition, Intake* intake, const int64_t* names, Py_ssize_t index, Py_ssize_t start
+) noexcept:
+    """`stage_row` for as many rows as need nothing but copying, a column at a time. Returns how many.
+
+    It stops at the end of a block, and at a stream that is new or has just been reopened.
+    """
+    cdef Layout layout = table.layout
+    cdef Streams streams = partition.streams
+    cdef const Value* values = intake.values
+    cdef Stream* states = streams.states
+    cdef const int* numbered = streams.numbered
+    cdef uint64_t name, numbered_count = streams.numbered_count
+    cdef Py_ssize_t width = layout.width, pair_bytes = layout.pair_bytes, at = start, count, i, k, share
+    cdef Py_ssize_t stop = min(
+        intake.rows, start + partition.rows.room // width, start + partition.steps.room // 4
+    )
+    cdef int64_t row, episodes = 0, cuts = 0
+    cdef char* records
+    cdef char* words
+    cdef char* expecteds = streams.expected
+    cdef char* expected[RUN]
+    cdef uint32_t indexes[RUN]
+    cdef uint8_t differs[RUN]
+    cdef const Copy* part
+    cdef const Pair* pair
+    cdef int flags, pending
+    cdef bint may_end
+    while at < stop and layout.copy_count and width > 1:
+        count = 0
+        while count < min(RUN, stop - at):
+            if names:
+                name = names[at + count]
+                index = numbered[name] - 1 if name < numbered_count else -1
+            if index < 0 or states[index].digested:
+                stop = at + count
+                break
+            indexes[count], expected[count], differs[count] = index, expecteds + index * pair_bytes, False
+            count += 1
+        if count == 0:
+            break
+        records, words = claim(partition.rows, count * width), claim(partition.steps, count * 4)
+        share = RUN * width // (layout.copy_count + layout.pair_count) + 1
+        for k in range(layout.copy_count):
+            part = layout.copies + k
+            ask_for(records + RUN * width + k * share, share)
+            ask_for(values[part.column].data + (at + RUN) * part.size, RUN * part.size)
+            scatter(records + part.offset, width, values[part.column].data + at * part.size, part.size, count)
+        for k in range(layout.pair_count):
+            pair = layout.pairs + k
+            ask_for(records + RUN * width + (layout.copy_count + k) * share, share)
+            compare_and_replace(
+                differs, expected, pair.offset, values[pair.current].data + at * pair.size,
+                values[pair.following].data + at * pair.size, pair.size, count,
+            )
+        row, may_end = partition.end + partition.staged, any_flag_bytes(layout, values, at, count)
+        for i in range(count):
+            flags, pending = ending(layout, values, at + i) if may_end else 0, states[indexes[i]].pending
+            if pending | differs[i]:
+                pending = pending or BEGINS | CUT
+                episodes += 1
+                cuts += (pending & CUT) != 0
+            store32(words + 4 * i, indexes[i] << STEP_BITS | flags | (pending & (BEGINS | GAP)))
+            states[indexes[i]] = Stream(row + i, BEGINS if flags else 0, True, False)
+        partition.staged += count
+        at += count
+    table.episodes += episodes
+    table.cuts += cuts
+    return at - start
+
+
+cdef inline bint any_flag_bytes(
+    Layout layout, const Value* values, Py_ssize_t start, Py_ssize_t count
+) noexcept:
+    cdef const Value* value
+    cdef Py_ssize_t k, i
+    cdef char seen = 0
+    for k in range(layout.flag_count):
+        if layout.flags[k].offset == 0:
+            value = values + layout.flags[k].column
+            for i in range(start * value.size, (start + count) * value.size):
+                seen |= value.data[i]
+    return seen != 0
+
+
+@cython.boundscheck(False)
+cdef inline int stage_row(
+    Table table, Layout layout, Partition partition, Streams streams, Py_ssize_t index,
+    Value* values, Py_ssize_t i,
+) except -1:
+    cdef Stream* state = streams.states + index
+    cdef int64_t row = partition.end + partition.staged
+    cdef char* expected = streams.expected + index * layout.pair_bytes
+    cdef const Copy* part
+    cdef const Pair* pair
+    cdef bint differs = False
+    cdef int k, flags
+    if layout.has_heap:
+        open_heap_row(table, partition, row)
+    state.last = row
+    state.changed = True
+    partition.staged += 1
+
+    cdef char* record = append(partition.rows, layout.width)
+    if layout.copy_count == 0:
+        record[0] = 0  # A row of mutable fields alone has one byte of padding.
+    for k in range(layout.copy_count):
+        part = layout.copies + k
+        copy(record + part.offset, values[part.column].data + i * part.size, part.size)
+    if layout.has_heap:
+        store64(record, partition.heap.floor)
+        differs = store_heap_values(partition, index, layout.heap_current, record, values, i)
+
+    if not state.pending:
+        if state.digested:
+            differs = differs_from_digest(layout, streams, index, values, i)
+        else:
+            for k in range(layout.pair_count):
+                pair = layout.pairs + k
+                differs |= not equal(
+                    expected + pair.offset, values[pair.current].data + i * pair.size, pair.size
+                )
+        if differs:
+            state.pending = BEGINS | CUT
+    for k in range(layout.pair_count):
+        pair = layout.pairs + k
+        copy(expected + pair.offset, values[pair.following].data + i * pair.size, pair.size)
+    if layout.has_heap:
+        store_heap_values(partition, index, layout.heap_following, record, values, i)
+        if partition.heap.log.end - partition.heap.floor > REFERENCE_REACH:
+            raise SchemaError("the row is too large: its values may take at most 16 GiB together")
+
+    flags = ending(layout, values, i)
+    store32(
+        append(partition.steps, 4), <uint32_t>index << STEP_BITS | flags | (state.pending & (BEGINS | GAP))
+    )
+    if state.pending:
+        table.episodes += 1
+        table.cuts += (state.pending & CUT) != 0
+    state.pending, state.digested = BEGINS if flags else 0, False
+    if flags and layout.families:
+        streams.memos[index] = None
+    return 0
+
+
+cdef int open_heap_row(Table table, Partition partition, int64_t row) except -1:
+    cdef int64_t kept, frames, through_stacks
+    if partition.staged == 0:
+        partition.staged_heap, partition.staged_floor = partition.heap.log.end, partition.heap.floor
+    if row >= partition.next_floor_row:
+        # A row holds on to the heap of up to two generations before it: a quarter of the rows kept. But a
+        # frame should pass through its stack within one, since sharing it saves more than that costs.
+        kept, frames = rows_kept(table, partition), table.layout.most_frames
+        through_stacks = min(len(partition.streams.holding) * frames, kept // 2) if frames > 1 else 0
+        partition.heap.advance(row, max(kept // 10, through_stacks, 2 * (frames + 1)))
+        partition.streams.raise_floor(partition.heap)
+        partition.next_floor_row = row + max(min(len(partition.streams.holding), kept // 40), 4)
+    if partition.heap.log.end - partition.heap.floor > REFERENCE_REACH // 2:
+        partition.heap.floor = partition.heap.log.end
+    return 0
+
+
+cdef inline int64_t rows_kept(Table table, Partition partition) noexcept:
+    """How many rows the partition holds, or can expect to hold before it loses one."""
+    cdef int64_t share = partition.limit
+    if not partition.exempt:
+        share = min(share, (table.capacity - table.reserved) // len(table.partitions))
+    return max(partition.end - partition.first, min(share, 1 << 20))
+
+
+cdef int store_heap_values(
+    Partition partition, Py_ssize_t index, list columns, char* record, Value* values, Py_ssize_t i
+) except -1:
+    """Returns whether a paired value differs from the one before it."""
+    cdef Column column
+    cdef bint differs = False
+    cdef list memos = partition.streams.memos[index]
+    if memos is None and partition.layout.families:
+        memos = partition.streams.new_memos(index)
+    for column in columns:
+        differs |= partition.heap.store(record, column, memos, values + column.index, i) and column.is_paired
+    return differs
+
+
+cdef int differs_from_digest(
+    Layout layout, Streams streams, Py_ssize_t index, Value* values, Py_ssize_t i
+) except -1:
+    cdef const Pair* pair
+    cdef int k
+    for k in range(layout.pair_count):
+        pair = layout.pairs + k
+        memcpy(
+            streams.expected + index * layout.pair_bytes + pair.offset,
+            values[pair.current].data + i * pair.size, pair.size,
+        )
+    streams.states[index].digested = False
+    return streams.digest(index) != streams.digests[index]
+
+
+cdef inline int ending(Layout layout, const Value* values, Py_ssize_t i) noexcept:
+    """ENDS if every agent has ended, and TERMINATED too if every agent has terminated."""
+    cdef int k = 0, raised, flags = ENDS | TERMINATED
+    cdef Py_ssize_t agent
+    cdef const Flag* flag
+    cdef const char* source
+    cdef uint64_t bits
+    while k < layout.flag_count:
+        agent, raised = layout.flags[k].agent, 0
+        while k < layout.flag_count and layout.flags[k].agent == agent:
+            flag = layout.flags + k
+            source = values[flag.column].data + i * values[flag.column].size + flag.offset
+            if flag.size == 1:
+                bits = <uint8_t>source[0]
+            elif flag.size == 2:
+                bits = <uint8_t>source[0] | <uint8_t>source[1] << 8
+            else:
+                bits = load32(source) if flag.size == 4 else load64(source)
+            raised |= ((bits & flag.mask) != 0) << flag.kind
+            k += 1
+        if not raised:
+            return 0
+        if not is_termination(raised):
+            flags = ENDS
+    return flags if k else 0
+
+
+cdef void take_back(Partition partition) noexcept:
+    if partition.staged:
+        partition.rows.truncate(partition.end * partition.layout.width)
+        partition.steps.truncate(partition.end * 4)
+        if partition.layout.has_heap:
+            partition.heap.take_back(partition.staged_heap, partition.staged_floor)
+        partition.streams.forget_since(partition.end)
+        partition.staged = 0

@@ -1,0 +1,43 @@
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from replaydb._kernels.table.table import Table
+
+class Writer:
+    _table: Table
+    def __init__(self, table: Table) -> None: ...
+    def __len__(self) -> int: ...
+    def add(
+        self,
+        row: Mapping[str, Any] | None = None,
+        /,
+        *,
+        stream: int | str = 0,
+        partition: int | str = 0,
+        priority: float | None = None,
+        **fields: Any,
+    ) -> int: ...
+    def extend(
+        self,
+        rows: Mapping[str, Any] | None = None,
+        /,
+        *,
+        stream: Any = 0,
+        partition: Any = 0,
+        priority: ArrayLike | None = None,
+        **fields: Any,
+    ) -> NDArray[np.int64]: ...
+    def _extend_marked(
+        self,
+        rows: Mapping[str, Any],
+        *,
+        stream: Any = 0,
+        partition: Any = 0,
+        priority: ArrayLike | None = None,
+        marks: ArrayLike | None = None,
+    ) -> NDArray[np.int64]: ...
+
+def as_priorities(priorities: object) -> NDArray[np.float64]: ...

@@ -1,0 +1,22 @@
+"""Lets pickles from earlier releases load, though they name classes by modules that have since moved."""
+
+import importlib
+import sys
+from types import ModuleType
+
+_MOVED = {
+    "replaydb.distributed._rate_limit": "replaydb.distributed",
+    "replaydb.store": "replaydb",
+    "replaydb.store.checkpoint": "replaydb",
+}
+
+
+class _Moved(ModuleType):
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("__"):  # Tools that go through sys.modules must not cause imports.
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_MOVED[self.__name__]), name)
+
+
+def register() -> None:
+    sys.modules.update({name: _Moved(name) for name in _MOVED})

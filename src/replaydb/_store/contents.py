@@ -1,0 +1,143 @@
+"""A buffer's whole state in memory, and snapshots of it."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from replaydb._kernels.memory.arena import Arena
+from replaydb._kernels.memory.log import Log
+from replaydb._kernels.read.draw import Drawer
+from replaydb._kernels.table.table import UNLIMITED, Table
+from replaydb._store import tuning
+from replaydb._store.format.logs import HEAP, ROWS, STEPS, log_number
+from replaydb._store.format.manifest import (
+    FieldRecord,
+    LayoutRecord,
+    Options,
+    PartitionRecord,
+    RandomState,
+    State,
+)
+from replaydb._store.format.plan import Plan
+from replaydb._store.journal import Journals, side_width
+
+
+@dataclass
+class Snapshot:
+    """Shares its bytes with the live logs, which never change them."""
+
+    state: State
+    logs: dict[int, Log]
+    version: int
+    data_bytes: int
+    copied_to: Sequence[Path] = ()  # The files that hold its logs, once a `save` has written them.
+
+
+def layout_record(plan: Plan) -> LayoutRecord:
+    return LayoutRecord(
+        tree=plan.tree,
+        fields=[FieldRecord.of(field) for field in plan.schema.fields],
+        row_bytes=plan.width,
+        offsets=[column.offset for column in plan.columns],
+        in_heap=[column.in_heap for column in plan.columns],
+    )
+
+
+class Contents:
+    """Callers hold `table.lock`."""
+
+    def __init__(
+        self, options: Options, store_id: str | None = None, scratch: Path | str | None = None
+    ) -> None:
+        """`scratch` is a directory for what outgrows memory; "" for a store that is only read."""
+        self.store_id = store_id or uuid.uuid4().hex
+        self.table = Table(
+            Arena(tuning.MAX_BLOCK_BYTES, tuning.SPILL_BYTES * 3 // 2, tuning.SIDE_BYTES, scratch)
+        )
+        self.journals = Journals(self.table)
+        self.options = options
+        self.reseed(None)
+
+    def reseed(self, seed: object) -> None:
+        if isinstance(seed, np.random.Generator):
+            seed = seed.integers(1 << 63, size=2)
+        try:
+            self.drawer = Drawer(np.random.Generator(np.random.PCG64(seed)))  # type: ignore[arg-type]
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"seed must be None or a non-negative integer, not {seed!r}") from error
+
+    def configure(self, options: Options, *, sampler_changed: bool = True) -> None:
+        limits = options.partition_capacity
+        if options.sampler and sampler_changed:
+            self.table.set_sampler(options.sampler.alpha, options.sampler.eps)
+        self.table.set_limits(
+            options.capacity or UNLIMITED,
+            limits if isinstance(limits, int) else UNLIMITED,
+            dict(limits) if isinstance(limits, list) else {},
+        )
+        self.options = options
+
+    def logs(self) -> dict[int, Log]:
+        logs = dict(self.journals.logs)
+        for partition in self.table.partitions:
+            logs[log_number(partition.index, ROWS)] = partition.rows
+            logs[log_number(partition.index, STEPS)] = partition.steps
+            logs[log_number(partition.index, HEAP)] = partition.heap.log
+        return logs
+
+    def data_bytes(self) -> int:
+        """The live rows as they are stored, with their priorities and mutable values."""
+        table = self.table
+        logs = (log for p in table.partitions for log in (p.rows, p.steps, p.heap.log))
+        return sum(log.end - log.start for log in logs) + side_width(table) * table.size
+
+    def frozen_logs(self) -> dict[int, Log]:
+        return {number: log.freeze() for number, log in self.logs().items() if log.start < log.end}
+
+    def snapshot(self) -> Snapshot:
+        with self.journals.in_use():
+            return self._snapshot()
+
+    def _snapshot(self) -> Snapshot:
+        table, data_bytes = self.table, self.data_bytes()
+        self.journals.record(data_bytes)
+        state = State(
+            store=self.store_id,
+            options=self.options,
+            layout=layout_record(table.layout.plan) if table.layout else None,
+            partitions=[
+                PartitionRecord(p.name, p.first, p.end, p.slots, p.heap.log.start, p.heap.log.end)
+                for p in table.partitions
+            ],
+            journals=[(log.start, log.end) for log in self.journals.logs.values()],
+            random=self.random_state,
+            episodes=table.episodes,
+            cuts=table.cuts,
+        )
+        if table.prioritized:
+            state.drawn_window, state.window_priority = table.drawn_window, table.window_priority
+        return Snapshot(state, self.frozen_logs(), table.version, data_bytes)
+
+    @property
+    def random_state(self) -> RandomState:
+        state = self.drawer.generator.bit_generator.state
+        inner = state["state"]
+        return RandomState(
+            f"{inner['state']:032x}", f"{inner['inc']:032x}", state["has_uint32"], state["uinteger"]
+        )
+
+    @random_state.setter
+    def random_state(self, saved: RandomState) -> None:
+        self.drawer.generator.bit_generator.state = {
+            "bit_generator": "PCG64",
+            "state": {"state": int(saved.state, 16), "inc": int(saved.increment, 16) | 1},
+            "has_uint32": saved.has_uint32,
+            "uinteger": saved.uinteger,
+        }
+
+    def close(self) -> None:
+        self.table.close()
+        self.journals = Journals(self.table)

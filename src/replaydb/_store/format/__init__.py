@@ -1,0 +1,1 @@
+"""What the bytes mean. docs/format.md describes it."""

@@ -1,0 +1,1 @@
+"""Checkpoints in a directory: writing, keeping, loading and salvaging them."""

@@ -1,0 +1,66 @@
+"""What a caller learns about a checkpoint."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+from replaydb._store.format import objects
+from replaydb._store.format.manifest import Manifest
+from replaydb._store.local.directory import Directory, NoSuchCheckpointError
+from replaydb._store.local.kept import Summary
+from replaydb._store.local.loading import read_meta
+from replaydb.errors import CorruptionError
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One durable state of a buffer.
+
+    Attributes:
+        number: Rises with every checkpoint of the store, from 1.
+        rows: How many rows it holds.
+        time: When it was written, in Unix seconds.
+        pinned: It is kept whatever `keep` says.
+    """
+
+    number: int
+    rows: int
+    time: float
+    pinned: bool
+    _encoded_meta: bytes | Callable[[], bytes | None] | None = field(default=None, repr=False, compare=False)
+
+    @cached_property
+    def meta(self) -> Any:
+        """What was passed to `checkpoint`, or `{}`."""
+        encoded = self._encoded_meta() if callable(self._encoded_meta) else self._encoded_meta
+        return {} if encoded is None else objects.decode(encoded)
+
+
+def written(manifest: Manifest, meta: bytes | None) -> Checkpoint:
+    return Checkpoint(manifest.number, manifest.state.rows, manifest.time, manifest.pinned, meta)
+
+
+def listed(directory: Directory, found: Manifest | Summary) -> Checkpoint:
+    """Its meta, which may be large, is read on first use."""
+    kept = found if isinstance(found, Summary) else Summary.of(found)
+    return Checkpoint(
+        kept.number, kept.rows, kept.time, kept.pinned, partial(_read_kept_meta, directory, kept)
+    )
+
+
+def _read_kept_meta(directory: Directory, manifest: Summary) -> bytes | None:
+    try:
+        return read_meta(directory, manifest)
+    except CorruptionError:
+        if directory.manifest_path(manifest.number).exists():
+            raise
+        raise NoSuchCheckpointError(
+            f"checkpoint {manifest.number} of {directory.path} is no longer kept"
+        ) from None
+
+
+def encode_meta(meta: Any) -> bytes | None:
+    if meta is None or (isinstance(meta, dict) and not meta):
+        return None
+    return objects.encode(meta, "meta")

@@ -1,0 +1,1 @@
+"""Stores under a URL, and mirrors."""

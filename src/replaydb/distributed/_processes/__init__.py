@@ -1,0 +1,1 @@
+"""One buffer for the processes of one machine, through shared memory."""

@@ -1,0 +1,98 @@
+"""Keeps sampling and inserting in step."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from replaydb._values import as_count, as_real
+from replaydb.distributed._processes.area import ALLOWED, INSERTED, Area
+from replaydb.errors import ReplayError
+
+_NO_LIMIT = 1 << 62
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.01
+
+
+class RateLimitTimeout(ReplayError, TimeoutError):
+    """The other side did not catch up in time. The call changed nothing, and can be repeated."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RateLimit:
+    """For `Buffer.share`. It counts rows, over the owner and all connections.
+
+    Attributes:
+        min_rows: Sampling waits until the buffer holds this many rows.
+        samples_per_insert: Rows sampled for each row inserted beyond `min_rows`. Whichever side is ahead
+            waits. With None, only `min_rows` applies.
+        tolerance: How far either side may get ahead, in sampled rows. A call larger than this still goes
+            through once the other side is waiting, so the two never wait for each other.
+        timeout: Seconds that a call waits before it raises `RateLimitTimeout`. None waits for ever.
+    """
+
+    min_rows: int = 1
+    samples_per_insert: float | None = None
+    tolerance: float = 10_000.0
+    timeout: float | None = 60.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "min_rows", as_count(self.min_rows, "min_rows"))
+        object.__setattr__(self, "tolerance", as_real(self.tolerance, "tolerance"))
+        for name in ("samples_per_insert", "timeout"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, as_real(getattr(self, name), name))
+        if self.samples_per_insert == 0:
+            raise ValueError("samples_per_insert must be above 0, or None for no limit on the ratio")
+
+
+def attempts(limit: RateLimit | None, call: str) -> Iterator[None]:
+    """Pauses before each further attempt at a call that has been held back. Polling survives any death."""
+    assert limit is not None
+    deadline = time.monotonic() + (math.inf if limit.timeout is None else limit.timeout)
+    pause = _FIRST_PAUSE
+    while (left := deadline - time.monotonic()) > 0:
+        time.sleep(min(pause, left))
+        pause = min(1.5 * pause, _LONGEST_PAUSE)
+        yield
+    awaited = "rows to be inserted" if call == "sample" else "rows to be sampled"
+    raise RateLimitTimeout(
+        f"{call} waited {limit.timeout:g} s for {awaited}, under {limit}. Check that the "
+        f"{'actors' if call == 'sample' else 'learners'} are running, or raise the timeout"
+    )
+
+
+def admit_insert(counts: Area, rows: int) -> bool:
+    return bool(counts.add_if_below(INSERTED, rows, ALLOWED))
+
+
+class Limiter:
+    """The owner's side. Inserting processes count for themselves, in `counts`. Hold the buffer's lock."""
+
+    def __init__(self, limit: RateLimit, counts: Area, held: int) -> None:
+        self.limit, self.counts, self._sampled = limit, counts, 0
+        self.review(held)
+
+    def review(self, held: int) -> None:
+        """Sets how far inserting may go, given the rows that the buffer holds."""
+        limit, inserted = self.limit, self.counts.load(INSERTED)
+        uncounted = min(held, limit.min_rows) - inserted
+        if uncounted > 0:  # They were loaded or merged.
+            self.counts.add(INSERTED, uncounted)
+        allowed: float = _NO_LIMIT
+        if limit.samples_per_insert is not None:
+            allowed = limit.min_rows + (self._sampled + limit.tolerance) / limit.samples_per_insert
+            if held < limit.min_rows:  # After `clear`, or a death between counting rows and writing them.
+                allowed = max(allowed, inserted + limit.min_rows - held)
+        self.counts.store(ALLOWED, int(min(allowed, _NO_LIMIT)))
+
+    def may_sample(self, rows: int, held: int) -> bool:
+        self.review(held)
+        limit, inserted = self.limit, self.counts.load(INSERTED)
+        if held < limit.min_rows or limit.samples_per_insert is None:
+            return held >= limit.min_rows
+        earned = (inserted - limit.min_rows) * limit.samples_per_insert
+        return self._sampled + rows <= earned + limit.tolerance or inserted >= self.counts.load(ALLOWED)
+
+    def count_sampled(self, rows: int, held: int) -> None:
+        self._sampled += rows
+        self.review(held)

@@ -1,0 +1,123 @@
+"""A sharded store's commit records, which say which checkpoint of each shard belongs to the whole.
+
+They are the rows of a small store of their own, so that its checkpoints are the sharded buffer's: the
+numbers, meta, pins and `keep` are that store's, and so is the writer's lock.
+"""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from replaydb import buffer
+from replaydb._store.disk import files
+from replaydb._store.format.manifest import Options
+from replaydb._store.local.checkpoint import Checkpoint
+from replaydb._store.local.directory import IDENTITY, NoSuchCheckpointError, is_store
+from replaydb.buffer import Buffer
+from replaydb.errors import CorruptionError, StoreError
+from replaydb.schema import Field
+
+COMMITS = "commits"
+FIRST_PART = 1  # Every shard begins with an empty checkpoint, to come back to before the first commit.
+
+
+def shard_path(root: Path, index: int) -> Path:
+    return root / f"shard-{index:03d}"
+
+
+class Record(msgspec.Struct, frozen=True):
+    number: int  # 0 before the first commit.
+    parts: list[int]
+    eras: list[int]
+    rows: int
+    added: int
+    entropy: str
+    options: Options
+    by_turns: bool = False  # How the first handle's streams are placed: see `_shard_routing.py`.
+
+
+def _check_root(root: Path) -> None:
+    if root.is_dir() and (root / COMMITS).is_dir() and is_store(root / COMMITS):
+        return
+    names = files.names_in(root) if root.is_dir() else []
+    if shard_path(root, 0).name in names:
+        raise CorruptionError(f"{root / COMMITS} is missing, so the shards' checkpoints cannot be matched up")
+    if IDENTITY in names:
+        raise StoreError(f"{root} holds a plain Buffer's store, not a sharded one: choose another path")
+    if names != [COMMITS]:
+        is_store(root)  # Refuses a file, or someone else's folder.
+
+
+class Commits:
+    def __init__(self, root: Path, shards: int, keep: Any) -> None:
+        _check_root(root)
+        path = root / COMMITS
+        if is_store(path):
+            with buffer.open(path, readonly=True) as found:
+                declared = found._contents.options.declared.get("parts")
+            if declared is None:
+                raise StoreError(f"{path} is not the commit store of a sharded buffer: choose another path")
+            (stored,) = declared.field().shape or ()
+            if stored != shards:
+                raise StoreError(
+                    f"{root} was made with shards={stored}, and cannot be opened with shards={shards}: "
+                    f"streams stay on their shard. Pass shards={stored}, or choose another path"
+                )
+        # The declared shape is written when the store is created, so it holds the shard count at once.
+        fields = {"parts": Field(shape=(shards,), dtype=np.int64), "record": Field(dtype=object)}
+        self._store = Buffer(None, path, fields=fields, keep=keep, save_on_close=False)
+        written = self._store.get(self._store.ids())["record"] if len(self._store) else []
+        # A commit that failed left its record behind, before that of the commit which got its number.
+        self._records = {
+            record.number: record for record in (msgspec.json.decode(data, type=Record) for data in written)
+        }
+
+    @property
+    def next_number(self) -> int:
+        assert self._store._backing is not None
+        return self._store._backing.directory.highest + 1
+
+    def kept(self) -> list[Record]:
+        return [self._records[checkpoint.number] for checkpoint in self._store.checkpoints]
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Without their meta."""
+        return [
+            dataclasses.replace(checkpoint, rows=self._records[checkpoint.number].rows, _encoded_meta=None)
+            for checkpoint in self._store.checkpoints
+        ]
+
+    def meta(self, number: int) -> bytes | None:
+        for checkpoint in self._store.checkpoints:
+            if checkpoint.number == number:
+                encoded = checkpoint._encoded_meta
+                return encoded() if callable(encoded) else encoded
+        raise self.no_such(number)
+
+    def no_such(self, number: int) -> Exception:
+        assert self._store.path is not None
+        kept = [record.number for record in self.kept()]
+        return NoSuchCheckpointError(f"{self._store.path.parent} has no checkpoint {number}; it keeps {kept}")
+
+    def commit(self, record: Record, meta: bytes | None, pin: bool) -> Checkpoint:
+        """The one step that makes the shards' checkpoints count."""
+        self._records = {needed.number: needed for needed in [*self.kept(), record]}
+        renew = len(self._store) > 2 * len(self._records)  # Most rows are of checkpoints that have gone.
+        written = list(self._records.values()) if renew else [record]
+        self._store.extend(parts=[r.parts for r in written], record=[msgspec.json.encode(r) for r in written])
+        if renew:
+            self._store.resize(len(written))
+            self._store.resize(None)
+        return dataclasses.replace(self._store._checkpoint(meta, pin), rows=record.rows, _encoded_meta=None)
+
+    def unpin(self, number: int) -> None:
+        self._store.unpin(number)
+
+    def disk_bytes(self) -> int:
+        return int(self._store.stats()["disk_bytes"])
+
+    def close(self) -> None:
+        self._store.close(save=False)

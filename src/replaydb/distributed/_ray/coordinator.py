@@ -1,0 +1,335 @@
+"""The actor that decides what concerns all shards: the fields, commits, and where a dead shard resumes.
+
+No rows pass through it. If it dies, it learns the state again from the shards and the commit records.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from replaydb._store.format.manifest import Options
+from replaydb._store.local.checkpoint import Checkpoint
+from replaydb.buffer import _options
+from replaydb.buffer._unsaved import MetaUse
+from replaydb.distributed._ray import actors
+from replaydb.distributed._ray.capacity import Limits, surplus
+from replaydb.distributed._ray.commits import FIRST_PART, Commits, Record
+from replaydb.distributed._ray.group import Group, ShardLost
+from replaydb.distributed._ray.ledger import Ledger, Ledgers
+from replaydb.distributed._ray.routing import Turns
+from replaydb.distributed._ray.rows import with_time
+from replaydb.distributed._ray.shard import Status
+from replaydb.errors import CapacityError, CorruptionError, ReplayError, StateError
+from replaydb.schema import Schema, check_agrees
+
+logger = logging.getLogger("replaydb")
+
+_TRIM_SECONDS = 0.1
+_LONGEST_POLL_SECONDS = 0.05
+
+
+class Arguments(NamedTuple):
+    """What the constructor was given."""
+
+    root: Path | None
+    options: Options
+    keep: Any
+    entropy: str
+    checkpoint: int | None
+
+
+class Started(NamedTuple):
+    options: Options
+    entropy: str
+    warning: str | None
+    turns: list[Turns] | None  # None for a store whose streams do not take turns.
+
+
+class Coordinator:
+    def __init__(self, names: Sequence[str], arguments: Arguments) -> None:
+        """Takes the shards by name: Ray does not promise to restart an actor whose arguments hold handles."""
+        shards = [actors.named(name) for name in names]
+        self._given = arguments
+        self._shards = Group(shards)
+        self._healing = Group(shards, self.recover)
+        self._lock = threading.RLock()
+        self._commits: Commits | None = None
+        parts, eras = [FIRST_PART] * len(shards), [0] * len(shards)
+        self._record = Record(0, parts, eras, 0, 0, arguments.entropy, arguments.options, by_turns=True)
+        self._options, self._eras = arguments.options, list(self._record.eras)
+        self._schema: Schema | None = None
+        self._ledgers = Ledgers(len(shards))
+        self._turns_taken, self._turns_lock = 0, threading.Lock()
+        self._at_meta_read: list[Status] | None = None
+        self._started: Started | None = None
+        self._closed = threading.Event()
+        self._restarted = actors.was_restarted()
+        threading.Thread(target=self._keep_trimmed, daemon=True).start()
+
+    def _trim(self) -> None:
+        with self._ledgers.borrowed() as ledger:
+            ledger.refresh(self._healing)
+            ledger.trim(self._healing)
+
+    def _keep_trimmed(self) -> None:
+        """For writers that stop before they have written enough to trim for themselves."""
+        while not self._closed.wait(_TRIM_SECONDS):
+            try:
+                if self._restarted and self._started is None:
+                    self.start()
+                if self._started and (self._options.capacity or self._options.partition_capacity):
+                    self._trim()
+            except Exception as error:
+                if not self._closed.wait(1):
+                    logger.warning("the shards could not be trimmed to their capacity: %s", error)
+
+    def start(self) -> Started:
+        """Every call that needs the state begins with this one, since the actor may have been restarted."""
+        with self._lock:
+            if self._closed.is_set():
+                raise StateError("the sharded buffer is closed: open it again")
+            if self._started is None:
+                given = self._given
+                if given.root is not None:
+                    self._commits = self._commits or Commits(given.root, len(self._shards), given.keep)
+                warning = None
+                if self._restarted:
+                    self._rejoin(self._shards.all("status"))
+                else:
+                    warning = self._open_all()
+                turns = self._shards.all("turns") if self._record.by_turns else None
+                self._started = Started(self._options, self._record.entropy, warning, turns)
+            return self._started
+
+    def _candidates(self) -> list[Record]:
+        kept = self._commits.kept()[::-1] if self._commits else []
+        if self._given.checkpoint is None:
+            return kept or [self._record]
+        if chosen := [record for record in kept if record.number == self._given.checkpoint]:
+            return chosen
+        raise self._store().no_such(self._given.checkpoint)
+
+    def _adopt(self, record: Record) -> None:
+        """What was left out comes from the store."""
+        given, stored = self._given.options, record.options
+        self._record, self._eras = record, list(record.eras)
+        self._options = replace(
+            given,
+            partition_capacity=stored.partition_capacity
+            if given.partition_capacity is None
+            else given.partition_capacity,
+            sampler=given.sampler or stored.sampler,
+            declared=given.declared or stored.declared,
+            keep=None,  # The commit store remembers it.
+        )
+        _options.check_reserved(self._options)
+
+    def _open(self, shards: Sequence[int]) -> None:
+        self._shards.some(
+            "open", {k: (self._record.parts[k], self._eras[k], self._options, self._schema) for k in shards}
+        )
+
+    def _open_all(self) -> str | None:
+        """Opens the newest commit of which every part is intact."""
+        problem = None
+        for record in self._candidates():
+            self._adopt(record)
+            try:
+                self._open(range(len(self._shards)))
+                break
+            except CorruptionError as error:
+                problem = (
+                    problem or f"checkpoint {record.number} of {self._given.root} cannot be opened: {error}"
+                )
+        else:
+            raise CorruptionError(f"{problem}{', and no other is intact' * (self._given.checkpoint is None)}")
+        self._schema = next((status.schema for status in self._shards.all("status") if status.schema), None)
+        if self._schema is not None:
+            check_agrees(self._schema, _options.declarations(self._given.options))
+            self._shards.all("configure", self._options, self._schema)
+        self._check_room()
+        return problem and f"{problem}. Using the older checkpoint {self._record.number} instead"
+
+    def _check_room(self) -> None:
+        """A checkpoint taken while others wrote may be a little over its own limits. That is accepted."""
+        ledger = Ledger(len(self._shards))
+        ledger.refresh(self._shards)
+        sizes, before = ledger.sizes, Limits.of(self._record.options)
+        dropped = sum(surplus(sizes, ledger.limits).values()) - sum(surplus(sizes, before).values())
+        if dropped > 0:
+            raise CapacityError(
+                f"the store holds {sum(sizes.values()):,} rows, of which these limits would drop "
+                f"{dropped:,}. To drop them, open it as before and call buf.resize(capacity)"
+            )
+
+    def _rejoin(self, statuses: list[Status]) -> None:
+        """Takes over from a coordinator that died. Shards that lived keep their rows."""
+        kept = self._commits.kept() if self._commits else []
+        # The run may have been resumed from an older commit than the newest, and not have committed since.
+        resumed = [
+            record
+            for record in kept
+            if all(
+                status.options is None or status.part == record.parts[k] for k, status in enumerate(statuses)
+            )
+        ]
+        self._adopt((resumed or kept or [self._record])[-1])
+        for shard, status in enumerate(statuses):
+            if status.options is not None:
+                self._options, self._eras[shard] = status.options, status.era
+                self._schema = self._schema or status.schema
+        self._reopen_lost()
+        self._schema = next((status.schema for status in self._shards.all("status") if status.schema), None)
+        self._shards.all("configure", self._options, self._schema)
+
+    def recover(self) -> None:
+        """Brings restarted shards back from the latest commit. It waits for a commit in progress."""
+        with self._lock:
+            self.start()
+            self._reopen_lost()
+
+    def _reopen_lost(self) -> None:
+        lost = [shard for shard, status in enumerate(self._shards.all("status")) if status.options is None]
+        for shard in lost:
+            self._eras[shard] += 1
+            where = f"from checkpoint {self._record.number}" if self._record.number else "empty"
+            logger.warning("shard %d died, and comes back %s", shard, where)
+        self._open(lost)
+
+    def take_turns(self, count: int) -> int:
+        """Spreads the streams of many handles evenly, though each calls its own stream 0."""
+        with self._turns_lock:
+            self._turns_taken += count
+            return self._turns_taken - count
+
+    def settle(self, proposed: Schema | None) -> Schema | None:
+        """The fields of all shards: those of the first row that any handle offers."""
+        with self._lock:
+            self.start()
+            if self._schema is None and proposed is not None:
+                with_time(proposed)
+                self._healing.all("configure", self._options, proposed)
+                self._schema = proposed
+            return self._schema
+
+    def resize(self, capacity: int | None, partition_capacity: Any) -> None:
+        with self._lock:
+            self.start()
+            options = replace(self._options, capacity=capacity)
+            if partition_capacity is not None:
+                options = replace(options, partition_capacity=partition_capacity)
+            _options.check_reserved(options)
+            self._options = options
+            self._healing.all("configure", options, self._schema)
+
+    def _store(self) -> Commits:
+        if self._commits is None:
+            raise StateError("a sharded buffer without a path has no checkpoints: give it one")
+        return self._commits
+
+    def checkpoint(self, meta: bytes | None, pin: bool) -> Checkpoint:
+        with self._lock:
+            self.start()
+            commits = self._store()
+            self._trim()
+            try:
+                rows, added = map(sum, zip(*self._shards.all("begin_checkpoint"), strict=True))
+                parts = self._finished_parts()
+            except ShardLost as lost:
+                stands = f"checkpoint {self._record.number}" if self._record.number else "the empty store"
+                raise ReplayError(
+                    f"shard {lost} died during the checkpoint, so none was made and {stands} stands. The "
+                    "shard comes back from there, and the others keep their rows: call checkpoint() again"
+                ) from None
+            record = replace(self._record, number=commits.next_number, options=self._options)
+            record = replace(record, parts=parts, eras=list(self._eras), rows=rows, added=added)
+            checkpoint = commits.commit(record, meta, pin)
+            self._record = record
+            if meta is None:
+                self._at_meta_read = None  # The program itself saves rows without meta.
+            self._release(committed=True)
+            return checkpoint
+
+    def _finished_parts(self) -> list[int]:
+        parts: list[Any] = [None] * len(self._shards)
+        pause = 0.001
+        while waiting := [shard for shard, part in enumerate(parts) if part is None]:
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_POLL_SECONDS)
+            for shard, part in self._shards.some("finished_checkpoint", dict.fromkeys(waiting, ())).items():
+                parts[shard] = part
+        return parts
+
+    def _release(self, *, committed: bool) -> None:
+        """A failure here costs only space, and the next commit tries again."""
+        needed = [self._record, *self._store().kept()]
+        arguments = {k: ({record.parts[k] for record in needed}, committed) for k in range(len(self._shards))}
+        try:
+            with suppress(ShardLost):
+                self._shards.some("retain", arguments)
+        except OSError as error:
+            logger.warning("the shards' old checkpoints could not be removed: %s", error)
+
+    def unpin(self, number: int) -> None:
+        with self._lock:
+            self.start()
+            self._store().unpin(number)
+            self._release(committed=False)
+
+    def checkpoints(self) -> tuple[list[Checkpoint], int]:
+        """Those kept, and the bytes that their records and meta take."""
+        with self._lock:
+            self.start()
+            return (self._commits.checkpoints(), self._commits.disk_bytes()) if self._commits else ([], 0)
+
+    def meta(self, number: int | None) -> bytes | None:
+        """Of that checkpoint, or else of the one loaded or written last, from which a program resumes."""
+        with self._lock:
+            self.start()
+            if number is not None:
+                return self._store().meta(number)
+            if self._commits is not None and self._at_meta_read is None:
+                self._at_meta_read = self._healing.all("status")
+            return self._latest_meta()
+
+    def _latest_meta(self) -> bytes | None:
+        return self._store().meta(self._record.number) if self._record.number else None
+
+    def save_unsaved(self, save: bool | None, stopped: bool) -> str | None:
+        """What `Buffer.close` does. It returns any warning, for the caller's process to log."""
+        with self._lock:
+            self.recover()
+            statuses: list[Status] = self._shards.all("status")
+            changed = any(status.unsaved for status in statuses)
+            if self._record.number:
+                changed |= self._options != self._record.options or bool(save and statuses[0].drawn)
+            if self._commits is None or not changed:
+                return None
+            meta, read = self._latest_meta(), self._at_meta_read or statuses
+            wrote = [status.version for status in read] != [status.version for status in statuses]
+            use = MetaUse(meta is not None, wrote, read[0].tickets != statuses[0].tickets)
+            if not save and (reason := use.reason_not_to_save(stopped)):
+                added = sum(status.added for status in statuses) - self._record.added
+                return (
+                    f"closing {self._given.root} without the {added} rows added, and any updates made, since "
+                    f"its last checkpoint: {reason}. To keep them, call checkpoint(meta), or pass "
+                    "save_on_close=True"
+                )
+            self.checkpoint(meta, False)
+            return None if save else use.warning_after_saving(self._given.root)
+
+    def close(self) -> None:
+        """Frees the locks now, rather than whenever the processes end."""
+        with self._lock:
+            self._closed.set()
+            try:
+                self._shards.all("close")
+            finally:
+                if self._commits is not None:
+                    self._commits.close()

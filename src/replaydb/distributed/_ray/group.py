@@ -1,0 +1,50 @@
+"""Calls to several shards at once, repeated on those that had to be brought back first."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from replaydb.distributed._ray import actors as _ray
+from replaydb.errors import ReplayError
+
+_ATTEMPTS = 4
+
+
+class ShardLost(Exception):
+    """The shard was restarted, and holds nothing until the coordinator opens it."""
+
+
+class Outdated(Exception):
+    """The rows that a survey showed have been evicted or rolled back since."""
+
+
+class Group:
+    def __init__(self, actors: Sequence[_ray.Actor], recover: Callable[[], object] | None = None) -> None:
+        """Without `recover`, a restarted shard's `ShardLost` is raised."""
+        self.actors, self._recover = actors, recover
+
+    def __len__(self) -> int:
+        return len(self.actors)
+
+    def all(self, method: str, *args: Any) -> list[Any]:
+        return list(self.some(method, dict.fromkeys(range(len(self)), args)).values())
+
+    def some(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+        """Results by shard, in the order of `arguments`."""
+        results: dict[int, Any] = {}
+        waiting = list(arguments)
+        for _ in range(_ATTEMPTS):
+            calls = [(self.actors[shard], method, arguments[shard]) for shard in waiting]
+            results.update(zip(waiting, _ray.outcomes(calls), strict=True))
+            waiting = [shard for shard in waiting if isinstance(results[shard], ShardLost)]
+            if not waiting or self._recover is None:
+                break
+            self._recover()
+        else:
+            raise ReplayError(
+                f"shard {waiting[0]} died {_ATTEMPTS} times during one call: see Ray's logs for the cause, "
+                "which is most often a lack of memory"
+            )
+        for result in results.values():
+            if isinstance(result, BaseException):
+                raise result
+        return results

@@ -1,0 +1,277 @@
+"""Writes Minari datasets, without JPEG encoding, an episode at a time."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replaydb._extras import require
+from replaydb.errors import SchemaError
+from replaydb.formats._columns import (
+    FLAGS,
+    flatten,
+    leaves,
+    nest,
+    read_flat,
+    renamed,
+    row_number,
+    stored_endings,
+    top,
+)
+from replaydb.formats._datasets.minari import PARTITION_KEY
+from replaydb.formats._datasets.minari_env import describe
+from replaydb.formats._selection import (
+    Exporter,
+    Selection,
+    check_text,
+    dataset_name,
+    file_names,
+    fixed_shape,
+    unfit,
+)
+from replaydb.formats._source import warn
+from replaydb.sampling.episodes import Episode
+from replaydb.schema import is_object, is_ragged
+
+_VERSIONED = re.compile(r".+-v\d+")
+# Minari works these out for the dataset that it writes.
+_REWRITTEN = (
+    "action_space",
+    "data_format",
+    "dataset_size",
+    "jpeg_encoding",
+    "observation_space",
+    "total_episodes",
+    "total_steps",
+)
+
+
+def _write(
+    selection: Selection, target: Path, dest: Path, *, env: Any = None, dataset_id: str | None = None
+) -> None:
+    minari = require("minari", "minari")
+    selection.need("minari", "obs", "action", "reward", "next_obs")
+    names = _minari_names(selection)
+    dataset_id = _dataset_id(dest, dataset_id)
+    meta = selection.buf._meta
+    imported = meta.get("minari", {}) if isinstance(meta, Mapping) else {}
+    metadata = dict(imported.get("metadata", {}))
+    spec, spaces = describe(env)
+    for part in ("observation", "action"):
+        spaces[part] = _space(selection, names, f"{part}s", spaces.get(part), metadata.get(f"{part}_space"))
+    target.mkdir()
+    storage = require("minari.dataset.minari_storage", "minari").MinariStorage.new(
+        target / "data", spaces["observation"], spaces["action"], spec, "hdf5", jpeg_encoding=False
+    )
+    for key in _REWRITTEN + (() if env is None else ("env_spec", "eval_env_spec")):
+        metadata.pop(key, None)
+    for key in {"author", "author_email"} & metadata.keys():
+        metadata[key] = {metadata[key]} if isinstance(metadata[key], str) else set(metadata[key])
+    storage.update_metadata(metadata | {"dataset_id": dataset_id, "minari_version": minari.__version__})
+    known = {
+        (entry["partition"], entry["row"], entry["steps"]): entry for entry in imported.get("episodes", ())
+    }
+    origins = [known.get((each.partition, row_number(each.ids[0]), len(each))) for each in selection.episodes]
+    storage.update_episodes(_episode_buffers(selection, names, spaces, origins))
+    storage.update_episode_metadata(map(_notes, selection.episodes, origins))
+
+
+def _minari_names(selection: Selection) -> dict[str, str]:
+    """Minari's flat name for each field. Flags, and a `next_x` that follows its `x`, need none."""
+    roles, fields = selection.roles, selection.fields
+    tops = {
+        roles["obs"]: "observations",
+        roles["action"]: "actions",
+        roles["reward"]: "rewards",
+    }
+    flags = leaves(fields, *(roles.get(role) for role in FLAGS))
+    implied = {name for name in flags if "/" not in name and fields[name].shape in ((), (1,))}
+    implied |= {following for name in fields if (following := _next_of(selection, name))}
+    pairs = []
+    for name, field in fields.items():
+        if is_ragged(field) or 0 in (field.shape or ()):
+            raise unfit(
+                name, "its shape varies or is empty, which 'npz' and 'd4rl' can store but Minari cannot"
+            )
+        if top(name) == roles["obs"] and not _next_of(selection, name):
+            raise SchemaError(
+                f"Minari needs each episode's last {name!r}, but {roles['next_obs']!r} lacks it."
+            )
+        if name not in implied:
+            pairs.append((name, dataset_name(name, tops)))
+    if roles["reward"] not in fields:
+        raise SchemaError(
+            f"Minari cannot store {roles['reward']!r}, which is a dict. Export to 'npz' or 'd4rl'."
+        )
+    return file_names(pairs)
+
+
+def _next_of(selection: Selection, name: str) -> str | None:
+    roles, fields = selection.roles, selection.fields
+    following = renamed(name, {top(name): f"next_{top(name)}", roles["obs"]: roles["next_obs"]})
+    return following if following in fields and fields[following].shape == fields[name].shape else None
+
+
+def _dataset_id(dest: Path, chosen: str | None) -> str:
+    """Minari lists a dataset only if its id is its path below Minari's root."""
+    root = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser().resolve()
+    if chosen is None and dest.parent.is_relative_to(root):
+        chosen = dest.relative_to(root).as_posix()
+    if chosen is None:
+        chosen = re.sub(r"[^-\w]", "_", dest.name)
+        chosen += "" if _VERSIONED.fullmatch(chosen) else "-v0"
+    pattern = require("minari.dataset.minari_dataset", "minari").DATASET_ID_RE
+    if not (_VERSIONED.fullmatch(chosen) and pattern.fullmatch(chosen)):
+        raise ValueError(f"{chosen!r} is not a Minari dataset id, which looks like 'pendulum/expert-v0'.")
+    return chosen
+
+
+def _space(
+    selection: Selection, names: Mapping[str, str], part: str, given: Any, remembered: str | None
+) -> Any:
+    """The environment's space, else the imported dataset's if it fits, else one that holds the values."""
+    sources = {name: source for source, name in names.items() if top(name) == part}
+    sample = nest(
+        {
+            name: read_flat(selection.buf, selection.ids[:1], [source])[source]
+            for name, source in sources.items()
+        }
+    )
+    if given is not None:
+        if not _fits(given, sample[part]):
+            raise SchemaError(
+                f"The {part} ({', '.join(sources.values())}) do not fit the environment's {given}."
+            )
+        return given
+    if remembered is not None:
+        space = require("minari.serialization", "minari").deserialize_space(remembered)
+        if _fits(space, sample[part]):
+            return space
+    return _inferred(selection, nest(sources)[part], part)
+
+
+def _inferred(selection: Selection, source: Any, part: str) -> Any:
+    spaces = require("gymnasium.spaces", "minari")
+    if isinstance(source, dict):
+        return spaces.Dict({key: _inferred(selection, inner, part) for key, inner in source.items()})
+    field = selection.fields[source]
+    dtype = np.dtype(field.dtype)
+    seen = (
+        block
+        for name in filter(None, (source, _next_of(selection, source)))
+        for block in selection.blocks(name, counted=False)
+    )
+    if is_object(field):
+        texts = {text for block in seen for text in check_text(source, block)}
+        return spaces.Text(
+            max(1, *map(len, texts)), min_length=0, charset="".join(sorted(set("".join(texts)))) or " "
+        )
+    if dtype.kind == "c":
+        raise SchemaError(f"The field {source!r} is complex, which no Gymnasium space is. Export to 'npz'.")
+    if dtype.kind in "iu" and not field.shape and part == "actions":
+        ranges = [(int(block.min()), int(block.max())) for block in seen]
+        start = min(0, *(low for low, _ in ranges))
+        return spaces.Discrete(max(high for _, high in ranges) - start + 1, start=start)
+    low, high = (-np.inf, np.inf) if dtype.kind == "f" else (0, 1)
+    if dtype.kind in "iu":
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    return spaces.Box(low, high, fixed_shape(field), dtype)
+
+
+def _fits(space: Any, values: Any) -> bool:
+    try:
+        _arranged(space, values)
+    except (IndexError, KeyError):
+        return False
+    return True
+
+
+def _arranged(space: Any, values: Any) -> Any:
+    """`values` with tuples where the space has them. A `KeyError` or `IndexError` if it does not fit."""
+    spaces = require("gymnasium.spaces", "minari")
+    if isinstance(space, spaces.Tuple):
+        if isinstance(values, np.ndarray) and values.ndim > 1:
+            members = list(values.swapaxes(0, 1))
+        elif isinstance(values, dict):
+            members = [values[str(i) if str(i) in values else f"_index_{i}"] for i in range(len(values))]
+        else:
+            members = []
+        if len(members) == len(space):
+            return tuple(map(_arranged, space, members))
+    elif isinstance(space, spaces.Dict):
+        if isinstance(values, dict) and len(values) == len(space):
+            return {key: _arranged(inner, values[key]) for key, inner in space.items()}
+    elif isinstance(space, spaces.Text):
+        if isinstance(values, list):
+            return values
+    elif isinstance(values, np.ndarray):
+        if values.shape[1:] == space.shape:
+            return values
+        if values.shape[1:] == (1,) and space.shape == ():
+            return values[:, 0]
+    raise KeyError(space)
+
+
+def _episode_buffers(
+    selection: Selection, names: Mapping[str, str], spaces: Mapping[str, Any], origins: list[Any]
+) -> Iterator[Any]:
+    buffer_type = require("minari.data_collector", "minari").EpisodeBuffer
+    for episode, flagged, origin in zip(selection.episodes, selection.flagged, origins, strict=True):
+        rows = read_flat(selection.buf, episode.ids, list(selection.fields))
+        flat = {name: _with_final(selection, rows, source) for source, name in names.items()}
+        parts = nest(flat | (origin["rest"] if origin else {}))
+        terminations, truncations = stored_endings(selection.buf, episode.ids)
+        # An episode that was cut, or is still running, is truncated, as by Minari's own collector.
+        truncations[-1] |= not flagged and origin is None
+        rewards = parts["rewards"]
+        yield buffer_type(
+            observations=_arranged(spaces["observation"], parts["observations"]),
+            actions=_arranged(spaces["action"], parts["actions"]),
+            rewards=rewards[:, 0] if np.shape(rewards)[1:] == (1,) else rewards,
+            terminations=terminations,
+            truncations=truncations,
+            infos=parts.get("infos", {}),
+        )
+        selection.advance(len(episode) * len(selection.fields))
+
+
+def _with_final(selection: Selection, rows: Mapping[str, Any], name: str) -> Any:
+    """A field over an episode, with the value after the last step if it has a `next_` twin."""
+    values, following = rows[name], _next_of(selection, name)
+    if following is None:
+        return check_text(name, values) if isinstance(values, list) else values
+    after = rows[following]
+    joined: Any
+    if isinstance(values, list):
+        joined, agrees = check_text(name, values + after[-1:]), values[1:] == after[:-1]
+    else:
+        joined, agrees = (
+            np.concatenate([values, after[-1:]]),
+            np.array_equal(values[1:], after[:-1], equal_nan=True),
+        )
+    if not agrees:
+        raise SchemaError(
+            f"Within an episode, {following!r} differs from the following {name!r}, and Minari stores "
+            "only one of them. Export to 'npz' or 'd4rl'."
+        )
+    return joined
+
+
+def _notes(episode: Episode, origin: Mapping[str, Any] | None) -> dict[str, Any]:
+    """An episode's attributes: its partition, and the seed, options and others that it was imported with."""
+    notes = {}
+    for key, value in flatten(origin["notes"] if origin else {}).items():
+        if value is None:
+            warn(f"The episode attribute {key!r} is None, which HDF5 cannot hold; it was left out.")
+        elif key != "id":
+            notes[key] = value
+    if episode.partition != 0:
+        notes[PARTITION_KEY] = json.dumps(episode.partition)
+    return notes
+
+
+EXPORTER = Exporter("minari", lambda dest: bool(_VERSIONED.fullmatch(dest.name)), _write, is_folder=True)
