@@ -6,6 +6,7 @@ from types import ModuleType
 
 _MOVED = {
     "replaydb.distributed._rate_limit": "replaydb.distributed",
+    "replaydb.formats._inference": "replaydb.formats._legacy.inference",
     "replaydb.store": "replaydb",
     "replaydb.store.checkpoint": "replaydb",
 }
