@@ -1,7 +1,6 @@
-"""`../test_sharded.py` runs the `cases_*.py` here inside a network namespace.
+"""Starting an actor takes a second, so most tests here run the actor classes in this process.
 
-Starting an actor takes a second, so only `cases_cluster.py` always uses Ray. The others run the same actor
-classes in this process, unless REPLAYDB_TEST_SCALE is above 1.
+Those that use `cluster` need real Ray, and `namespaced.py` runs them. With REPLAYDB_TEST_RAY=1 all do.
 """
 
 import os
@@ -10,16 +9,28 @@ import pytest
 
 from benchmarks import isolation
 from replaydb.distributed import ShardedBuffer
-from tests.distributed.sharded import support
+from tests.distributed.sharded import fake_ray, namespaced
+
+ALL_ON_RAY = os.environ.get("REPLAYDB_TEST_RAY") == "1"
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _namespace():
-    isolation.enter()
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    if not namespaced.INSIDE:
+        on_ray = {"cluster", "sharded_actors"} if ALL_ON_RAY else {"cluster"}
+        for place, item in enumerate(items):
+            if on_ray.intersection(getattr(item, "fixturenames", ())):
+                items[place] = namespaced.StandIn.from_parent(item.parent, name=item.name)
+
+
+def pytest_runtest_logreport(report):
+    if namespaced.INSIDE:
+        namespaced.hand_back(report)
 
 
 @pytest.fixture(scope="session")
-def cluster(_namespace):
+def cluster():
+    isolation.enter()
     import ray
     from ray.cluster_utils import Cluster
 
@@ -35,15 +46,15 @@ def cluster(_namespace):
 
 
 @pytest.fixture
-def actors(request, monkeypatch):
-    if int(os.environ.get("REPLAYDB_TEST_SCALE", "1")) > 1:
+def sharded_actors(request, monkeypatch):
+    if ALL_ON_RAY:
         request.getfixturevalue("cluster")
     else:
-        support.run_actors_here(monkeypatch)
+        fake_ray.run_actors_here(monkeypatch)
 
 
 @pytest.fixture
-def sharded(actors):
+def sharded(sharded_actors):
     """Makes buffers, and closes them after the test."""
     made = []
 

@@ -1,30 +1,15 @@
-"""Runs the `ShardedBuffer` tests in `sharded/`, which need a network namespace. Nothing here starts Ray."""
+"""What needs no actor: the import, the trimming rule and the ids."""
 
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks import isolation
 from replaydb._kernels import ROW_BITS
 from replaydb.distributed._ray.capacity import Limits, surplus
 from replaydb.distributed._ray.ids import Numbering, holders
-
-
-@pytest.mark.timeout(900)
-def test_sharded_buffer(tmp_path):
-    pytest.importorskip("ray")
-    if reason := isolation.unavailable():
-        pytest.skip(reason)
-    files = sorted(map(str, (Path(__file__).parent / "sharded").glob("cases_*.py")))
-    assert files
-    options = ["-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'inner'}"]
-    done = isolation.run([sys.executable, "-m", "pytest", *options, *files], timeout=880)
-    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_ray_is_imported_only_when_needed():

@@ -1,11 +1,10 @@
-"""On a Ray cluster of two nodes."""
+"""On a Ray cluster of two nodes, in a network namespace. Only there is Ray imported."""
 
 import os
 import signal
 
 import numpy as np
 import pytest
-import ray
 
 import replaydb as rdb
 from replaydb.distributed import ShardedBuffer
@@ -27,6 +26,8 @@ def buf(running):
 
 
 def test_shards_are_spread_over_the_nodes(buf):
+    import ray
+
     nodes = {
         inside(shard, lambda _: ray.get_runtime_context().get_node_id()) for shard in buf._address.shards
     }
@@ -48,6 +49,8 @@ def test_very_unequal_shards_give_the_global_distribution(buf, priorities):
 
 
 def test_tasks_write_their_own_streams_while_a_learner_samples(buf):
+    import ray
+
     @ray.remote(num_cpus=1)
     def act(buf, start):
         with buf:
