@@ -8,20 +8,20 @@ import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
-KERNELS = Path("src/replaydb/_kernels")
+PACKAGE = Path("src/replaydb")
 JOBS = os.cpu_count() or 1
 
 extensions = [
     Extension(
         ".".join(source.relative_to("src").with_suffix("").parts),
         [str(source)],
-        include_dirs=[numpy.get_include(), str(KERNELS)],
-        depends=[str(header) for header in KERNELS.parent.rglob("*.h")],
+        include_dirs=[numpy.get_include(), str(PACKAGE / "_kernels"), str(PACKAGE / "_platform")],
+        depends=[str(header) for header in PACKAGE.rglob("*.h")],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
         # No fused multiply-add: the same seed must draw the same rows on every CPU.
         extra_compile_args=["-O3", "-g0", "-ffp-contract=off", *shlex.split(os.environ.get("CFLAGS", ""))],
     )
-    for source in sorted(KERNELS.parent.rglob("*.pyx"))
+    for source in sorted(PACKAGE.rglob("*.pyx"))
 ]
 
 if __name__ == "__main__":

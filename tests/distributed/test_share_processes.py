@@ -16,7 +16,6 @@ import pytest
 
 import replaydb as rdb
 from replaydb.distributed import DisconnectedError, RateLimit
-from replaydb.distributed._processes import connection
 from tests.distributed.share_support import (
     FIELDS,
     WRITER,
@@ -299,7 +298,7 @@ def test_another_user_is_refused_even_with_the_handle(start):
             os._exit(77)
         with pytest.raises(PermissionError, match="shared by user 0"):
             handle.connect()
-        connection.os.geteuid = lambda: 0  # The owner makes its own check.
+        os.geteuid = lambda: 0  # The owner makes its own check.
         with pytest.raises(DisconnectedError):
             handle.connect()
 

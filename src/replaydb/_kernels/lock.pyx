@@ -3,8 +3,6 @@
 The GIL guards its fields; the operating system is involved only when a thread has to wait.
 """
 
-import os
-
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.pythread cimport (
@@ -15,8 +13,10 @@ from cpython.pythread cimport (
     PyThread_get_thread_ident,
     PyThread_release_lock,
 )
-from posix.unistd cimport usleep
 
+from replaydb._platform.clock cimport sleep_microseconds
+
+from replaydb._platform.processes import after_fork
 from replaydb.errors import StateError
 
 cdef extern from "pythread.h" nogil:
@@ -31,7 +31,7 @@ def _count_fork():
     forks += 1
 
 
-os.register_at_fork(after_in_child=_count_fork)
+after_fork(_count_fork)
 
 
 @cython.final
@@ -95,7 +95,7 @@ cdef class Lock:
                 if self.handed_over and self.overtaken and not was_overtaken:
                     PyThread_release_lock(self.gate)  # It was opened for someone who has waited longer.
                     with nogil:
-                        usleep(50)
+                        sleep_microseconds(50)
                     continue
                 self.gate_open = False
                 if self.depth == 0:

@@ -1,13 +1,7 @@
-/* The few things that Cython cannot say: compiler builtins and what differs between platforms. */
+/* The few things that Cython cannot say: compiler builtins, and copies that it would not inline. */
 #pragma once
-#include <errno.h>
-#include <fcntl.h>
 #include <stdint.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/resource.h>
-#include <time.h>
-#include <unistd.h>
 
 /* The empty asm keeps GCC from deleting a loop that does nothing but prefetch. */
 #define rdb_prefetch(address) do { __builtin_prefetch((address), 0); __asm__ volatile(""); } while (0)
@@ -55,48 +49,4 @@ static inline uint64_t rdb_multiply_high(uint64_t a, uint64_t b) {
     return (uint64_t)(((unsigned __int128)a * b) >> 64);
 }
 
-static inline int64_t rdb_nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000LL + now.tv_nsec;
-}
-
-/* How often the process has had to wait for a page from disk. */
-static inline long rdb_disk_faults(void) {
-    struct rusage usage;
-    return getrusage(RUSAGE_SELF, &usage) == 0 ? usage.ru_majflt : -1;
-}
-
 static inline void rdb_touch(const char *address) { (void)*(const volatile char *)address; }
-
-static inline void rdb_prefer_huge_pages(void *address, size_t size) {
-#ifdef MADV_HUGEPAGE
-    madvise(address, size, MADV_HUGEPAGE);
-#endif
-}
-
-/* Maps pages in, and returns the errno where touching them would have been a SIGBUS. */
-static inline int rdb_populate(void *address, size_t size) {
-#ifdef __linux__
-    /* 22 is MADV_POPULATE_READ, which kernels before 5.14 refuse with EINVAL. */
-    if (madvise(address, size, 22) != 0 && (errno == EFAULT || errno == EIO)) return EIO;
-#endif
-    return 0;
-}
-
-/* Gives a file real blocks, so that writing through a mapping cannot find the disk full. */
-static inline int rdb_allocate_file(int fd, off_t size) {
-#ifdef __linux__
-    int code;
-    while ((code = posix_fallocate(fd, 0, size)) == EINTR) {}
-    return code;
-#else
-    static const char zeros[65536];
-    for (off_t at = 0; at < size;) {
-        ssize_t written = pwrite(fd, zeros, sizeof zeros, at);
-        if (written < 0) return errno;
-        at += written;
-    }
-    return 0;
-#endif
-}

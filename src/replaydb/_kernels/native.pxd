@@ -9,13 +9,8 @@ cdef extern from "native.h" nogil:
     void store32 "rdb_store32" (char* target, uint32_t value)
     void copy "rdb_copy" (char* target, const char* source, size_t size)
     bint equal "rdb_equal" (const char* a, const char* b, size_t size)
-    long disk_faults "rdb_disk_faults" ()
     uint64_t multiply_high "rdb_multiply_high" (uint64_t a, uint64_t b)
-    int64_t nanoseconds "rdb_nanoseconds" ()
     void touch "rdb_touch" (const char* address)
-    void prefer_huge_pages "rdb_prefer_huge_pages" (void* address, size_t size)
-    int populate "rdb_populate" (void* address, size_t size)
-    int allocate_file "rdb_allocate_file" (int fd, int64_t size)
 
 cdef enum:
     # An id is `partition index << ROW_BITS | row number`.

@@ -1,23 +1,15 @@
 """Decompresses a batch's Zstandard frames together."""
 
-import os
 from array import array
-from functools import cache
 
 import zstandard
 
+from replaydb._platform.processes import usable_threads
 from replaydb.errors import CorruptionError
 
 _BATCH_CALL = "multi_decompress_to_buffer"
-_MAX_THREADS = 8
 _INFLATE_BYTES_PER_THREAD = 256 << 10
 _MAX_ZSTD_RATIO = 1 << 15  # The format's limit: 4 bytes for a run of 128 KiB.
-
-
-@cache
-def usable_threads() -> int:
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(usable or 1, _MAX_THREADS)
 
 
 def inflate_all(frames: list[memoryview], sizes: list[int], largest: int, key: bytes | None) -> list[object]:

@@ -12,7 +12,7 @@ cdef enum:
 
 
 # A large block that small ones are being cut from.
-cdef struct Sharing:
+cdef struct Cutting:
     void* page  # Borrowed, or NULL.
     Py_ssize_t cut
 
@@ -26,7 +26,7 @@ cdef class Arena:
     cdef bytes scratch_template
     cdef char* spare
     cdef Py_ssize_t spare_size
-    cdef Sharing huge_page, scratch_page
+    cdef Cutting huge_page, scratch_page
 
     cdef Block log_block(self, Py_ssize_t held, Py_ssize_t needed)
     cdef Block side_block(self, Py_ssize_t size)

@@ -12,24 +12,19 @@ from libc.errno cimport errno
 from libc.stdint cimport int64_t, uintptr_t
 from libc.stdlib cimport free, malloc, realloc
 from libc.string cimport memset
-from posix.mman cimport (
-    MADV_NORMAL,
-    MADV_RANDOM,
-    MADV_WILLNEED,
-    MAP_ANON,
-    MAP_FAILED,
-    MAP_PRIVATE,
-    MAP_SHARED,
-    PROT_READ,
-    PROT_WRITE,
-    madvise,
-    mmap,
-    munmap,
-)
-from posix.stdlib cimport mkstemp
-from posix.unistd cimport close, unlink
 
-from replaydb._kernels.native cimport allocate_file, disk_faults, nanoseconds, populate, prefer_huge_pages, touch
+from replaydb._kernels.native cimport touch
+from replaydb._platform.clock cimport nanoseconds
+from replaydb._platform.pages cimport (
+    ask_for_pages,
+    disk_faults,
+    load_pages,
+    map_file,
+    map_temporary_file,
+    map_zeros,
+    set_read_ahead,
+    unmap,
+)
 
 cdef enum:
     SMALLEST_BLOCK = 512
@@ -39,7 +34,6 @@ cdef enum:
     LARGEST_SCRATCH_PAGE = 4 << 20
     DISK_READ_NANOSECONDS = 25000  # Longer than a few cache misses, shorter than any disk.
 
-cdef uintptr_t PAGE = os.sysconf("SC_PAGE_SIZE")
 cdef long known_faults = 0
 
 
@@ -72,10 +66,10 @@ cdef class Block(Region):
         elif self.for_log and not self.in_file and self.size <= self.arena.max_block:
             # A full buffer frees a block for each that it needs: reuse saves the page faults.
             if self.arena.spare != NULL:
-                munmap(self.arena.spare, self.arena.spare_size)
+                unmap(self.arena.spare, self.arena.spare_size)
             self.arena.spare, self.arena.spare_size = self.data, self.size
         else:
-            munmap(self.data, self.size)
+            unmap(self.data, self.size)
 
 
 @cython.final
@@ -90,7 +84,7 @@ cdef class Arena:
 
     def __dealloc__(self):
         if self.spare != NULL:
-            munmap(self.spare, self.spare_size)
+            unmap(self.spare, self.spare_size)
 
     cdef Block log_block(self, Py_ssize_t held, Py_ssize_t needed):
         """Blocks grow with what the log holds, so that small partitions stay small."""
@@ -109,14 +103,14 @@ cdef class Arena:
         """Many middling partitions on small pages would cost a page walk for every row sampled."""
         if self.huge_page.page == NULL or self.huge_page.cut + SMALLEST_SHARE > HUGE_PAGE:
             page = self.allocate(HUGE_PAGE, False, True)
-            self.huge_page = Sharing(<void*>page, 0)
+            self.huge_page = Cutting(<void*>page, 0)
         return cut_share(&self.huge_page, min(size, HUGE_PAGE - self.huge_page.cut))
 
     cdef Block _share_of_scratch_page(self, Py_ssize_t size, Py_ssize_t page_size):
         """A file for each of many small partitions would use up the process's mappings."""
         if self.scratch_page.page == NULL or self.scratch_page.cut + size > page_size:
             page = self.allocate(page_size, True, False)
-            self.scratch_page = Sharing(<void*>page, 0)
+            self.scratch_page = Cutting(<void*>page, 0)
         return cut_share(&self.scratch_page, size)
 
     cdef Block side_block(self, Py_ssize_t size):
@@ -167,42 +161,27 @@ cdef class Arena:
         return block
 
 
-cdef Block cut_share(Sharing* sharing, Py_ssize_t size):
+cdef Block cut_share(Cutting* cutting, Py_ssize_t size):
     cdef Block share = Block.__new__(Block)
-    share.page = <Block>sharing.page
-    share.data, share.size, share.mapped = share.page.data + sharing.cut, size, True
+    share.page = <Block>cutting.page
+    share.data, share.size, share.mapped = share.page.data + cutting.cut, size, True
     share.page.shared += size
-    sharing.cut += (size + 63) // 64 * 64
+    cutting.cut += (size + 63) // 64 * 64
     return share
 
 
 cdef void* map_huge_pages(Py_ssize_t size) except NULL:
-    cdef size_t length = (size + PAGE - 1) // PAGE * PAGE
-    cdef char* found = <char*>mmap(
-        NULL, length + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0
-    )
-    if found == <char*>MAP_FAILED:
+    cdef void* data = map_zeros(size, HUGE_PAGE)
+    if data == NULL:
         raise MemoryError(f"no memory for {size:,} more bytes; a buffer with a path can outgrow RAM")
-    cdef size_t lead = -<uintptr_t>found % HUGE_PAGE
-    if lead:
-        munmap(found, lead)
-    munmap(found + lead + length, HUGE_PAGE - lead)
-    prefer_huge_pages(found + lead, length)
-    return found + lead
+    return data
 
 
 cdef void* map_scratch_file(bytes template, Py_ssize_t size) except NULL:
     cdef bytearray name = bytearray(template)
-    cdef void* data = MAP_FAILED
-    cdef int fd = mkstemp(name), code = errno
-    if fd >= 0:
-        unlink(name)
-        code = allocate_file(fd, size)
-        if code == 0:
-            data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)
-            code = errno
-        close(fd)
-    if data == MAP_FAILED:
+    cdef void* data = map_temporary_file(name, size)
+    cdef int code = errno
+    if data == NULL:
         raise OSError(code, os.strerror(code), os.fsdecode(template))
     return data
 
@@ -213,28 +192,26 @@ cdef class Mapping(Region):
     """A file mapped read-only. Unlike `mmap.mmap` it keeps no descriptor open."""
 
     def __cinit__(self, int fd, Py_ssize_t size):
-        cdef void* data = mmap(NULL, size, PROT_READ, MAP_SHARED, fd, 0)
-        if data == MAP_FAILED:
-            raise OSError(errno, os.strerror(errno))
-        self.data, self.size = <char*>data, size
-        madvise(data, size, MADV_RANDOM)
+        self.data, self.size = <char*>map_file(fd, size), size
+        cdef int code = errno
+        if self.data == NULL:
+            raise OSError(code, os.strerror(code))
 
     def __dealloc__(self):
         if self.data != NULL:
-            munmap(self.data, self.size)
+            unmap(self.data, self.size)
 
     def load(self, Py_ssize_t offset, Py_ssize_t size, bint read_ahead):
         """Maps a range's pages in. An unreadable sector is an `OSError` and not a signal."""
         if not 0 <= offset <= offset + size <= self.size:
             raise ValueError("range outside the mapping")
-        cdef Py_ssize_t lead = offset % PAGE
         cdef int code
         with nogil:
             if read_ahead:
-                madvise(self.data, self.size, MADV_NORMAL)
-            code = populate(self.data + offset - lead, lead + size)
+                set_read_ahead(self.data, self.size, True)
+            code = load_pages(self.data + offset, size)
             if read_ahead:
-                madvise(self.data, self.size, MADV_RANDOM)
+                set_read_ahead(self.data, self.size, False)
         if code:
             raise OSError(code, os.strerror(code))
 
@@ -282,11 +259,9 @@ cdef bint waited_for_disk(int64_t* since) noexcept nogil:
 
 cdef void ask_disk_for(const Span* spans, Py_ssize_t count) noexcept nogil:
     cdef Py_ssize_t i
-    cdef uintptr_t lead
     for i in range(count):
         if spans[i].size:
-            lead = <uintptr_t>spans[i].data % PAGE
-            madvise(<void*>(spans[i].data - lead), lead + spans[i].size, MADV_WILLNEED)
+            ask_for_pages(spans[i].data, spans[i].size)
 
 
 cdef void read_ahead(const Span* spans, Py_ssize_t count) noexcept:

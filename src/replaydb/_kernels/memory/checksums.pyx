@@ -13,13 +13,13 @@ from cpython.buffer cimport PyBUF_READ
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free
-from posix.dlfcn cimport RTLD_NOW, dlopen, dlsym
 
 from replaydb._kernels.arrays cimport int64s, vector
-from replaydb._kernels.helpers cimport prepare_helpers, run_with_help, take
 from replaydb._kernels.memory.layout cimport align8
 from replaydb._kernels.memory.arena cimport Region, Span, grow
 from replaydb._kernels.native cimport load64
+from replaydb._platform.helpers cimport prepare_helpers, run_with_help, take
+from replaydb._platform.libraries cimport exported_function
 
 cdef extern from "Python.h":
     Py_buffer* PyMemoryView_GET_BUFFER(object view)
@@ -43,10 +43,9 @@ cdef struct Hashing:
 cdef Hash exported_hash():
     cdef bytes probe = bytes(range(256)) * 8
     cdef bytes path = os.fsencode(getattr(getattr(xxhash, "_xxhash", None), "__file__", ""))
-    cdef void* library = dlopen(path, RTLD_NOW) if path else NULL
     cdef Hash found
-    for name in (b"XXH3_64bits_dispatch", b"XXH3_64bits") if library else ():
-        found = <Hash>dlsym(library, name)
+    for name in (b"XXH3_64bits_dispatch", b"XXH3_64bits") if path else ():
+        found = <Hash>exported_function(path, name)
         if found != NULL and found(<char*>probe, len(probe)) == xxhash.xxh3_64_intdigest(probe):
             return found
     return NULL

@@ -11,7 +11,8 @@ from replaydb._kernels.read.heap_reader cimport read_heap_columns
 from replaydb._kernels.memory.layout cimport FIXED, MAX_DIMS, Column, Layout
 from replaydb._kernels.memory.log cimport Extent, extent_of
 from replaydb._kernels.memory.arena cimport Span, ask_disk_for, next_look, read_ahead, waited_for_disk
-from replaydb._kernels.native cimport copy, nanoseconds, prefetch, row_of
+from replaydb._kernels.native cimport copy, prefetch, row_of
+from replaydb._platform.clock cimport nanoseconds
 from replaydb._kernels.table.partition cimport Partition
 from replaydb._kernels.memory.side cimport cell
 from replaydb._kernels.table.table cimport Table, holder

@@ -28,7 +28,7 @@ from replaydb._kernels.codecs.codec cimport (
     join_frames,
     patch_sparse,
 )
-from replaydb._kernels.helpers cimport prepare_helpers, run_with_help, take
+from replaydb._platform.helpers cimport prepare_helpers, run_with_help, take
 from replaydb._kernels.memory.layout cimport FIXED, MAX_DIMS, OBJECT, Column, align8
 from replaydb._kernels.memory.log cimport Log, find
 from replaydb._kernels.memory.arena cimport grow, read_ahead
@@ -37,7 +37,8 @@ from replaydb._kernels.table.partition cimport Partition
 from replaydb._kernels.memory.side cimport cell
 from replaydb._kernels.table.table cimport holder
 
-from replaydb._kernels.codecs.inflate import usable_threads, inflate_all
+from replaydb._kernels.codecs.inflate import inflate_all
+from replaydb._platform.processes import usable_threads
 from replaydb.errors import CorruptionError
 
 cnp.import_array()

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from replaydb._kernels.memory.arena import Mapping
-from replaydb._kernels.sizes import sizes_in
+from replaydb._platform.sizes import sizes_in
 from replaydb._store.disk.held import located
 
 TEMPORARY = ".tmp"

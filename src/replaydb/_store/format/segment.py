@@ -15,11 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest as checksum
 
-from replaydb._kernels.codecs.inflate import usable_threads
 from replaydb._kernels.memory import arena
 from replaydb._kernels.memory.checksums import block_sums, first_damaged
 from replaydb._kernels.memory.log import Log
 from replaydb._kernels.memory.pieces import block_bytes, block_count, lay_out, live_blocks, place_pieces
+from replaydb._platform.processes import usable_threads
 from replaydb._store.disk import files
 from replaydb.errors import CorruptionError
 

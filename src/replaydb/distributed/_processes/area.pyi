@@ -10,8 +10,6 @@ ATTENTION: int
 INSERTED: int
 ALLOWED: int
 
-def process_descriptor(pid: int) -> int: ...
-
 class Area:
     fd: int
     def __init__(self, fd: int = -1) -> None: ...

@@ -6,17 +6,17 @@ cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.errno cimport errno
 from libc.string cimport memcpy
-from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
-from posix.stat cimport fstat, struct_stat
-from posix.unistd cimport close, ftruncate, getpid
+
+from replaydb._platform.shared_pages cimport (
+    close_shared,
+    create_shared,
+    discard_shared,
+    map_shared,
+    process_id,
+    unmap_shared,
+)
 
 from replaydb.errors import StateError
-
-cdef extern from "linux_calls.h":
-    int create_memory "rdb_create_memory" (const char* label)
-    int open_process "rdb_open_process" (int pid)
-    void keep_from_children "rdb_keep_from_children" (void* address, size_t size)
-    void free_pages "rdb_free_pages" (void* address, size_t size)
 
 cdef Py_ssize_t GRAIN = 1 << 20  # A multiple of every page size. Pages take memory only once written.
 
@@ -26,39 +26,30 @@ cdef int raise_errno() except -1:
     raise OSError(code, f"shared memory: {os.strerror(code)}")
 
 
-def process_descriptor(int pid):
-    """It becomes readable when the process ends."""
-    cdef int fd = open_process(pid), code = errno
-    if fd < 0:
-        raise OSError(code, os.strerror(code))
-    return fd
-
-
 @cython.final
 cdef class Area:
     """It grows as it is used, by one process at a time, and never shrinks: no access can fault."""
 
     def __cinit__(self, int fd=-1):
         """Takes over a descriptor, or makes a new area."""
-        self.fd, self.process = fd, getpid()
+        self.fd, self.process = fd, process_id()
         if fd < 0:
-            self.fd = create_memory(b"replaydb")
+            self.fd = create_shared()
             if self.fd < 0:
                 raise_errno()
-            os.fchmod(self.fd, 0o600)
         self.span(0, 0)
 
     def __dealloc__(self):
-        if self.data != NULL and self.process == getpid():
-            munmap(self.data, self.size)
+        if self.data != NULL and self.process == process_id():
+            unmap_shared(self.data, self.size)
         if self.fd >= 0:
-            close(self.fd)
+            close_shared(self.fd)
 
     def close(self):
-        if self.data != NULL and self.process == getpid():  # A forked child does not inherit the mapping.
-            munmap(self.data, self.size)
+        if self.data != NULL and self.process == process_id():  # A forked child does not inherit the mapping.
+            unmap_shared(self.data, self.size)
         if self.fd >= 0:
-            close(self.fd)
+            close_shared(self.fd)
         self.data, self.size, self.fd = NULL, 0, -1
 
     cdef int64_t* word(self, int index) except NULL:
@@ -71,7 +62,6 @@ cdef class Area:
     cdef char* span(self, Py_ssize_t offset, Py_ssize_t size) except NULL:
         """Bytes after the header. Earlier pointers into the area are void afterwards."""
         cdef Py_ssize_t needed = HEADER_BYTES + offset + size
-        cdef struct_stat status
         cdef void* data
         if offset < 0 or size < 0:
             raise IndexError(offset)
@@ -79,14 +69,11 @@ cdef class Area:
             if self.fd < 0:
                 raise StateError("the connection is closed")
             needed = (max(needed, 2 * self.size) + GRAIN - 1) // GRAIN * GRAIN
-            if fstat(self.fd, &status) or (status.st_size < needed and ftruncate(self.fd, needed)):
+            data = map_shared(self.fd, needed)
+            if data == NULL:
                 raise_errno()
-            data = mmap(NULL, needed, PROT_READ | PROT_WRITE, MAP_SHARED, self.fd, 0)
-            if data == MAP_FAILED:
-                raise_errno()
-            keep_from_children(data, needed)  # An orphaned child would keep the memory in use.
             if self.data != NULL:
-                munmap(self.data, self.size)
+                unmap_shared(self.data, self.size)
             self.data, self.size = <char*>data, needed
         return self.data + HEADER_BYTES + offset
 
@@ -97,7 +84,7 @@ cdef class Area:
         """Gives back the memory that something unusually large took."""
         size = (HEADER_BYTES + size + GRAIN - 1) // GRAIN * GRAIN
         if size < self.size:
-            free_pages(self.data + size, self.size - size)
+            discard_shared(self.data + size, self.size - size)
 
     def load(self, int index):
         return acquire(self.word(index))

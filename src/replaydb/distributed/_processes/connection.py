@@ -1,7 +1,5 @@
 """`Handle` and `Connection`: a shared buffer, as other processes see it."""
 
-import os
-import socket
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -13,6 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from replaydb._kernels.table.streams import plain_name
 from replaydb._kernels.write.writer import as_priorities
+from replaydb._platform import lines
+from replaydb._platform.processes import private
 from replaydb._values import as_count, as_flag, as_real, copied_ids
 from replaydb.batch import Batch
 from replaydb.buffer._rows import Name, Names
@@ -22,9 +22,7 @@ from replaydb.distributed._processes.channel import (
     CONNECTION,
     Channel,
     DisconnectedError,
-    new_socket,
     owner_gone,
-    private,
 )
 from replaydb.distributed._processes.publisher import Publisher
 from replaydb.distributed._processes.rate_limit import attempts
@@ -52,23 +50,21 @@ class Handle:
     def connect(self) -> "Connection":
         """Opens a connection for this process, which must be the same user's, on the same machine."""
         with ExitStack() as undo:
-            line = undo.enter_context(new_socket())
             try:
-                line.connect(self._address)
+                line = lines.connect(self._address)
                 channel = Channel(line, CONNECTION)
                 undo.callback(channel.close)
-                if channel.uid != os.geteuid():
+                if not line.is_same_user:
                     raise PermissionError(
-                        f"the buffer is shared by user {channel.uid}, and no other user may connect"
+                        f"the buffer is shared by user {line.user}, and no other user may connect"
                     )
-                line.send(self._secret, socket.MSG_NOSIGNAL)
-                channel.wait_readable()
-                descriptors = socket.recv_fds(line, 1, 3, socket.MSG_CMSG_CLOEXEC)[1]
+                line.send(self._secret)
+                line.wait()
+                descriptors = line.receive_descriptors(3)
             except ConnectionError:
                 descriptors = []
             areas = [private(Area(descriptor)) for descriptor in descriptors]
             for area in areas:
-                os.set_inheritable(area.fd, False)  # Some Pythons drop the flag above.
                 undo.callback(area.close)
             if len(areas) < 2:
                 raise owner_gone(self.pid, "has closed it, has died, or cannot be reached from here")

@@ -14,8 +14,8 @@ from libc.string cimport memcpy
 
 from replaydb._kernels.write.intake cimport Intake, close_intake, open_intake, take_dict
 from replaydb._kernels.memory.layout cimport FIXED, Column, Layout, align8
-from replaydb._kernels.native cimport nanoseconds
 from replaydb._kernels.table.table cimport Table
+from replaydb._platform.clock cimport nanoseconds
 from replaydb.distributed._processes.area cimport (
     ALLOWED,
     ATTENTION,

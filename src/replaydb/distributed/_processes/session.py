@@ -3,7 +3,6 @@
 import logging
 import re
 import secrets
-import socket
 from contextlib import closing
 from dataclasses import asdict
 from functools import partial
@@ -13,12 +12,14 @@ import msgspec
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
+from replaydb._platform.lines import Line
+from replaydb._platform.processes import private
 from replaydb._store.contents import layout_record
 from replaydb.batch import Batch
 from replaydb.buffer import Buffer
 from replaydb.distributed._processes import messages
 from replaydb.distributed._processes.area import ATTENTION, Area
-from replaydb.distributed._processes.channel import OWNER, Channel, DisconnectedError, private
+from replaydb.distributed._processes.channel import OWNER, Channel, DisconnectedError
 from replaydb.distributed._processes.inbox import Inbox
 from replaydb.errors import StateError
 from replaydb.sampling.hindsight import Hindsight
@@ -55,13 +56,13 @@ class Session(Inbox):
         self.ring.store(ATTENTION, sharing.is_backlogged)
 
     @classmethod
-    def serve(cls, sharing: "Sharing", line: socket.socket) -> None:
+    def serve(cls, sharing: "Sharing", line: Line) -> None:
         session = None
         try:
-            with line, closing(Channel(line, OWNER)) as channel:
-                if not channel.wait_readable(_GREETING_MILLISECONDS):
+            with closing(Channel(line, OWNER)) as channel:
+                if not line.wait(_GREETING_MILLISECONDS):
                     return
-                if not secrets.compare_digest(line.recv(64), sharing.handle._secret):
+                if not secrets.compare_digest(line.receive(64), sharing.handle._secret):
                     return
                 channel.area, session = private(Area()), cls(sharing, channel)
                 with sharing.buffer._lock:
@@ -71,7 +72,7 @@ class Session(Inbox):
                         session.ring,
                         *([sharing.limiter.counts] if sharing.limiter else []),
                     ]
-                    socket.send_fds(line, [b"!"], [area.fd for area in areas], socket.MSG_NOSIGNAL)
+                    line.send_descriptors([area.fd for area in areas])
                 while True:
                     channel.wait_for_turn()
                     session._answer()

@@ -3,19 +3,17 @@
 import logging
 import os
 import secrets
-import select
-import socket
-import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
+from replaydb._platform import lines
+from replaydb._platform.processes import private
 from replaydb.batch import Batch
 from replaydb.buffer import Buffer
 from replaydb.distributed._processes.area import Area
-from replaydb.distributed._processes.channel import new_socket, peer_of, private
 from replaydb.distributed._processes.connection import Handle
 from replaydb.distributed._processes.limited_owner import LimitedOwner, check_suits
 from replaydb.distributed._processes.rate_limit import Limiter, RateLimit
@@ -37,10 +35,9 @@ _MOST_LEFT_WAITING = 16
 
 def share(buffer: Buffer, rate_limit: RateLimit | None) -> Handle:
     """Hold the buffer's lock."""
-    if not sys.platform.startswith("linux"):
+    if reason := lines.why_unavailable():
         raise StateError(
-            f"share() needs Linux, and this is {sys.platform}. Use threads, which one Buffer serves, or "
-            "replaydb.distributed.ShardedBuffer"
+            f"share() {reason}. Use threads, which one Buffer serves, or replaydb.distributed.ShardedBuffer"
         )
     if rate_limit is not None and not isinstance(rate_limit, RateLimit):
         raise TypeError(f"rate_limit is None or replaydb.distributed.RateLimit(...), not {rate_limit!r}")
@@ -67,11 +64,9 @@ class Sharing:
         self.lineage = lineage_of(buffer)
         self._rows_of_finished = 0
         self.subclass = Subclass(buffer)
-        self.handle = Handle(f"\0replaydb-{secrets.token_hex(16)}", secrets.token_bytes(16), os.getpid())
+        self._listener = lines.Listener()
+        self.handle = Handle(self._listener.address, secrets.token_bytes(16), os.getpid())
         self._closed = False
-        self._listener = new_socket()  # An abstract address leaves no file behind.
-        self._listener.bind(self.handle._address)
-        self._listener.listen(socket.SOMAXCONN)
         threading.Thread(target=self._run, name="replaydb-share", daemon=True).start()
         if not buffer.readonly:
             end_streams(buffer, STREAM_PATTERN)  # An earlier run's connections are not coming back.
@@ -128,24 +123,21 @@ class Sharing:
         if self.handle.pid != os.getpid():
             return
         self._closed = True
-        with suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.hang_up()
         while self.sessions:
             self.sessions.pop().hang_up()
         if self.limiter:
             self.limiter.counts.close()
 
     def _run(self) -> None:
-        events = select.poll()
-        events.register(self._listener, select.POLLIN)
         last_work, failing, accepted = 0.0, False, False
-        with self._listener:
+        with closing(self._listener):
             while not self._closed:
                 busy = time.monotonic() - last_work < _BUSY_SECONDS
                 pause = _BUSY_MILLISECONDS if busy else _IDLE_MILLISECONDS
                 try:
                     try:
-                        if events.poll(pause if accepted else None):
+                        if self._listener.wait(pause if accepted else None):
                             accepted = True
                             self._accept()
                     finally:  # Neither job waits for the other to stop failing.
@@ -166,13 +158,9 @@ class Sharing:
         return any(session.pending or session.ended for session in self.sessions.copy())
 
     def _accept(self) -> None:
-        if self._closed:
+        if self._closed or (line := self._listener.accept()) is None:
             return
-        line = private(self._listener.accept()[0])
         try:
-            line.settimeout(None)
-            if peer_of(line)[1] != os.geteuid():
-                return line.close()
             threading.Thread(
                 target=Session.serve, args=(self, line), name="replaydb-connection", daemon=True
             ).start()

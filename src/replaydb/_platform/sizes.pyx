@@ -4,10 +4,8 @@ import os
 
 from libc.errno cimport errno
 from libc.stdint cimport int64_t
-from libc.stdlib cimport free
+from libc.stdlib cimport calloc, free
 from posix.stat cimport struct_stat
-
-from replaydb._kernels.memory.arena cimport grow
 
 cdef extern from "<sys/stat.h>" nogil:
     int fstatat(int folder, const char* name, struct_stat* status, int flags)
@@ -22,9 +20,10 @@ def sizes_in(int folder, names):
     """For each name in an open folder, its size; or its errno, negated."""
     cdef list encoded = [os.fsencode(name) for name in names]
     cdef Py_ssize_t i, count = len(encoded)
-    cdef File* files = NULL
+    cdef File* files = <File*>calloc(count + 1, sizeof(File))
     cdef struct_stat status
-    grow(&files, 0, count * sizeof(File))
+    if files == NULL:
+        raise MemoryError
     try:
         for i in range(count):
             files[i].name = <bytes>encoded[i]
