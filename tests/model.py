@@ -5,6 +5,7 @@ a view of each holds. Fields go by flat name, such as "obs/camera".
 """
 
 import copy
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,6 +21,7 @@ class Refused(Exception):
 @dataclass(frozen=True)
 class Row:
     id: int
+    serial: int  # how many rows the buffer had been given before it
     partition: int | str
     stream: int | str
     values: dict
@@ -43,13 +45,18 @@ def terminated(values):
 
 
 class Model:
+    """A `Buffer`."""
+
+    tells_ids = True  # `add` and `extend` return them
+    chooses_ids = False  # by a rule that is not promised
+
     def __init__(self, capacity, partition_capacity=None, sampler=None, mutable=()):
         self.capacity = capacity
         self.partition_capacity = partition_capacity
         self.sampler = sampler
         self.mutable = set(mutable)
         self.rows = {}  # partition -> live rows, oldest first; partitions in order of first use
-        self.added = {}  # partition -> rows ever added
+        self.added = {}  # partition -> the ids of all rows ever added
         self.newest = {}  # (partition, stream) -> its last row, live or not
         self.marks = {}  # (partition, stream) -> "cut" or "gap", for its next row
         self.drawn_window = None  # of the last draw
@@ -58,7 +65,8 @@ class Model:
     def copy(self):
         other = copy.copy(self)
         other.rows = {name: list(rows) for name, rows in self.rows.items()}
-        other.added, other.newest, other.marks = dict(self.added), dict(self.newest), dict(self.marks)
+        other.added = {name: list(ids) for name, ids in self.added.items()}
+        other.newest, other.marks = dict(self.newest), dict(self.marks)
         return other
 
     def live(self):
@@ -66,6 +74,9 @@ class Model:
 
     def sizes(self):
         return {name: len(rows) for name, rows in self.rows.items() if rows}
+
+    def total_added(self):
+        return sum(map(len, self.added.values()))
 
     def find(self, row_id):
         return next((row for row in self.live() if row.id == row_id), None)
@@ -84,7 +95,7 @@ class Model:
     def _add(self, values, stream, partition, priority):
         self._make_room(partition)
         rows = self.rows.setdefault(partition, [])
-        number = self.added.get(partition, 0)
+        added = self.added.setdefault(partition, [])
         previous = self.newest.get((partition, stream))
         mark = self.marks.pop((partition, stream), None)
         begins = (
@@ -93,10 +104,12 @@ class Model:
             or bool(np.all(ended(previous.values)))
             or any(not np.array_equal(values[x], previous.values["next_" + x]) for x in self._pairs(values))
         )
-        row_id = list(self.rows).index(partition) << PARTITION_SHIFT | number
-        row = Row(row_id, partition, stream, values, priority, begins, after_gap=mark == "gap")
+        row_id = list(self.rows).index(partition) << PARTITION_SHIFT | len(added)
+        row = Row(
+            row_id, self.total_added(), partition, stream, values, priority, begins, after_gap=mark == "gap"
+        )
         rows.append(row)
-        self.added[partition] = number + 1
+        added.append(row_id)
         self.newest[partition, stream] = row
         return row_id
 
@@ -106,11 +119,12 @@ class Model:
     def _exempt(self):
         return self.partition_capacity if isinstance(self.partition_capacity, dict) else {}
 
-    def _make_room(self, partition):
+    def _limit(self, partition):
         limit = self.partition_capacity
-        if isinstance(limit, dict):
-            limit = limit.get(partition)
-        if len(self.rows.get(partition, ())) == limit:
+        return limit.get(partition) if isinstance(limit, dict) else limit
+
+    def _make_room(self, partition):
+        if len(self.rows.get(partition, ())) == self._limit(partition):
             del self.rows[partition][0]
         elif len(self.live()) == self.capacity:
             self._evict_from_largest(writing=partition)
@@ -120,15 +134,24 @@ class Model:
         if not sizes:
             raise Refused
         largest = [name for name, size in sizes.items() if size == max(sizes.values())]
-        del self.rows[writing if writing in largest else largest[0]][0]
+        del self.rows[self._loser(largest, writing)][0]
+
+    def _loser(self, largest, writing):
+        return writing if writing in largest else largest[0]
 
     def end_episode(self, stream, partition, gap=False):
         if (partition, stream) in self.newest and self.marks.get((partition, stream)) != "gap":
             self.marks[partition, stream] = "gap" if gap else "cut"
 
-    def cut_by_reopening(self):
-        """The (partition, stream) pairs whose episodes a reopening cuts."""
-        return [key for key, row in self.newest.items() if not self._pairs(row.values)]
+    def reopen(self):
+        """Returns the calls that do the same to a buffer that stays open."""
+        cut = [(row.stream, row.partition) for row in self.newest.values() if not self._pairs(row.values)]
+        for place in cut:
+            self.end_episode(*place)
+        return [lambda buf, place=place: buf.end_episode(*place) for place in cut]
+
+    def is_stream(self, shown, stream):
+        return shown == stream
 
     def update(self, row_id, **values):
         return self._rewrite(row_id, lambda row: replace(row, values=row.values | values))
@@ -177,7 +200,7 @@ class Model:
         """The row and all that follow it, to the end of its episode or, when crossing, to a gap."""
         steps = [start]
         for row in self.rows[start.partition]:
-            if row.stream == start.stream and row.id > start.id:
+            if row.stream == start.stream and row.serial > start.serial:
                 if row.after_gap or (row.begins and not cross_episodes):
                     break
                 steps.append(row)
@@ -231,3 +254,65 @@ class Model:
         episode = next(rows for rows in self.episodes() if start.id in [row.id for row in rows])
         sources = {"future": self.steps_from(start), "final": episode[-1:], "episode": episode}[strategy]
         return [row.values["next_obs/achieved_goal"] for row in sources]
+
+
+class ConnectionModel(Model):
+    """A buffer that is written through one connection at a time."""
+
+    tells_ids = False
+
+    def reopen(self):
+        """A connection's streams end with it."""
+        for partition, stream in self.newest:
+            self.end_episode(stream, partition, gap=True)
+        return [lambda buf: buf.reconnect()]
+
+    def is_stream(self, shown, stream):
+        return re.fullmatch(f"connection-[0-9a-f]+.{stream}", shown)
+
+
+class ShardedModel(Model):
+    """A `ShardedBuffer`'s first handle. It stores a call's rows, and then trims."""
+
+    chooses_ids = True
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.possible_defaults = frozenset()
+
+    def extend(self, rows):
+        reserved = self._exempt()
+        full = sum(reserved.values()) == self.capacity and self.sizes() == reserved
+        if full and any(partition not in reserved for _, _, partition, _ in rows):
+            raise Refused
+        ids = super().extend(rows)
+        self.resize(self.capacity)
+        return ids
+
+    def _make_room(self, partition):
+        if len(self.rows.get(partition, ())) == self._limit(partition):
+            del self.rows[partition][0]
+
+    def _loser(self, largest, writing):
+        """By name, so that it does not matter when the trim comes."""
+        return max(largest, key=lambda name: (isinstance(name, str), name))
+
+    def update_priority(self, row_id, priority):
+        """Each shard knows only its own last draw, so after windows the default is one of a few."""
+        found = super().update_priority(row_id, priority)
+        if self.possible_defaults or self.window_priority is not None or self.drawn_window is not None:
+            self.possible_defaults |= {row.priority for row in self.live()}
+        return found
+
+    def adopt(self, expected, ids, default_priority=None):
+        """Takes the ids that the buffer gave the newest rows, and the priority that it chose for them."""
+        first, renamed = self.total_added() - len(ids), dict(zip(expected, ids, strict=True))
+        chosen = {} if default_priority is None else {"priority": default_priority}
+        for index, (name, added) in enumerate(self.added.items()):
+            if new := sum(i >> PARTITION_SHIFT == index for i in expected):
+                added[-new:] = [renamed[i] for i in added[-new:]]
+            self.rows[name] = [
+                replace(row, id=renamed[row.id], **chosen) if row.serial >= first else row
+                for row in self.rows[name]
+            ]
+        assert len({i for added in self.added.values() for i in added}) == self.total_added()

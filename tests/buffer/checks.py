@@ -22,8 +22,11 @@ def check_contents(buf, model):
     rows = model.live()
     assert (len(buf), buf.capacity, dict(buf.partitions)) == (len(rows), model.capacity, model.sizes())
     ids = buf.ids()
+    if model.chooses_ids:  # The order of the partitions is not promised either.
+        names = list(dict.fromkeys(model.find(i).partition for i in ids.tolist()))
+        rows.sort(key=lambda row: names.index(row.partition))
     assert ids.tolist() == [row.id for row in rows]
-    stats, added = buf.stats(), sum(model.added.values())
+    stats, added = buf.stats(), model.total_added()
     assert (stats["rows"], stats["added"]) == (len(rows), added)
     if rows:
         fields = flatten(buf.get(ids))
@@ -31,11 +34,16 @@ def check_contents(buf, model):
             assert_same({name: values[position] for name, values in fields.items()}, row.values)
     if model.sampler:
         assert buf.priorities(ids).tolist() == [row.priority for row in rows]
+    if hasattr(buf, "episodes"):
+        _check_episodes(buf, model)
 
+
+def _check_episodes(buf, model):
     episodes, expected = buf.episodes(), model.episodes()
     assert [episode.ids.tolist() for episode in episodes] == [[row.id for row in run] for run in expected]
     for episode, (*_, last) in zip(episodes, expected, strict=True):
-        assert (episode.partition, episode.stream) == (last.partition, last.stream)
+        assert episode.partition == last.partition
+        assert model.is_stream(episode.stream, last.stream)
         assert episode.finished == np.all(ended(last.values))
         if np.ndim(ended(last.values)) == 0:
             assert episode.terminated == terminated(last.values)

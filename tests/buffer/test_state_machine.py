@@ -1,4 +1,4 @@
-"""Random lives of a buffer, held to the model and to a twin that was never closed.
+"""Random lives of each of the three buffers, held to the model and to a twin that was never closed.
 
 The model says what is right. The twin, in memory only, takes the same successful calls and must give the very
 same batches, however often the buffer was checkpointed, reopened, rolled back or refused a call.
@@ -24,6 +24,7 @@ from hypothesis.stateful import (
 
 import replaydb as rdb
 from tests.buffer import checks
+from tests.buffer.subjects import SUBJECTS
 from tests.buffer.support import TINY, assert_same, examples, tuned, whole
 from tests.buffer.worlds import AGENTS, OBSERVATIONS, World, nest
 from tests.model import Model, Refused
@@ -39,6 +40,7 @@ SETUPS = {
     "streams": [[0], [0, 1], [3, "left", 0, -1]],
     "keep": [3, 1, None],
     "sizes": [TINY, TINY, TINY | {"MAX_BLOCK_BYTES": 4096, "SPILL_BYTES": 16384}, {}],
+    "shards": [1, 2, 3, 3],
 }
 
 seeds = st.integers(0, 2**32).map(np.random.default_rng)
@@ -59,9 +61,9 @@ class Saved:
 
 
 class BufferMachine(RuleBasedStateMachine):
-    def __init__(self, observation):
+    def __init__(self, kind, observation):
         super().__init__()
-        self.observation = observation
+        self.kind, self.observation = kind, observation
         self.cleanup = contextlib.ExitStack()
         self.path = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory())) / "store"
 
@@ -71,22 +73,24 @@ class BufferMachine(RuleBasedStateMachine):
     @initialize(entropy=st.integers(0, 2**32))
     def choose_a_setup(self, entropy):
         """From one seed, because a few dozen examples then cover far more combinations."""
-        rng = np.random.default_rng([entropy, *self.observation.encode()])
+        rng = np.random.default_rng([entropy, *f"{self.kind}{self.observation}".encode()])
         setup = {name: pick(rng, options) for name, options in SETUPS.items()}
         setup["world"] = World.random(self.observation, rng)
         note(setup)
         self.create(rng, **setup)
 
-    def create(self, rng, world, capacity, limits, sampler, partitions, streams, keep, sizes):
+    def create(self, rng, world, capacity, limits, sampler, partitions, streams, keep, sizes, shards):
+        self.subject = SUBJECTS[self.kind](self.cleanup, shards)
         self.cleanup.enter_context(tuned(sizes))
         if capacity is not None and isinstance(limits, dict):
             capacity = max(capacity, sum(limits.values()))
         self.world, self.partitions, self.streams, self.keep = world, partitions, streams, keep
         options = {"fields": world.fields(), "sampler": sampler, "partition_capacity": limits, "seed": 5}
-        self.new_twin = lambda: rdb.Buffer(capacity, **options)
-        self.buf, self.twin = rdb.Buffer(capacity, self.path, keep=keep, **options), self.new_twin()
+        self.new_twin = lambda: self.subject.make(capacity, **options)
+        self.buf, self.twin = self.subject.make(capacity, self.path, keep=keep, **options), self.new_twin()
         self.cleanup.callback(lambda: self.buf.close())
-        self.model = Model(capacity, limits, sampler, world.mutable())
+        self.cleanup.callback(lambda: self.twin.close())
+        self.model = self.subject.model(capacity, limits, sampler, world.mutable())
         self.calls, self.saved, self.pending, self.readers = [], {}, [], []
         self.meta, self.last_number, self.unsaved = {}, 0, False
         self.extend(rng, count=9)
@@ -124,25 +128,32 @@ class BufferMachine(RuleBasedStateMachine):
 
     def some_ids(self, rng):
         """Live and evicted ids, with repeats."""
-        added = [
-            index << 46 | number
-            for index, name in enumerate(self.model.rows)
-            for number in range(self.model.added[name])[-len(self.model.rows[name]) - 2 :]
-        ]
+        added = [i for name, ids in self.model.added.items() for i in ids[-len(self.model.rows[name]) - 2 :]]
         return rng.choice(added, rng.integers(1, 9))
 
     # Writing
+
+    def write(self, action, rows):
+        before = self.model
+        ids, expected = self.change(action, lambda model: model.extend(rows))
+        if expected is None:
+            return
+        self.unsaved = True
+        if self.model.chooses_ids:
+            ids, default = np.ravel(ids).tolist(), None
+            held = np.intersect1d(ids, self.buf.ids())
+            if before.possible_defaults and rows[0][3] is None and len(held):
+                default = float(self.buf.priorities(held[0]))
+                assert default in before.possible_defaults | {1.0, *(row.priority for row in before.live())}
+            self.model.adopt(expected, ids, default)
+        elif self.model.tells_ids:
+            assert np.ravel(ids).tolist() == expected
 
     @rule(rng=seeds, count=st.integers(1, 6))
     def add(self, rng, count):
         for row in self.new_rows(rng, count):
             options = dict(zip(("stream", "partition", "priority"), row[1:], strict=True))
-            row_id, expected = self.change(
-                lambda buf, row=row, options=options: buf.add(nest(row[0]), **options),
-                lambda model, row=row: model.extend([row])[0],
-            )
-            assert row_id == expected
-            self.unsaved |= row_id is not None
+            self.write(lambda buf, row=row, options=options: buf.add(nest(row[0]), **options), [row])
 
     @rule(rng=seeds, count=st.sampled_from([4, 1, 9, 17, 45]))
     def extend(self, rng, count):
@@ -155,10 +166,7 @@ class BufferMachine(RuleBasedStateMachine):
             "partition": partitions[0] if one_place else partitions,
             "priority": None if priorities[0] is None else np.array(priorities),
         }
-        ids, expected = self.change(lambda buf: buf.extend(columns, **options), lambda m: m.extend(rows))
-        if expected is not None:
-            assert ids.tolist() == expected
-            self.unsaved = True
+        self.write(lambda buf: buf.extend(columns, **options), rows)
 
     @rule(rng=seeds, gap=st.booleans())
     def end_episode(self, rng, gap):
@@ -259,11 +267,11 @@ class BufferMachine(RuleBasedStateMachine):
             checks.check_draw(batch, self.model, pools, size, options)
             checks.check_rows(batch, self.model, self.world, options)
 
-    @precondition(lambda self: self.model.live())
+    @precondition(lambda self: self.model.live() and hasattr(self.buf, "epoch"))
     @rule(size=st.integers(1, 9))
     def epoch(self, size):
         ids = self.call(lambda buf: np.concatenate([batch.ids for batch in buf.epoch(size)]))
-        assert sorted(ids) == [row.id for row in self.model.live()]
+        assert sorted(ids) == sorted(row.id for row in self.model.live())
 
     # Checkpoints
 
@@ -284,7 +292,7 @@ class BufferMachine(RuleBasedStateMachine):
     def checkpoint(self, with_meta, pin, wait):
         meta = {"calls": len(self.calls)} if with_meta else None
         self.remember(meta or {}, pin)
-        if wait:
+        if wait or not self.subject.has_a_plain_store:
             assert self.buf.checkpoint(meta, pin=pin).number == self.last_number
         else:
             self.pending.append((self.buf.checkpoint_async(meta, pin=pin), self.last_number))
@@ -293,26 +301,28 @@ class BufferMachine(RuleBasedStateMachine):
     def reopen(self, rng, older):
         self.buf.close()
         self.finish_checkpoints()
-        with rdb.open(self.path, readonly=True) as store:
-            closing_saved = store.checkpoints[-1].number > self.last_number
+        closing_saved = self.subject.newest_checkpoint(self.path) > self.last_number
         if self.meta or self.unsaved:
             assert closing_saved == (not self.meta)
         if closing_saved:
             self.remember({}, pinned=False)
 
         number = pick(rng, list(self.saved)) if older else self.last_number
-        self.buf = rdb.open(self.path, checkpoint=number if older else None, verify=rng.random() < 0.5)
         saved = self.saved[number]
-        assert self.buf._meta == saved.meta  # Reading `meta` would change what `close` saves.
+        options = {"checkpoint": number if older else None, "verify": rng.random() < 0.5}
+        self.buf = self.subject.open(self.path, saved.model.capacity, **options)
+        if rng.random() < 0.5:
+            assert self.buf.meta == saved.meta
+            self.buf.close(save=False)  # Having read `meta` would change what `close` saves.
+            self.buf = self.subject.open(self.path, saved.model.capacity, **options)
         self.model, self.calls, self.meta, self.unsaved = (
             saved.model.copy(),
             list(saved.calls),
             saved.meta,
             False,
         )
-        for partition, stream in self.model.cut_by_reopening():
-            self.model.end_episode(stream, partition)
-            self.calls.append(lambda buf, place=(stream, partition): buf.end_episode(*place))
+        self.calls += self.model.reopen()
+        self.twin.close()
         self.twin = self.new_twin()
         for action in self.calls:
             action(self.twin)
@@ -323,6 +333,8 @@ class BufferMachine(RuleBasedStateMachine):
         self.finish_checkpoints()
         kept = [(number, saved.meta, saved.pinned) for number, saved in self.saved.items()]
         assert [(c.number, c.meta, c.pinned) for c in self.buf.checkpoints] == kept
+        if not self.subject.has_a_plain_store:
+            return
         number = pick(rng, list(self.saved))
         reader = self.cleanup.enter_context(rdb.open(self.path, checkpoint=number, readonly=True))
         self.readers = [*self.readers[-1:], (reader, self.saved[number].model)]
@@ -340,27 +352,29 @@ class BufferMachine(RuleBasedStateMachine):
     @invariant()
     def agrees_with_the_model(self):
         checks.check_contents(self.buf, self.model)
-        rng = np.random.default_rng([len(self.calls), self.last_number, *self.model.added.values()])
+        rng = np.random.default_rng([len(self.calls), self.last_number, self.model.total_added()])
         for _ in range(3):
             self.sample(rng)
 
 
 @pytest.mark.parametrize("observation", OBSERVATIONS)
-def test_a_buffer_agrees_with_the_model(observation):
+@pytest.mark.parametrize("kind", SUBJECTS)
+def test_a_buffer_agrees_with_the_model(kind, observation):
     def machine():
-        return BufferMachine(observation)
+        return BufferMachine(kind, observation)
 
     if settings.default.derandomize:
-        seed(observation)(machine)  # Or every kind would get the same sequences of calls.
-    run_state_machine_as_test(machine, settings=examples(7, stateful_step_count=30))
+        seed(kind + observation)(machine)  # Or every kind would get the same sequences of calls.
+    count = 7 if kind == "buffer" else 2
+    run_state_machine_as_test(machine, settings=examples(count, stateful_step_count=30))
 
 
 @pytest.mark.parametrize("observation", ["unpaired", "stack"])
 def test_thousands_of_streams_come_go_and_lie_idle(observation):
-    machine, rng = BufferMachine(observation), np.random.default_rng(0)
+    machine, rng = BufferMachine("buffer", observation), np.random.default_rng(0)
     world = World(observation, ("done",), extras=(), mutable_reward=False, end_chance=0.6)
     with machine.cleanup:
-        machine.create(rng, world, 60, None, rdb.Prioritized(), [0], ["a", "b"], keep=3, sizes={})
+        machine.create(rng, world, 60, None, rdb.Prioritized(), [0], ["a", "b"], keep=3, sizes={}, shards=1)
         for streams, count in [(["a"], 2500), (["a", "b"], 9), (range(3000), 2000), (range(3000), 2000)]:
             machine.streams = streams
             machine.extend(rng, count)
