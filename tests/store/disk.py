@@ -16,7 +16,9 @@ from pathlib import Path
 import pytest
 
 from replaydb._kernels.memory.arena import Mapping
-from replaydb._store.disk import files, held, lock
+from replaydb._platform import files as system_files
+from replaydb._platform import locks
+from replaydb._store.disk import files
 
 _SECTOR = 512
 
@@ -82,10 +84,10 @@ class Disk:
     @contextlib.contextmanager
     def installed(self):
         with pytest.MonkeyPatch.context() as patch:
-            for module in (files, held, lock):
+            for module in (system_files, locks):
                 patch.setattr(module, "os", self)
             patch.setattr(files, "Mapping", self._map)
-            patch.delattr(files.fcntl, "F_FULLFSYNC", raising=False)
+            patch.delattr(system_files.fcntl, "F_FULLFSYNC", raising=False)
             yield self
 
     def recover(self):
@@ -158,7 +160,7 @@ class Disk:
     def fsync(self, fd):
         if not self._watches(path := self._paths[fd]):
             return
-        caller = sys._getframe(2)
+        caller = sys._getframe(3)  # Of `files.sync`.
         line = linecache.getline(caller.f_code.co_filename, caller.f_lineno).partition("#")[0].strip()
         self.sync_sites.add(site := f"{caller.f_code.co_qualname}: {line}")
         try:

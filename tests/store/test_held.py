@@ -12,6 +12,7 @@ import pytest
 
 import replaydb as rdb
 from replaydb import maintenance
+from replaydb._platform import files as system_files
 from replaydb._store.disk import files as store_files
 from tests.buffer.support import TINY, files, tuned
 from tests.store.support import assert_tidy, assert_whole, grow, kept, meta_file, rows
@@ -122,7 +123,7 @@ def test_a_swap_just_before_any_system_call_harms_nothing(path, monkeypatch):
         buf, calls, copied = started(path), itertools.count(-at), {}
         buf.extend(rows(120, 220))
         with monkeypatch.context() as patch:
-            patch.setattr(store_files, "os", Swapping())
+            patch.setattr(system_files, "os", Swapping())
             try:
                 returned = buf.checkpoint({"added": 220})
             except rdb.StoreError:

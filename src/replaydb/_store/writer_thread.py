@@ -7,7 +7,6 @@ that checkpoints can deadlock on it. Here the caller's side takes only steps tha
 import _thread
 import atexit
 import concurrent.futures.thread  # noqa: F401  # Its exit hook must be registered before ours.
-import os
 import sys
 import threading
 import traceback
@@ -17,6 +16,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, TypeVar
+
+from replaydb._platform.processes import after_fork
 
 T = TypeVar("T")
 
@@ -173,6 +174,6 @@ def when_main_returns(action: Callable[[], None]) -> None:
         _exiting = True
 
 
-os.register_at_fork(after_in_child=_forget_all)
+after_fork(_forget_all)
 atexit.register(_finish_all)
 when_main_returns(lambda: _finish_all(last_chance=not exit_handlers_will_run()))

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ import click
 
 import replaydb as rdb
 from replaydb import maintenance
+from replaydb._store.disk.scratch import Scratch
 from replaydb._store.remote.urls import PathLike, local_path, remote_url, shown
 from replaydb.cli import _info, _report
 from replaydb.cli import _wording as words
@@ -183,8 +183,8 @@ def _local(dest: str) -> Iterator[PathLike]:
     if not remote_url(dest):
         yield local_path(dest)
         return
-    with tempfile.TemporaryDirectory(prefix="replaydb-") as folder:
-        yield folder
+    with Scratch() as scratch:
+        yield scratch.path
 
 
 @main.command()

@@ -11,13 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 import replaydb
+from replaydb._store.disk.scratch import Scratch
 from replaydb._store.local.directory import Directory
+from replaydb._store.local.linking import keep_only
 from replaydb.buffer import Buffer
 from replaydb.compat import _original_items
 from replaydb.compat._item_values import own_scalar, packed_tensor, state_of, unpacked_tensor
-from replaydb.compat._links import ORIGINALS, keep_only, link_checkpoint
+from replaydb.compat._links import ORIGINALS, link_checkpoint
 from replaydb.compat._ring import Ring, live_ids
-from replaydb.compat._scratch import Scratch
 from replaydb.compat._stores import KEEP
 from replaydb.errors import StoreError
 from replaydb.formats._legacy.hdf5_items import COUNTS, SCALAR_KEYS, TENSOR_KEYS
@@ -49,14 +50,15 @@ class ItemStore(Ring):
                 link_checkpoint(saved, self._scratch.path)
             self._open(max_length)
         except BaseException:
-            self._scratch.remove()
+            self._scratch.close()
             raise
 
     def _open(self, max_length: int) -> None:
         buffer = Buffer(
             max_length, self._scratch.path, fields=_FIELDS, keep=KEEP, save_on_close=False, verify=False
         )
-        self._scratch.outlive(buffer)
+        # The backing outlives a dropped buffer until that has closed, which needs the folder.
+        self._scratch.outlive(buffer._backing)
         self._adopt(buffer, buffer.meta.get("first_slot", 0))
         # By id, the places of the oldest items' tensors, where those are still in the original's format.
         self._originals = dict(zip(buffer.ids().tolist(), buffer.meta.get("places", []), strict=False))
@@ -208,12 +210,12 @@ class ItemStore(Ring):
 
     def close(self) -> None:
         self._buffer.close()
-        self._scratch.remove()
+        self._scratch.close()
 
     def __del__(self) -> None:
         """A dropped buffer closes itself. Its folder then goes at once, and not whenever that thread ends."""
         if vars(self).pop("_buffer", None) is not None:
-            self._scratch.remove()
+            self._scratch.close()
 
 
 def _row(tensors: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from typing import IO, Any
 from xxhash import xxh3_64
 
 from replaydb._store.disk import files
-from replaydb.compat._links import link
+from replaydb._store.local.linking import link
 from replaydb.errors import CorruptionError
 from replaydb.formats._legacy.hdf5_items import read_item
 from replaydb.formats._pickles.unpickle import DamagedFileError

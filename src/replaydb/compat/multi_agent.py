@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from replaydb._store.disk.scratch import Scratch
 from replaydb._store.local.checkpoint import Checkpoint
 from replaydb.buffer import Buffer
 from replaydb.compat._array_ring import ArrayRing, row_count
 from replaydb.compat._links import link_checkpoint
 from replaydb.compat._one_at_a_time import one_at_a_time
 from replaydb.compat._ring import live_ids
-from replaydb.compat._scratch import Scratch
 from replaydb.compat._stores import KEEP, STORE, holds_rows, open_saved
 from replaydb.errors import CorruptionError
 from replaydb.formats._legacy.multi_agent import holds_snapshot, open_snapshot, snapshot_folders

@@ -1,85 +1,57 @@
 """Every operation that changes or reads a store's files, so that tests can fail each in turn."""
 
-import errno
-import fcntl
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from replaydb._kernels.memory.arena import Mapping
-from replaydb._platform.sizes import sizes_in
+from replaydb._platform import files as system
 from replaydb._store.disk.held import located
 
 TEMPORARY = ".tmp"
 
-_MAX_BUFFERS = 1024  # IOV_MAX on Linux and macOS.
-
-Bytes = bytes | memoryview
-
-
-@contextmanager
-def _opened(path: Path, flags: int) -> Iterator[int]:
-    with located(path, changing=flags != os.O_RDONLY) as (name, folder):
-        fd = os.open(name, flags | os.O_NONBLOCK, 0o666, dir_fd=folder)  # Or a pipe here would hang.
-        try:
-            yield fd
-        finally:
-            os.close(fd)
+Bytes = system.Bytes
 
 
 def write_at(path: Path, offset: int, parts: Sequence[Bytes]) -> None:
     """Creates the file if `offset` is 0. Uses `write`, so that a full disk is an exception."""
-    views = [memoryview(part) for part in parts if len(part)]
-    with _opened(path, os.O_WRONLY | (0 if offset else os.O_CREAT)) as fd:
-        done = 0
-        while done < len(views):
-            written = os.pwritev(fd, views[done : done + _MAX_BUFFERS], offset)
-            if written == 0:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            offset += written
-            while done < len(views) and written >= len(views[done]):
-                written -= len(views[done])
-                done += 1
-            if written:
-                views[done] = views[done][written:]
+    with located(path, changing=True) as place:
+        system.write_at(place, offset, parts, create=offset == 0)
 
 
 def truncate(path: Path, size: int) -> None:
-    with _opened(path, os.O_WRONLY) as fd:
-        os.ftruncate(fd, size)
+    with located(path, changing=True) as place:
+        system.truncate(place, size)
 
 
 def sync(path: Path) -> None:
     """Makes a file's bytes, or a directory's entries, durable."""
-    with _opened(path, os.O_RDONLY) as fd:
-        if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync leaves data in the drive's cache.
-            with suppress(OSError):
-                fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
-                return
-        try:
-            os.fsync(fd)
-        except OSError as error:
-            if error.errno != errno.EINVAL or not path.is_dir():  # Some mounts cannot sync a directory.
-                raise
+    with located(path) as place:
+        system.make_durable(place)
 
 
 def rename(source: Path, target: Path) -> None:
-    with located(source) as (old, old_folder), located(target, changing=True) as (new, new_folder):
-        os.replace(old, new, src_dir_fd=old_folder, dst_dir_fd=new_folder)
+    with located(source) as old, located(target, changing=True) as new:
+        system.rename(old, new)
+
+
+def link(source: Path, target: Path) -> bool:
+    """Gives a file a second name. Returns False where the file system cannot."""
+    return system.link(source, target)
 
 
 def remove(path: Path) -> None:
-    with suppress(FileNotFoundError), located(path, changing=True) as (name, folder):
-        os.unlink(name, dir_fd=folder)
+    with suppress(FileNotFoundError), located(path, changing=True) as place:
+        system.remove(place)
 
 
 def make_directory(path: Path) -> None:
     """Durably, with any missing parents."""
     if not path.parent.is_dir():
         make_directory(path.parent)
-    with suppress(FileExistsError), located(path, changing=True) as (name, folder):
-        os.mkdir(name, dir_fd=folder)
+    with suppress(FileExistsError), located(path, changing=True) as place:
+        system.make_folder(place)
     with suppress(PermissionError):  # A parent that we may enter but not list.
         sync(path.parent)
 
@@ -109,27 +81,26 @@ def publish(path: Path, data: bytes) -> None:
 
 def names_in(path: Path) -> list[str]:
     try:
-        with _opened(path, os.O_RDONLY) as fd:
-            return os.listdir(fd)
+        with located(path) as place:
+            return system.names_in(place)
     except FileNotFoundError:
         return []
 
 
 def bytes_in(path: Path) -> int:
     """The size of a directory's files together."""
-    total = 0
-    with suppress(FileNotFoundError), _opened(path, os.O_RDONLY) as fd:
-        for name in os.listdir(fd):
-            with suppress(FileNotFoundError):
-                total += os.stat(name, dir_fd=fd).st_size
-    return total
+    try:
+        with located(path) as place:
+            return system.bytes_in(place)
+    except FileNotFoundError:
+        return 0
 
 
 def size_of(path: Path) -> int | None:
     """None if it is missing."""
     try:
-        with located(path) as (name, folder):
-            return os.stat(name, dir_fd=folder).st_size
+        with located(path) as place:
+            return system.status(place).st_size
     except FileNotFoundError:
         return None
 
@@ -137,8 +108,8 @@ def size_of(path: Path) -> int | None:
 def sizes_of(folder: Path, names: Sequence[str]) -> list[int | None]:
     """`size_of` for many files in one folder."""
     try:
-        with _opened(folder, os.O_RDONLY) as fd:
-            sizes = sizes_in(fd, names)
+        with located(folder) as place:
+            sizes = system.sizes_of(place, names)
     except FileNotFoundError:
         return [None] * len(names)
     # `size_of` tells a missing file from another error.
@@ -147,12 +118,12 @@ def sizes_of(folder: Path, names: Sequence[str]) -> list[int | None]:
 
 def read(path: Path, most: int) -> bytes:
     """At most the first `most` bytes."""
-    with _opened(path, os.O_RDONLY) as fd, open(fd, "rb", closefd=False) as file:
+    with located(path) as place, system.reading(place) as fd, open(fd, "rb", closefd=False) as file:
         return file.read(min(most, os.fstat(fd).st_size))
 
 
 def map_file(path: Path, size: int | None = None) -> Mapping | None:
     """None for an empty file. A `size` beyond the end leaves room for a file that is still growing."""
-    with _opened(path, os.O_RDONLY) as fd:
+    with located(path) as place, system.reading(place) as fd:
         size = os.fstat(fd).st_size if size is None else size
         return Mapping(fd, size) if size else None

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path, PosixPath
+from pathlib import Path
 
-from replaydb._store.disk.lock import GONE, WriterLock
+from replaydb._platform.files import GONE, NativePath, OpenFolder, Place, status_if_there
+from replaydb._store.disk.lock import writer_lock
 from replaydb.errors import LockedError, StoreError
 
 _TAKEN_OVER = "has been emptied, or has lost its lock file, and another store or writer has been there since"
@@ -21,28 +22,13 @@ class FolderLostError(OSError, StoreError):
         return str(self).removesuffix(_WAY_OUT)
 
 
-class _Descriptor:
-    """Closed when its last user drops it, so that no thread is left with a number that has been reused."""
-
-    def __init__(self, fd: int) -> None:
-        self.fd, self._close = fd, os.close
-
-    def __del__(self) -> None:
-        self._close(self.fd)
-
-
 class HeldFolder:
     """A folder that is open, and locked by the file `lock_name` in it."""
 
     def __init__(self, path: Path, lock_name: str) -> None:
         self.path, self._lock_name = path, lock_name
-        self.descriptor: _Descriptor | None = _Descriptor(os.open(path, os.O_RDONLY | os.O_DIRECTORY))
-        try:
-            self._lock = WriterLock(path / lock_name, self.descriptor.fd)
-        except OSError as error:
-            if error.filename:
-                error.filename = str(path / lock_name)
-            raise
+        self.opened: OpenFolder | None = OpenFolder(path)
+        self._lock = writer_lock(path / lock_name, self.opened)
         self._lost: str | None = None
 
     @property
@@ -51,13 +37,13 @@ class HeldFolder:
 
     def close(self) -> None:
         self._lock.release()
-        self.descriptor = None
+        self.opened = None
 
     def restore_lock(self) -> None:
         """Like `check`, and makes the lock file again if it has been removed."""
-        if not self.check() and (descriptor := self.descriptor):
+        if not self.check() and (opened := self.opened):
             try:
-                self._lock = WriterLock(self.path / self._lock_name, descriptor.fd)
+                self._lock = writer_lock(self.path / self._lock_name, opened)
             except LockedError:
                 raise self.give_up(_TAKEN_OVER) from None
 
@@ -71,16 +57,15 @@ class HeldFolder:
 
         Returns whether the lock file is still there.
         """
-        descriptor = self.descriptor
-        if descriptor is None or self._lost:
+        opened = self.opened
+        if opened is None or self._lost:
             raise self._error(self._lost or "has been closed")
-        there = _status(self.path)
+        there = status_if_there(Place(self.path))
         if there is None:
             raise self._error("has been moved or deleted")
-        ours = _status(descriptor.fd)
-        if ours is None or not os.path.samestat(there, ours):
+        if not opened.is_same_as(there):
             raise self._error("has been replaced by another folder")
-        lock_file = _status(self._lock_name, descriptor.fd)
+        lock_file = status_if_there(Place(self._lock_name, opened))
         if lock_file is not None and not self._lock.is_on(lock_file):
             raise self._error(_TAKEN_OVER)
         return lock_file is not None
@@ -89,16 +74,7 @@ class HeldFolder:
         return FolderLostError(f"{self.path} {what_happened}{_WAY_OUT}")
 
 
-def _status(file: Path | str | int, folder: int | None = None) -> os.stat_result | None:
-    try:
-        return os.stat(file, dir_fd=folder)
-    except OSError as error:
-        if error.errno not in GONE:
-            raise
-        return None
-
-
-class HeldPath(PosixPath):
+class HeldPath(NativePath):
     """A path that `files` looks up from a held folder. Only `/` and `parent` pass that on."""
 
     folder: HeldFolder | None = None
@@ -117,16 +93,16 @@ class HeldPath(PosixPath):
 
 
 @contextmanager
-def located(path: Path, *, changing: bool = False) -> Iterator[tuple[Path | str, int | None]]:
-    """The name and the `dir_fd` to give the system. A folder that has been closed is read by its path."""
+def located(path: Path, *, changing: bool = False) -> Iterator[Place]:
+    """Where the system is to look for it. A folder that has been closed is read by its path."""
     folder, inside = (path.folder, path.inside) if isinstance(path, HeldPath) else (None, ())
-    descriptor = folder.descriptor if folder else None
+    opened = folder.opened if folder else None
     if folder and changing:
         folder.check()
     try:
-        yield ("/".join(inside) or ".", descriptor.fd) if descriptor else (path, None)
+        yield Place("/".join(inside) or ".", opened) if opened else Place(path)
     except OSError as error:
-        if folder and descriptor and error.errno in GONE:
+        if folder and opened and error.errno in GONE:
             folder.check()
         if error.errno is not None:
             error.filename = str(path)

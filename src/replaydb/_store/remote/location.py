@@ -9,9 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from replaydb._platform.locks import FileLock
 from replaydb._store.disk import files
 from replaydb._store.disk.layout import IDENTITY, LOCK
-from replaydb._store.disk.lock import NoLocksError, WriterLock
+from replaydb._store.disk.lock import NoLocksError, writer_lock
 from replaydb._store.remote import urls
 from replaydb._store.remote.connections import Connection, Info, temporary_name
 from replaydb._store.remote.pool import Pool
@@ -130,10 +131,10 @@ class Remote:
     def writing(self) -> Iterator[None]:
         """Takes the writer lock, where there is one to take."""
 
-        def lock(_: Connection, path: str) -> WriterLock | None:
+        def lock(_: Connection, path: str) -> FileLock | None:
             files.make_directory(Path(path).parent)
             try:
-                return WriterLock(Path(path))
+                return writer_lock(Path(path))
             except NoLocksError:
                 return None
 

@@ -9,7 +9,6 @@ import contextlib
 import logging
 import os
 import secrets
-import tempfile
 import threading
 import weakref
 from collections.abc import Callable
@@ -69,9 +68,9 @@ class InMemory:
         """Keeps the rows, which have nowhere else to be."""
 
     def dump(self) -> dict[str, Any]:
-        with tempfile.TemporaryDirectory(prefix="replaydb-") as folder:
-            self.for_reading().save(folder)
-            paths = (path for path in Path(folder).rglob("*") if path.is_file())
+        with Scratch() as scratch:
+            self.for_reading().save(folder := scratch.path)
+            paths = (path for path in folder.rglob("*") if path.is_file())
             files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
         return {"files": files}
 
@@ -94,7 +93,7 @@ class InMemory:
         self._buffer = rdb.Buffer(capacity, scratch.path, save_on_close=False)
         self._buffer._keep_quick(self._settings.quick_fields)
         # The backing outlives a dropped buffer until that has closed, which needs the directory.
-        weakref.finalize(self._buffer._backing, scratch.__exit__)
+        scratch.outlive(self._buffer._backing)
 
 
 _writers: weakref.WeakValueDictionary[Path, "OnDisk"] = weakref.WeakValueDictionary()

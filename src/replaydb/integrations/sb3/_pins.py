@@ -14,8 +14,9 @@ from typing import BinaryIO
 import msgspec
 
 import replaydb as rdb
+from replaydb._platform.files import identity_of
 from replaydb._store.disk import files
-from replaydb.integrations.sb3._saved_files import Files, Stamp, identity_of, label, labelled_files
+from replaydb.integrations.sb3._saved_files import Files, Stamp, label, labelled_files
 
 FOLDER = "sb3"
 _UNKNOWN_PINS_TO_WARN_AT = 10

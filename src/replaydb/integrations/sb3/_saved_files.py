@@ -3,10 +3,11 @@
 import os
 import pickle
 import re
-import secrets
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from replaydb._platform.files import identity_of
 
 # A checkpoint's number and time. Numbers alone start again in a store made anew at the same path.
 Stamp = tuple[int, float]
@@ -15,24 +16,11 @@ Files = dict[str, int]  # The identity of each, by absolute path.
 _LABEL = re.compile(rb"pinned checkpoint \d+ of [\d.]+;")
 _TAIL_BYTES, _CHUNK_BYTES = 1024, 1 << 20
 _CLOCK_SLACK_SECONDS = 60  # A file server has a clock of its own.
-_ATTRIBUTE = "user.replaydb.identity"
 
 
 def label(checkpoint: Stamp) -> bytes:
     """Ends a buffer's pickle, so that a renamed or copied file can be found."""
     return b"pinned checkpoint %d of %r;" % checkpoint
-
-
-def identity_of(file: BinaryIO) -> int:
-    """Tells a file written again from a new one of the same name.
-
-    The inode is second best: ext4 gives that of a file just moved to another disk to the next one made.
-    """
-    with suppress(AttributeError, OSError, ValueError):  # Not every system has extended attributes.
-        with suppress(FileExistsError):
-            os.setxattr(file.fileno(), _ATTRIBUTE, b"%d" % secrets.randbits(63), os.XATTR_CREATE)
-        return int(os.getxattr(file.fileno(), _ATTRIBUTE))
-    return os.fstat(file.fileno()).st_ino
 
 
 def labelled_files(folder: Path, since: float) -> dict[bytes, Files]:
