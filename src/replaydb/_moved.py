@@ -10,12 +10,14 @@ _MOVED = {
     "replaydb.store": "replaydb",
     "replaydb.store.checkpoint": "replaydb",
 }
+_RENAMED = {("replaydb.formats._inference", "Column"): "SeenValues"}
 
 
 class _Moved(ModuleType):
     def __getattr__(self, name: str) -> object:
         if name.startswith("__"):  # Tools that go through sys.modules must not cause imports.
             raise AttributeError(name)
+        name = _RENAMED.get((self.__name__, name), name)
         return getattr(importlib.import_module(_MOVED[self.__name__]), name)
 
 

@@ -6,11 +6,12 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from replaydb._store.disk.layout import IDENTITY
 from replaydb._store.format import objects
 from replaydb._store.format.manifest import Manifest
 from replaydb._store.local import loading
-from replaydb._store.local.directory import IDENTITY, Directory
-from replaydb._store.local.salvage import Progress, Salvage, Survey, salvage
+from replaydb._store.local.inventory import Inventory
+from replaydb._store.local.salvage import Inspection, Progress, Salvage, salvage
 from replaydb._store.remote import urls
 from replaydb._store.remote.downloading import downloaded
 from replaydb.buffer import Buffer, _transfer
@@ -52,7 +53,7 @@ def verify(path: str | os.PathLike[str], *, progress: Progress | None = None) ->
 
 
 @contextmanager
-def _reading(location: urls.PathLike) -> Iterator[tuple[Directory, Callable[[str], str]]]:
+def _reading(location: urls.PathLike) -> Iterator[tuple[Inventory, Callable[[str], str]]]:
     """The store or, for a URL, a temporary copy; and what makes a message name the URL instead of that."""
     url = urls.remote_url(location)
     with downloaded(url) if url else nullcontext(urls.local_path(location)) as path:
@@ -61,28 +62,28 @@ def _reading(location: urls.PathLike) -> Iterator[tuple[Directory, Callable[[str
             return message.replace(str(path), urls.shown(url).rstrip("/")) if url else message
 
         try:
-            yield Directory(path, writable=False), renamed
+            yield Inventory.of(path), renamed
         except CorruptionError as error:
             raise type(error)(renamed(str(error))) from None
 
 
-def _verify(directory: Directory, progress: Progress | None) -> Verification:
-    survey = Survey(directory, progress)
+def _verify(directory: Inventory, progress: Progress | None) -> Verification:
+    inspection = Inspection(directory, progress)
     problems = [] if directory.identity else [f"{directory.path / IDENTITY} is damaged or missing"]
     checkpoints: dict[int, str | None] = dict(directory.damaged)
     for number, manifest in directory.manifests.items():
-        damage = [survey.problems[name] for name in manifest.file_names() if name in survey.problems]
+        damage = [inspection.problems[name] for name in manifest.file_names() if name in inspection.problems]
         problem = _problem_opening(directory, manifest, verify=bool(damage))
         if directory.manifest_path(number).exists():  # Or else a live writer has retired it.
             checkpoints[number] = problem
             problems += damage
     problems += filter(None, checkpoints.values())
     return Verification(
-        dict(sorted(checkpoints.items())), list(dict.fromkeys(problems)), survey.bytes_checked
+        dict(sorted(checkpoints.items())), list(dict.fromkeys(problems)), inspection.bytes_checked
     )
 
 
-def _problem_opening(directory: Directory, manifest: Manifest, verify: bool) -> str | None:
+def _problem_opening(directory: Inventory, manifest: Manifest, verify: bool) -> str | None:
     try:
         loading.load_checkpoint(directory, manifest, verify, "")
     except (CorruptionError, OSError) as error:
@@ -104,11 +105,11 @@ def repair(
     return replace(done, notes=list(map(renamed, done.notes)))
 
 
-def _repair(directory: Directory, target: Path, progress: Progress | None) -> Repair:
+def _repair(directory: Inventory, target: Path, progress: Progress | None) -> Repair:
     if target.is_relative_to(directory.path.resolve()):
         raise StoreError(f"{target} must be a new or empty directory outside the damaged store")
     with staged_store(target) as staging:
-        best = _best_salvage(Survey(directory, progress))
+        best = _best_salvage(Inspection(directory, progress))
         _write(best, staging)
     notes = best.notes
     if best.manifest.number < directory.highest:
@@ -119,11 +120,11 @@ def _repair(directory: Directory, target: Path, progress: Progress | None) -> Re
     return Repair(best.manifest.number, best.rows, best.manifest.state.rows - best.rows, notes)
 
 
-def _best_salvage(survey: Survey) -> Salvage:
-    best, problems = None, list(survey.directory.damaged.values())
-    for manifest in reversed(survey.directory.intact()):
+def _best_salvage(inspection: Inspection) -> Salvage:
+    best, problems = None, list(inspection.directory.damaged.values())
+    for manifest in reversed(inspection.directory.intact()):
         try:
-            found = salvage(survey, manifest)
+            found = salvage(inspection, manifest)
         except CorruptionError as error:
             problems.append(str(error))
             continue
@@ -133,7 +134,7 @@ def _best_salvage(survey: Survey) -> Salvage:
             break
     if best is None:
         cause = problems[-1] if problems else "it has no checkpoint"
-        raise CorruptionError(f"nothing in {survey.directory.path} can be saved: {cause}")
+        raise CorruptionError(f"nothing in {inspection.directory.path} can be saved: {cause}")
     return best
 
 

@@ -44,8 +44,8 @@ PLAIN = {
 }
 
 
-def loads(data, objects=False):
-    return unpickle.load(io.BytesIO(data), len(data), "the file", objects=objects)
+def loads(data, instances=False):
+    return unpickle.load(io.BytesIO(data), len(data), "the file", instances=instances)
 
 
 class Forged:
@@ -149,7 +149,7 @@ def test_hostile_pickles_fail_in_little_memory(name, objects, tmp_path):
     tracemalloc.start()
     try:
         with (tmp_path / "pickle").open("rb") as file, pytest.raises((RefusedPickleError, DamagedFileError)):
-            unpickle.load(file, len(data), name, objects=objects)
+            unpickle.load(file, len(data), name, instances=objects)
         assert tracemalloc.get_traced_memory()[1] < 4 << 20
     finally:
         tracemalloc.stop()
@@ -251,19 +251,19 @@ def test_tensors_read_as_arrays_or_as_tensors(protocol):
     data = pickle.dumps(TENSORS, protocol)
     for tensor, array in zip(TENSORS, loads(data), strict=True):
         np.testing.assert_array_equal(array, from_tensor(tensor), strict=True)
-    assert repr(loads(data, objects=True)) == repr(TENSORS)
+    assert repr(loads(data, instances=True)) == repr(TENSORS)
 
 
 def test_tensors_read_without_their_libraries(tmp_path):
     import jax.numpy as jnp
 
     data = pickle.dumps([torch.arange(3), jnp.arange(2)])
-    assert repr(loads(data, objects=True)) == repr([torch.arange(3), jnp.arange(2)])
+    assert repr(loads(data, instances=True)) == repr([torch.arange(3), jnp.arange(2)])
     code = f"""
 import io, sys
 sys.modules["torch"] = sys.modules["jax"] = None
 from replaydb.formats._pickles.unpickle import load
-print([array.tolist() for array in load(io.BytesIO({data!r}), {len(data)}, "it", objects=True)])
+print([array.tolist() for array in load(io.BytesIO({data!r}), {len(data)}, "it", instances=True)])
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[[0, 1, 2], [0, 1]]"
 
@@ -286,7 +286,7 @@ def test_a_tensors_storage_cannot_name_other_globals(tmp_path):
 
 @pytest.mark.parametrize("protocol", [3, 4, 5])
 def test_objects_that_are_only_data_read_back_when_asked_for(protocol):
-    loaded = loads(pickle.dumps(OBJECTS, protocol), objects=True)
+    loaded = loads(pickle.dumps(OBJECTS, protocol), instances=True)
     assert repr(copy.deepcopy(loaded)) == repr(OBJECTS)
     with pytest.raises(RefusedPickleError, match="Point"):
         loads(pickle.dumps(Point(1, 2), protocol))
@@ -298,7 +298,7 @@ def test_objects_that_are_only_data_read_back_when_asked_for(protocol):
 )
 def test_objects_with_code_of_their_own_are_refused(value):
     with pytest.raises(RefusedPickleError):
-        loads(pickle.dumps(value), objects=True)
+        loads(pickle.dumps(value), instances=True)
 
 
 def test_no_method_that_a_file_chooses_is_called():
@@ -306,16 +306,16 @@ def test_no_method_that_a_file_chooses_is_called():
     entries.__deepcopy__ = Called()
     for value in (entries, Forged(Lenient, (2,))):
         with pytest.raises(RefusedPickleError):
-            copy.deepcopy(loads(pickle.dumps(value), objects=True))
+            copy.deepcopy(loads(pickle.dumps(value), instances=True))
 
 
 def test_no_blank_instance_of_a_native_class_is_made():
     assert ssl._ssl._SSLSocket
     with pytest.raises(RefusedPickleError, match="_SSLSocket"):
-        loads(b"c_ssl\n_SSLSocket\n)\x81.", objects=True)
+        loads(b"c_ssl\n_SSLSocket\n)\x81.", instances=True)
 
 
 def test_no_module_is_imported_for_an_object():
     with pytest.raises(RefusedPickleError, match=r"this\.s"):
-        loads(b"cthis\ns\n.", objects=True)
+        loads(b"cthis\ns\n.", instances=True)
     assert "this" not in sys.modules

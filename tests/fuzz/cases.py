@@ -236,7 +236,7 @@ def fuzz_pickle(rng, seed_store, scratch):
     for _ in range(200):
         data = mutated(rng, valid, resize=True)
         try:
-            rows = unpickle.load(io.BytesIO(data), len(data), "the case", objects=True)
+            rows = unpickle.load(io.BytesIO(data), len(data), "the case", instances=True)
         except rdb.ReplayError:
             continue
         # They may not be rows of numbers. NumPy raises SystemError for text that is not Unicode.

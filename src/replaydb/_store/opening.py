@@ -7,10 +7,12 @@ from pathlib import Path
 
 from replaydb._store.backing import Backing
 from replaydb._store.contents import Contents
+from replaydb._store.disk.layout import SEGMENTS, is_store
 from replaydb._store.disk.scratch import Scratch
 from replaydb._store.format.manifest import Identity
 from replaydb._store.local import loading
-from replaydb._store.local.directory import SEGMENTS, Directory, is_store
+from replaydb._store.local.directory import Directory
+from replaydb._store.local.inventory import Inventory
 from replaydb._store.local.loading import Loaded
 from replaydb._store.remote import downloading, remote_copying
 from replaydb._store.remote.mending import load_or_mend
@@ -62,7 +64,7 @@ def open_store(
 
 def _existing_identity(path: Path, remote: RemoteStore) -> Identity:
     """The store's, or else its mirror's. Asked first, so that nothing is created where neither exists."""
-    local = Directory(path, writable=False) if is_store(path) else None
+    local = Inventory.of(path) if is_store(path) else None
     found = local if local and (local.identity or local.newest) else remote.listing()
     if found.identity:
         return found.identity
@@ -86,7 +88,7 @@ def _fetch_checkpoint(directory: Directory, remote: RemoteStore, number: int) ->
 
 def copy_to_read(path: Path, mirror: PathLike, number: int | None) -> PathLike:
     """Which of a store and its mirror has the checkpoint, or the newer one. A reader changes neither."""
-    local, remote = Directory(path, writable=False) if is_store(path) else None, RemoteStore(mirror)
+    local, remote = Inventory.of(path) if is_store(path) else None, RemoteStore(mirror)
     ours = local.newest if local else None
     if local is None or ours is None:
         return path if local and not remote.listing().highest else mirror

@@ -6,7 +6,7 @@ import shutil
 from typing import IO, Any
 
 from replaydb._extras import require
-from replaydb._store.local.directory import CHECKPOINTS, IDENTITY, LOCK, SEGMENTS
+from replaydb._store.disk.layout import CHECKPOINTS, IDENTITY, LOCK, SEGMENTS
 from replaydb._store.remote.urls import local_path, remote_url
 
 # All that a store holds.

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 import replaydb
 from replaydb._store.disk.scratch import Scratch
-from replaydb._store.local.directory import Directory
+from replaydb._store.local.inventory import Inventory
 from replaydb._store.local.linking import keep_only
 from replaydb.buffer import Buffer
 from replaydb.compat import _original_items
@@ -228,8 +228,6 @@ def _row(tensors: Mapping[str, Any]) -> dict[str, Any]:
 
 def _is_kept(root: Path, pickled: PickledItems) -> bool:
     try:
-        return pickled in [
-            (kept.number, kept.time) for kept in Directory(root / _PICKLES, writable=False).intact()
-        ]
+        return pickled in [(kept.number, kept.time) for kept in Inventory.of(root / _PICKLES).intact()]
     except FileNotFoundError:
         return False

@@ -16,8 +16,12 @@ import numpy as np
 
 from replaydb._values import is_foreign
 from replaydb.batch import Batch
-from replaydb.formats._pickles import unpickle as _unpickle
-from replaydb.formats._pickles.unpickle import DamagedFileError, RefusedPickleError
+from replaydb.formats._pickles.unpickle import (
+    ALLOW_PICKLE,
+    DamagedFileError,
+    RefusedPickleError,
+    load_or_trust,
+)
 from replaydb.schema import Field, value_bytes
 
 _MAX_ELEMENTS = 32
@@ -283,6 +287,6 @@ def _pickles(values: Iterable[Any]) -> list[bytes]:
 
 def unpickled(data: bytes, name: object, allow_pickle: bool) -> Any:
     try:
-        return _unpickle.load_or_trust(io.BytesIO(data), len(data), name, allow_pickle)
+        return load_or_trust(io.BytesIO(data), len(data), name, allow_pickle)
     except DamagedFileError as error:  # The store's checksums held, so it is only of an unusual kind.
-        raise RefusedPickleError(f"{name} was refused: {error}. {_unpickle.ALLOW_PICKLE}") from error
+        raise RefusedPickleError(f"{name} was refused: {error}. {ALLOW_PICKLE}") from error

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import replaydb
-from replaydb._store.local.directory import is_store
+from replaydb._store.disk.layout import is_store
 from replaydb.buffer import Buffer
 from replaydb.compat import _first_layout
 from replaydb.compat._queue import Queue

@@ -191,7 +191,7 @@ def _read_pickles(folder: Path, allow_pickle: bool) -> dict[int, list[Any]]:
     for env_id, path in files.items():
         try:
             with path.open("rb") as file:
-                queue = unpickle.load_or_trust(file, path.stat().st_size, path, allow_pickle, objects=False)
+                queue = unpickle.load_or_trust(file, path.stat().st_size, path, allow_pickle, instances=False)
             rows = map(tuple, checked_queue(queue))
             queues[env_id] = [row if all_numbers(row) else tuple(map(_as_numbers, row)) for row in rows]
         except (DamagedFileError, OSError) as error:

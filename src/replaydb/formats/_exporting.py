@@ -14,11 +14,14 @@ from replaydb.buffer import Buffer
 from replaydb.buffer import open as open_store
 from replaydb.formats import _npz
 from replaydb.formats._datasets import d4rl, minari_export
-from replaydb.formats._selection import Exporter, Selection
+from replaydb.formats._excerpt import Excerpt, Exporter
 from replaydb.formats._source import FormatError, check_options
 from replaydb.formats._staging import staged_beside
 
 EXPORTERS = {each.name: each for each in (d4rl.EXPORTER, minari_export.EXPORTER, _npz.EXPORTER)}
+
+EXPORT_FORMATS = tuple(EXPORTERS)
+"""The names that `export_to` takes as `format`."""
 
 
 def export_to(
@@ -57,16 +60,16 @@ def export_to(
     with ExitStack() as stack:
         buf = source if isinstance(source, Buffer) else stack.enter_context(open_store(source, readonly=True))
         stack.enter_context(buf._lock)
-        selection = Selection(buf, partition, fields, exclude)
+        excerpt = Excerpt(buf, partition, fields, exclude)
         layout = "{l_bar}{bar}| {elapsed}<{remaining}"
-        total = len(selection.ids) * len(selection.fields)
+        total = len(excerpt.ids) * len(excerpt.fields)
         bar = stack.enter_context(
             tqdm(None, "Exporting", total, leave=False, disable=None, bar_format=layout)
         )
-        selection.advance = bar.update
+        excerpt.advance = bar.update
         with staged_beside(target) as staging:
-            exporter.write(selection, staging, target, **options)
-        return len(selection.ids)
+            exporter.write(excerpt, staging, target, **options)
+        return len(excerpt.ids)
 
 
 def _find_exporter(target: Path, format: str | None) -> Exporter:

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.lib import format as npy
 
 from replaydb.formats._columns import find_roles
+from replaydb.formats._excerpt import Excerpt, Exporter
 from replaydb.formats._pickles import unpickle
-from replaydb.formats._selection import Exporter, Selection
 from replaydb.formats._source import FormatError, Importer, Source, warn
-from replaydb.formats._table import Column, read_table
+from replaydb.formats._table import FileArray, read_table
 from replaydb.formats._table_export import arrays
 from replaydb.schema import Field
 
@@ -40,7 +40,7 @@ def _open(
 ) -> Iterator[Source]:
     try:
         with zipfile.ZipFile(path) as archive, ExitStack() as members:
-            columns: dict[str, Column] = {}
+            columns: dict[str, FileArray] = {}
             for entry in archive.infolist():
                 # Archives made in the Finder hold a "._" twin of each file.
                 if entry.filename.endswith(".npy") and not entry.filename.startswith("__MACOSX/"):
@@ -58,7 +58,7 @@ def _open(
         raise FormatError(f"{path} is damaged, or is not a .npz file: {error}.") from error
 
 
-def _columns(path: Path, entry: zipfile.ZipInfo, member: IO[bytes]) -> dict[str, Column]:
+def _columns(path: Path, entry: zipfile.ZipInfo, member: IO[bytes]) -> dict[str, FileArray]:
     name = entry.filename.removesuffix(".npy")
     try:
         read_header = (
@@ -79,13 +79,13 @@ def _columns(path: Path, entry: zipfile.ZipInfo, member: IO[bytes]) -> dict[str,
         content = member.read(n * math.prod(shape[1:]) * dtype.itemsize)
         return np.frombuffer(content, dtype).reshape(n, *shape[1:])
 
-    return {name: Column(shape, dtype, take)}
+    return {name: FileArray(shape, dtype, take)}
 
 
-def _split(name: str, array: Any) -> dict[str, Column]:
+def _split(name: str, array: Any) -> dict[str, FileArray]:
     """A column for each member of a structured array."""
     if not array.dtype.names:
-        return {name: Column.of(array)}
+        return {name: FileArray.of(array)}
     return {
         key: column
         for part in array.dtype.names
@@ -93,7 +93,7 @@ def _split(name: str, array: Any) -> dict[str, Column]:
     }
 
 
-def _unpickled(path: Path, name: str, member: IO[bytes], size: int) -> dict[str, Column]:
+def _unpickled(path: Path, name: str, member: IO[bytes], size: int) -> dict[str, FileArray]:
     """`numpy.savez` pickles dicts, lists of dicts and arrays of unequal length. They are read whole."""
     try:
         array = unpickle.load(member, size, "it")
@@ -107,7 +107,7 @@ def _unpickled(path: Path, name: str, member: IO[bytes], size: int) -> dict[str,
     return _from_objects(name, array.tolist())
 
 
-def _from_objects(name: str, value: Any) -> dict[str, Column]:
+def _from_objects(name: str, value: Any) -> dict[str, FileArray]:
     if isinstance(value, list) and value and all(_same_keys(row, value[0]) for row in value):
         value = {key: [row[key] for row in value] for key in value[0]}
     if _same_keys(value, value):
@@ -117,19 +117,19 @@ def _from_objects(name: str, value: Any) -> dict[str, Column]:
             for flat, column in _from_objects(f"{name}/{key}", value[key]).items()
         }
     if isinstance(value, np.ndarray):
-        return {name: Column.of(value)}
+        return {name: FileArray.of(value)}
     if not isinstance(value, list):
-        return {name: Column((), np.dtype(object), lambda _: value)}
+        return {name: FileArray((), np.dtype(object), lambda _: value)}
     declared = None
     if all(isinstance(row, int | float | np.generic | np.ndarray) for row in value):
         rows = [np.asarray(row) for row in value]
         shapes, dtypes = {row.shape for row in rows}, {row.dtype for row in rows}
         if all(dtype.kind in "biufc" for dtype in dtypes) and len(set(map(len, shapes))) == 1:
             if len(shapes) == 1:
-                return {name: Column.of(np.stack(rows))}
+                return {name: FileArray.of(np.stack(rows))}
             shape = tuple(axis[0] if len(set(axis)) == 1 else None for axis in zip(*shapes, strict=True))
             declared = Field(shape=shape, dtype=np.result_type(*dtypes))
-    return {name: Column.of(np.fromiter(value, object, len(value)), declared)}
+    return {name: FileArray.of(np.fromiter(value, object, len(value)), declared)}
 
 
 def _same_keys(row: Any, model: Any) -> bool:
@@ -137,9 +137,9 @@ def _same_keys(row: Any, model: Any) -> bool:
     return named and row.keys() == model.keys()
 
 
-def _write(selection: Selection, target: Path, dest: Path) -> None:
+def _write(excerpt: Excerpt, target: Path, dest: Path) -> None:
     with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        for array in arrays(selection, {name: name for name in selection.fields}):
+        for array in arrays(excerpt, {name: name for name in excerpt.fields}):
             with archive.open(array.name + ".npy", "w", force_zip64=True) as member:
                 header = {
                     "descr": npy.dtype_to_descr(array.dtype),

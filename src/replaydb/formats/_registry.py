@@ -6,7 +6,7 @@ import inspect
 from pathlib import Path
 from typing import Any
 
-from replaydb._store.local.directory import IDENTITY
+from replaydb._store.disk.layout import IDENTITY
 from replaydb._values import as_count, as_flag
 from replaydb.formats import _npz
 from replaydb.formats._datasets import d4rl, minari
@@ -42,6 +42,9 @@ def _with_checked_options(importer: Importer) -> Importer:
 
 
 IMPORTERS = {importer.name: _with_checked_options(importer) for importer in _ALL}
+
+FORMATS = tuple(IMPORTERS)
+"""The names that `import_from` takes as `format`."""
 
 # Where the classes of `replaydb.compat` save, under the folder that the original wrote to.
 _DROP_IN_STORES = ("replaydb", "[0-9]*/replaydb", "buffer/*/replaydb", "replay_memory-*.replaydb-*")

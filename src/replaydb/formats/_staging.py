@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from replaydb._store.disk import files
+from replaydb._store.disk.layout import IDENTITY
 from replaydb._store.disk.scratch import Scratch
-from replaydb._store.local.directory import IDENTITY
 from replaydb.errors import StoreError
 
 _OUTPUT = "output"

@@ -28,7 +28,7 @@ _METADATA_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
-class Column:
+class FileArray:
     """An array in a file. `take(n)` gives its next n rows, or its one value if it has no axis."""
 
     shape: tuple[int, ...]
@@ -37,7 +37,7 @@ class Column:
     declared: Field | None = None
 
     @classmethod
-    def of(cls, array: Any, declared: Field | None = None) -> "Column":
+    def of(cls, array: Any, declared: Field | None = None) -> "FileArray":
         """Over anything that can be sliced."""
         position = 0
 
@@ -54,7 +54,7 @@ class Column:
 
 def read_table(
     path: Path,
-    columns: Mapping[str, Column],
+    columns: Mapping[str, FileArray],
     *,
     standard_names: bool,
     max_episode_steps: int | None,
@@ -97,12 +97,16 @@ def read_table(
     )
 
 
-def _hides_time_limits(columns: Mapping[str, Column], roles: Mapping[str, str], derived_next: bool) -> bool:
+def _hides_time_limits(
+    columns: Mapping[str, FileArray], roles: Mapping[str, str], derived_next: bool
+) -> bool:
     shown = "truncated" in roles or "done" in roles or ("next_obs" in roles and not derived_next)
     return "terminated" in roles and not shown and GAP_COLUMN not in columns
 
 
-def _sort_columns(path: Path, columns: Mapping[str, Column]) -> tuple[int, dict[str, Column], dict[str, Any]]:
+def _sort_columns(
+    path: Path, columns: Mapping[str, FileArray]
+) -> tuple[int, dict[str, FileArray], dict[str, Any]]:
     """The number of steps, the columns with a row for each, and the values of the others."""
     arrays = {
         name: column for name, column in columns.items() if column.shape and not name.startswith(METADATA)
@@ -156,12 +160,12 @@ def plain(value: Any) -> Any:
     return value
 
 
-def _declaration(column: Column) -> Field | None:
+def _declaration(column: FileArray) -> Field | None:
     return column.declared or (Field(dtype=object) if column.dtype.kind in "SUO" else None)
 
 
 def _read_steps(
-    path: Path, columns: Mapping[str, Column], count: int, roles: Mapping[str, str]
+    path: Path, columns: Mapping[str, FileArray], count: int, roles: Mapping[str, str]
 ) -> Iterator[Steps]:
     row_bytes = sum(math.prod(column.shape[1:]) * column.dtype.itemsize for column in columns.values())
     size = rows_per_block(row_bytes)
@@ -200,7 +204,7 @@ def _as_flags(path: Path, name: str, values: Any, start: int) -> NDArray[np.bool
     return np.asarray(values != 0)
 
 
-def _with_ragged_joined(path: Path, columns: Mapping[str, Column]) -> dict[str, Column]:
+def _with_ragged_joined(path: Path, columns: Mapping[str, FileArray]) -> dict[str, FileArray]:
     joined = dict(columns)
     for key in columns:
         name = key.removeprefix(SHAPES)
@@ -209,11 +213,11 @@ def _with_ragged_joined(path: Path, columns: Mapping[str, Column]) -> dict[str, 
     return joined
 
 
-def _ragged(path: Path, name: str, values: Column, shapes: NDArray[Any]) -> Column:
+def _ragged(path: Path, name: str, values: FileArray, shapes: NDArray[Any]) -> FileArray:
     usable = shapes.ndim == 2 and shapes.dtype.kind in "iu" and shapes.size and (shapes >= 0).all()
     if not usable or values.shape != (float(shapes.prod(axis=1, dtype=np.float64).sum()),):
         raise FormatError(f"{SHAPES + name!r} in {path} does not match the values in {name!r}.")
-    remaining = Column.of(shapes)
+    remaining = FileArray.of(shapes)
 
     def take(n: int) -> list[NDArray[Any]]:
         block = remaining.take(n)
@@ -224,10 +228,10 @@ def _ragged(path: Path, name: str, values: Column, shapes: NDArray[Any]) -> Colu
     varies = (shapes != shapes[0]).any(axis=0)
     varies[0] |= not varies.any()
     shape = tuple(None if free else int(length) for free, length in zip(varies, shapes[0], strict=True))
-    return Column((len(shapes),), np.dtype(object), take, Field(shape=shape, dtype=values.dtype.name))
+    return FileArray((len(shapes),), np.dtype(object), take, Field(shape=shape, dtype=values.dtype.name))
 
 
-def _partition_names(path: Path, columns: Mapping[str, Column]) -> list[int | str] | None:
+def _partition_names(path: Path, columns: Mapping[str, FileArray]) -> list[int | str] | None:
     if PARTITION_COLUMN not in columns:
         return None
     try:

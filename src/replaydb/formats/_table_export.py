@@ -1,4 +1,4 @@
-"""Lays a selection out as the named arrays of a flat dataset; `_table` reads them back."""
+"""Lays an excerpt out as the named arrays of a flat dataset; `_table` reads them back."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaydb.formats._columns import flatten
-from replaydb.formats._selection import Selection, check_text, file_names, fixed_shape, unfit
+from replaydb.formats._excerpt import Excerpt, check_text, file_names, fixed_shape, unfit
 from replaydb.formats._source import warn
 from replaydb.formats._table import GAP_COLUMN, METADATA, OWN, PARTITION_COLUMN, PARTITION_NAMES, SHAPES
 from replaydb.schema import is_object, is_ragged
@@ -31,25 +31,25 @@ class Array:
         return cls(name, array.shape, array.dtype, [array])
 
 
-def arrays(selection: Selection, names: Mapping[str, str]) -> Iterator[Array]:
+def arrays(excerpt: Excerpt, names: Mapping[str, str]) -> Iterator[Array]:
     """The fields in `names` under the names given there, and what a reader needs beside them."""
     for field, name in file_names(list(names.items())).items():
         if name.startswith(OWN):
             raise unfit(field, f"names under {OWN!r} are reserved")
-        yield from _field_arrays(selection, field, name)
-    yield from _boundaries(selection)
-    yield from _metadata(selection.buf._meta, taken=set(names.values()))
+        yield from _field_arrays(excerpt, field, name)
+    yield from _boundaries(excerpt)
+    yield from _metadata(excerpt.buf._meta, taken=set(names.values()))
 
 
-def _field_arrays(selection: Selection, source: str, name: str) -> Iterator[Array]:
-    field, count = selection.fields[source], len(selection.ids)
-    blocks = selection.blocks(source)
+def _field_arrays(excerpt: Excerpt, source: str, name: str) -> Iterator[Array]:
+    field, count = excerpt.fields[source], len(excerpt.ids)
+    blocks = excerpt.blocks(source)
     if is_object(field):
-        texts = (check_text(source, block) for block in selection.blocks(source, counted=False))
+        texts = (check_text(source, block) for block in excerpt.blocks(source, counted=False))
         dtype = np.dtype(f"U{max(1, *(max(map(len, block)) for block in texts))}")
         yield Array(name, (count,), dtype, (np.array(block, dtype) for block in blocks))
     elif is_ragged(field):
-        first_pass = selection.blocks(source, counted=False)
+        first_pass = excerpt.blocks(source, counted=False)
         shapes = np.concatenate([np.array([row.shape for row in block], np.int64) for block in first_pass])
         values = (np.concatenate([row.reshape(-1) for row in block]) for block in blocks)
         yield Array(name, (int(shapes.prod(axis=1).sum()),), np.dtype(field.dtype), values)
@@ -58,15 +58,15 @@ def _field_arrays(selection: Selection, source: str, name: str) -> Iterator[Arra
         yield Array(name, (count, *fixed_shape(field)), np.dtype(field.dtype), blocks)
 
 
-def _boundaries(selection: Selection) -> Iterator[Array]:
-    episodes = selection.episodes
+def _boundaries(excerpt: Excerpt) -> Iterator[Array]:
+    episodes = excerpt.episodes
     follows = [
         flagged and a.stream == b.stream
-        for flagged, (a, b) in zip(selection.flagged, pairwise(episodes), strict=False)
+        for flagged, (a, b) in zip(excerpt.flagged, pairwise(episodes), strict=False)
     ]
     if not all(follows):
-        gaps = np.zeros(len(selection.ids), np.bool_)
-        gaps[selection.last_rows[:-1] + 1] = np.logical_not(follows)
+        gaps = np.zeros(len(excerpt.ids), np.bool_)
+        gaps[excerpt.last_rows[:-1] + 1] = np.logical_not(follows)
         yield Array.of(GAP_COLUMN, gaps)
     partitions = list(dict.fromkeys(episode.partition for episode in episodes))
     if partitions != [0]:

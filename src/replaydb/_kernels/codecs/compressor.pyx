@@ -46,7 +46,7 @@ cdef class Key:
 
 @cython.final
 cdef class Habit:
-    pass
+    """What one stream has learnt about compressing one family of frames: its key frame, and its best codec."""
 
 
 cdef int64_t store_blob(Log heap, int codec, int64_t argument, const char* data, Py_ssize_t size) except -1:

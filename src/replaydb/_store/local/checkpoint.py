@@ -7,7 +7,7 @@ from typing import Any
 
 from replaydb._store.format import objects
 from replaydb._store.format.manifest import Manifest
-from replaydb._store.local.directory import Directory, NoSuchCheckpointError
+from replaydb._store.local.inventory import Inventory, NoSuchCheckpointError
 from replaydb._store.local.kept import Summary
 from replaydb._store.local.loading import read_meta
 from replaydb.errors import CorruptionError
@@ -41,7 +41,7 @@ def written(manifest: Manifest, meta: bytes | None) -> Checkpoint:
     return Checkpoint(manifest.number, manifest.state.rows, manifest.time, manifest.pinned, meta)
 
 
-def listed(directory: Directory, found: Manifest | Summary) -> Checkpoint:
+def listed(directory: Inventory, found: Manifest | Summary) -> Checkpoint:
     """Its meta, which may be large, is read on first use."""
     kept = found if isinstance(found, Summary) else Summary.of(found)
     return Checkpoint(
@@ -49,7 +49,7 @@ def listed(directory: Directory, found: Manifest | Summary) -> Checkpoint:
     )
 
 
-def _read_kept_meta(directory: Directory, manifest: Summary) -> bytes | None:
+def _read_kept_meta(directory: Inventory, manifest: Summary) -> bytes | None:
     try:
         return read_meta(directory, manifest)
     except CorruptionError:

@@ -8,6 +8,7 @@ from replaydb._store import tuning
 
 _MERGE_AT_LEAST, _MERGE_AT_MOST = 8, 64
 _SMALL_PIECE_BYTES = 16 << 10
+# Credit is the bytes that later checkpoints may spend on merging small files.
 _FLAT_CREDIT, _MOST_CREDIT = 96 << 10, 64 << 20
 _BYTES_PER_PIECE = 48
 _SLACK_BYTES_PER_LOG = 1024

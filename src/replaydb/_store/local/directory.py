@@ -29,10 +29,10 @@ from replaydb._store.disk.layout import (
 from replaydb._store.format import manifest, segment
 from replaydb._store.format.manifest import Identity, Manifest
 from replaydb._store.local import kept
-from replaydb._store.local.inventory import Inventory, NoSuchCheckpointError
+from replaydb._store.local.inventory import Inventory, NoSuchCheckpointError, no_store
 from replaydb.errors import CorruptionError
 
-__all__ = ["CHECKPOINTS", "IDENTITY", "LOCK", "SEGMENTS", "Directory", "NoSuchCheckpointError", "is_store"]
+__all__ = ["IDENTITY", "Directory", "NoSuchCheckpointError", "is_store"]
 
 logger = logging.getLogger("replaydb")
 
@@ -41,13 +41,16 @@ _REPLACED = "has had its files replaced"
 
 
 class Directory(Inventory):
-    """The methods here are for the writer, and but for `check_held` and `holding`, for one thread."""
+    """An inventory that can change its store, and so keeps itself up to date. It must be closed.
+
+    The methods here need `writable`, and but for `check_held` and `holding`, are for one thread.
+    """
 
     def __init__(self, path: Path, *, writable: bool, create: Identity | None = None) -> None:
         self._folder: HeldFolder | None = None
         if not is_store(path):
             if create is None:
-                raise FileNotFoundError(f"there is no replaydb store at {path}")
+                raise no_store(path)
             files.make_directory(path)
         super().__init__(path)  # It reads the identity before the lock, to leave a newer format untouched.
         self._token, self._segments_made = secrets.token_hex(8), 0

@@ -11,6 +11,7 @@ from replaydb._store.disk.layout import (
     MANIFEST_NAME,
     SEGMENTS,
     highest_number,
+    is_store,
     manifest_name,
     numbers_in,
 )
@@ -28,10 +29,26 @@ class NoSuchCheckpointError(StoreError, FileNotFoundError):
     pass
 
 
+def no_store(path: Path) -> FileNotFoundError:
+    return FileNotFoundError(f"there is no replaydb store at {path}")
+
+
 class Inventory:
-    """Reads every manifest once, and keeps the latest few whole and a summary of the rest."""
+    """All that a reader needs of a store. It takes no lock, and changes no file.
+
+    It reads every manifest once, and keeps the latest few whole and a summary of the rest.
+    """
+
+    @staticmethod
+    def of(path: Path) -> "Inventory":
+        if not is_store(path):
+            raise no_store(path)
+        found = Inventory(path)
+        found.scan()
+        return found
 
     def __init__(self, path: Path) -> None:
+        """It knows no checkpoint until `scan`."""
         self.path = path
         self.root = path  # What `files` is given. A writer's leads to the folder that it holds.
         self.identity = self._read_identity()
@@ -39,7 +56,7 @@ class Inventory:
         self.summaries: dict[int, Summary] = {}  # Of the manifests that could be read.
         self.damaged: dict[int, str] = {}
         self.needed = NeededFiles()
-        self.released: kept.Runs = []
+        self.released: kept.Runs = []  # The numbers that are known not to be pinned.
         self._latest: dict[int, Manifest] = {}
         self._listed: set[str] = set()  # The names in the checkpoints' folder.
 

@@ -17,6 +17,7 @@ from replaydb._store.format.manifest import Identity, Manifest
 from replaydb._store.local import checkpoint
 from replaydb._store.local.checkpoint import Checkpoint
 from replaydb._store.local.directory import Directory
+from replaydb._store.local.inventory import Inventory
 from replaydb.errors import CorruptionError
 
 
@@ -29,7 +30,7 @@ def store_for(manifest: Manifest, path: Path) -> Iterator[Directory]:
         yield target
 
 
-def publish(origin: Directory, manifest: Manifest, target: Directory, keep: int | None) -> Checkpoint:
+def publish(origin: Inventory, manifest: Manifest, target: Directory, keep: int | None) -> Checkpoint:
     """Makes a checkpoint of `origin` the newest of `target`."""
     for name in manifest.file_names():
         link(origin.segment_path(name), target.segment_path(name))
@@ -40,7 +41,7 @@ def publish(origin: Directory, manifest: Manifest, target: Directory, keep: int 
     return checkpoint.listed(target, manifest)
 
 
-def kept_metas(store: Directory) -> list[Any] | None:
+def kept_metas(store: Inventory) -> list[Any] | None:
     """The meta of every checkpoint. None if one is damaged, since then nothing tells what it needs."""
     if store.damaged:
         return None

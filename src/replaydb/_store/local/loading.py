@@ -9,12 +9,13 @@ import numpy as np
 
 from replaydb._kernels.memory.pieces import tally
 from replaydb._store.contents import Contents, layout_record
+from replaydb._store.disk.layout import IDENTITY
 from replaydb._store.format import logs
 from replaydb._store.format.manifest import Manifest, State
 from replaydb._store.format.plan import Plan
 from replaydb._store.format.segment import Segment
 from replaydb._store.journal import Journals
-from replaydb._store.local.directory import IDENTITY, Directory
+from replaydb._store.local.inventory import Inventory
 from replaydb._store.local.kept import Summary
 from replaydb.errors import CorruptionError
 from replaydb.schema import Schema
@@ -30,7 +31,7 @@ class Loaded:
     segments: list[Segment] = field(default_factory=list)
 
 
-def load(directory: Directory, number: int | None, verify: bool, scratch: Path | str) -> Loaded:
+def load(directory: Inventory, number: int | None, verify: bool, scratch: Path | str) -> Loaded:
     """The given checkpoint, or the newest intact one; an empty buffer if the store never had any."""
     for _ in range(_READER_ATTEMPTS):
         loaded = _load_listed(directory, number, verify, scratch)
@@ -41,7 +42,7 @@ def load(directory: Directory, number: int | None, verify: bool, scratch: Path |
 
 
 def _load_listed(
-    directory: Directory, number: int | None, verify: bool, scratch: Path | str
+    directory: Inventory, number: int | None, verify: bool, scratch: Path | str
 ) -> Loaded | None:
     """None if a live writer has moved on since the manifests were listed."""
     if number is None and directory.highest == 0:
@@ -63,7 +64,7 @@ def _load_listed(
     opened = loaded.manifest.number if loaded and loaded.manifest else 0
     passed_over = sorted(n for n in directory.damaged if n > opened and number in (None, n))
     if passed_over:
-        if Directory(directory.path, writable=False).highest > directory.highest:
+        if Inventory.of(directory.path).highest > directory.highest:
             return None
         problem = f"checkpoint {passed_over[-1]} cannot be opened: {directory.damaged[passed_over[-1]]}"
         if loaded is None:
@@ -75,7 +76,7 @@ def _load_listed(
     return loaded
 
 
-def load_checkpoint(directory: Directory, manifest: Manifest, verify: bool, scratch: Path | str) -> Loaded:
+def load_checkpoint(directory: Inventory, manifest: Manifest, verify: bool, scratch: Path | str) -> Loaded:
     # Mapping everything first leaves a live writer the least time to remove a file. A mapping outlives it.
     segments = [Segment.read(directory.segment_path(name)) for name in manifest.segment_names()]
     meta = read_meta(directory, manifest)
@@ -94,7 +95,7 @@ def load_checkpoint(directory: Directory, manifest: Manifest, verify: bool, scra
     return Loaded(contents, manifest, meta, segments)
 
 
-def read_meta(directory: Directory, manifest: Manifest | Summary) -> bytes | None:
+def read_meta(directory: Inventory, manifest: Manifest | Summary) -> bytes | None:
     if manifest.meta is None:
         return None
     segment = Segment.read(directory.segment_path(manifest.meta))

@@ -17,7 +17,7 @@ from replaydb._store.format import logs
 from replaydb._store.format.manifest import Manifest
 from replaydb._store.format.segment import Piece, Segment
 from replaydb._store.local import loading
-from replaydb._store.local.directory import Directory
+from replaydb._store.local.inventory import Inventory
 from replaydb.errors import CorruptionError
 
 Progress = Callable[[int, int], object]
@@ -25,10 +25,10 @@ Progress = Callable[[int, int], object]
 _PROBE_ROWS = 256
 
 
-class Survey:
+class Inspection:
     """Reads every byte of every file that a checkpoint names, once."""
 
-    def __init__(self, directory: Directory, progress: Progress | None = None) -> None:
+    def __init__(self, directory: Inventory, progress: Progress | None = None) -> None:
         self.directory = directory
         names = dict.fromkeys(name for found in directory.manifests.values() for name in found.file_names())
         self.segments = {name: Segment.read(directory.segment_path(name), salvage=True) for name in names}
@@ -97,16 +97,16 @@ _JOURNAL_NOTES = {
 }
 
 
-def salvage(survey: Survey, manifest: Manifest) -> Salvage:
-    where = survey.directory.manifest_path(manifest.number)
-    segments = [survey.segments[name] for name in manifest.segment_names()]
+def salvage(inspection: Inspection, manifest: Manifest) -> Salvage:
+    where = inspection.directory.manifest_path(manifest.number)
+    segments = [inspection.segments[name] for name in manifest.segment_names()]
     if manifest.state.rows > max(64 * sum(segment.size for segment in segments), 1 << 24):
         raise CorruptionError(f"nearly all the files that {where} needs are missing")
     found = Salvage(manifest, loading.restore(manifest.state, "", where))
     contents, live = found.contents, found.contents.logs()
     for segment in segments:
         for piece in (piece for piece in segment.pieces if piece.log in live):
-            for start, region in survey.intact_regions(segment, piece):
+            for start, region in inspection.intact_regions(segment, piece):
                 live[piece.log].place(start, region)
 
     width = manifest.state.layout.row_bytes if manifest.state.layout else 1
@@ -115,7 +115,7 @@ def salvage(survey: Survey, manifest: Manifest) -> Salvage:
         _replay(found, kind, [piece.start for s in segments for piece in s.pieces if piece.log == kind])
     contents.configure(manifest.state.options)
     try:
-        found.meta = loading.read_meta(survey.directory, manifest)
+        found.meta = loading.read_meta(inspection.directory, manifest)
     except CorruptionError:
         found.notes.append("the checkpoint's meta was lost")
 

@@ -3,9 +3,10 @@
 from contextlib import suppress
 from pathlib import Path
 
+from replaydb._store.disk.layout import SEGMENTS
 from replaydb._store.format.segment import Segment
 from replaydb._store.local import loading
-from replaydb._store.local.directory import SEGMENTS, Directory
+from replaydb._store.local.directory import Directory
 from replaydb._store.local.loading import Loaded
 from replaydb._store.remote.mirror import OPENING_PATIENCE_SECONDS
 from replaydb._store.remote.remote_store import RemoteStore, segment_key

@@ -5,12 +5,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from replaydb._store.contents import Snapshot
+from replaydb._store.disk.layout import SEGMENTS
 from replaydb._store.disk.scratch import Scratch
 from replaydb._store.format.manifest import Manifest
 from replaydb._store.local import loading
 from replaydb._store.local.checkpoint import Checkpoint
 from replaydb._store.local.copying import Copier, another_store
-from replaydb._store.local.directory import SEGMENTS, Directory
+from replaydb._store.local.directory import Directory
+from replaydb._store.local.inventory import Inventory
 from replaydb._store.local.loading import Loaded
 from replaydb._store.remote import downloading
 from replaydb._store.remote.remote_store import Listing, RemoteStore
@@ -80,7 +82,7 @@ class _Stage:
                 downloading.copy_store(self.store, listing, self.scratch.path, reusable)
         self.holds = None
         saved = self.copier.save(self.scratch.path, snapshot, meta, pin, overwrite)
-        directory = Directory(self.scratch.path, writable=False)
+        directory = Inventory.of(self.scratch.path)
         written = directory.require(saved.number)
         upload = Upload(self.store, directory, written)
         upload.send(written)

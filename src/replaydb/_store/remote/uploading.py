@@ -11,7 +11,7 @@ from replaydb._store.format.logs import needed_spans
 from replaydb._store.format.manifest import Identity, Manifest
 from replaydb._store.format.segment import Ints, Segment
 from replaydb._store.local import kept
-from replaydb._store.local.directory import Directory
+from replaydb._store.local.inventory import Inventory
 from replaydb._store.local.kept import Summary
 from replaydb._store.remote.downloading import is_whole
 from replaydb._store.remote.remote_store import RemoteStore, segment_key
@@ -49,7 +49,7 @@ class Upload:
     def __init__(
         self,
         store: RemoteStore,
-        directory: Directory,
+        directory: Inventory,
         head: Manifest,
         check_wanted: Callable[[], None] = lambda: None,
     ) -> None:

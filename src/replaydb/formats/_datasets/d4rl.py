@@ -13,9 +13,9 @@ from replaydb._extras import require
 from replaydb._kernels import GAP
 from replaydb.formats._columns import FLAGS, find_roles, leaves, stored_endings, top
 from replaydb.formats._datasets.minari import is_minari_file
-from replaydb.formats._selection import Exporter, Selection, dataset_name
+from replaydb.formats._excerpt import Excerpt, Exporter, dataset_name
 from replaydb.formats._source import Block, FormatError, Importer, Source, warn
-from replaydb.formats._table import METADATA, Column, read_table
+from replaydb.formats._table import METADATA, FileArray, read_table
 from replaydb.formats._table_export import Array, arrays
 from replaydb.schema import Field
 
@@ -56,14 +56,14 @@ def _open(
         yield dataclasses.replace(parts[0], blocks=blocks, rows=sum(part.rows or 0 for part in parts))
 
 
-def _tables(path: Path, file: Any) -> list[dict[str, Column]]:
+def _tables(path: Path, file: Any) -> list[dict[str, FileArray]]:
     """The file's own arrays, or else those of its numbered chunks under `virtual/`."""
     found = dict(_walk(path, file, "", ()))
     own = {name: column for name, column in found.items() if top(name) != "virtual"}
-    own |= {METADATA + key: Column.of(np.asarray(value)) for key, value in file.attrs.items()}
+    own |= {METADATA + key: FileArray.of(np.asarray(value)) for key, value in file.attrs.items()}
     if _has_steps(own):
         return [own]
-    chunks: dict[int, dict[str, Column]] = {}
+    chunks: dict[int, dict[str, FileArray]] = {}
     for name in leaves(found, "virtual"):
         number, _, rest = name.removeprefix("virtual/").partition("/")
         if number.isdecimal() and rest:
@@ -78,11 +78,11 @@ def _tables(path: Path, file: Any) -> list[dict[str, Column]]:
     return tables
 
 
-def _has_steps(columns: dict[str, Column]) -> bool:
+def _has_steps(columns: dict[str, FileArray]) -> bool:
     return not find_roles(columns).keys().isdisjoint(_NAMES)
 
 
-def _walk(path: Path, group: Any, prefix: str, parents: tuple[Any, ...]) -> Iterator[tuple[str, Column]]:
+def _walk(path: Path, group: Any, prefix: str, parents: tuple[Any, ...]) -> Iterator[tuple[str, FileArray]]:
     # Not `visititems`, which passes over a second name for an array, and over soft links.
     h5py = require("h5py", "hdf5")
     for key in group:
@@ -100,17 +100,17 @@ def _walk(path: Path, group: Any, prefix: str, parents: tuple[Any, ...]) -> Iter
             yield (
                 name,
                 _guarded(
-                    path, name, Column.of(item, Field(shape=(None,), dtype=element) if ragged else None)
+                    path, name, FileArray.of(item, Field(shape=(None,), dtype=element) if ragged else None)
                 ),
             )
 
 
-def _member(path: Path, name: str, compound: Any, part: str) -> Column:
-    rows, dtype = _guarded(path, name, Column.of(compound)), compound.dtype[part]
-    return Column((*rows.shape, *dtype.shape), dtype.base, lambda n: rows.take(n)[part])
+def _member(path: Path, name: str, compound: Any, part: str) -> FileArray:
+    rows, dtype = _guarded(path, name, FileArray.of(compound)), compound.dtype[part]
+    return FileArray((*rows.shape, *dtype.shape), dtype.base, lambda n: rows.take(n)[part])
 
 
-def _guarded(path: Path, name: str, column: Column) -> Column:
+def _guarded(path: Path, name: str, column: FileArray) -> FileArray:
     def take(n: int) -> Any:
         try:
             return column.take(n)
@@ -129,26 +129,26 @@ def _after_gap(part: Source) -> Iterator[Block]:
         yield block
 
 
-def _write(selection: Selection, target: Path, dest: Path) -> None:
+def _write(excerpt: Excerpt, target: Path, dest: Path) -> None:
     h5py = require("h5py", "hdf5")
-    selection.need("d4rl", "obs", "action", "reward")
-    roles = selection.roles
+    excerpt.need("d4rl", "obs", "action", "reward")
+    roles = excerpt.roles
     tops = {roles[role]: name for role, name in _NAMES.items() if role in roles}
-    flags = leaves(selection.fields, *(roles.get(role) for role in FLAGS))
+    flags = leaves(excerpt.fields, *(roles.get(role) for role in FLAGS))
     # `terminals` and `timeouts` say all that flags for the whole step do. Flags for each agent say more.
-    summed_up = [name for name in flags if "/" not in name and selection.fields[name].shape in ((), (1,))]
-    names = {name: dataset_name(name, tops) for name in selection.fields if name not in summed_up}
+    summed_up = [name for name in flags if "/" not in name and excerpt.fields[name].shape in ((), (1,))]
+    names = {name: dataset_name(name, tops) for name in excerpt.fields if name not in summed_up}
     with h5py.File(target, "w") as file:
-        for array in itertools.chain(_endings(selection), arrays(selection, names)):
+        for array in itertools.chain(_endings(excerpt), arrays(excerpt, names)):
             _write_array(file, array)
-    selection.advance(len(selection.ids) * len(summed_up))
+    excerpt.advance(len(excerpt.ids) * len(summed_up))
 
 
-def _endings(selection: Selection) -> list[Array]:
-    endings = [stored_endings(selection.buf, ids) for ids in selection.id_blocks()]
+def _endings(excerpt: Excerpt) -> list[Array]:
+    endings = [stored_endings(excerpt.buf, ids) for ids in excerpt.id_blocks()]
     terminals, timeouts = (np.concatenate(flags) for flags in zip(*endings, strict=True))
     # D4RL's readers know an episode's end by these two alone.
-    timeouts[selection.last_rows[:-1]] |= ~selection.flagged[:-1]
+    timeouts[excerpt.last_rows[:-1]] |= ~excerpt.flagged[:-1]
     return [Array.of("terminals", terminals), Array.of("timeouts", timeouts)]
 
 

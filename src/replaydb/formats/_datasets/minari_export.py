@@ -24,9 +24,9 @@ from replaydb.formats._columns import (
 )
 from replaydb.formats._datasets.minari import PARTITION_KEY
 from replaydb.formats._datasets.minari_env import describe
-from replaydb.formats._selection import (
+from replaydb.formats._excerpt import (
+    Excerpt,
     Exporter,
-    Selection,
     check_text,
     dataset_name,
     file_names,
@@ -51,18 +51,18 @@ _REWRITTEN = (
 
 
 def _write(
-    selection: Selection, target: Path, dest: Path, *, env: Any = None, dataset_id: str | None = None
+    excerpt: Excerpt, target: Path, dest: Path, *, env: Any = None, dataset_id: str | None = None
 ) -> None:
     minari = require("minari", "minari")
-    selection.need("minari", "obs", "action", "reward", "next_obs")
-    names = _minari_names(selection)
+    excerpt.need("minari", "obs", "action", "reward", "next_obs")
+    names = _minari_names(excerpt)
     dataset_id = _dataset_id(dest, dataset_id)
-    meta = selection.buf._meta
+    meta = excerpt.buf._meta
     imported = meta.get("minari", {}) if isinstance(meta, Mapping) else {}
     metadata = dict(imported.get("metadata", {}))
     spec, spaces = describe(env)
     for part in ("observation", "action"):
-        spaces[part] = _space(selection, names, f"{part}s", spaces.get(part), metadata.get(f"{part}_space"))
+        spaces[part] = _space(excerpt, names, f"{part}s", spaces.get(part), metadata.get(f"{part}_space"))
     target.mkdir()
     storage = require("minari.dataset.minari_storage", "minari").MinariStorage.new(
         target / "data", spaces["observation"], spaces["action"], spec, "hdf5", jpeg_encoding=False
@@ -75,14 +75,14 @@ def _write(
     known = {
         (entry["partition"], entry["row"], entry["steps"]): entry for entry in imported.get("episodes", ())
     }
-    origins = [known.get((each.partition, row_number(each.ids[0]), len(each))) for each in selection.episodes]
-    storage.update_episodes(_episode_buffers(selection, names, spaces, origins))
-    storage.update_episode_metadata(map(_notes, selection.episodes, origins))
+    origins = [known.get((each.partition, row_number(each.ids[0]), len(each))) for each in excerpt.episodes]
+    storage.update_episodes(_episode_buffers(excerpt, names, spaces, origins))
+    storage.update_episode_metadata(map(_notes, excerpt.episodes, origins))
 
 
-def _minari_names(selection: Selection) -> dict[str, str]:
+def _minari_names(excerpt: Excerpt) -> dict[str, str]:
     """Minari's flat name for each field. Flags, and a `next_x` that follows its `x`, need none."""
-    roles, fields = selection.roles, selection.fields
+    roles, fields = excerpt.roles, excerpt.fields
     tops = {
         roles["obs"]: "observations",
         roles["action"]: "actions",
@@ -90,14 +90,14 @@ def _minari_names(selection: Selection) -> dict[str, str]:
     }
     flags = leaves(fields, *(roles.get(role) for role in FLAGS))
     implied = {name for name in flags if "/" not in name and fields[name].shape in ((), (1,))}
-    implied |= {following for name in fields if (following := _next_of(selection, name))}
+    implied |= {following for name in fields if (following := _next_of(excerpt, name))}
     pairs = []
     for name, field in fields.items():
         if is_ragged(field) or 0 in (field.shape or ()):
             raise unfit(
                 name, "its shape varies or is empty, which 'npz' and 'd4rl' can store but Minari cannot"
             )
-        if top(name) == roles["obs"] and not _next_of(selection, name):
+        if top(name) == roles["obs"] and not _next_of(excerpt, name):
             raise SchemaError(
                 f"Minari needs each episode's last {name!r}, but {roles['next_obs']!r} lacks it."
             )
@@ -110,8 +110,8 @@ def _minari_names(selection: Selection) -> dict[str, str]:
     return file_names(pairs)
 
 
-def _next_of(selection: Selection, name: str) -> str | None:
-    roles, fields = selection.roles, selection.fields
+def _next_of(excerpt: Excerpt, name: str) -> str | None:
+    roles, fields = excerpt.roles, excerpt.fields
     following = renamed(name, {top(name): f"next_{top(name)}", roles["obs"]: roles["next_obs"]})
     return following if following in fields and fields[following].shape == fields[name].shape else None
 
@@ -130,16 +130,11 @@ def _dataset_id(dest: Path, chosen: str | None) -> str:
     return chosen
 
 
-def _space(
-    selection: Selection, names: Mapping[str, str], part: str, given: Any, remembered: str | None
-) -> Any:
+def _space(excerpt: Excerpt, names: Mapping[str, str], part: str, given: Any, remembered: str | None) -> Any:
     """The environment's space, else the imported dataset's if it fits, else one that holds the values."""
     sources = {name: source for source, name in names.items() if top(name) == part}
     sample = nest(
-        {
-            name: read_flat(selection.buf, selection.ids[:1], [source])[source]
-            for name, source in sources.items()
-        }
+        {name: read_flat(excerpt.buf, excerpt.ids[:1], [source])[source] for name, source in sources.items()}
     )
     if given is not None:
         if not _fits(given, sample[part]):
@@ -151,19 +146,19 @@ def _space(
         space = require("minari.serialization", "minari").deserialize_space(remembered)
         if _fits(space, sample[part]):
             return space
-    return _inferred(selection, nest(sources)[part], part)
+    return _inferred(excerpt, nest(sources)[part], part)
 
 
-def _inferred(selection: Selection, source: Any, part: str) -> Any:
+def _inferred(excerpt: Excerpt, source: Any, part: str) -> Any:
     spaces = require("gymnasium.spaces", "minari")
     if isinstance(source, dict):
-        return spaces.Dict({key: _inferred(selection, inner, part) for key, inner in source.items()})
-    field = selection.fields[source]
+        return spaces.Dict({key: _inferred(excerpt, inner, part) for key, inner in source.items()})
+    field = excerpt.fields[source]
     dtype = np.dtype(field.dtype)
     seen = (
         block
-        for name in filter(None, (source, _next_of(selection, source)))
-        for block in selection.blocks(name, counted=False)
+        for name in filter(None, (source, _next_of(excerpt, source)))
+        for block in excerpt.blocks(name, counted=False)
     )
     if is_object(field):
         texts = {text for block in seen for text in check_text(source, block)}
@@ -217,14 +212,14 @@ def _arranged(space: Any, values: Any) -> Any:
 
 
 def _episode_buffers(
-    selection: Selection, names: Mapping[str, str], spaces: Mapping[str, Any], origins: list[Any]
+    excerpt: Excerpt, names: Mapping[str, str], spaces: Mapping[str, Any], origins: list[Any]
 ) -> Iterator[Any]:
     buffer_type = require("minari.data_collector", "minari").EpisodeBuffer
-    for episode, flagged, origin in zip(selection.episodes, selection.flagged, origins, strict=True):
-        rows = read_flat(selection.buf, episode.ids, list(selection.fields))
-        flat = {name: _with_final(selection, rows, source) for source, name in names.items()}
+    for episode, flagged, origin in zip(excerpt.episodes, excerpt.flagged, origins, strict=True):
+        rows = read_flat(excerpt.buf, episode.ids, list(excerpt.fields))
+        flat = {name: _with_final(excerpt, rows, source) for source, name in names.items()}
         parts = nest(flat | (origin["rest"] if origin else {}))
-        terminations, truncations = stored_endings(selection.buf, episode.ids)
+        terminations, truncations = stored_endings(excerpt.buf, episode.ids)
         # An episode that was cut, or is still running, is truncated, as by Minari's own collector.
         truncations[-1] |= not flagged and origin is None
         rewards = parts["rewards"]
@@ -236,12 +231,12 @@ def _episode_buffers(
             truncations=truncations,
             infos=parts.get("infos", {}),
         )
-        selection.advance(len(episode) * len(selection.fields))
+        excerpt.advance(len(episode) * len(excerpt.fields))
 
 
-def _with_final(selection: Selection, rows: Mapping[str, Any], name: str) -> Any:
+def _with_final(excerpt: Excerpt, rows: Mapping[str, Any], name: str) -> Any:
     """A field over an episode, with the value after the last step if it has a `next_` twin."""
-    values, following = rows[name], _next_of(selection, name)
+    values, following = rows[name], _next_of(excerpt, name)
     if following is None:
         return check_text(name, values) if isinstance(values, list) else values
     after = rows[following]

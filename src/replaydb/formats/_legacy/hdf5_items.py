@@ -15,7 +15,7 @@ import numpy as np
 from replaydb._extras import require
 from replaydb._kernels import GAP
 from replaydb.formats._legacy.files import load_pickle, matching, scanning, times_survive
-from replaydb.formats._legacy.inference import Column, block_rows
+from replaydb.formats._legacy.inference import SeenValues, block_rows
 from replaydb.formats._pickles.unpickle import DamagedFileError
 from replaydb.formats._source import Block, FormatError, Importer, Source, warn, warn_skipped
 
@@ -169,7 +169,7 @@ def _rewritten(files: Mapping[int, Path], dump: Path, point: int, capacity: int)
 
 
 def _source(files: dict[int, Path], scalars: dict[str, list[Any]], ring: int, capacity: int | None) -> Source:
-    columns = {key: Column(promote=False) for key in TENSOR_KEYS}
+    columns = {key: SeenValues(promote=False) for key in TENSOR_KEYS}
     readable = {}
     for slot, path in scanning(files.items()):
         if kinds := _read_or_skip(path, TENSOR_KEYS, lambda dataset: (dataset.shape, dataset.dtype)):
@@ -177,7 +177,7 @@ def _source(files: dict[int, Path], scalars: dict[str, list[Any]], ring: int, ca
             for key, kind in kinds.items():
                 columns[key].observe_array(*kind)
     for key, values in scalars.items():
-        columns[key] = Column()
+        columns[key] = SeenValues()
         columns[key].observe(values[slot] for slot in readable)
     declared = (column.fields(key, mutable=key in scalars) for key, column in columns.items())
     return Source(
@@ -220,7 +220,7 @@ def _read_or_skip(path: Path, keys: Sequence[str], take: Callable[[Any], Any]) -
 
 
 def _blocks(
-    files: dict[int, Path], scalars: dict[str, list[Any]], columns: dict[str, Column], ring: int
+    files: dict[int, Path], scalars: dict[str, list[Any]], columns: dict[str, SeenValues], ring: int
 ) -> Iterator[Block]:
     slots = list(files)
     step = block_rows(columns)

@@ -16,7 +16,7 @@ _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 _MAX_BLOCK_ROWS = 8192
 
 
-class Column:
+class SeenValues:
     """What has been seen of one field's values.
 
     Numbers of one shape make an array field, in the dtype that NumPy gives them together (if `promote`).
@@ -28,7 +28,7 @@ class Column:
         self._opaque = opaque
         self._promote = promote
         self._kinds: set[tuple[tuple[int, ...], np.dtype[Any]]] = set()
-        self._children: dict[str, Column] | None = None
+        self._children: dict[str, SeenValues] | None = None
 
     def observe(self, values: Iterable[Any]) -> None:
         if isinstance(values, np.ndarray):
@@ -50,7 +50,7 @@ class Column:
 
     def _observe_dict(self, value: dict[Any, Any]) -> None:
         if self._children is None:
-            self._children = {key: Column() for key in value}
+            self._children = {key: SeenValues() for key in value}
             self._opaque = bool(self._kinds) or not value or not all(type(key) is str for key in value)
         if value.keys() != self._children.keys():
             self._opaque = True
@@ -94,15 +94,17 @@ class Column:
         return max((math.prod(shape) * dtype.itemsize for shape, dtype in self._kinds), default=0)
 
 
-def declare(columns: Mapping[str, Column]) -> dict[str, Field]:
+def declare(columns: Mapping[str, SeenValues]) -> dict[str, Field]:
     return {flat: field for name, column in columns.items() for flat, field in column.fields(name).items()}
 
 
-def block_rows(columns: Mapping[str, Column]) -> int:
+def block_rows(columns: Mapping[str, SeenValues]) -> int:
     return min(_MAX_BLOCK_ROWS, rows_per_block(sum(column.largest_bytes() for column in columns.values())))
 
 
-def pack_blocks(columns: Mapping[str, Column], rows: Sequence[Any], partition: int = 0) -> Iterator[Block]:
+def pack_blocks(
+    columns: Mapping[str, SeenValues], rows: Sequence[Any], partition: int = 0
+) -> Iterator[Block]:
     """Blocks of `rows`, each of which is a sequence with a value per column."""
     step = block_rows(columns)
     marks = _unseen_resets(columns, rows)
@@ -113,7 +115,7 @@ def pack_blocks(columns: Mapping[str, Column], rows: Sequence[Any], partition: i
         yield Block(packed, len(part), partition, marks=marks[start : start + step])
 
 
-def _unseen_resets(columns: Mapping[str, Column], rows: Sequence[Any]) -> np.ndarray[Any, Any]:
+def _unseen_resets(columns: Mapping[str, SeenValues], rows: Sequence[Any]) -> np.ndarray[Any, Any]:
     """Marks the rows that do not start from the last one's next state, where a buffer would not notice.
 
     It compares only fields of one layout, and these two differ if, say, the last next state is None.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from replaydb.formats._legacy.files import TwoPasses, load_pickle, matching, scanning
-from replaydb.formats._legacy.inference import Column, declare, pack_blocks
+from replaydb.formats._legacy.inference import SeenValues, declare, pack_blocks
 from replaydb.formats._pickles.unpickle import DamagedFileError
 from replaydb.formats._source import FormatError, Importer, Source, warn_skipped
 
@@ -36,7 +36,7 @@ def checked_queue(queue: Any) -> deque[Any]:
 def open_source(folder: Path) -> Iterator[Source]:
     files = find_files(folder)
     passes = TwoPasses(lambda path: checked_queue(load_pickle(path)))
-    columns = {name: Column() for name in FIELDS}
+    columns = {name: SeenValues() for name in FIELDS}
     rows = 0
     limits: dict[int, int | None] = {}
     for env_id, path in scanning(files.items()):

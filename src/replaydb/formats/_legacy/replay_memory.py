@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from replaydb.formats._legacy.files import load_pickle, matching
-from replaydb.formats._legacy.inference import Column, declare, pack_blocks
+from replaydb.formats._legacy.inference import SeenValues, declare, pack_blocks
 from replaydb.formats._pickles.unpickle import DamagedFileError
 from replaydb.formats._source import FormatError, Importer, Source, warn, warn_skipped
 
@@ -20,7 +20,7 @@ FILE = re.compile(r"replay_memory-(.*)\.pkl-([0-9]+)", re.DOTALL)
 def open_source(folder: Path, *, name: str | None = None) -> Iterator[Source]:
     queue = _newest_readable(folder, name)
     names, rows = _align(list(queue))
-    columns = {field: Column(opaque=field in ("info", "row")) for field in names}
+    columns = {field: SeenValues(opaque=field in ("info", "row")) for field in names}
     for index, column in enumerate(columns.values()):
         column.observe(row[index] for row in rows)
     yield Source(

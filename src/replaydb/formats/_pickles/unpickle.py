@@ -12,8 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from replaydb.formats._pickles import objects as _pickle_objects
-from replaydb.formats._pickles import tensors
+from replaydb.formats._pickles import objects, tensors
 from replaydb.formats._pickles.machine import Machine, StandIn
 from replaydb.formats._pickles.values import Builder, Dtype, Refusal
 from replaydb.formats._source import FormatError
@@ -41,15 +40,17 @@ class _Queue(deque[Any]):
         return deque, (list(self), self.maxlen)
 
 
-def load(file: IO[bytes], size: int, name: object, way_out: str = _WAY_OUT, *, objects: bool = False) -> Any:
+def load(
+    file: IO[bytes], size: int, name: object, way_out: str = _WAY_OUT, *, instances: bool = False
+) -> Any:
     """The next pickle in `file`, which is seekable and has at most `size` bytes left.
 
-    Tensors become arrays. With `objects` they stay tensors if their library is installed, and the instances
-    that `_pickle_objects` can build are admitted.
+    Tensors become arrays. With `instances` they stay tensors if their library is installed, and the instances
+    that `objects.py` can build are admitted.
     """
     try:
         with no_collection():
-            builder = _Builder(size, objects)
+            builder = _Builder(size, instances)
             value = Machine(file, size, builder, (list, _Queue)).load()
             builder.weigh(value)
     except Refusal as refusal:
@@ -65,11 +66,11 @@ def load(file: IO[bytes], size: int, name: object, way_out: str = _WAY_OUT, *, o
 
 
 def load_or_trust(
-    file: IO[bytes], size: int, name: object, allow_pickle: bool, *, objects: bool = True
+    file: IO[bytes], size: int, name: object, allow_pickle: bool, *, instances: bool = True
 ) -> Any:
     """`load`, for a whole file. With `allow_pickle`, one that it cannot read goes to pickle itself."""
     try:
-        return load(file, size, name, ALLOW_PICKLE, objects=objects)
+        return load(file, size, name, ALLOW_PICKLE, instances=instances)
     except (RefusedPickleError, DamagedFileError) as error:
         if not allow_pickle:
             raise
@@ -96,22 +97,22 @@ def no_collection() -> Iterator[None]:
 
 
 class _Builder(Builder):
-    def __init__(self, size: int, objects: bool) -> None:
+    def __init__(self, size: int, instances: bool) -> None:
         limit = min(max(_FREE_BYTES, _MAX_EXPANSION * size), 1 << 60)
         super().__init__(min(8 * size + 1024, limit), limit, (list, tuple, _Queue, set, frozenset))
-        self._objects = objects
+        self._instances = instances
 
     def find(self, module: str, name: str) -> StandIn:
         module = module.replace("numpy.core.", "numpy._core.").replace("__builtin__", "builtins")
-        if self._objects and (found := _pickle_objects.find_numpy(self, module, name)):
+        if self._instances and (found := objects.find_numpy(self, module, name)):
             return found
         if function := self._function(module, name):
             return StandIn(function, meaning=name)
         if (module, name) == ("numpy", "ndarray"):  # Named as an argument of _reconstruct, never called.
             return StandIn(meaning=np.ndarray)
-        found = tensors.find(self, module, name, self._objects)
-        if found is None and self._objects:
-            found = _pickle_objects.find(self, module, name)
+        found = tensors.find(self, module, name, self._instances)
+        if found is None and self._instances:
+            found = objects.find(self, module, name)
         if found is None:
             raise Refusal(f"names the global {f'{module}.{name}'[:200]!r}")
         return found
@@ -146,7 +147,7 @@ class _Builder(Builder):
         return None
 
     def build_other(self, target: Any, state: Any) -> None:
-        _pickle_objects.set_state(self, target, state)
+        objects.set_state(self, target, state)
 
     def persistent(self, identifier: Any) -> Any:
         raise ValueError("it refers to data outside the file")

@@ -19,8 +19,8 @@ from typing import Any
 import numpy as np
 
 import replaydb as rdb
+from replaydb._store.disk.layout import LOCK
 from replaydb._store.disk.scratch import Scratch
-from replaydb._store.local.directory import LOCK
 from replaydb.integrations.sb3._callers import file_being_pickled_to
 from replaydb.integrations.sb3._pins import FOLDER, Pins
 from replaydb.integrations.sb3._saved_files import Stamp, label

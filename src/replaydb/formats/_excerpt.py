@@ -18,7 +18,7 @@ from replaydb.sampling.episodes import Episode
 from replaydb.schema import Field, is_object, is_ragged
 
 
-class Selection:
+class Excerpt:
     """The rows and fields to export. `advance` counts progress, as one for each field of each row."""
 
     def __init__(
@@ -65,7 +65,7 @@ class Selection:
 
 @dataclass(frozen=True)
 class Exporter:
-    """One format. `write(selection, target, dest, **options)` fills `target`, which then becomes `dest`."""
+    """One format. `write(excerpt, target, dest, **options)` fills `target`, which then becomes `dest`."""
 
     name: str
     claims: Callable[[Path], bool]
