@@ -1,6 +1,7 @@
 """An embedded replay buffer for reinforcement learning: crash-safe, exact on resume, larger than RAM."""
 
 from replaydb import _moved
+from replaydb._engine.episodes import Episode
 from replaydb._store.local.checkpoint import Checkpoint
 from replaydb.batch import Batch
 from replaydb.buffer import Buffer, Loader, open
@@ -16,11 +17,21 @@ from replaydb.errors import (
     StoreError,
 )
 from replaydb.formats import export_to, import_from
-from replaydb.sampling.episodes import Episode
-from replaydb.sampling.hindsight import Hindsight
-from replaydb.sampling.nstep import NStep
-from replaydb.sampling.prioritized import Prioritized
-from replaydb.sampling.window import Window
+from replaydb.sampling.samplers.by_episode import ByEpisode
+from replaydb.sampling.samplers.mixture import Mixture
+from replaydb.sampling.samplers.prioritized import Prioritized
+from replaydb.sampling.samplers.queue import Queue
+from replaydb.sampling.samplers.ranked import Ranked
+from replaydb.sampling.samplers.recent import Recent
+from replaydb.sampling.samplers.sampler import Sampler
+from replaydb.sampling.samplers.scope import Rows
+from replaydb.sampling.samplers.uniform import Uniform
+from replaydb.sampling.views.episodes import Episodes
+from replaydb.sampling.views.hindsight import Hindsight
+from replaydb.sampling.views.nstep import NStep
+from replaydb.sampling.views.offsets import Offsets
+from replaydb.sampling.views.view import View, ViewSource
+from replaydb.sampling.views.window import Window
 from replaydb.schema import Field
 
 __version__ = "1.0.0"
@@ -30,22 +41,34 @@ _moved.register()
 __all__ = [
     "Batch",
     "Buffer",
+    "ByEpisode",
     "CapacityError",
     "Checkpoint",
     "CorruptionError",
     "Episode",
+    "Episodes",
     "Field",
     "Hindsight",
     "Loader",
     "LockedError",
+    "Mixture",
     "NStep",
     "NotEnoughRows",
+    "Offsets",
     "Prioritized",
+    "Queue",
+    "Ranked",
+    "Recent",
     "RemoteError",
     "ReplayError",
+    "Rows",
+    "Sampler",
     "SchemaError",
     "StateError",
     "StoreError",
+    "Uniform",
+    "View",
+    "ViewSource",
     "Window",
     "export_to",
     "import_from",

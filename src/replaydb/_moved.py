@@ -7,6 +7,11 @@ from types import ModuleType
 _MOVED = {
     "replaydb.distributed._rate_limit": "replaydb.distributed",
     "replaydb.formats._inference": "replaydb.formats._legacy.inference",
+    "replaydb.sampling.episodes": "replaydb",
+    "replaydb.sampling.hindsight": "replaydb",
+    "replaydb.sampling.nstep": "replaydb",
+    "replaydb.sampling.prioritized": "replaydb",
+    "replaydb.sampling.window": "replaydb",
     "replaydb.store": "replaydb",
     "replaydb.store.checkpoint": "replaydb",
 }

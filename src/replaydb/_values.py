@@ -6,7 +6,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from replaydb._kernels.write.nesting import holds_only
 from replaydb.errors import SchemaError
 
 Shape = tuple[int | None, ...]
+Key = TypeVar("Key")
 
 # What NumPy, torch and JAX raise for a value that is no plain array, such as a sparse tensor.
 CONVERSION_ERRORS = (ValueError, TypeError, RuntimeError, AttributeError)
@@ -24,7 +25,7 @@ _MAX_AXES = 64  # NumPy's.
 _PLAIN_TYPES = frozenset({bool, int, float, np.ndarray, *np.sctypeDict.values()})
 _FLOAT_TYPES = frozenset({float, np.float32, np.float64})
 _FLAT_SEQUENCES = (str, bytes, bytearray, memoryview, range, typed.array)
-_ROW_MASK = (1 << ROW_BITS) - 1
+_ROW_MASK = _MOST_STEPS = (1 << ROW_BITS) - 1
 
 
 class _NotPlainError(ValueError):
@@ -220,6 +221,22 @@ def as_ids(ids: Any, ends: Callable[[], Iterable[int]] | None = None) -> NDArray
     return np.where(low < longest, first_id + low, array)
 
 
+def as_offsets(value: Any, name: str) -> NDArray[np.int64]:
+    """A private copy of a list of steps, or of several."""
+    array = as_option_array(value, name)
+    if array.ndim == 0 or array.dtype.kind not in "iuf":
+        raise TypeError(
+            f"{name} must be a list of whole numbers, such as [-1, 0] or range(16), not {value!r}"
+        )
+    if array.shape[-1] == 0:
+        raise ValueError(f"{name} are empty: give at least one step")
+    if array.dtype.kind == "f" and (array != np.floor(array)).any():
+        raise ValueError(f"{name} must be whole numbers of steps, not {array[array != np.floor(array)][0]}")
+    if array.size and not -_MOST_STEPS <= float(array.min()) <= float(array.max()) <= _MOST_STEPS:
+        raise ValueError(f"{name} may be at most {_MOST_STEPS:,} steps either way")
+    return array.astype(np.int64, "C")
+
+
 def as_flag(value: Any, name: str) -> bool:
     """True or False, which may be written as 0 or 1, or be an array's only item. None is False."""
     if value is True or value is False or value is None:
@@ -234,11 +251,23 @@ def as_flag(value: Any, name: str) -> bool:
 
 def as_count(value: Any, name: str, least: int = 1) -> int:
     """A whole number, which may be written as a float such as 1e6."""
+    if type(value) is int and least <= value < 1 << 62:
+        return value
     if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     if not least <= value < 1 << 62 or value != int(value):
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
     return int(value)
+
+
+def as_shares(shares: Mapping[Key, float], name: str) -> dict[Key, float]:
+    """Those above zero, scaled to sum to 1."""
+    largest = max(shares.values(), default=0)
+    if largest == 0:
+        raise ValueError(f"the shares in {name} are all zero: {dict(shares)}")
+    scaled = {key: share / largest for key, share in shares.items() if share}
+    total = math.fsum(scaled.values())
+    return {key: share / total for key, share in scaled.items()}
 
 
 def as_seconds(value: Any, name: str) -> float | None:
@@ -250,6 +279,8 @@ def as_seconds(value: Any, name: str) -> float | None:
 
 def as_real(value: Any, name: str, most: float = float("inf")) -> float:
     """A finite float from 0 to `most`."""
+    if type(value) is float and 0 <= value < most:
+        return value
     single = math.prod(getattr(value, "shape", ())) == 1
     if isinstance(value, str | bytes | np.complexfloating) or not (single and hasattr(value, "__float__")):
         raise TypeError(f"{name} must be a number, not {value!r}")

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,10 @@ from replaydb._kernels import ROW_BITS
 
 __all__ = ["Batch"]
 
-_CONVERTED = ("weights", "probabilities", "discount", "mask", "first")
+# What a view may give. Each is None, an array or a dict of arrays, with a first axis of rows.
+VIEW_ATTRIBUTES = ("discount", "steps", "mask", "masks", "first", "step_ids", "lengths")
+
+Ragged = Mapping[str, tuple[tuple[int | None, ...], np.dtype[Any]]]
 
 # A buffer's batches share one tuple of names, which may be long. Keeping it keeps its id from being reused.
 _name_arrays: dict[int, tuple[Sequence[int | str], NDArray[Any]]] = {}
@@ -34,20 +37,25 @@ class Batch(Mapping[str, Any]):
     A ragged or object field is a list. `batch["obs/camera"]` is short for `batch["obs"]["camera"]`.
 
     Attributes:
-        ids: Each row's id (int64); for windows, that of its first step.
+        ids: Each row's id (int64); for windows, that of the step that was drawn.
         discount: With `NStep`: gamma^k for the k steps taken, or 0 if the episode terminated.
-        mask: With `Window`: false on padding.
-        first: With `Window`: true on the steps that begin an episode.
-        step_ids: With `Window`: every step's id, and -1 on padding.
+        steps: With `NStep`: that k.
+        mask: With `Window` or `Episodes`: false on padding.
+        masks: With `Offsets`: the same for each name.
+        first: With `Window` or `Episodes`: true on the steps that begin an episode.
+        step_ids: With `Window` or `Episodes`: every step's id, and -1 on padding.
         lengths: After `padded()`: the true lengths of each ragged field, by flat name.
     """
 
     ids: NDArray[np.int64]
     discount: Any = None
+    steps: Any = None
     mask: Any = None
+    masks: Any = None
     first: Any = None
     step_ids: Any = None
     lengths: dict[str, Any] | None = None
+    _partitions: NDArray[Any] | None = None  # Where the ids do not tell them.
 
     def __init__(
         self,
@@ -56,7 +64,7 @@ class Batch(Mapping[str, Any]):
         names: Sequence[int | str] = (0,),
         probabilities: Any = 1.0,
         weights: Any = None,
-        ragged: Mapping[str, tuple[tuple[int | None, ...], np.dtype[Any]]] | None = None,
+        ragged: Ragged | None = None,
     ) -> None:
         """Buffers make batches; the arguments are not public."""
         self._fields = fields
@@ -95,6 +103,8 @@ class Batch(Mapping[str, Any]):
     @property
     def partitions(self) -> NDArray[Any]:
         """Each row's partition: int64 if all the buffer's are named by ints, or else objects."""
+        if self._partitions is not None:
+            return self._partitions
         return np.asarray(_as_array(self._names).take(self.ids >> ROW_BITS))
 
     @property
@@ -125,8 +135,8 @@ class Batch(Mapping[str, Any]):
             value, lengths[name] = _padded(value, lead, *self._ragged[name])
             return value
 
-        batch = self._copy(_mapped(self._fields, pad))
-        batch.lengths, batch._ragged = lengths, None
+        batch = with_fields(self, _mapped(self._fields, pad), None)
+        batch.lengths = lengths
         return batch
 
     def torch(self, device: Any = None) -> "Batch":
@@ -134,30 +144,85 @@ class Batch(Mapping[str, Any]):
 
         On `"mps"`, which has no float64, such arrays become float32.
         """
-        return self._converted(lambda array: _tensors.to_torch(array, device))
+        return converted(self, lambda array: _tensors.to_torch(array, device))
 
     def jax(self) -> "Batch":
         """The same with JAX arrays. Ids stay NumPy arrays."""
-        return self._converted(_tensors.to_jax)
+        return converted(self, _tensors.to_jax)
 
-    def _copy(self, fields: dict[str, Any]) -> "Batch":
-        batch = copy.copy(self)
-        batch._fields = fields
+
+class Parts(NamedTuple):
+    """A batch taken apart, for the code that sends, joins or finishes batches."""
+
+    fields: dict[str, Any]
+    ids: NDArray[np.int64]
+    partitions: tuple[int | str, ...] | NDArray[Any]  # The names by index, or each row's.
+    probabilities: Any
+    weights: Any
+    ragged: Ragged | None
+    attributes: dict[str, Any]
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Parts":
+        attributes = {name: value for name in VIEW_ATTRIBUTES if (value := getattr(batch, name)) is not None}
+        partitions = tuple(batch._names) if batch._partitions is None else batch._partitions
+        return cls(
+            batch._fields,
+            batch.ids,
+            partitions,
+            batch._probabilities,
+            batch._weights,
+            batch._ragged,
+            attributes,
+        )
+
+    def batch(self) -> Batch:
+        batch = Batch(self.fields, self.ids, (), self.probabilities, self.weights, self.ragged)
+        if isinstance(self.partitions, tuple):
+            batch._names = self.partitions
+        else:
+            batch._partitions = self.partitions
+        vars(batch).update(self.attributes)
         return batch
 
-    def _converted(self, convert: Callable[[Any], Any]) -> "Batch":
-        def each(value: Any) -> Any:
-            return [each(item) for item in value] if isinstance(value, list) else convert(value)
 
-        def field(name: str, value: Any) -> Any:
-            return each(value) if isinstance(value, np.ndarray) or name in (self._ragged or ()) else value
+def set_chances(batch: Batch, probabilities: Any, weights: Any) -> None:
+    batch._probabilities, batch._weights = probabilities, weights
 
-        batch = self._copy(_mapped(self._fields, field))
-        for name in _CONVERTED:
-            if isinstance(value := getattr(self, name), np.ndarray):
-                setattr(batch, f"_{name}" if name in ("weights", "probabilities") else name, convert(value))
-        batch.lengths = self.lengths and _mapped(self.lengths, field)
-        return batch
+
+def with_fields(batch: Batch, fields: dict[str, Any], ragged: Ragged | None) -> Batch:
+    batch = copy.copy(batch)
+    batch._fields, batch._ragged = fields, ragged
+    return batch
+
+
+def converted(batch: Batch, convert: Callable[[Any], Any]) -> Batch:
+    """With every array converted, but for the ids."""
+
+    def each(value: Any) -> Any:
+        return [each(item) for item in value] if isinstance(value, list) else convert(value)
+
+    def field(name: str, value: Any) -> Any:
+        return each(value) if isinstance(value, np.ndarray) or name in (batch._ragged or ()) else value
+
+    def attribute(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: attribute(child) for name, child in value.items()}
+        return convert(value) if isinstance(value, np.ndarray) else value
+
+    result = with_fields(batch, _mapped(batch._fields, field), batch._ragged)
+    set_chances(result, attribute(batch.probabilities), attribute(batch.weights))
+    for name in VIEW_ATTRIBUTES:
+        if name != "step_ids" and getattr(batch, name) is not None:
+            setattr(result, name, attribute(getattr(batch, name)))
+    return result
+
+
+def nested(items: list[Any], lead: tuple[int, ...]) -> Any:
+    """A ragged or object field's flat values, as lists of this shape."""
+    if len(lead) == 1:
+        return items
+    return np.fromiter(items, object, len(items)).reshape(lead).tolist()
 
 
 def _flattened(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -182,6 +247,8 @@ def _padded(
     items = [values]
     for _ in lead:
         items = [item for group in items for item in group]
+    if items and isinstance(items[0], list):  # With `Offsets`, a field has an axis of its own.
+        lead, items = (*lead, len(items[0])), [item for group in items for item in group]
     shapes = np.array([item.shape for item in items], np.int64).reshape(len(items), len(shape))
     longest = [shapes[:, axis].max(initial=0) if n is None else n for axis, n in enumerate(shape)]
     padded = np.zeros((len(items), *longest), dtype)

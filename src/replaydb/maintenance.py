@@ -6,6 +6,8 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from replaydb._engine import transfer
+from replaydb._engine.engine import Engine
 from replaydb._store.disk.layout import IDENTITY
 from replaydb._store.format import objects
 from replaydb._store.format.manifest import Manifest
@@ -14,9 +16,10 @@ from replaydb._store.local.inventory import Inventory
 from replaydb._store.local.salvage import Inspection, Progress, Salvage, salvage
 from replaydb._store.remote import urls
 from replaydb._store.remote.downloading import downloaded
-from replaydb.buffer import Buffer, _transfer
+from replaydb.buffer import Buffer, engine_of
 from replaydb.errors import CorruptionError, StoreError
 from replaydb.formats._staging import staged_store
+from replaydb.sampling.samplers.stored import sampler_of
 
 __all__ = ["Repair", "Verification", "repair", "verify"]
 
@@ -139,12 +142,14 @@ def _best_salvage(inspection: Inspection) -> Salvage:
 
 
 def _write(found: Salvage, path: Path) -> None:
-    source = Buffer.__new__(Buffer)
-    source._start(found.contents, None, True, None)
+    source = Engine(found.contents, readonly=True)
     prefix = None if found.has_stream_names else "repaired-"
-    with Buffer(None, path, sampler=source.sampler, save_on_close=False) as target:
-        _transfer.adopt_fields(source, target)
-        for partition, kept, words in zip(source._table.partitions, found.kept, found.words, strict=True):
-            _transfer.copy_rows(source, target, partition, kept, prefix, words)
-        _transfer.adopt_settings(source, target)
+    with Buffer(
+        None, path, sampler=sampler_of(found.contents.options.sampler), save_on_close=False
+    ) as target:
+        engine = engine_of(target)
+        transfer.adopt_fields(source, engine)
+        for partition, kept, words in zip(source.table.partitions, found.kept, found.words, strict=True):
+            transfer.copy_rows(source, engine, partition, kept, prefix, words)
+        transfer.adopt_settings(source, engine)
         target.checkpoint(found.meta and objects.decode(found.meta))

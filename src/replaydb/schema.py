@@ -109,6 +109,11 @@ def value_bytes(field: Field) -> int:
     return math.prod(n or 0 for n in field.shape or ()) * int(field.dtype.itemsize)
 
 
+def padding_of(field: Field) -> Any:
+    """What a step that does not exist holds in a ragged or object field."""
+    return None if is_object(field) else np.zeros([n or 0 for n in field.shape or ()], field.dtype)
+
+
 def current_of(path: Path) -> Path | None:
     """`obs/camera` for `next_obs/camera`; None for a path with no `next_` in it."""
     for depth, key in enumerate(path):

@@ -161,7 +161,7 @@ def test_a_buffer_may_be_dropped_on_its_own_writer_thread(tmp_path):
     try:
         owners[0].checkpoint({"step": 0})
         owners[0].add(x=1)
-        thread = owners[0]._backing._thread
+        thread = owners[0]._engine.checkpoints.backing._thread
         thread.submit(owners.clear)
         assert said.wait(20)
     finally:

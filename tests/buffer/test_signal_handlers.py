@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
+from replaydb._engine import reader
 from replaydb._store.format import objects
-from replaydb.sampling import reader
 
 WAITING_FOR_THE_LOCK = """
 import signal, threading, numpy as np, replaydb as rdb

@@ -11,8 +11,8 @@ import threading
 import pytest
 
 import replaydb as rdb
+from replaydb._engine.reader import Reader
 from replaydb.compat._item_store import ItemStore
-from replaydb.sampling.reader import Reader
 from tests.compat.support import in_forked_child
 from tests.compat.test_hdf5_items import by_slot, filled, loaded, write_old
 from tests.formats.legacy_writers import item

@@ -6,7 +6,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common import buffers
 
-from replaydb.buffer._rows import Rows
+from replaydb._engine.engine import Rows
 from replaydb.integrations.sb3 import ReplayBuffer
 from tests.integrations.sb3_helpers import BOX, adapter, assert_same_samples, fill, tensors
 

@@ -147,7 +147,7 @@ def test_a_bad_beta_is_refused_when_sampling(bad):
 def test_the_smallest_and_the_largest_random_number_draw_a_row_with_a_chance(bits, row_id, replace):
     buf = prioritized([0, 0, *np.random.default_rng(0).random(33), 0, 0])
     # One step back from a state of 64 bits, PCG64 next gives out exactly those bits.
-    generator = buf._contents.drawer.generator.bit_generator
+    generator = buf._engine.contents.drawer.generator.bit_generator
     generator.state |= {"state": {"state": bits, "inc": 1}}
     generator.advance(-1)
     batch = buf.sample(1, replace=replace)

@@ -85,7 +85,7 @@ def test_a_bad_length_is_refused(length):
 
 
 @pytest.mark.parametrize("option", ["pad", "cross_episodes"])
-@pytest.mark.parametrize("value", ["edge", "no", 2])
+@pytest.mark.parametrize("value", ["sideways", "no", 2])
 def test_a_flag_is_true_or_false(option, value):
     with pytest.raises((TypeError, ValueError), match=option):
         rdb.Window(4, **{option: value})

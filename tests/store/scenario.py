@@ -125,7 +125,7 @@ class Scenario:
 
     def restart(self):
         if self.buf is not None:
-            self.buf._backing.directory.close()  # All that a kill does is to drop the lock.
+            self.buf._engine.checkpoints.backing.directory.close()  # A kill only drops the lock.
         self.buf = None
         self.open()
 

@@ -110,7 +110,7 @@ def test_rows_that_a_failed_fsync_has_really_lost_are_never_checkpointed(tmp_pat
         for start in range(5, 205, 10):
             buf.extend(rows(start, start + 10))
         monkeypatch.setattr(Disk, "fsync", lose_the_pages)
-        buf._backing.wait()
+        buf._engine.checkpoints.backing.wait()
         with Disk(tmp_path / "elsewhere").installed(), pytest.raises(OSError, match="Input/output"):
             buf.checkpoint({"added": 205})
         with pytest.raises(rdb.CorruptionError):

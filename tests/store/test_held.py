@@ -97,7 +97,7 @@ def test_the_writer_stops_harms_nothing_and_can_save_elsewhere(mishap, call, pat
     with tuned(TINY if call == "spill" else {}):
         buf = started(path)
         buf.extend(rows(120, 130))
-        buf._backing.wait()
+        buf._engine.checkpoints.backing.wait()
         MISHAPS[mishap](path)
         before = path.exists() and files(path)
         with pytest.raises(rdb.StoreError, match=f"{re.escape(str(path))} .*{STOPPED}"):

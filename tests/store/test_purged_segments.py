@@ -31,7 +31,7 @@ def test_purged_rows_are_written_again(held, purged, tmp_path):
             buf.close()
             buf = rdb.open(tmp_path, verify=held == "mapped")
         with buf:
-            buf._backing.wait()
+            buf._engine.checkpoints.backing.wait()
             for path in segments(tmp_path)[purged]:
                 path.unlink()
             for start in range(3000, 5000, 500):
@@ -70,6 +70,8 @@ def test_closing_at_an_older_checkpoint_that_has_gone_does_not_roll_back(loss, s
     if loss == "unpinned":
         buf.unpin(1)
     else:
-        buf._backing.directory.segment_path(buf._backing.directory.require(1).meta).unlink()
+        buf._engine.checkpoints.backing.directory.segment_path(
+            buf._engine.checkpoints.backing.directory.require(1).meta
+        ).unlink()
     buf.close(save=save)
     assert saved_rows(tmp_path) == [2]

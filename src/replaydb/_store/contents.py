@@ -88,6 +88,10 @@ class Contents:
             logs[log_number(partition.index, HEAP)] = partition.heap.log
         return logs
 
+    def rows_added(self) -> int:
+        """Since the first, evicted ones included."""
+        return sum(partition.end for partition in self.table.partitions)
+
     def data_bytes(self) -> int:
         """The live rows as they are stored, with their priorities and mutable values."""
         table = self.table
@@ -118,7 +122,8 @@ class Contents:
             cuts=table.cuts,
         )
         if table.prioritized:
-            state.drawn_window, state.window_priority = table.drawn_window, table.window_priority
+            state.drawn_rule = table.drawn_rule and table.drawn_rule[:5]
+            state.window_priority = table.window_priority
         return Snapshot(state, self.frozen_logs(), table.version, data_bytes)
 
     @property

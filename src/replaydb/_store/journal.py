@@ -40,7 +40,20 @@ _Columns = list[tuple[Partition, SideColumn]]
 _Row = Annotated[int, msgspec.Meta(ge=-1, le=1 << 46)]
 _Flags = Annotated[int, msgspec.Meta(ge=0, le=255)]
 _Digest = Annotated[str, msgspec.Meta(pattern=r"\A([0-9a-f]{16})?\Z")]
-_decode_streams = msgspec.json.Decoder(list[tuple[Count, int | str, _Row, _Flags, _Digest]]).decode
+
+
+class _StreamRecord(msgspec.Struct, array_like=True, gc=False):
+    index: Count
+    name: int | str
+    last: _Row
+    pending: _Flags
+    digest: _Digest
+    # Format 1 lacks these.
+    evicted: Count = 0
+    given: Count = 0
+
+
+_decode_streams = msgspec.json.Decoder(list[_StreamRecord]).decode
 
 
 def _side_column(partition: Partition, kind: int) -> SideColumn | None:
@@ -105,7 +118,7 @@ class Journals:
         whole = _STREAM_BYTES * sum(len(partition.streams.names) + 1 for partition in partitions)
         start, restart = log.end, log.end - log.start > _GROWTH * whole + _SLACK_BYTES
         for partition in partitions:
-            if changes := partition.streams.changes(restart):
+            if changes := partition.streams.unsaved(restart):
                 text = msgspec.json.encode(changes)
                 log.write(_ENTRY.pack(partition.index, 0, 0, len(text)), text)
                 partition.streams.mark_saved()
@@ -255,9 +268,11 @@ def _apply(kind: int, entry: _Entry, payload: memoryview) -> None:
             streams = _decode_streams(payload)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise CorruptionError(f"the journal of streams is damaged: {error}") from None
-        for index, name, last, pending, digest in streams:
+        for saved in streams:
+            last, digest = min(saved.last, partition.end - 1), bytes.fromhex(saved.digest)
+            given = min(saved.given, partition.end)
             partition.streams.restore(
-                index, name, min(last, partition.end - 1), pending, bytes.fromhex(digest)
+                saved.index, saved.name, last, saved.pending, digest, saved.evicted, given
             )
     elif column := _side_column(partition, kind):
         split = 4 * (len(payload) // (column.width + 4)) if entry.listed else 0

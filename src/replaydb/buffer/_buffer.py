@@ -1,32 +1,40 @@
-"""`Buffer` and `open`: making a buffer, describing it, and handing its rows to others."""
+"""`Buffer` and `open`: the public face of an engine."""
 
-import inspect
-import tempfile
 from collections.abc import Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
-from replaydb._store.contents import Contents
-from replaydb._store.format.manifest import Identity
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from replaydb._engine import opening, transfer
+from replaydb._engine.engine import Engine
+from replaydb._engine.episodes import Episode
+from replaydb._engine.options import Stored, checked_options
+from replaydb._engine.reader import Reader
+from replaydb._engine.source import Name
+from replaydb._engine.subsets import save_subset
+from replaydb._kernels.write.writer import Writer
 from replaydb._store.local.checkpoint import Checkpoint, encode_meta
-from replaydb._store.local.loading import Loaded
-from replaydb._store.opening import copy_to_read, open_store
 from replaydb._store.remote.urls import PathLike, local_path, remote_url
-from replaydb._values import as_count, as_flag
-from replaydb.buffer import _options, _transfer
-from replaydb.buffer._durable import Durable
-from replaydb.buffer._loader import Loader, forget_batches_ahead
-from replaydb.buffer._options import Stored
-from replaydb.sampling.prioritized import Prioritized
-from replaydb.sampling.selection import checked_request
+from replaydb._values import as_count, as_flag, as_seconds
+from replaydb.batch import Batch
+from replaydb.buffer._loader import Loader
+from replaydb.sampling import pipeline
+from replaydb.sampling.readable import Mix, Readable
+from replaydb.sampling.request import Request
+from replaydb.sampling.samplers.sampler import Sampler
+from replaydb.sampling.samplers.stored import beyond_the_record, record_of, sampler_of
+from replaydb.sampling.views.view import Names, Views
 from replaydb.schema import Field
 
 if TYPE_CHECKING:
     from replaydb.distributed._processes.sharing import Handle, RateLimit
 
 
-class Buffer(Durable):
+class Buffer(Writer, Readable):
     """A replay buffer. With a `path`, the same line both starts a run and resumes it.
 
     Every call is safe from several threads, and one that raises changes nothing.
@@ -35,7 +43,8 @@ class Buffer(Durable):
         capacity: The most rows held, over all streams and partitions. None keeps everything.
         path: The store's directory, which is opened at its newest checkpoint or created. None is memory only.
         fields: What the first row cannot tell, as `{"obs": rdb.Field(...)}`.
-        sampler: `rdb.Prioritized(...)`. Without one, every row is equally likely.
+        sampler: The default for `sample`. With `Prioritized` or `Ranked` the buffer keeps priorities, and its
+            store remembers that. Without one, every row is equally likely.
         partition_capacity: A limit for every partition; or limits by name, which also exempt those partitions
             from making room for others.
         seed: For a new buffer. A store's own random state wins over it.
@@ -53,7 +62,7 @@ class Buffer(Durable):
         path: PathLike | None = None,
         *,
         fields: Mapping[str, Field] | None = None,
-        sampler: Prioritized | None = None,
+        sampler: Sampler | None = None,
         partition_capacity: int | Mapping[Any, int] | None = None,
         seed: int | None = None,
         keep: int | Stored | None = Stored.STORED,
@@ -62,104 +71,205 @@ class Buffer(Durable):
         mirror: PathLike | None = None,
         checkpoint: int | None = None,
     ) -> None:
-        number, verify = _checked_number(checkpoint), as_flag(verify, "verify")
-        save_on_close = None if save_on_close is None else as_flag(save_on_close, "save_on_close")
-        options = _options.checked_options(capacity, fields, sampler, partition_capacity, keep)
-        fresh = Contents(options)
-        fresh.reseed(seed)
-        if path is None:
-            if mirror is not None:
-                raise ValueError("a mirror copies a local store: pass a path too, or use buf.save(url)")
-            if number is not None:
-                raise ValueError("a buffer without a path has no checkpoints: pass the store's path too")
-            fresh.configure(options)
-            self._start(fresh, None, False, save_on_close)
-            return
-
-        def apply_arguments(loaded: Loaded) -> None:
-            contents = loaded.contents
-            merged = _options.reconciled(contents, options, keep is not Stored.STORED)
-            if merged != contents.options:
-                contents.configure(merged, sampler_changed=merged.sampler != contents.options.sampler)
-                contents.table.version += 1
-            if loaded.manifest is None:
-                contents.drawer = fresh.drawer
-
-        new = Identity(fresh.store_id, options) if number is None else None
-        opened = open_store(
-            local_path(path), number, verify, writable=True, mirror=mirror, create=new, adjust=apply_arguments
+        engine = opening.create(
+            checked_options(capacity, fields, record_of(sampler), partition_capacity, keep),
+            path,
+            seed=seed,
+            keep_given=keep is not Stored.STORED,
+            save_on_close=save_on_close,
+            verify=verify,
+            mirror=mirror,
+            checkpoint=checkpoint,
         )
-        self._start(*opened, False, save_on_close)
+        self._hold(engine, beyond_the_record(sampler))
+
+    def _hold(self, engine: Engine, sampler: Sampler | None) -> None:
+        """The native `add` and `extend` write to the engine's table themselves."""
+        Writer.__init__(self, engine.table, engine.layouts.infer, engine.checkpoints.make_room)
+        self._engine, self._reader, self._lock = engine, engine.reader, engine.lock
+        self._default_sampler = sampler
 
     def __repr__(self) -> str:
+        engine = self._engine
         parts = [f"{len(self):,} of {self.capacity:,} rows" if self.capacity else f"{len(self):,} rows"]
-        if len(self._table.partitions) > 1:
-            parts.append(f"{len(self._table.partitions):,} partitions")
+        if len(engine.table.partitions) > 1:
+            parts.append(f"{len(engine.table.partitions):,} partitions")
         described = [
             f"{name}: {field.dtype}{list(field.shape or ()) or ''}" for name, field in self.fields.items()
         ]
-        parts += [*described[:12], *["..."] * (len(described) > 12)]
-        parts += ["prioritized"] * bool(self.sampler) + [f"at {self._location}" if self.path else "in memory"]
+        parts += [
+            *described[:12],
+            *["..."] * (len(described) > 12),
+            *["prioritized"] * engine.table.prioritized,
+        ]
+        parts.append(f"at {engine.checkpoints.location}" if self.path else "in memory")
         parts += ["read-only"] * self.readonly + ["closed"] * self.closed
         return f"<Buffer: {', '.join(parts)}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if not self.readonly or self._backing is None:
+        checkpoints = self._engine.checkpoints
+        if not self.readonly or self.path is None:
             raise TypeError(
                 "a writable Buffer cannot be pickled or copied. Use buf.share() for other processes, and "
                 "buf.checkpoint() or buf.save(path) to keep it"
             )
-        latest = self._backing.saved.checkpoint
-        return _reopen, (self.path, latest and latest.number, self._url)
+        return _reopen, (self.path, checkpoints.latest and checkpoints.latest.number, checkpoints.url)
+
+    # What it is.
+
+    @property
+    def capacity(self) -> int | None:
+        """The most rows held, over all partitions and streams. None keeps everything."""
+        return self._engine.contents.options.capacity
+
+    @property
+    def partition_capacity(self) -> int | dict[Name, int] | None:
+        return self._engine.partition_capacity
+
+    @property
+    def sampler(self) -> Any:
+        """The default `Sampler`, or None for uniform."""
+        return (
+            sampler_of(self._reader.stored_sampler)
+            if self._default_sampler is None
+            else self._default_sampler
+        )
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        """Every field by flat name (`"obs/camera"`), with its shape and dtype. Empty before the first row."""
+        return self._engine.fields
+
+    @property
+    def partitions(self) -> dict[Name, int]:
+        """How many rows each partition holds, in order of first use. Empty ones are left out."""
+        return self._engine.partitions
+
+    @property
+    def path(self) -> Path | None:
+        return self._engine.checkpoints.path
+
+    @property
+    def readonly(self) -> bool:
+        return self._engine.table.write_refusal is not None
+
+    @property
+    def closed(self) -> bool:
+        return self._lock.refusal is not None
 
     def stats(self) -> dict[str, Any]:
         """Counts and sizes. `added`, `evicted`, `episodes` and `cuts` run from the buffer's first row."""
-        with self._lock:
-            table = self._table
-            added = sum(partition.end for partition in table.partitions)
-            self._take_placements()
-            counts = {
-                "rows": table.size,
-                "capacity": self.capacity,
-                "added": added,
-                "evicted": added - table.size,
-                "partitions": len(self.partitions),
-                "streams": sum(len(partition.streams) for partition in table.partitions),
-                "episodes": table.episodes,
-                "cuts": table.cuts,
-                "data_bytes": self._contents.data_bytes(),
-                "memory_bytes": table.arena.log_bytes + table.arena.side_bytes,
-            }
-        disk_bytes = self._backing.directory.disk_bytes() if self._backing else 0
-        if self._backing and self._backing.mirror:
-            counts |= self._backing.mirror.stats()
-        return counts | {"disk_bytes": disk_bytes, "checkpoints": len(self.checkpoints)}
+        return self._engine.stats()
 
-    def loader(
-        self, batch_size: int, *, prefetch: int = 2, device: Any = None, **sample_options: Any
-    ) -> Loader:
-        """An endless iterator that samples `prefetch` batches ahead; of torch tensors, given a `device`."""
-        inspect.signature(self.sample).bind(batch_size, **sample_options)
-        sample_options["fields"], _ = checked_request(
-            sample_options.get("fields"), sample_options.get("agent")
-        )
-        sample_options["replace"] = as_flag(sample_options.get("replace", True), "replace")
-        loader = Loader(
-            self,
-            as_count(batch_size, "batch_size"),
-            as_count(prefetch, "prefetch", 0),
-            device,
-            sample_options,
-        )
-        with self._lock:
-            self._loaders.add(loader)
-        return loader
+    # Changing rows.
+
+    def end_episode(self, stream: Name = 0, partition: Name = 0, *, gap: bool = False) -> None:
+        """Cuts the stream's episode without marking it terminated.
+
+        `gap=True` also says that steps are missing, so that not even `Window(cross_episodes=True)` joins the
+        stream's next row to its last.
+        """
+        self._engine.end_episode(stream, partition, gap=gap)
+
+    def update(self, ids: ArrayLike, **fields: Any) -> int:
+        """Rewrites mutable fields. Skips evicted ids and padding, and returns how many it changed.
+
+        `ids` may have any shape, such as that of `batch.step_ids`; each value has that shape before its own,
+        or is one value for all.
+        """
+        return self._engine.update(ids, fields)
+
+    def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:
+        """Skips evicted ids, and returns how many it changed. For a repeated id the last value wins."""
+        return self._engine.update_priorities(ids, priorities)
 
     def clear(self) -> None:
         """Evicts every row, and what loaders drew ahead. The fields stay, and ids are not reused."""
+        self._engine.clear()
+
+    def resize(
+        self, capacity: float | None, *, partition_capacity: int | Mapping[Name, int] | None = None
+    ) -> None:
+        """Changes the capacity, and the partitions' if given, evicting as a full buffer would."""
+        self._engine.resize(capacity, partition_capacity)
+
+    def merge(self, other: "Buffer | PathLike") -> None:
+        """Appends a buffer's or a store's rows, under the same partition names, in episodes of their own."""
+        if other is self:
+            raise ValueError("a buffer cannot be merged into itself")
+        with ExitStack() as stack:
+            if not isinstance(other, Buffer):
+                other = stack.enter_context(open(other, readonly=True))
+            for buffer in sorted((self, other), key=id):  # One order, so that two merges cannot deadlock.
+                stack.enter_context(buffer._lock)
+            self._engine.table.check_writable()
+            transfer.merge(self._engine, other._engine)
+
+    # Reading. `Readable` has the rest.
+
+    def _source(self) -> Reader:
+        return self._reader
+
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        replace: bool = True,
+        partition: Name | None = None,
+        mix: Mix = None,
+        view: Views = None,
+        agent: Name | None = None,
+        fields: Names = None,
+        beta: float | None = None,
+        sampler: Sampler | None = None,
+    ) -> Batch:
         with self._lock:
-            super().clear()
-            forget_batches_ahead(list(self._loaders))
+            if (
+                partition
+                is mix
+                is view
+                is agent
+                is fields
+                is beta
+                is sampler
+                is self._default_sampler
+                is None  # type: ignore[comparison-overlap]
+                and type(batch_size) is int
+                and 0 < batch_size < 1 << 30
+                and type(replace) is bool
+                and (batch := self._reader.plain(batch_size, replace)) is not None
+            ):
+                return batch
+            request = Request(batch_size, replace, partition, mix, view, agent, fields, beta, sampler)
+            return pipeline.sample(self._reader, request, self._default_sampler)
+
+    sample.__doc__ = Readable.sample.__doc__
+
+    def ids(self, partition: Name | None = None) -> NDArray[np.int64]:
+        """The live ids, oldest first within each partition."""
+        return self._engine.ids(partition)
+
+    def priorities(self, ids: ArrayLike) -> NDArray[np.float64]:
+        """The rows' priorities, as they were given."""
+        return self._engine.priorities(ids)
+
+    def episodes(self, partition: Name | None = None) -> list[Episode]:
+        """The episodes that have live rows, by partition and then by first row."""
+        return self._engine.episodes(partition)
+
+    def loader(
+        self, batch_size: int, *, prefetch: int = 2, device: Any = None, start: int = 0, **sample_options: Any
+    ) -> Loader:
+        """An endless iterator that samples `prefetch` batches ahead; of torch tensors, given a `device`.
+
+        An option may be a function of the batch's number, as in `beta=lambda n: min(1, 0.4 + n / 1e5)`. The
+        numbers count from `start`.
+        """
+        return Loader(self._engine, self.sample, batch_size, prefetch, device, start, sample_options)
+
+    def reseed(self, seed: int | None) -> None:
+        """Replaces the random state, as each of several readers of one checkpoint should."""
+        self._engine.reseed(seed)
 
     def share(self, *, rate_limit: "RateLimit | None" = None) -> "Handle":
         """A picklable handle, whose `connect()` gives this user's other processes the buffer until `close`.
@@ -171,11 +281,45 @@ class Buffer(Durable):
         with self._lock:
             return share(self, rate_limit)
 
-    def reseed(self, seed: int | None) -> None:
-        """Replaces the random state, as each of several readers of one checkpoint should."""
-        with self._lock:
-            super().reseed(seed)
-            forget_batches_ahead(list(self._loaders))
+    # Saving.
+
+    @property
+    def meta(self) -> Any:
+        """The meta of the checkpoint that was loaded or written last; `{}` if there is none.
+
+        A run that reads it is taken to resume from it: see `close`.
+        """
+        return self._engine.checkpoints.meta_to_resume()
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        """The kept checkpoints, oldest first."""
+        return self._engine.checkpoints.kept()
+
+    def checkpoint(self, meta: Any = None, *, pin: bool = False) -> Checkpoint:
+        """Saves rows, episodes, priorities, random state and `meta` in one commit, durable on return.
+
+        `meta` is plain data, arrays included. A pinned checkpoint is outside `keep` until `unpin`.
+        """
+        return self._engine.checkpoints.write(encode_meta(meta), as_flag(pin, "pin"))
+
+    def checkpoint_async(self, meta: Any = None, *, pin: bool = False) -> Future[Checkpoint]:
+        """Like `checkpoint`, of the state as of this call, but written while training goes on.
+
+        A failure is raised by the future and, if nobody asked it, by the next checkpoint or `close`.
+        """
+        return self._engine.checkpoints.begin(encode_meta(meta), as_flag(pin, "pin"))
+
+    def unpin(self, number: int) -> None:
+        """Lets `keep` apply to a pinned checkpoint again."""
+        self._engine.checkpoints.unpin(as_count(number, "a checkpoint's number"))
+
+    def wait_for_mirror(self, timeout: float | None = None) -> None:
+        """Blocks until the mirror has every checkpoint asked for so far. Other threads may go on meanwhile.
+
+        Raises `RemoteError` if the upload fails, and `TimeoutError` after `timeout` seconds.
+        """
+        self._engine.checkpoints.wait_for_mirror(as_seconds(timeout, "timeout"))
 
     def save(
         self,
@@ -193,62 +337,37 @@ class Buffer(Durable):
             meta: By default, this buffer's `meta` if no row has changed since that was saved.
             overwrite: Allow `path` to hold another buffer's store, whose checkpoints then age out.
         """
-        target, encoded = remote_url(path) or local_path(path), encode_meta(meta)
+        target = remote_url(path) or local_path(path)
         overwrite, pin = as_flag(overwrite, "overwrite"), as_flag(pin, "pin")
-        mirror = self._backing and self._backing.mirror
-        to_mirror = bool(mirror and mirror.store.remote.is_at(target))
-        with self._copying:
-            self._take_in_published()
-            if rows is not None and to_mirror:
-                raise ValueError("a subset cannot be saved to the buffer's own mirror: choose another URL")
-            if rows is not None:
-                return self._save_subset(target, as_count(rows, "rows", 0), meta, overwrite, pin)
-            with self._lock:
-                saved = self._backing and self._backing.saved
-                if meta is None and saved and saved.version == self._table.version:
-                    encoded = saved.meta
-                elif meta is None and not saved:
-                    encoded = encode_meta(self._unsaved_meta)
-                snapshot = (
-                    None if to_mirror or (target == self.path and not self.readonly) else self._snapshot()
-                )
-            if snapshot is None:
-                written = self._checkpoint(encoded, pin)
-                if to_mirror:
-                    self.wait_for_mirror()
-                return written
-            try:
-                if isinstance(target, str):
-                    return self._remote_copier.save(target, snapshot, encoded, pin, overwrite)
-                return self._copier.save(target, snapshot, encoded, pin, overwrite)
-            finally:
-                snapshot.logs.clear()
-                self._release_journals(snapshot)
+        if rows is None:
+            return self._engine.checkpoints.copy_to(target, meta, overwrite, pin)
+        return save_subset(self._engine, target, as_count(rows, "rows", 0), meta, overwrite, pin)
 
-    def _save_subset(
-        self, target: Path | str, rows: int, meta: Any, overwrite: bool, pin: bool
-    ) -> Checkpoint:
-        with ExitStack() as stack:
-            stack.enter_context(self._lock)
-            staging = None
-            if self.path is not None:  # The subset too may be larger than memory.
-                beside = next(filter(Path.is_dir, target.parents)) if isinstance(target, Path) else None
-                staging = stack.enter_context(tempfile.TemporaryDirectory(prefix=".replaydb-", dir=beside))
-            subset = stack.enter_context(Buffer(None, staging, sampler=self.sampler, save_on_close=False))
-            _transfer.copy_subset(self, subset, rows)
-            return subset.save(target, meta=meta, overwrite=overwrite, pin=pin)
+    def close(self, *, save: bool | None = None) -> None:
+        """Finishes checkpoints in flight, saves unsaved changes as `save_on_close` says, and frees the store.
 
-    def merge(self, other: "Buffer | PathLike") -> None:
-        """Appends a buffer's or a store's rows, under the same partition names, in episodes of their own."""
-        if other is self:
-            raise ValueError("a buffer cannot be merged into itself")
-        with ExitStack() as stack:
-            if not isinstance(other, Buffer):
-                other = stack.enter_context(open(other, readonly=True))
-            for buffer in sorted((self, other), key=id):  # One order, so that two merges cannot deadlock.
-                stack.enter_context(buffer._lock)
-            self._table.check_writable()
-            _transfer.merge(self, other)
+        By default it leaves out, with a logged warning, changes that would not match `meta`: if the latest
+        checkpoint has meta, or if the run read `meta` before them and then sampled or met an exception.
+        `save=True` saves them, and the random state of a run that only sampled.
+
+        If that last checkpoint fails, the buffer stays open: make room and close again, or pass `save=False`.
+        """
+        self._engine.checkpoints.close(None if save is None else as_flag(save, "save"))
+
+    def __enter__(self) -> Self:
+        with self._lock:
+            return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self.close()
+        finally:
+            self.close(save=False)
+
+
+def engine_of(buffer: Buffer) -> Engine:
+    """For replaydb's other packages."""
+    return buffer._engine
 
 
 def open(
@@ -270,18 +389,10 @@ def open(
         mirror: As for `Buffer`; the store must exist in one of the two places. A reader takes the checkpoint
             from whichever has it, and changes neither.
     """
-    number, readonly = _checked_number(checkpoint), as_flag(readonly, "readonly")
-    verify = as_flag(verify, "verify")
-    if readonly and mirror is not None:
-        path, mirror = copy_to_read(local_path(path), mirror, number), None
+    engine = opening.reopen(path, checkpoint=checkpoint, readonly=readonly, verify=verify, mirror=mirror)
     buffer = Buffer.__new__(Buffer)
-    buffer._start(*open_store(path, number, verify, writable=not readonly, mirror=mirror), readonly, None)
-    buffer._url = remote_url(path)
+    buffer._hold(engine, None)
     return buffer
-
-
-def _checked_number(checkpoint: Any) -> int | None:
-    return None if checkpoint is None else as_count(checkpoint, "a checkpoint's number", 0)
 
 
 def _reopen(path: Path, number: int | None, url: str | None) -> Buffer:

@@ -6,7 +6,7 @@ from typing import Any
 
 from replaydb._extras import require
 from replaydb._tensors import to_torch
-from replaydb.batch import Batch
+from replaydb.batch import Batch, converted
 
 
 class Device:
@@ -39,7 +39,7 @@ class Device:
 
         # Selecting the device first keeps pinning, and leaving the stream, from opening a context on GPU 0.
         with cuda.device(self._device), cuda.stream(self._stream):
-            moved = batch._converted(copy)
+            moved = converted(batch, copy)
             return partial(self._receive, moved, tensors, self._stream.record_event())
 
     def _receive(self, batch: Batch, tensors: list[Any], copied: Any) -> Batch:

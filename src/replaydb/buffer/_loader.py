@@ -1,5 +1,6 @@
 """Sampling ahead, without giving up repeatable runs or exact resuming."""
 
+import inspect
 import os
 import threading
 from collections import deque
@@ -8,20 +9,63 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Self
 
+from replaydb._engine.engine import Engine
+from replaydb._engine.reader import Receipt
+from replaydb._engine.saving.ahead import forget_batches
+from replaydb._engine.selection import checked_selection
 from replaydb._store.format.manifest import RandomState
 from replaydb._store.writer_thread import WriterThread
+from replaydb._values import as_count, as_flag
 from replaydb.batch import Batch
 from replaydb.buffer._device import Device
-from replaydb.buffer._rows import Rows
+from replaydb.sampling.samplers.sampler import Sampler
+from replaydb.sampling.views.view import View
 
 __all__ = ["Loader"]
 
 
 @dataclass
-class _Ahead:
+class _Drawn:
     receive: Future[Callable[[], Batch]]
     before: RandomState
     after: RandomState
+    receipts: list[Receipt]
+
+
+class _Ahead:
+    """A loader's batches that have yet to be handed out. The buffer's lock guards them."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.batches: deque[_Drawn] = deque()
+
+    def draw(self, sample: Callable[[], Batch]) -> tuple[Future[Callable[[], Batch]], Batch]:
+        contents, reader = self._engine.contents, self._engine.reader
+        before = contents.random_state
+        receipts: list[Receipt] = []
+        try:
+            reader.receipts = receipts
+            batch = sample()
+        finally:
+            reader.receipts = None
+        self.batches.append(_Drawn(Future(), before, contents.random_state, receipts))
+        return self.batches[-1].receive, batch
+
+    def rewind(self) -> bool:
+        contents = self._engine.contents
+        if not self.batches or self.batches[-1].after != contents.random_state:
+            return False
+        contents.random_state = self._take_back().before
+        return True
+
+    def drop(self) -> None:
+        while self.batches:
+            self._take_back()
+
+    def _take_back(self) -> _Drawn:
+        for receipt in self.batches[-1].receipts[::-1]:
+            self._engine.reader.take_back(receipt)
+        return self.batches.pop()
 
 
 class Loader:
@@ -33,12 +77,30 @@ class Loader:
     """
 
     def __init__(
-        self, buffer: Rows, batch_size: int, prefetch: int, device: Any, options: dict[str, Any]
-    ) -> None:
-        self._buffer, self._batch_size, self._options = buffer, batch_size, options
-        self._prefetch, self._device = prefetch, None if device is None else Device(device)
-        self._ahead: deque[_Ahead] = deque()  # Guarded by the buffer's lock.
-        self._closed = False
+        self, engine: Engine, sample: Callable[..., Batch], batch_size: Any, prefetch: Any, device: Any,
+        start: Any, options: dict[str, Any],
+    ) -> None:  # fmt: skip
+        inspect.signature(sample).bind(batch_size, **options)
+        self._schedules = {
+            name: value
+            for name, value in options.items()
+            if callable(value) and not isinstance(value, View | Sampler)
+        }
+        self._options = options = {
+            name: value for name, value in options.items() if name not in self._schedules
+        }
+        options["fields"], _ = checked_selection(options.get("fields"), options.get("agent"))
+        options["replace"] = as_flag(options.get("replace", True), "replace")
+        self._lock, self._sample = engine.lock, sample
+        self._batch_size, self._prefetch = (
+            as_count(batch_size, "batch_size"),
+            as_count(prefetch, "prefetch", 0),
+        )
+        self._number = as_count(start, "start", 0)  # Of the next batch to hand out.
+        self._device = None if device is None else Device(device)
+        self._ahead, self._closed = _Ahead(engine), False
+        with self._lock:
+            engine.checkpoints.ahead.prefetchers.add(self._ahead)
         self._start_thread()
 
     def _start_thread(self) -> None:
@@ -51,12 +113,13 @@ class Loader:
     def __next__(self) -> Batch:
         if self._closed:
             raise StopIteration
-        with self._buffer._lock:
+        with self._lock:
             if self._process != os.getpid():  # A fork leaves the thread, and its work, behind.
-                forget_batches_ahead([self])
+                forget_batches([self._ahead])
                 self._start_thread()
-            ready = self._ahead.popleft().receive if self._ahead else None
-            drawn = None if ready else self._buffer.sample(self._batch_size, **self._options)
+            ready = self._ahead.batches.popleft().receive if self._ahead.batches else None
+            drawn = None if ready else self._draw()
+            self._number += 1
         if self._prefetch:
             locked = threading.Event()
             self._thread.submit(lambda: self._draw_ahead(locked))
@@ -64,20 +127,22 @@ class Loader:
         receive = ready.result() if ready else self._send(drawn)
         return receive()
 
+    def _draw(self) -> Batch:
+        number = self._number + len(self._ahead.batches)
+        scheduled = {name: schedule(number) for name, schedule in self._schedules.items()}
+        return self._sample(self._batch_size, **self._options | scheduled)
+
     def _send(self, batch: Any) -> Callable[[], Batch]:
         return (lambda: batch) if self._device is None else self._device.send(batch)
 
     def _draw_ahead(self, locked: threading.Event) -> None:
         """A draw that fails is left for `next` to repeat, and so to report or to find put right."""
-        contents, drawn = self._buffer._contents, []
+        drawn = []
         try:
-            with self._buffer._lock:
+            with self._lock:
                 locked.set()
-                while len(self._ahead) < self._prefetch:
-                    before = contents.random_state
-                    batch = self._buffer.sample(self._batch_size, **self._options)
-                    self._ahead.append(_Ahead(Future(), before, contents.random_state))
-                    drawn.append((self._ahead[-1].receive, batch))
+                while len(self._ahead.batches) < self._prefetch:
+                    drawn.append(self._ahead.draw(self._draw))
         finally:
             locked.set()
             for future, batch in drawn:
@@ -86,33 +151,17 @@ class Loader:
                 except Exception as error:
                     future.set_exception(error)
 
-    def _rewind(self) -> bool:
-        """Takes back the newest batch drawn ahead, if nothing has been drawn since. Hold the lock."""
-        contents = self._buffer._contents
-        if not self._ahead or self._ahead[-1].after != contents.random_state:
-            return False
-        contents.random_state = self._ahead.pop().before
-        return True
-
     def close(self) -> None:
         """Ends the iteration and stops the thread."""
         self._closed = True
         if self._process == os.getpid():
             self._thread.close()
-        if not self._buffer._lock.refusal:
-            with self._buffer._lock:
-                forget_batches_ahead([self])
+        if not self._lock.refusal:
+            with self._lock:
+                forget_batches([self._ahead])
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def forget_batches_ahead(loaders: list[Loader]) -> None:
-    """Hold the buffer's lock."""
-    while any(loader._rewind() for loader in loaders):
-        pass
-    for loader in loaders:
-        loader._ahead.clear()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from replaydb.buffer import Buffer
+from replaydb.buffer import Buffer, engine_of
 from replaydb.cli import _wording as words
 from replaydb.cli._terminal import say, table
 
@@ -17,7 +17,7 @@ _LONGEST_VALUE = 60
 
 def loaded_number(buf: Buffer) -> int | None:
     """The checkpoint that `buf` shows, which is not the newest if that is damaged."""
-    loaded = buf._backing.saved.checkpoint if buf._backing else None
+    loaded = engine_of(buf).checkpoints.latest
     return loaded.number if loaded else None
 
 

@@ -14,7 +14,7 @@ import replaydb
 from replaydb._store.disk.scratch import Scratch
 from replaydb._store.local.inventory import Inventory
 from replaydb._store.local.linking import keep_only
-from replaydb.buffer import Buffer
+from replaydb.buffer import Buffer, engine_of
 from replaydb.compat import _original_items
 from replaydb.compat._item_values import own_scalar, packed_tensor, state_of, unpacked_tensor
 from replaydb.compat._links import ORIGINALS, link_checkpoint
@@ -58,7 +58,7 @@ class ItemStore(Ring):
             max_length, self._scratch.path, fields=_FIELDS, keep=KEEP, save_on_close=False, verify=False
         )
         # The backing outlives a dropped buffer until that has closed, which needs the folder.
-        self._scratch.outlive(buffer._backing)
+        self._scratch.outlive(engine_of(buffer).checkpoints.backing)
         self._adopt(buffer, buffer.meta.get("first_slot", 0))
         # By id, the places of the oldest items' tensors, where those are still in the original's format.
         self._originals = dict(zip(buffer.ids().tolist(), buffer.meta.get("places", []), strict=False))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from replaydb._store.local import linking
 from replaydb._store.local.checkpoint import Checkpoint
-from replaydb.buffer import Buffer
+from replaydb.buffer import Buffer, engine_of
 from replaydb.compat._stores import KEEP
 from replaydb.formats._source import warn
 
@@ -14,9 +14,10 @@ ORIGINALS = "originals"
 
 def link_checkpoint(source: Buffer, path: Path, keep: int | None = KEEP) -> Checkpoint:
     """Makes the checkpoint that `source` loaded or wrote last the newest of the store at `path`."""
-    assert source._backing is not None and source._backing.saved.checkpoint is not None
-    origin = source._backing.directory
-    manifest = origin.require(source._backing.saved.checkpoint.number)
+    backing = engine_of(source).checkpoints.backing
+    assert backing is not None and backing.saved.checkpoint is not None
+    origin = backing.directory
+    manifest = origin.require(backing.saved.checkpoint.number)
     with linking.store_for(manifest, path) as target:
         _link_originals(origin.path / ORIGINALS, path / ORIGINALS, source.meta.get(ORIGINALS, []))
         linked = linking.publish(origin, manifest, target, keep)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import replaydb
 from replaydb._store.format.manifest import NewerFormatError
-from replaydb.buffer import Buffer
+from replaydb.buffer import Buffer, engine_of
 from replaydb.errors import CorruptionError, StoreError
 
 STORE = "replaydb"
@@ -40,4 +40,4 @@ def holds_rows(path: Path) -> bool:
 
 def keep_after_fork(buffer: Buffer) -> None:
     """Lets a forked child use its copy of `buffer`. If that has a path, the child must only read."""
-    buffer._lock.refusal_after_fork = None
+    engine_of(buffer).lock.refusal_after_fork = None

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb._engine.episodes import Episode
 from replaydb.buffer import Buffer
 from replaydb.errors import NotEnoughRows, SchemaError
 from replaydb.formats._columns import find_roles, read_flat, renamed, stored_endings, top
 from replaydb.formats._source import rows_per_block
-from replaydb.sampling.episodes import Episode
 from replaydb.schema import Field, is_object, is_ragged
 
 

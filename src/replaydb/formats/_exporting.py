@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from replaydb._store.remote.urls import local_path, remote_url, shown
 from replaydb._values import as_flag
-from replaydb.buffer import Buffer
+from replaydb.buffer import Buffer, engine_of
 from replaydb.buffer import open as open_store
 from replaydb.formats import _npz
 from replaydb.formats._datasets import d4rl, minari_export
@@ -59,7 +59,7 @@ def export_to(
     _check_free(target, exporter, as_flag(overwrite, "overwrite"))
     with ExitStack() as stack:
         buf = source if isinstance(source, Buffer) else stack.enter_context(open_store(source, readonly=True))
-        stack.enter_context(buf._lock)
+        stack.enter_context(engine_of(buf).lock)
         excerpt = Excerpt(buf, partition, fields, exclude)
         layout = "{l_bar}{bar}| {elapsed}<{remaining}"
         total = len(excerpt.ids) * len(excerpt.fields)

@@ -8,8 +8,9 @@ from typing import Any
 
 from tqdm import tqdm
 
+from replaydb._kernels.write.writer import extend_marked
 from replaydb._store.remote.urls import local_path, remote_url, shown
-from replaydb.buffer import Buffer
+from replaydb.buffer import Buffer, engine_of
 from replaydb.errors import StoreError
 from replaydb.formats._registry import find_importer
 from replaydb.formats._source import Source, check_options
@@ -72,7 +73,7 @@ def build(source: Source, path: Path | None = None, *, fields: Mapping[str, Fiel
     )
     try:
         fill(buffer, source)
-        buffer._unsaved_meta = dict(source.meta or {})
+        engine_of(buffer).checkpoints.imported_meta = dict(source.meta or {})
     except BaseException:
         buffer.close()
         raise
@@ -99,7 +100,7 @@ def fill(buffer: Buffer, source: Source) -> None:
     with tqdm(total=source.rows, desc="Importing", unit=" rows", disable=None, leave=False) as progress:
         for block in source.blocks:
             if block.count:
-                buffer._extend_marked(
-                    block.rows, stream=block.stream, partition=block.partition, marks=block.marks
+                extend_marked(
+                    buffer, block.rows, stream=block.stream, partition=block.partition, marks=block.marks
                 )
                 progress.update(block.count)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb.buffer import engine_of
 from replaydb.formats._columns import flatten
 from replaydb.formats._excerpt import Excerpt, check_text, file_names, fixed_shape, unfit
 from replaydb.formats._source import warn
@@ -38,7 +39,7 @@ def arrays(excerpt: Excerpt, names: Mapping[str, str]) -> Iterator[Array]:
             raise unfit(field, f"names under {OWN!r} are reserved")
         yield from _field_arrays(excerpt, field, name)
     yield from _boundaries(excerpt)
-    yield from _metadata(excerpt.buf._meta, taken=set(names.values()))
+    yield from _metadata(engine_of(excerpt.buf).checkpoints.meta, taken=set(names.values()))
 
 
 def _field_arrays(excerpt: Excerpt, source: str, name: str) -> Iterator[Array]:

@@ -1,1 +1,1 @@
-"""Which ids to read (samplers, partitions, mixes), and what to build around them (views)."""
+"""The read pipeline, which serves every kind of buffer: a request, a draw, a read and a finish."""

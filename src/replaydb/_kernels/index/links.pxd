@@ -3,6 +3,7 @@ from libc.stdint cimport int64_t, uint32_t
 
 from replaydb._kernels.memory.arena cimport Block
 from replaydb._kernels.table.partition cimport Partition
+from replaydb._kernels.table.table cimport Table
 
 
 # Each is `distance in rows << 1 | whether an episode begins in between`. A distance of 0 is no link.
@@ -24,6 +25,7 @@ cdef struct StepCursor:
 
 
 cdef Links links_of(Partition partition)
+cdef Partition linked_holder(Table table, int64_t row_id)
 cdef int64_t next_step(Partition partition, StepCursor* cursor, int64_t row) except -1
 cdef Block widened(Partition partition, Block per_stream, Py_ssize_t width)
 

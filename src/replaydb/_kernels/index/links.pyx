@@ -11,7 +11,7 @@ from libc.string cimport memcpy
 from replaydb._kernels.arrays cimport doubles, int64s, matrix, vector
 from replaydb._kernels.memory.log cimport Extent, search
 from replaydb._kernels.native cimport BEGINS, GAP, STEP_BITS, load32, prefetch, row_of
-from replaydb._kernels.table.table cimport Table, holder
+from replaydb._kernels.table.table cimport holder
 
 from replaydb.errors import CorruptionError
 
@@ -81,7 +81,8 @@ cdef Partition linked_holder(Table table, int64_t row_id):
     cdef void* found = holder(table, row_id)
     if found == NULL:
         raise KeyError(f"no row has id {row_id}: it was evicted, or never added")
-    links_of(<Partition>found)
+    if (<Partition>found).links is None or (<Links>(<Partition>found).links).end != (<Partition>found).end:
+        links_of(<Partition>found)
     return <Partition>found
 
 

@@ -18,9 +18,11 @@ cdef struct Pool:
 cdef class Pools:
     cdef list partitions
     cdef Changes changes  # None for pools that serve one draw.
-    cdef tuple window
+    cdef object rule
+    cdef bint has_starts, is_even  # Whether the rule leaves rows out or weighs them anew; and ignores priorities.
+    cdef object drawn_rule  # What a draw leaves in the table.
+    cdef object shares, ranking
     cdef Pool* pools
-    cdef bint has_shares
     cdef Py_ssize_t count, leaves
     # Binary trees over the pools, with the root at 1: of mass, of how many have any, of highest priority.
     cdef double* masses
@@ -36,14 +38,14 @@ cdef class Pools:
     cdef double highest(self) except -1
 
 
-cpdef Pools all_pools(Table table, tuple window)
+cpdef Pools all_pools(Table table, object rule)
 cdef int set_window_priority(Table table) except -1
 cdef int find_highest(Table table) except -1
 
 
 cdef inline Pool* pool_of(Pools pools, Py_ssize_t k) except NULL:
     """A partition may have dropped its starts since it was measured, without having changed."""
-    if pools.window is not None and pools.pools[k].draw != pools.draw:
+    if pools.has_starts and pools.pools[k].draw != pools.draw:
         pools.measure(k)
     return pools.pools + k
 

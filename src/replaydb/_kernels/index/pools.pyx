@@ -4,14 +4,20 @@ As in `tree.pyx`, the sums are a pure function of the rows, so a reopened store 
 """
 
 cimport cython
+cimport numpy as cnp
 from libc.stdlib cimport free
 
+from replaydb._kernels.arrays cimport doubles, int64s, vector
 from replaydb._kernels.table.changes cimport first_since
 from replaydb._kernels.memory.arena cimport grow
 from replaydb._kernels.table.partition cimport Partition
 from replaydb._kernels.table.table cimport id_of, mass_of
 from replaydb._kernels.table.tree cimport Tree, root
-from replaydb._kernels.index.starts cimport KEPT_WINDOWS, Starts, starts_of
+from replaydb._kernels.index.starts cimport KEPT_RULES, Starts, starts_of
+
+from replaydb._kernels.index.rule import ANY_ROW, ANY_ROW_EVENLY
+
+cnp.import_array()
 
 
 @cython.final
@@ -24,6 +30,17 @@ cdef class Pools:
         """Candidates, those with a chance, and their mass."""
         self.catch_up()
         return self.candidates, self.drawable, self.masses[1]
+
+    def each(self):
+        """The same as three arrays, by partition."""
+        self.catch_up()
+        cdef Py_ssize_t k
+        candidates, drawable = vector(self.count, cnp.NPY_INT64), vector(self.count, cnp.NPY_INT64)
+        masses = vector(self.count, cnp.NPY_FLOAT64)
+        for k in range(self.count):
+            int64s(candidates)[k], int64s(drawable)[k] = self.pools[k].count, self.pools[k].drawable
+            doubles(masses)[k] = self.masses[self.leaves + k]
+        return candidates, drawable, masses
 
     cdef int resize(self) except -1:
         """Takes in new partitions. Where the trees must grow, everything is measured again."""
@@ -41,8 +58,8 @@ cdef class Pools:
 
     cdef int measure(self, Py_ssize_t k) except -1:
         cdef Partition partition = <Partition?>self.partitions[k]
-        cdef Starts starts = None if self.window is None else starts_of(partition, self.window)
-        cdef Tree tree = partition.masses if starts is None else starts.tree
+        cdef Starts starts = starts_of(partition, self.rule) if self.has_starts else None
+        cdef Tree tree = starts.tree if self.has_starts else None if self.is_even else partition.masses
         cdef Pool* pool = self.pools + k
         cdef int64_t count = partition.end - partition.first, drawable = count
         if starts is not None:
@@ -85,10 +102,10 @@ cdef class Pools:
         while k >= 0:
             if k < self.count:
                 partition, node = <Partition>self.partitions[k], self.leaves + k
-                if self.window is None:
-                    self.peaks[node] = partition.peaks.peak()
+                if self.has_starts:
+                    self.peaks[node] = starts_of(partition, self.rule).highest(partition)
                 else:
-                    self.peaks[node] = starts_of(partition, self.window).highest(partition)
+                    self.peaks[node] = partition.peaks.peak()
                 while node > 1:
                     self.peaks[node >> 1] = max(self.peaks[node], self.peaks[node ^ 1])
                     node >>= 1
@@ -111,27 +128,40 @@ cdef inline void set_sum(double* sums, Py_ssize_t node, double value) noexcept:
             node >>= 1
 
 
-cpdef Pools all_pools(Table table, tuple window):
-    """Every partition's rows, or its starts of a window given as (length, cross_episodes)."""
-    if table is None:
-        raise TypeError("pools need a table")
-    cdef Pools pools = table.pools.get(window)
-    if pools is None:
-        if len(table.pools) > KEPT_WINDOWS:
-            table.pools.clear()
-        pools = table.pools[window] = Pools.__new__(Pools)
-        pools.partitions, pools.changes, pools.window = table.partitions, table.changes, window
+cdef Pools new_pools(list partitions, object rule):
+    cdef Pools pools = Pools.__new__(Pools)
+    pools.partitions, pools.rule = partitions, rule
+    if rule is not ANY_ROW:
+        pools.has_starts, pools.is_even = rule != ANY_ROW and rule != ANY_ROW_EVENLY, rule.even
+        if pools.has_starts and not pools.is_even:
+            pools.drawn_rule = rule if rule.exponent is None else rule.of_view()
+            pools.drawn_rule = None if pools.drawn_rule == ANY_ROW else pools.drawn_rule
     return pools
 
 
-def some_pools(list partitions not None, tuple window, list shares=None):
+cpdef Pools all_pools(Table table, object rule):
+    """Every partition's valid starts."""
+    if table is None:
+        raise TypeError("pools need a table")
+    key = None if rule is ANY_ROW else rule  # Quicker to look up.
+    cdef Pools pools = table.pools.get(key)
+    if pools is None:
+        if len(table.pools) > KEPT_RULES:
+            table.pools.clear()
+        pools = table.pools[key] = new_pools(table.partitions, rule)
+        pools.changes = table.changes
+    return pools
+
+
+def some_pools(list partitions not None, rule, shares=None):
     """For one draw from a few partitions, by mass or by shares that sum to 1."""
-    cdef Pools pools = Pools.__new__(Pools)
+    cdef Pools pools = new_pools(partitions, rule)
     cdef Py_ssize_t k
-    pools.partitions, pools.window, pools.has_shares = partitions, window, shares is not None
     pools.resize()
-    for k in range(pools.count if pools.has_shares else 0):
-        pools.pools[k].share = shares[k]
+    if shares is not None:
+        pools.shares = vector(pools.count, cnp.NPY_FLOAT64)
+        for k in range(pools.count):
+            pools.pools[k].share = doubles(pools.shares)[k] = shares[k]
     return pools
 
 
@@ -143,9 +173,9 @@ cdef int set_window_priority(Table table) except -1:
     """
     cdef Pools pools
     table.window_priority = None
-    if table.drawn_window is not None:
+    if table.drawn_rule is not None:
         try:
-            pools = all_pools(table, table.drawn_window)
+            pools = all_pools(table, table.drawn_rule)
             pools.catch_up()
             if pools.candidates:
                 table.window_priority = pools.highest()
@@ -160,7 +190,7 @@ cdef int find_highest(Table table) except -1:
         if table.window_priority is not None:
             table.highest = table.window_priority
         else:
-            table.highest = all_pools(table, None).highest() if table.size else 1
+            table.highest = all_pools(table, ANY_ROW).highest() if table.size else 1
         table.highest_mass, table.highest_known = mass_of(table, table.highest), True
     return 0
 

@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from replaydb._kernels.memory.arena cimport Block
 from replaydb._kernels.table.partition cimport Partition
@@ -8,26 +8,42 @@ from replaydb._kernels.table.tree cimport Tree
 
 @cython.final
 cdef class Starts:
-    cdef tuple window  # (length, cross_episodes)
-    cdef Block valid  # A bit for each slot that starts a window.
+    # From the rule.
+    cdef int64_t after, before, stride
+    cdef bint cross_episodes, whole_episodes, one_per_episode, waiting, has_exponent
+    cdef double alpha, eps
+
+    cdef Block valid  # A bit for each slot that is a start.
     cdef Block weighty  # A byte for each group: how many of its starts have a mass above 0.
-    cdef Block waiting
+    cdef Block runs  # For each stream: its newest rows.
+    cdef Block dependents  # For each slot: how far ahead is the start whose history begins there.
     cdef Tree tree, peaks  # Over groups of slots: their starts' total mass, and highest priority.
-    cdef Tree masses, priorities  # The partition's, or None.
+    cdef Tree masses, priorities  # The partition's, or None where all starts are equally likely.
     cdef int shift  # From a slot to its group.
-    cdef int64_t slots, first, end, updates, count, drawable
+    cdef int64_t slots, first, end, updates, endings, count, drawable
+    cdef int64_t behind  # A group that has yet to be summed up, or -1.
+
+    # For rankings to catch up from: a ring of the groups that last changed.
+    cdef Block touched
+    cdef int64_t touches, serial
+    cdef object ranking
 
     cdef int64_t slot_under(self, int64_t group, double target) noexcept
+    cdef double mass_at(self, int64_t slot) noexcept
     cdef void set_drawn(self, int64_t slot, bint drawn) noexcept
     cdef double highest(self, Partition partition) except -1
-    cdef void _sum_up(self, int64_t group) noexcept
-    cdef void _sum_up_all(self) noexcept
-    cdef int _catch_up_rows(self, Partition partition) except -1
-    cdef void _catch_up_priorities(self, Partition partition) noexcept
 
 
 cdef enum:
-    KEPT_WINDOWS = 256
+    KEPT_RULES = 256
 
 
-cdef Starts starts_of(Partition partition, tuple window)
+cdef Starts starts_of(Partition partition, object rule)
+
+
+cdef inline bint is_start(Starts starts, int64_t slot) noexcept:
+    return (<uint64_t*>starts.valid.data)[slot >> 6] >> (slot & 63) & 1
+
+
+cdef inline int64_t* touch_entry(Starts starts, int64_t number) noexcept:
+    return <int64_t*>starts.touched.data + (number & (starts.touched.size // 8 - 1))

@@ -80,3 +80,8 @@ cdef class Layout:
 
 cdef inline Py_ssize_t align8(Py_ssize_t size) noexcept nogil:
     return (size + 7) & ~7
+
+
+cdef inline bint is_termination(int raised) noexcept:
+    """`raised` has a bit for each kind of flag in format/plan.py: `terminated`, or `done` with no other."""
+    return raised & 1 or raised == 1 << 3

@@ -5,7 +5,7 @@ import numpy as np
 cimport cython
 cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_GetPointer
-from libc.math cimport ceil, fabs, floor, pow, powf, round
+from libc.math cimport ceil, fabs, floor, isfinite, pow, powf, round
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdlib cimport free
 from numpy.random cimport bitgen_t
@@ -19,7 +19,7 @@ from replaydb._kernels.table.table cimport Table
 from replaydb._kernels.table.tree cimport Descent, Tree, descend, root, set_leaf
 from replaydb._kernels.index.starts cimport Starts
 
-from replaydb.errors import NotEnoughRows
+from replaydb._kernels.read.refusals import too_few
 
 cnp.import_array()
 
@@ -38,6 +38,7 @@ cdef class Drawer:
     cdef bitgen_t* bits
     cdef uint64_t word  # Unused bits, which do not outlast a draw.
     cdef int halves
+    cdef int64_t words  # How many it has taken from the generator.
 
     def __cinit__(self, generator):
         self.generator = generator
@@ -57,11 +58,47 @@ cdef class Drawer:
             drawn = self.draw_from(pools, size, replace, beta, equally)
         finally:
             table.reading -= 1
-        table.drawn_window = pools.window
+        if not pools.is_even:
+            table.drawn_rule = pools.drawn_rule
         return drawn
 
+    def mark(self, Table table not None, bint only_draws):
+        """For `undo`. It is far quicker if the generator will serve `only_draws`, all with replacement."""
+        return self.words if only_draws else self.generator.bit_generator.state, table.drawn_rule
+
+    def undo(self, Table table not None, tuple mark not None):
+        """Takes back the random numbers that have been used since."""
+        bits, (state, table.drawn_rule) = self.generator.bit_generator, mark
+        if type(state) is int:
+            held = bits.state  # Advancing forgets a half-used word.
+            bits.advance((state - self.words) % (<object>1 << 128))
+            self.words, state = state, held | {"state": bits.state["state"]}
+        bits.state = state
+
+    def between(self, int64_t low, int64_t high, Py_ssize_t size):
+        """Like `generator.integers`, which takes ten times as long for a batch."""
+        if size < 0 or not 0 <= low < high:
+            raise ValueError("there is nothing to draw from")
+        cdef cnp.ndarray result = vector(size, cnp.NPY_INT64)
+        cdef int64_t* drawn = int64s(result)
+        cdef Py_ssize_t i
+        self.halves = 0
+        for i in range(size):
+            drawn[i] = low + self.below(high - low)
+        return result
+
+    def split(self, cnp.ndarray shares, Py_ssize_t size):
+        """How many of `size` rows each of these shares, which sum to 1, gets."""
+        if size < 0 or cnp.PyArray_SIZE(shares) == 0 or not ((shares >= 0) & (shares <= 1.5)).all():
+            raise ValueError("a size or a share is out of range")
+        cdef cnp.ndarray chosen = vector(size, cnp.NPY_INT64)
+        self.allot(doubles(shares), cnp.PyArray_SIZE(shares), int64s(chosen), size)
+        return np.bincount(chosen, minlength=len(shares))
+
     cdef tuple draw_from(self, Pools pools, Py_ssize_t size, bint replace, object beta, bint equally):
-        cdef Split split = BY_SHARE if pools.has_shares else EQUALLY if equally and pools.drawable else BY_MASS
+        cdef Split split = EQUALLY if equally and pools.drawable else BY_MASS
+        if pools.shares is not None:
+            split = BY_SHARE
         if size < 0:
             raise ValueError("a size is negative")
         require(pools, size, split, replace)
@@ -73,7 +110,8 @@ cdef class Drawer:
             return ids, 1 / pools.masses[1], None
         chosen = vector(size, cnp.NPY_INT64)
         if split == BY_SHARE:
-            self.allot(pools, int64s(chosen), size)
+            self.allot(doubles(pools.shares), pools.count, int64s(chosen), size)
+            self.shuffle(int64s(chosen), size)
         elif split == EQUALLY:
             self.allot_equally(pools, int64s(chosen), size)
         if is_even:
@@ -85,7 +123,12 @@ cdef class Drawer:
         return (ids, *chances(pools, int64s(chosen), int64s(ids), size, split != BY_MASS, beta))
 
     cdef inline double fraction(self) noexcept:
+        self.words += 1
         return self.bits.next_double(self.bits.state)
+
+    cdef inline uint64_t next_word(self) noexcept:
+        self.words += 1
+        return self.bits.next_uint64(self.bits.state)
 
     cdef inline int64_t below(self, uint64_t bound) noexcept:
         """Exactly uniform, by Lemire's multiply-and-reject."""
@@ -93,14 +136,14 @@ cdef class Drawer:
         if bound < 1 << 28:  # Half a word is enough, and the other half serves the next row.
             while True:
                 if not self.halves:
-                    self.word, self.halves = self.bits.next_uint64(self.bits.state), 2
+                    self.word, self.halves = self.next_word(), 2
                 product = <uint32_t>self.word * bound
                 self.word, self.halves = self.word >> 32, self.halves - 1
                 if <uint32_t>product >= bound or <uint32_t>product >= (<uint64_t>1 << 32) % bound:
                     return product >> 32
-        bits = self.bits.next_uint64(self.bits.state)
+        bits = self.next_word()
         while bits * bound < bound and bits * bound < -bound % bound:
-            bits = self.bits.next_uint64(self.bits.state)
+            bits = self.next_word()
         return multiply_high(bits, bound)
 
     cdef int uniform(self, Pools pools, int64_t* ids, Py_ssize_t size, bint replace) except -1:
@@ -120,12 +163,12 @@ cdef class Drawer:
             ids[i] += <int64_t>position
         return 0
 
-    cdef void allot(self, Pools pools, int64_t* chosen, Py_ssize_t size) noexcept:
+    cdef void allot(self, const double* shares, Py_ssize_t count, int64_t* chosen, Py_ssize_t size) noexcept:
         """Each pool gets the whole part of its share. One systematic draw hands out the fractions."""
         cdef Py_ssize_t k, i, filled = 0, last_fractional = 0
         cdef double owed, credit = self.fraction()
-        for k in range(pools.count):
-            owed = due(pools.pools[k].share, size)
+        for k in range(count):
+            owed = due(shares[k], size)
             credit += owed - floor(owed)
             if owed != floor(owed):
                 last_fractional = k
@@ -135,7 +178,6 @@ cdef class Drawer:
             credit -= credit >= 1
         for i in range(filled, size):  # Only if rounding left the last fraction just short.
             chosen[i] = last_fractional
-        self.shuffle(chosen, size)
 
     cdef int allot_equally(self, Pools pools, int64_t* chosen, Py_ssize_t size) except -1:
         """`allot`, without a visit to the pools that get no row."""
@@ -227,45 +269,38 @@ cdef inline double due(double share, Py_ssize_t size) noexcept:
     return round(owed) if fabs(owed - round(owed)) < 1e-12 * size else owed
 
 
+cpdef int64_t rows_needed(double share, Py_ssize_t size, bint replace) noexcept:
+    """How many rows with a chance a share of a batch must have, whatever its luck."""
+    return 1 if replace else max(<int64_t>ceil(due(share, size)), 1)
+
+
 cdef int require(Pools pools, Py_ssize_t size, Split split, bint replace) except -1:
     cdef Py_ssize_t k, usable = <Py_ssize_t>pools.usable[1]
     cdef int64_t needed = 1 if replace else max(size, 1)
     if split == BY_SHARE:
         for k in range(pools.count):
-            require_of(pools, k, 1 if replace else max(<int64_t>ceil(due(pools.pools[k].share, size)), 1))
+            require_of(pools, k, rows_needed(pools.pools[k].share, size, replace))
     elif split == EQUALLY and needed > usable:
         for k in range(usable):
             require_of(pools, nth_usable(pools, k), (size + usable - 1) // usable)
     if pools.drawable < needed:
         partition = pools.partitions[0] if pools.count == 1 else None
-        refuse(partition, pools.candidates, pools.drawable, needed, pools.window is not None)
+        refuse(partition, pools.rule, pools.candidates, pools.drawable, needed)
+    if not isfinite(pools.masses[1]):
+        raise ValueError("the priorities are too large for this sampler's alpha")
     return 0
 
 
 cdef inline int require_of(Pools pools, Py_ssize_t k, int64_t needed) except -1:
     cdef const Pool* pool = pools.pools + k
     if pool.drawable < needed:
-        refuse(pools.partitions[k], pool.count, pool.drawable, needed, pools.window is not None)
+        refuse(pools.partitions[k], pools.rule, pool.count, pool.drawable, needed)
     return 0
 
 
-cdef int refuse(Partition partition, int64_t candidates, int64_t drawable, int64_t needed, bint windows) except -1:
-    where = "the buffer"
-    if partition is not None and (partition.name != 0 or partition.index):
-        where = f"partition {partition.name!r}"
-    what = "valid window starts" if windows else "rows"
-    if candidates == 0 and windows:
-        raise NotEnoughRows(
-            f"{where} has no valid window start: no stream has that many consecutive steps in one episode. "
-            "Add rows, or use a shorter Window, pad=True or cross_episodes=True"
-        )
-    if candidates == 0:
-        raise NotEnoughRows(f"{where} is empty: add rows before sampling")
-    if drawable < candidates:
-        what += " with a priority above 0"
-    if drawable == 0:
-        raise NotEnoughRows(f"{where} has no {what}: raise a priority, or the sampler's eps")
-    raise NotEnoughRows(f"{where} has {drawable:,} {what}, and drawing without replacement needs {needed:,}")
+cdef int refuse(Partition partition, rule, int64_t candidates, int64_t drawable, int64_t needed) except -1:
+    is_named = partition is not None and (partition.name != 0 or partition.index)
+    raise too_few(partition.name if is_named else None, rule, candidates, drawable, needed)
 
 
 cdef inline int64_t id_reached(const Pool* pool, const Descent* descent) noexcept:
@@ -276,8 +311,10 @@ cdef inline int64_t id_reached(const Pool* pool, const Descent* descent) noexcep
 
 
 cdef inline double mass_at(const Pool* pool, int64_t row_id) noexcept:
-    cdef void* masses = <void*>(<Partition>pool.partition).masses
-    return 1 if masses == <void*>None else (<Tree>masses).levels[0][row_id & ((<Tree>masses).slots - 1)]
+    cdef int64_t slot = row_id & ((<Partition>pool.partition).slots - 1)
+    if pool.starts != NULL:
+        return (<Starts>pool.starts).mass_at(slot)
+    return 1 if pool.tree == NULL else (<Tree>pool.tree).levels[0][slot]
 
 
 cdef inline void set_mass_at(Pools pools, Py_ssize_t k, int64_t row_id, double mass) noexcept:
@@ -295,7 +332,6 @@ cdef tuple chances(
 ):
     cdef cnp.ndarray probabilities = vector(size, cnp.NPY_FLOAT64), weights = None
     cdef double* chance = doubles(probabilities)
-    cdef double ratio, lowest = 1e308, exponent = 0 if beta is None else beta
     cdef const Pool* pool
     cdef Py_ssize_t i
     for i in range(size):
@@ -303,15 +339,24 @@ cdef tuple chances(
         chance[i] = mass_at(pool, ids[i])
         if by_share:  # N times P, within the partition.
             chance[i] = chance[i] / pools.masses[pools.leaves + chosen[i]] * pool.count
-        lowest = min(lowest, chance[i])
     if beta is not None:
-        weights = vector(size, cnp.NPY_FLOAT32)
-        for i in range(size):
-            ratio = lowest / chance[i] if chance[i] else 1
-            (<float*>cnp.PyArray_DATA(weights))[i] = (
-                powf(ratio, exponent) if ratio > 1e-30 else pow(ratio, exponent)
-            )
+        weights = importance_weights(probabilities, beta)
     for i in range(size):
         pool = pools.pools + chosen[i]
         chance[i] = chance[i] * pool.share / pool.count if by_share else chance[i] / pools.masses[1]
     return probabilities, weights
+
+
+cpdef cnp.ndarray importance_weights(cnp.ndarray odds, double beta):
+    """odds^-beta over the largest, as float32. `odds` are N times P, or any multiple of that."""
+    cdef Py_ssize_t i, size = cnp.PyArray_SIZE(odds)
+    cdef cnp.ndarray result = vector(size, cnp.NPY_FLOAT32)
+    cdef const double* chance = doubles(odds)
+    cdef float* weights = <float*>cnp.PyArray_DATA(result)
+    cdef double ratio, lowest = 1e308
+    for i in range(size):
+        lowest = min(lowest, chance[i])
+    for i in range(size):
+        ratio = lowest / chance[i] if chance[i] else 1
+        weights[i] = powf(ratio, beta) if ratio > 1e-30 else pow(ratio, beta)
+    return result

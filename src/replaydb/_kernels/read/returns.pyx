@@ -6,13 +6,12 @@ from libc.stdlib cimport free
 from libc.string cimport memcpy
 
 from replaydb._kernels.arrays cimport data_of, int64s, vector
-from replaydb._kernels.memory.layout cimport Column, Layout
+from replaydb._kernels.memory.layout cimport Column, Layout, is_termination
 from replaydb._kernels.index.links cimport Link, Links, distance, links_of
 from replaydb._kernels.memory.log cimport Extent, extent_of
 from replaydb._kernels.memory.arena cimport Span, grow, read_ahead
 from replaydb._kernels.native cimport prefetch, row_of
 from replaydb._kernels.table.partition cimport Partition
-from replaydb._kernels.write.staging cimport is_termination
 from replaydb._kernels.table.table cimport Table, holder
 
 cnp.import_array()
@@ -28,7 +27,7 @@ cdef struct Walk:
 
 
 def packed_returns(Table table not None, Column reward not None, cnp.ndarray ids, int64_t n, double gamma):
-    """Last ids, returns and discounts, read straight from the row records.
+    """Last ids, returns, discounts and steps taken, read straight from the row records.
 
     The reward is one float32 or float64; it and the flags, which are not per agent, are in the record.
     """
@@ -40,7 +39,9 @@ def packed_returns(Table table not None, Column reward not None, cnp.ndarray ids
         raise ValueError("the reward is not a float32 or float64")
     cdef Py_ssize_t i, k, going, went, count = cnp.PyArray_SIZE(ids), width = layout.width
     cdef cnp.ndarray last_ids = cnp.PyArray_Copy(ids), sums = vector(count, kind), discounts = vector(count, kind)
+    cdef cnp.ndarray lengths = vector(count, cnp.NPY_INT64)
     cdef int64_t* last = int64s(last_ids)
+    cdef int64_t* taken = int64s(lengths)
     cdef int64_t gap, step
     cdef Walk* walks = NULL
     cdef Walk* walk
@@ -81,6 +82,8 @@ def packed_returns(Table table not None, Column reward not None, cnp.ndarray ids
                         walk.record += gap * width
                     prefetch(walk.ring + (last[i] & walk.mask))
                     prefetch(walk.record + reward.offset)
+                else:
+                    taken[i] = step
         stop_at_terminations(layout, walks, count)
         for i in range(count):
             if kind == cnp.NPY_FLOAT32:
@@ -91,7 +94,12 @@ def packed_returns(Table table not None, Column reward not None, cnp.ndarray ids
                 (<double*>cnp.PyArray_DATA(discounts))[i] = walks[i].discount
     finally:
         free(walks)
-    return last_ids, sums, discounts
+    return last_ids, sums, discounts, lengths
+
+
+def terminations():
+    """Whether each set of raised flags, as a bit for each kind, is a termination."""
+    return [is_termination(raised) for raised in range(16)]
 
 
 cdef inline bint is_packed(Column column) noexcept:

@@ -27,8 +27,8 @@ cdef class Partition:
     cdef Changes changes
     cdef int64_t next_floor_row, staged_heap, staged_floor, released_end
     cdef int64_t seen_end, seen_version  # `drop_idle_frames` first saw this end at this version of the table.
-    cdef object links
-    cdef dict starts  # By window: the rows that it may start from.
+    cdef object links, episodes  # Indexes, made when they are first needed.
+    cdef dict starts  # By rule: the rows that a draw may give.
     cdef Block updated  # For `starts` to catch up from: a ring of the rows whose priorities last changed.
     cdef int64_t updates
 
@@ -38,6 +38,7 @@ cdef class Partition:
     cdef int drop_idle_frames(self, int64_t version, int64_t lap) except -1
     cdef void release(self) noexcept
     cdef void set_priority(self, int64_t row, double priority, double mass) noexcept
+    cdef void _count_evicted_steps(self) noexcept
     cdef void _shrink_rings(self) noexcept
 
 

@@ -3,7 +3,7 @@
 cimport cython
 
 from replaydb._kernels.table.changes cimport note
-from replaydb._kernels.memory.log cimport drop_before, find
+from replaydb._kernels.memory.log cimport Extent, drop_before, find
 from replaydb._kernels.native cimport load64
 from replaydb._kernels.memory.side cimport copy_ring, new_side_column
 from replaydb._kernels.table.streams cimport MOST_IDLE
@@ -15,11 +15,10 @@ cdef class Partition:
     def __cinit__(self, name, int index, Layout layout not None, Arena arena not None, Changes changes not None):
         self.name, self.index, self.layout, self.arena, self.changes = name, index, layout, arena, changes
         self.rows, self.steps, self.heap = Log(arena), Log(arena), Heap(Log(arena), layout.families)
-        self.streams, self.starts = Streams(layout), {}
+        self.streams, self.starts = Streams(layout, changes, index), {}
         self.slots = FAN
         if layout.mutable_width:
             self.mutable = new_side_column(arena, layout.mutable_width, 1)
-        changes.admit(index)
 
     def __len__(self):
         return self.end - self.first
@@ -39,7 +38,7 @@ cdef class Partition:
             peaks.rebuild()
             masses.rebuild()
         self.priorities, self.masses, self.peaks = priorities, masses, peaks
-        self.slots, self.links = slots, None
+        self.slots, self.links, self.episodes = slots, None, None
         self.forget_starts()
         return 0
 
@@ -71,6 +70,7 @@ cdef class Partition:
         if self.staged == 0:
             self._shrink_rings()
         drop_before(self.rows, self.first * self.layout.width)
+        self._count_evicted_steps()
         drop_before(self.steps, self.first * 4)
         if self.layout.has_heap:
             if self.first < self.end + self.staged:
@@ -83,6 +83,18 @@ cdef class Partition:
             if self.end ^ self.released_end >= max(self.slots, MOST_IDLE):
                 self.streams.end_abandoned(self.first)
         self.released_end = self.end
+
+    cdef void _count_evicted_steps(self) noexcept:
+        """So that the rows that remain keep their step numbers."""
+        cdef int64_t stop, at = self.steps.start
+        cdef Py_ssize_t k = 0
+        cdef const Extent* extent
+        while at < self.first * 4 and k < self.steps.count:
+            extent, k = self.steps.extents + k, k + 1
+            at, stop = max(at, extent.start), min(extent.end, self.first * 4)
+            if at < stop:
+                self.streams.count_evicted(extent.data + (at - extent.start), (stop - at) >> 2)
+                at = stop
 
     cdef void _shrink_rings(self) noexcept:
         cdef int64_t size = self.end - self.first, slots = self.slots

@@ -2,6 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t, uint8_t
 
 from replaydb._kernels.memory.layout cimport Layout
+from replaydb._kernels.table.changes cimport Changes
 from replaydb._kernels.table.heap cimport Heap
 
 cdef enum:
@@ -17,10 +18,19 @@ cdef struct Stream:
     uint8_t digested  # Only a digest of its last next_x is at hand.
 
 
+cdef struct Progress:
+    int64_t evicted  # Steps gone from the episode of its last evicted row. The next row has that number.
+    int64_t given  # The queue gives none of its rows before this one.
+
+
 @cython.final
 cdef class Streams:
     cdef Layout layout
+    cdef Changes changes
+    cdef int partition
+    cdef int64_t endings  # Rises when an episode ends with no row to show it.
     cdef Stream* states
+    cdef Progress* progress
     cdef char* expected  # For each stream, its last row's small next_x values.
     cdef int* numbered  # Index + 1.
     cdef Py_ssize_t count, allocated, numbered_count, prune_at
@@ -36,6 +46,7 @@ cdef class Streams:
     cdef bytes digest(self, Py_ssize_t index)
     cdef list new_memos(self, Py_ssize_t index)
     cdef int raise_floor(self, Heap heap) except -1
+    cdef void count_evicted(self, const char* words, int64_t count) noexcept
     cdef void end_abandoned(self, int64_t first_live) noexcept
     cdef void forget_since(self, int64_t row) noexcept
 

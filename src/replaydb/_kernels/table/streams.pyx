@@ -11,7 +11,8 @@ from libc.stdlib cimport free
 
 from replaydb._kernels.memory.layout cimport Column
 from replaydb._kernels.memory.arena cimport grow
-from replaydb._kernels.native cimport BEGINS, GAP
+from replaydb._kernels.native cimport BEGINS, GAP, STEP_BITS, load32
+from replaydb._kernels.table.changes cimport note
 from replaydb._kernels.table.heap cimport Memo
 
 from replaydb.errors import CapacityError, CorruptionError
@@ -46,13 +47,15 @@ def plain_name(name, role):
 
 @cython.final
 cdef class Streams:
-    def __cinit__(self, Layout layout not None):
-        self.layout, self.prune_at = layout, FIRST_PRUNE
+    def __cinit__(self, Layout layout not None, Changes changes not None, int partition):
+        changes.admit(partition)
+        self.layout, self.changes, self.partition, self.prune_at = layout, changes, partition, FIRST_PRUNE
         self.names, self.memos, self.digests, self.unused, self.indexes = [], [], [], [], {}
         self.holding = set()
 
     def __dealloc__(self):
         free(self.states)
+        free(self.progress)
         free(self.expected)
         free(self.numbered)
 
@@ -66,18 +69,21 @@ cdef class Streams:
             self.states[index].pending = BEGINS | (GAP if gap else self.states[index].pending & GAP)
             self.states[index].changed = True
             self.memos[index] = None
+            self.endings += 1
+            note(self.changes, self.partition)
         return index >= 0
 
     def end_all(self):
         for name in self.indexes:
             self.end(name, True)
 
-    def changes(self, bint everything):
-        """(index, name, last row, pending flags, digest in hex) for the journal."""
+    def unsaved(self, bint everything):
+        """(index, name, last row, pending flags, digest in hex, evicted steps, queue's row) for the journal."""
         cdef Py_ssize_t i
         return [
             (i, self.names[i], self.states[i].last, self.states[i].pending,
-             self.digest(i).hex() if self.layout.has_pairs and not self.states[i].pending else "")
+             self.digest(i).hex() if self.layout.has_pairs and not self.states[i].pending else "",
+             self.progress[i].evicted, self.progress[i].given)
             for i in range(self.count)
             if everything or self.states[i].changed
         ]
@@ -87,7 +93,9 @@ cdef class Streams:
         for i in range(self.count):
             self.states[i].changed = False
 
-    def restore(self, Py_ssize_t index, name, int64_t last, int pending, bytes digest):
+    def restore(
+        self, Py_ssize_t index, name, int64_t last, int pending, bytes digest, int64_t evicted, int64_t given
+    ):
         if not 0 <= index <= self.count:
             raise CorruptionError(f"the journal names stream {index} of {self.count}")
         if index == self.count:
@@ -102,6 +110,7 @@ cdef class Streams:
         if not pending and not self.layout.has_pairs:
             pending = BEGINS | CUT  # Nothing will show whether the environment was reset meanwhile.
         self.states[index] = Stream(last, pending, False, not pending)
+        self.progress[index] = Progress(evicted, given)
 
     cdef Py_ssize_t index_of(self, object name, int64_t first_live) except -1:
         if type(name) is not int and type(name) is not str:
@@ -124,6 +133,7 @@ cdef class Streams:
                 raise CapacityError(f"a partition may have at most {MAX_STREAMS:,} streams")
             if self.count == self.allocated:
                 grow(&self.states, self.allocated * sizeof(Stream), wanted * sizeof(Stream))
+                grow(&self.progress, self.allocated * sizeof(Progress), wanted * sizeof(Progress))
                 grow(&self.expected, self.allocated * pair_bytes, wanted * pair_bytes)
                 self.allocated = wanted
             self.names.append(name)
@@ -132,6 +142,7 @@ cdef class Streams:
             index = self.count
             self.count += 1
         self.states[index] = Stream(-1, BEGINS | GAP, True, False)
+        self.progress[index] = Progress(0, 0)
         if name is not None:
             self._register(name, index)
         return index
@@ -202,6 +213,18 @@ cdef class Streams:
         heap.floor, heap.held = lowest, held
         return 0
 
+    cdef void count_evicted(self, const char* words, int64_t count) noexcept:
+        """From the step words of rows that have just been evicted, which may be of an unverified file."""
+        cdef Progress* progress = self.progress
+        cdef Stream* states = self.states
+        cdef int64_t i, word, stream, streams = self.count
+        for i in range(count):
+            word = load32(words + 4 * i)
+            stream = word >> STEP_BITS
+            if stream < streams:
+                progress[stream].evicted = (progress[stream].evicted & ((word & BEGINS) - 1)) + 1
+                states[stream].changed = True
+
     cdef void end_abandoned(self, int64_t first_live) noexcept:
         """Ends the longest idle of the open episodes that have no live row, so that `_prune` can take them."""
         cdef Py_ssize_t i
@@ -223,4 +246,6 @@ cdef class Streams:
         for i in range(self.count):
             if self.states[i].last >= row:
                 self.states[i] = Stream(row - 1, BEGINS | GAP, True, False)
+                self.endings += 1
+                note(self.changes, self.partition)
                 self.memos[i] = None

@@ -24,8 +24,8 @@ cdef class Table:
     cdef readonly int reading  # Reads in progress, which hold pointers into the logs.
     cdef public list journals  # The logs that belong to no partition.
     cdef Changes changes
-    cdef dict pools  # By window, or None: what all the partitions have to draw from.
-    cdef public tuple drawn_window  # The (length, cross_episodes) of the last draw, if it was of full windows.
+    cdef dict pools  # By rule, or None: what all the partitions have to draw from.
+    cdef public object drawn_rule  # Of the last draw by priority, unless any row would have done.
     cdef public object window_priority  # If not None, the default priority until the next update.
     cdef double alpha, eps, highest, highest_mass
     cdef bint highest_known  # `highest` is still the default priority.

@@ -1,3 +1,4 @@
+from replaydb._kernels.index.rule import StartRule
 from replaydb._kernels.lock import Lock
 from replaydb._kernels.memory.arena import Arena
 from replaydb._kernels.memory.layout import Layout
@@ -22,7 +23,7 @@ class Table:
     prioritized: bool
     reading: int
     journals: list[Log]
-    drawn_window: tuple[int, bool] | None
+    drawn_rule: StartRule | None
     window_priority: float | None
     def __init__(self, arena: Arena) -> None: ...
     def set_layout(self, layout: Layout | None) -> None: ...

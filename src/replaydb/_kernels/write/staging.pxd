@@ -21,8 +21,3 @@ cdef void take_back(Partition partition) noexcept
 
 cdef inline void* target(Table table, const Placement* placement, Py_ssize_t row) noexcept:
     return item(table.partitions, placement.partitions[row] if placement.partitions else placement.partition)
-
-
-cdef inline bint is_termination(int raised) noexcept:
-    """`raised` has a bit for each kind of flag in store/plan.py: `terminated`, or `done` with no other."""
-    return raised & 1 or raised == 1 << 3

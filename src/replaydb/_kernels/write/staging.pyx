@@ -9,7 +9,7 @@ from libc.stdint cimport uint32_t, uint64_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy
 
-from replaydb._kernels.memory.layout cimport Column, Copy, Flag, Layout, Pair, Value
+from replaydb._kernels.memory.layout cimport Column, Copy, Flag, Layout, Pair, Value, is_termination
 from replaydb._kernels.memory.log cimport append, claim
 from replaydb._kernels.memory.arena cimport grow
 from replaydb._kernels.native cimport BEGINS, ENDS, GAP, STEP_BITS, TERMINATED, copy, equal, load32, load64, store32, store64

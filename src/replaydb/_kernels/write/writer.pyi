@@ -1,14 +1,19 @@
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from replaydb._kernels.memory.layout import Layout
 from replaydb._kernels.table.table import Table
 
 class Writer:
-    _table: Table
-    def __init__(self, table: Table) -> None: ...
+    def __init__(
+        self,
+        table: Table,
+        infer_layout: Callable[[Mapping[str, Any], bool], Layout | None],
+        make_room: Callable[[], None],
+    ) -> None: ...
     def __len__(self) -> int: ...
     def add(
         self,
@@ -30,14 +35,14 @@ class Writer:
         priority: ArrayLike | None = None,
         **fields: Any,
     ) -> NDArray[np.int64]: ...
-    def _extend_marked(
-        self,
-        rows: Mapping[str, Any],
-        *,
-        stream: Any = 0,
-        partition: Any = 0,
-        priority: ArrayLike | None = None,
-        marks: ArrayLike | None = None,
-    ) -> NDArray[np.int64]: ...
 
+def extend_marked(
+    writer: Writer,
+    rows: Mapping[str, Any],
+    *,
+    stream: Any = 0,
+    partition: Any = 0,
+    priority: ArrayLike | None = None,
+    marks: ArrayLike | None = None,
+) -> NDArray[np.int64]: ...
 def as_priorities(priorities: object) -> NDArray[np.float64]: ...

@@ -1,4 +1,4 @@
-"""`add` and `extend`: the base class that makes them native methods of `Buffer`."""
+"""`add` and `extend`: the base class that makes them native methods of `Buffer` and `Engine`."""
 
 from collections.abc import Mapping, Set
 
@@ -40,23 +40,26 @@ cdef object INT64 = np.dtype(np.int64)
 
 
 cdef class Writer:
-    cdef readonly Table _table
+    cdef Table table
+    cdef object infer_layout, make_room
 
-    def __init__(self, Table table not None):
-        self._table = table
+    def __init__(self, Table table not None, infer_layout, make_room):
+        """`infer_layout(row, many)` settles the fields. `make_room()` is called when rows take too much memory."""
+        self.table, self.infer_layout, self.make_room = table, infer_layout, make_room
 
     def __len__(self):
         return table_of(self).size
 
-    def _extend_marked(self, rows, *, stream=0, partition=0, priority=None, marks=None):
-        """`extend`, with BEGINS or GAP in `marks` for each row that does not continue its stream."""
-        return write(self, rows, NULL, (), stream, partition, priority, marks, True)
+
+def extend_marked(Writer writer not None, rows, *, stream=0, partition=0, priority=None, marks=None):
+    """`extend`, with BEGINS or GAP in `marks` for each row that does not continue its stream."""
+    return write(writer, rows, NULL, (), stream, partition, priority, marks, True)
 
 
 cdef inline Table table_of(Writer writer):
-    if writer._table is None:
+    if writer.table is None:
         raise TypeError("the buffer was not initialised")
-    return writer._table
+    return writer.table
 
 
 cdef inline int option_of(object name) except -1:
@@ -110,7 +113,7 @@ cdef object write(
         with table.lock:
             table.check_writable()
     if table.arena.log_bytes > table.arena.alarm:
-        writer._make_room()
+        writer.make_room()
     layout = table.layout
     if layout is None or not table.partitions:
         # Until a first row is in, the fields are not settled.
@@ -146,12 +149,12 @@ cdef dict joined(object row, PyObject** values, tuple keywords):
 
 
 cdef object write_first(Writer writer, dict row, stream, partition, priority, marks, bint many):
-    cdef Table table = writer._table
+    cdef Table table = writer.table
     cdef Intake intake
     with table.lock:
         try:
             if not table.partitions:
-                table.set_layout(writer._infer_layout(row, many))
+                table.set_layout(writer.infer_layout(row, many))
             if table.layout is None:
                 return np.empty(0, np.int64)
             open_intake(&intake, table.layout, many)

@@ -18,6 +18,7 @@ MAX_BYTES = 128 << 20
 
 Count = Annotated[int, Meta(ge=0, le=1 << 61)]
 Positive = Annotated[int, Meta(ge=1, le=(1 << 46) - 1)]
+_Steps = Annotated[int, Meta(ge=0, lt=1 << 62)]
 Real = Annotated[float, Meta(ge=0)]
 Token = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 SegmentName = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}-[0-9]{1,19}\Z")]
@@ -99,8 +100,8 @@ class State(Struct, omit_defaults=True):
     random: RandomState
     episodes: Count
     cuts: Count
-    # With priorities: the last draw's windows, and the priority that the last update left for new rows.
-    drawn_window: tuple[Annotated[int, Meta(ge=1, lt=1 << 62)], bool] | None = None
+    # With priorities: the last draw's valid starts, and the priority that the last update left for new rows.
+    drawn_rule: tuple[_Steps, _Steps, bool, Annotated[int, Meta(ge=1, lt=1 << 62)], bool] | None = None
     window_priority: Real | None = None
 
     @property

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from replaydb._kernels.index.rule import StartRule
 from replaydb._kernels.memory.pieces import tally
 from replaydb._store.contents import Contents, layout_record
 from replaydb._store.disk.layout import IDENTITY
@@ -155,7 +156,8 @@ def restore(state: State, scratch: Path | str, where: Path) -> Contents:
         raise CorruptionError(f"{where} is damaged: {error}") from None
     contents.random_state = state.random
     table.episodes, table.cuts = state.episodes, state.cuts
-    table.drawn_window, table.window_priority = state.drawn_window, state.window_priority
+    table.drawn_rule = state.drawn_rule and StartRule(*state.drawn_rule)
+    table.window_priority = state.window_priority
     return contents
 
 

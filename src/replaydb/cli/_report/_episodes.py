@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb._engine.episodes import Episode
 from replaydb.buffer import Buffer
 from replaydb.cli._report._values import Floats
 from replaydb.formats._columns import numeric_fields, read_flat, row_number, stored_endings
-from replaydb.sampling.episodes import Episode
 
 _BLOCK = 65_536
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb._engine.episodes import Episode
 from replaydb.buffer import Buffer
 from replaydb.cli._info import loaded_number, meta_lines
 from replaydb.cli._report import _charts as charts
@@ -14,7 +15,6 @@ from replaydb.cli._report import _pictures as pictures
 from replaydb.cli._report._episodes import Outcomes, outcomes
 from replaydb.cli._report._values import as_floats, measure
 from replaydb.formats._columns import read_flat, row_number
-from replaydb.sampling.episodes import Episode
 from replaydb.schema import is_ragged
 
 _VALUES_PER_SAMPLED_ROW = 25  # wider rows, such as images, are sampled more thinly

@@ -9,13 +9,14 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from replaydb._engine.engine import Name, Names
+from replaydb._engine.selection import checked_request
 from replaydb._kernels.table.streams import plain_name
 from replaydb._kernels.write.writer import as_priorities
 from replaydb._platform import lines
 from replaydb._platform.processes import private
 from replaydb._values import as_count, as_flag, as_real, copied_ids
 from replaydb.batch import Batch
-from replaydb.buffer._rows import Name, Names
 from replaydb.distributed._processes import messages, rollbacks
 from replaydb.distributed._processes.area import Area
 from replaydb.distributed._processes.channel import (
@@ -27,11 +28,10 @@ from replaydb.distributed._processes.channel import (
 from replaydb.distributed._processes.publisher import Publisher
 from replaydb.distributed._processes.rate_limit import attempts
 from replaydb.errors import StateError
-from replaydb.sampling.hindsight import Hindsight
-from replaydb.sampling.nstep import NStep
-from replaydb.sampling.selection import checked_request
-from replaydb.sampling.view import View
-from replaydb.sampling.window import Window
+from replaydb.sampling.views.hindsight import Hindsight
+from replaydb.sampling.views.nstep import NStep
+from replaydb.sampling.views.view import View
+from replaydb.sampling.views.window import Window
 from replaydb.schema import Field
 
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from replaydb._engine.reader import Reader
 from replaydb._store.contents import Contents
 from replaydb._values import as_count
 from replaydb.batch import Batch
@@ -13,7 +14,6 @@ from replaydb.buffer import Buffer, Loader
 from replaydb.distributed._processes.area import INSERTED
 from replaydb.distributed._processes.rate_limit import Limiter, RateLimit, admit_insert, attempts
 from replaydb.errors import StateError
-from replaydb.sampling.reader import Reader
 
 if TYPE_CHECKING:
     from replaydb.distributed._processes.sharing import Sharing

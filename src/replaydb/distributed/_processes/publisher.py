@@ -7,12 +7,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from replaydb._engine.options import declarations
 from replaydb._store.contents import Contents
 from replaydb._store.format.manifest import LayoutRecord, Options
 from replaydb._store.format.plan import Plan
 from replaydb._values import as_array
 from replaydb.buffer import Buffer
-from replaydb.buffer._options import declarations
 from replaydb.distributed._names import Name, Pair, names_of, paired
 from replaydb.distributed._processes import messages
 from replaydb.distributed._processes.area import ATTENTION, HEAD, INSERTED, RING_BYTES, TAIL, Area
@@ -20,7 +20,7 @@ from replaydb.distributed._processes.channel import Channel
 from replaydb.distributed._processes.outbox import Outbox
 from replaydb.distributed._processes.rate_limit import RateLimit, admit_insert, attempts
 from replaydb.errors import StateError
-from replaydb.sampling.prioritized import Prioritized
+from replaydb.sampling.samplers.prioritized import Prioritized
 from replaydb.schema import Schema
 
 _RING_BYTES, _LARGEST_KEPT_RING_BYTES = 4 << 20, 256 << 20

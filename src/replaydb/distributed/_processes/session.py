@@ -22,9 +22,9 @@ from replaydb.distributed._processes.area import ATTENTION, Area
 from replaydb.distributed._processes.channel import OWNER, Channel, DisconnectedError
 from replaydb.distributed._processes.inbox import Inbox
 from replaydb.errors import StateError
-from replaydb.sampling.hindsight import Hindsight
-from replaydb.sampling.nstep import NStep
-from replaydb.sampling.window import Window
+from replaydb.sampling.views.hindsight import Hindsight
+from replaydb.sampling.views.nstep import NStep
+from replaydb.sampling.views.window import Window
 
 if TYPE_CHECKING:
     from replaydb.distributed._processes.sharing import Sharing

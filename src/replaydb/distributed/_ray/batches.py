@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb._engine.selection import Selection, _nested
 from replaydb.batch import Batch
-from replaydb.sampling.selection import Selection, _nested
 
 
 class Part(NamedTuple):

@@ -23,7 +23,7 @@ from replaydb.distributed._ray.ledger import Ledger, Ledgers, Summary
 from replaydb.distributed._ray.routing import CopyRouter, Router
 from replaydb.distributed._ray.rows import TIME, Checker, joined, taken
 from replaydb.errors import CapacityError, StateError
-from replaydb.sampling.prioritized import Prioritized
+from replaydb.sampling.samplers.prioritized import Prioritized
 from replaydb.schema import Field
 
 _TRIMS_PER_CAPACITY = 32

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from replaydb._engine import options as _options
+from replaydb._engine.saving.unsaved import MetaUse
 from replaydb._store.format.manifest import Options
 from replaydb._store.local.checkpoint import Checkpoint
-from replaydb.buffer import _options
-from replaydb.buffer._unsaved import MetaUse
 from replaydb.distributed._ray import actors
 from replaydb.distributed._ray.capacity import Limits, surplus
 from replaydb.distributed._ray.commits import FIRST_PART, Commits, Record

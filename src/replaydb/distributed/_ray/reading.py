@@ -7,10 +7,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from replaydb._engine.engine import Name, Names
+from replaydb._engine.selection import Selection, checked_request
 from replaydb._kernels.table.streams import plain_name
 from replaydb._values import as_count, as_flag, as_real
 from replaydb.batch import Batch
-from replaydb.buffer._rows import Name, Names
 from replaydb.distributed._ray import sampling
 from replaydb.distributed._ray.batches import join
 from replaydb.distributed._ray.client import Client
@@ -18,8 +19,7 @@ from replaydb.distributed._ray.group import Outdated
 from replaydb.distributed._ray.ids import Ids, holders
 from replaydb.distributed._ray.sampling import Measured, Reading, Request, shares_of
 from replaydb.errors import NotEnoughRows
-from replaydb.sampling.selection import Selection, checked_request
-from replaydb.sampling.view import View
+from replaydb.sampling.views.view import View
 
 _SAMPLE_ATTEMPTS = 50
 

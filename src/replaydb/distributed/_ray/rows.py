@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb._engine.updates import _by_flat_name, _flat
 from replaydb._store.format.plan import Plan
 from replaydb._values import conform
 from replaydb.buffer import Buffer
-from replaydb.buffer._updates import _by_flat_name, _flat
 from replaydb.errors import SchemaError
-from replaydb.sampling.prioritized import Prioritized
+from replaydb.sampling.samplers.prioritized import Prioritized
 from replaydb.schema import Field, Schema, Tree, is_object, is_ragged
 
 # A field that only the shards see: when the row was written, which orders rows across shards.

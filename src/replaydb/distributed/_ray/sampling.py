@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb._engine.selection import Selection
 from replaydb._kernels.table.streams import plain_name
 from replaydb._values import as_real
 from replaydb.batch import Batch
@@ -15,8 +16,7 @@ from replaydb.distributed._ray.batches import Part, join
 from replaydb.distributed._ray.group import Group, Outdated
 from replaydb.distributed._ray.ledger import Summary
 from replaydb.errors import NotEnoughRows
-from replaydb.sampling.selection import Selection
-from replaydb.sampling.view import View
+from replaydb.sampling.views.view import View
 
 Floats = NDArray[np.float64]
 # Candidates, those with a chance, and mass: by partition, or under None for all together.

@@ -31,7 +31,7 @@ from replaydb.distributed._ray.routing import Turns
 from replaydb.distributed._ray.rows import TIME, impose, with_time, without_time
 from replaydb.distributed._ray.sampling import Floats, Measured, Measures, Reading, Runners, arrival_times
 from replaydb.errors import CapacityError, CorruptionError, StoreError
-from replaydb.sampling.view import Built, View
+from replaydb.sampling.views.view import Built, View
 from replaydb.schema import Schema
 
 Wanted = Sequence[tuple[Name | None, int]]  # Rows by partition; None is all partitions together.

@@ -14,13 +14,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from replaydb._engine import options as _options
+from replaydb._engine.engine import Name
+from replaydb._engine.options import Stored
 from replaydb._store.format import objects
 from replaydb._store.local.checkpoint import Checkpoint, encode_meta
 from replaydb._store.remote.urls import PathLike, local_path, remote_url
 from replaydb._values import as_count, as_flag
-from replaydb.buffer import Buffer, _options
-from replaydb.buffer._options import Stored
-from replaydb.buffer._rows import Name
+from replaydb.buffer import Buffer
 from replaydb.distributed._ray import actors as _ray
 from replaydb.distributed._ray.client import Address
 from replaydb.distributed._ray.coordinator import Arguments, Coordinator, Started
@@ -28,7 +29,7 @@ from replaydb.distributed._ray.reading import ReadingClient
 from replaydb.distributed._ray.routing import Router, SumRouter
 from replaydb.distributed._ray.shard import Shard
 from replaydb.errors import StateError
-from replaydb.sampling.prioritized import Prioritized
+from replaydb.sampling.samplers.prioritized import Prioritized
 from replaydb.schema import Field
 
 logger = logging.getLogger("replaydb")

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from replaydb._engine.episodes import Episode
 from replaydb._extras import require
+from replaydb.buffer import engine_of
 from replaydb.errors import SchemaError
 from replaydb.formats._columns import (
     FLAGS,
@@ -34,7 +36,6 @@ from replaydb.formats._excerpt import (
     unfit,
 )
 from replaydb.formats._source import warn
-from replaydb.sampling.episodes import Episode
 from replaydb.schema import is_object, is_ragged
 
 _VERSIONED = re.compile(r".+-v\d+")
@@ -57,7 +58,7 @@ def _write(
     excerpt.need("minari", "obs", "action", "reward", "next_obs")
     names = _minari_names(excerpt)
     dataset_id = _dataset_id(dest, dataset_id)
-    meta = excerpt.buf._meta
+    meta = engine_of(excerpt.buf).checkpoints.meta
     imported = meta.get("minari", {}) if isinstance(meta, Mapping) else {}
     metadata = dict(imported.get("metadata", {}))
     spec, spaces = describe(env)

@@ -19,7 +19,7 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
 import replaydb as rdb
-from replaydb._kernels.index.links import follow
+from replaydb.buffer import engine_of
 from replaydb.integrations.sb3._backing import InMemory, OnDisk, Settings, load
 from replaydb.integrations.sb3._callers import calling_model
 from replaydb.integrations.sb3._fields import Layout
@@ -225,7 +225,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         buffer, n_steps = self._backing.for_reading(), self.n_steps
         if n_steps == 1:
             return self._one_step(buffer.sample(batch_size), env)
-        with buffer._lock:
+        with engine_of(buffer).lock:
             window = buffer.sample(batch_size, view=rdb.Window(n_steps, pad=True), fields=["reward"])
             assert window.step_ids is not None
             return self._n_steps(buffer, window.step_ids, window["reward"], env)
@@ -233,14 +233,14 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def _get_samples(self, batch_inds: NDArray[Any], env: VecNormalize | None = None) -> Any:
         """The steps at these positions of `observations`, each from a random environment."""
         buffer = self._backing.for_reading()
-        with buffer._lock:
+        with engine_of(buffer).lock:
             held, envs = self._held_ids(), np.random.randint(self.n_envs, size=len(batch_inds))
             ids = np.array(
                 [held[at] for at in (np.asarray(batch_inds) * self.n_envs + envs).tolist()], np.int64
             )
             if self.n_steps == 1:
                 return self._one_step(buffer.get(ids), env)
-            step_ids = follow(buffer._table, ids, self.n_steps, False, False)[0]
+            step_ids = buffer.steps(ids, range(self.n_steps))
             rewards = buffer.get(np.where(step_ids < 0, ids[:, None], step_ids), fields=["reward"])["reward"]
             return self._n_steps(buffer, step_ids, rewards, env)
 
@@ -335,7 +335,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def _held_ids(self) -> range | NDArray[np.int64]:
         """Of whole steps, oldest first. They are listed only if the user has added partitions."""
-        partitions = self.buffer._table.partitions
+        partitions = engine_of(self.buffer).table.partitions
         ids = range(partitions[0].first, partitions[0].end) if len(partitions) == 1 else self.buffer.ids()
         return ids[len(ids) % self.n_envs :]
 

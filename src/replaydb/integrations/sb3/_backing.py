@@ -21,6 +21,7 @@ import numpy as np
 import replaydb as rdb
 from replaydb._store.disk.layout import LOCK
 from replaydb._store.disk.scratch import Scratch
+from replaydb.buffer import engine_of
 from replaydb.integrations.sb3._callers import file_being_pickled_to
 from replaydb.integrations.sb3._pins import FOLDER, Pins
 from replaydb.integrations.sb3._saved_files import Stamp, label
@@ -59,7 +60,7 @@ class InMemory:
     def for_writing(self) -> rdb.Buffer:
         if self._buffer is None:
             self._buffer = self._settings.open()
-            self._buffer._keep_quick(self._settings.quick_fields)
+            engine_of(self._buffer).layouts.keep_quick(self._settings.quick_fields)
         return self._buffer
 
     for_reading = for_writing
@@ -91,9 +92,9 @@ class InMemory:
         scratch = Scratch()
         write_store(scratch.path)
         self._buffer = rdb.Buffer(capacity, scratch.path, save_on_close=False)
-        self._buffer._keep_quick(self._settings.quick_fields)
+        engine_of(self._buffer).layouts.keep_quick(self._settings.quick_fields)
         # The backing outlives a dropped buffer until that has closed, which needs the directory.
-        scratch.outlive(self._buffer._backing)
+        scratch.outlive(engine_of(self._buffer).checkpoints.backing)
 
 
 _writers: weakref.WeakValueDictionary[Path, "OnDisk"] = weakref.WeakValueDictionary()
@@ -141,7 +142,7 @@ class OnDisk:
             if earlier is not None:
                 earlier.close()  # If opening fails below, it reopens where it left off.
             buffer = self._open_writer(number)
-            buffer._keep_quick(self._settings.quick_fields)
+            engine_of(buffer).layouts.keep_quick(self._settings.quick_fields)
             self.close()
             if earlier is not None and earlier is not self:
                 earlier._taken_over = True

@@ -1,0 +1,139 @@
+"""Changes one table's rows. Its `reader` reads them, and its `checkpoints` keep them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import ArrayLike
+
+from replaydb._engine import options
+from replaydb._engine.episodes import Episode, episodes_of, live_ids
+from replaydb._engine.layouts import Layouts
+from replaydb._engine.reader import Reader
+from replaydb._engine.saving.checkpoints import Checkpoints
+from replaydb._engine.source import Floats, Ids, Name
+from replaydb._engine.updates import converted_updates
+from replaydb._kernels.table.streams import plain_name
+from replaydb._kernels.write import update
+from replaydb._kernels.write.writer import Writer, as_priorities
+from replaydb._store.backing import Backing
+from replaydb._store.contents import Contents
+from replaydb._values import as_flag, as_ids
+from replaydb.schema import Field, Schema
+
+
+class Engine(Writer):
+    """Calls that `Buffer` has too are described there."""
+
+    def __init__(
+        self,
+        contents: Contents,
+        backing: Backing | None = None,
+        *,
+        readonly: bool = False,
+        save_on_close: bool | None = None,
+    ) -> None:
+        self.contents, self.table, self.lock = contents, contents.table, contents.table.lock
+        self.reader, self.layouts = Reader(contents), Layouts(contents)
+        self.checkpoints = Checkpoints(contents, backing, readonly, save_on_close)
+        Writer.__init__(self, self.table, self.layouts.infer, self.checkpoints.make_room)
+
+    @property
+    def schema(self) -> Schema | None:
+        return self.table.layout.plan.schema if self.table.layout else None
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        return self.schema.by_name() if self.schema else {}
+
+    @property
+    def partition_capacity(self) -> int | dict[Name, int] | None:
+        limits = self.contents.options.partition_capacity
+        return dict(limits) if isinstance(limits, list) else limits
+
+    @property
+    def partitions(self) -> dict[Name, int]:
+        with self.lock:
+            return {partition.name: len(partition) for partition in self.table.partitions if len(partition)}
+
+    def ids(self, partition: Name | None = None) -> Ids:
+        with self.lock:
+            chosen = self.reader.chosen(options.checked_partition(partition))
+            return np.concatenate([np.empty(0, np.int64), *map(live_ids, chosen)])
+
+    def episodes(self, partition: Name | None = None) -> list[Episode]:
+        with self.lock:
+            chosen = self.reader.chosen(options.checked_partition(partition))
+            return [episode for found in chosen for episode in episodes_of(found)]
+
+    def priorities(self, ids: ArrayLike) -> Floats:
+        with self.lock:
+            return self.reader.priorities(as_ids(ids, self.reader.id_ends))
+
+    def stats(self) -> dict[str, Any]:
+        with self.lock:
+            table, added = self.table, self.contents.rows_added()
+            self.checkpoints.take_placements()
+            counts = {
+                "rows": table.size,
+                "capacity": self.contents.options.capacity,
+                "added": added,
+                "evicted": added - table.size,
+                "partitions": len(self.partitions),
+                "streams": sum(len(partition.streams) for partition in table.partitions),
+                "episodes": table.episodes,
+                "cuts": table.cuts,
+                "data_bytes": self.contents.data_bytes(),
+                "memory_bytes": table.arena.log_bytes + table.arena.side_bytes,
+            }
+        return counts | self.checkpoints.stats()
+
+    def end_episode(self, stream: Name = 0, partition: Name = 0, *, gap: bool = False) -> None:
+        stream, partition = plain_name(stream, "stream"), plain_name(partition, "partition")
+        gap = as_flag(gap, "gap")
+        with self.lock:
+            self.table.check_writable()
+            for found in self.reader.chosen(partition):
+                self.table.version += found.streams.end(stream, gap)
+
+    def update(self, ids: ArrayLike, fields: Mapping[str, Any]) -> int:
+        row_ids = as_ids(ids, self.reader.id_ends)
+        if self.table.arena.log_bytes > self.table.arena.alarm:
+            self.checkpoints.make_room()
+        with self.lock:
+            self.table.check_writable()
+            converted = converted_updates(self.table.layout, row_ids.shape, fields)
+            return update.update_fields(self.table, row_ids, converted)
+
+    def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:
+        row_ids, values = as_ids(ids, self.reader.id_ends), as_priorities(priorities)
+        if values.shape != row_ids.shape:
+            if values.ndim and values.squeeze().shape != row_ids.squeeze().shape:
+                raise ValueError(f"there are ids of shape {row_ids.shape}, but priorities of {values.shape}")
+            values = values if values.ndim else np.full(row_ids.shape, values)
+        with self.lock:
+            self.table.check_writable()
+            return update.update_priorities(self.table, row_ids, values)
+
+    def clear(self) -> None:
+        with self.lock:
+            self.table.check_writable()
+            self.table.clear()
+            self.checkpoints.ahead.forget()
+
+    def resize(self, capacity: float | None, partition_capacity: int | Mapping[Name, int] | None) -> None:
+        given = options.checked_options(capacity, None, None, partition_capacity, None)
+        with self.lock:
+            self.table.check_writable()
+            resized = replace(self.contents.options, capacity=given.capacity)
+            if partition_capacity is not None:
+                resized = replace(resized, partition_capacity=given.partition_capacity)
+            options.check_reserved(resized)
+            self.contents.configure(resized, sampler_changed=False)
+            self.table.version += 1
+
+    def reseed(self, seed: int | None) -> None:
+        with self.lock:
+            self.contents.reseed(seed)
+            self.checkpoints.ahead.forget()

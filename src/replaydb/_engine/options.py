@@ -1,0 +1,111 @@
+"""Checks the constructor's arguments, and reconciles them with what a store remembers."""
+
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from replaydb._kernels.table.streams import plain_name
+from replaydb._kernels.table.table import UNLIMITED
+from replaydb._store.contents import Contents
+from replaydb._store.format.manifest import Options, SamplerRecord, declared_records
+from replaydb._values import as_count
+from replaydb.errors import CapacityError
+from replaydb.schema import Field, check_agrees, checked_declarations
+
+DEFAULT_KEEP = 3
+
+
+class Stored(enum.Enum):
+    """The default of an argument for which None has a meaning of its own."""
+
+    STORED = "stored"
+
+    def __repr__(self) -> str:
+        return "..."
+
+
+def checked_limit(value: Any, name: str) -> int | None:
+    if value is None:
+        return None
+    limit = as_count(value, name)
+    if limit > UNLIMITED:
+        raise ValueError(f"{name} may be at most {UNLIMITED:,}; None keeps everything")
+    return limit
+
+
+def checked_partition(name: Any) -> int | str | None:
+    return None if name is None else plain_name(name, "partition")
+
+
+def checked_options(
+    capacity: Any, fields: Any = None, sampler: SamplerRecord | None = None, partition_capacity: Any = None,
+    keep: Any = Stored.STORED,
+) -> Options:  # fmt: skip
+    limits: int | list[tuple[int | str, int]] | None
+    if isinstance(partition_capacity, Mapping):
+        limits = [
+            (
+                plain_name(name, "partition"),
+                checked_limit(limit, f"partition_capacity[{name!r}]") or UNLIMITED,
+            )
+            for name, limit in partition_capacity.items()
+        ]
+    else:
+        limits = checked_limit(partition_capacity, "partition_capacity")
+    options = Options(
+        capacity=checked_limit(capacity, "capacity"),
+        partition_capacity=limits,
+        sampler=sampler,
+        keep=DEFAULT_KEEP if keep is Stored.STORED else checked_limit(keep, "keep"),
+        declared=declared_records(checked_declarations(fields)),
+    )
+    check_reserved(options)
+    return options
+
+
+def check_reserved(options: Options) -> None:
+    if isinstance(options.partition_capacity, list):
+        reserved = sum(limit for _, limit in options.partition_capacity)
+        if reserved > (options.capacity or 1 << 62):
+            raise CapacityError(
+                f"the limits in partition_capacity add up to {reserved:,} rows, more than the capacity of "
+                f"{options.capacity or 1 << 62:,}: lower them, or raise it"
+            )
+
+
+def declarations(options: Options) -> dict[str, Field]:
+    return {name: record.field() for name, record in options.declared.items()}
+
+
+def reconciled(contents: Contents, given: Options, keep_given: bool) -> Options:
+    """What was left out comes from the store. What was given must not drop rows or contradict fields."""
+    stored, table = contents.options, contents.table
+    options = replace(
+        given,
+        partition_capacity=stored.partition_capacity
+        if given.partition_capacity is None
+        else given.partition_capacity,
+        sampler=given.sampler or stored.sampler,
+        keep=given.keep if keep_given else stored.keep,
+        declared=stored.declared if table.layout or not given.declared else given.declared,
+    )
+    if table.layout:
+        check_agrees(table.layout.plan.schema, declarations(given))
+    if options.capacity and table.size > options.capacity:
+        raise CapacityError(
+            f"the store holds {table.size:,} rows, so a capacity of {options.capacity:,} would drop some. "
+            f"To drop them, open it with rdb.open(path) and call buf.resize({options.capacity})"
+        )
+    limits = options.partition_capacity
+    by_name = dict(limits) if isinstance(limits, list) else {}
+    for partition in table.partitions:
+        limit = limits if isinstance(limits, int) else by_name.get(partition.name)
+        if limit is not None and len(partition) > limit:
+            raise CapacityError(
+                f"partition {partition.name!r} holds {len(partition):,} rows, so a partition_capacity of "
+                f"{limit:,} would drop some. To drop them, call buf.resize(capacity, partition_capacity=...)"
+            )
+    check_reserved(options)
+    return options

@@ -1,0 +1,165 @@
+"""Hindsight in two halves: fetching goals and steps where the rows are, and relabelling in the caller."""
+
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaydb._engine.plans.flags import endings, flag_columns
+from replaydb._engine.plans.plan import Goals, ReadPlan
+from replaydb._engine.plans.returns import Attributes
+from replaydb._engine.plans.rows import FetchedRows, Ids, TableRows, Values
+from replaydb._engine.selection import Selection
+from replaydb._kernels.index.links import pick_in_episode
+from replaydb._values import as_array, conform
+from replaydb.batch import Batch, nested
+from replaydb.errors import SchemaError
+from replaydb.schema import padding_of, value_bytes
+
+GoalFunction = Callable[..., Any]
+
+_ACHIEVED, _DESIRED = "next_obs/achieved_goal", ("obs/desired_goal", "next_obs/desired_goal")
+
+
+class GoalReader:
+    def __init__(self, goals: Goals, plan: ReadPlan, selection: Selection) -> None:
+        _check_fields(goals, selection)
+        self._goals, self._selection = goals, selection
+        self._index = {name: index for index, name in enumerate(selection.schema.names)}
+        self._info = None if goals.info is None else Selection(selection.layout, (goals.info,), None)
+        before, after = plan.steps.reach() if plan.steps else (0, 0)
+        self.is_alone = plan.steps is None and plan.returns is None
+        self._before, self._after = before, after + (plan.returns.n - 1 if plan.returns else 0)
+        needed = [*selection.indexes, self._index[_ACHIEVED], *(self._info.indexes if self._info else ())]
+        if plan.returns or goals.terminates:
+            needed += flag_columns(selection.plan)
+        self._columns = selection.columns_at(needed)
+
+    def fetch(
+        self, stored: TableRows, ids: Ids, rng: np.random.Generator
+    ) -> tuple[dict[str, Any], Attributes]:
+        """Each row's goal, and every step that the rest of the plan may read, with a first axis of rows."""
+        goals, sources = self._goals, np.full(len(ids), -1)
+        chosen = rng.random(len(ids)) < goals.ratio
+        if count := np.count_nonzero(chosen):
+            fractions = np.ones(count) if goals.strategy == "final" else rng.random(count)
+            sources[chosen] = pick_in_episode(
+                stored.table, ids[chosen], fractions, goals.strategy == "episode"
+            )
+        achieved = self._index[_ACHIEVED]
+        goal = stored.gather({achieved: self._columns[achieved]}, sources, True)[achieved]
+        step_ids, attributes = ids[:, None], {}
+        if not self.is_alone:
+            after = int(stored.count_steps(ids, min(self._after + 1, 1 << 62)).max(initial=1))
+            step_ids = stored.walk(ids, np.arange(-self._before, after), False, False)[0]
+            attributes = {"step_ids": step_ids, "first": stored.begins(step_ids)}
+        steps = {
+            str(index): nested(values, step_ids.shape) if isinstance(values, list) else values
+            for index, values in stored.gather(self._columns, step_ids, not self.is_alone).items()
+        }
+        return {"chosen": chosen, "goal": goal, "steps": steps}, attributes
+
+    def relabel(
+        self,
+        fetched: dict[str, Any],
+        step_ids: Ids | None,
+        reward_fn: GoalFunction,
+        terminated_fn: GoalFunction | None,
+    ) -> tuple[Values, Ids]:
+        """The fetched steps end to end, and the positions of those that have been given a goal."""
+        values: Values = {
+            int(key): list(chain(*steps))
+            if isinstance(steps, list)
+            else steps.reshape(steps.shape[0] * steps.shape[1], *steps.shape[2:])
+            for key, steps in fetched["steps"].items()
+        }
+        width = 1 if step_ids is None else step_ids.shape[1]
+        at = np.flatnonzero(
+            fetched["chosen"] if step_ids is None else fetched["chosen"][:, None] & (step_ids >= 0)
+        )
+        if len(at) == 0:
+            return values, at
+
+        def arguments() -> list[Any]:
+            """Copies, since a function may work in place."""
+            return [
+                values[self._index[_ACHIEVED]][at],
+                fetched["goal"][at // width],
+                *self._info_at(values, at),
+            ]
+
+        def put(name: str, result: Any) -> None:
+            if self._index.get(name) in values:
+                _put(values[self._index[name]], at, name, result)
+
+        rewards = reward_fn(*arguments())
+        reached = terminated_fn and as_array(terminated_fn(*arguments()), "terminated").astype(bool)
+        for name in _DESIRED:
+            put(name, fetched["goal"][at // width])
+        put("reward", rewards)
+        if terminated_fn:
+            put("terminated", reached)
+            put("done", reached)
+            if self._index.get("done") in values and self._index.get("truncated") in values:
+                done, truncated = values[self._index["done"]], values[self._index["truncated"]]
+                done[at] = np.logical_or(done[at].T, truncated[at].T).T
+        return values, at
+
+    def _info_at(self, values: Values, at: Ids) -> list[Any]:
+        if self._info is None or self._goals.info is None:
+            return []
+        own = {
+            index: [values[index][i] for i in at] if isinstance(values[index], list) else values[index][at]
+            for index in self._info.indexes
+        }
+        return [Batch(self._info.assemble(own, at.shape), at)[self._goals.info]]
+
+    def as_rows(
+        self, values: Values, relabelled: Ids, step_ids: Ids, first: Any
+    ) -> tuple[FetchedRows, FetchedRows, Ids]:
+        """The steps for the rest of the plan; the same, with episodes that end where a goal is reached; and
+        where the drawn rows are."""
+        count, width = step_ids.shape
+        drawn = np.arange(count) * width + self._before
+        real = step_ids >= 0
+        lowest = np.repeat(drawn - real[:, : self._before].sum(axis=1), width)
+        highest = np.repeat(drawn + real[:, self._before :].sum(axis=1) - 1, width)
+        stops = highest
+        if self._goals.terminates:
+            ended, _ = endings(self._selection.plan, values, (count * width,))
+            ends = relabelled[ended[relabelled].all(axis=1)]
+            stops = highest.copy()
+            stops[ends] = ends
+            stops = np.minimum.accumulate(stops[::-1])[::-1]
+        padded = {index: self._with_padding(index, own) for index, own in values.items()}
+        first = np.append(first, False)
+        return FetchedRows(padded, first, lowest, highest), FetchedRows(padded, first, lowest, stops), drawn
+
+    def _with_padding(self, index: int, values: Any) -> Any:
+        if isinstance(values, list):
+            return [*values, padding_of(self._selection.schema.fields[index])]
+        return np.concatenate([values, np.zeros((1, *values.shape[1:]), values.dtype)])
+
+
+def _put(target: NDArray[Any], at: Ids, name: str, result: Any) -> None:
+    result = as_array(result, name)
+    if result.size == len(at) * target[0].size:
+        result = result.reshape(len(at), *target.shape[1:])
+    elif result.shape == at.shape:  # One value for all of a row's agents.
+        result = np.broadcast_to(result, (*target.shape[:0:-1], len(at))).T
+    else:
+        raise SchemaError(f"Hindsight needs a {name} for each of {len(at)} rows, not {result.shape}")
+    target[at] = conform(result, name, target.shape[1:], target.dtype, many=True)
+
+
+def _check_fields(goals: Goals, selection: Selection) -> None:
+    fields = selection.schema.by_name()
+    for name in (_ACHIEVED, *_DESIRED, "reward"):
+        if name not in fields or not value_bytes(fields[name]):
+            raise SchemaError(f"Hindsight needs a field {name!r} of numbers; the buffer has {list(fields)}")
+        if name in _DESIRED and fields[name].shape != fields[_ACHIEVED].shape:
+            raise SchemaError(f"Hindsight needs {name!r} to have the shape of {_ACHIEVED!r}")
+    if goals.terminates and not {"terminated", "done"} & fields.keys():
+        raise SchemaError("Hindsight's terminated_fn needs a field 'terminated' or 'done' to set")

@@ -1,0 +1,151 @@
+"""Reads several steps around each row."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from replaydb._engine.plans.plan import Picks, Returns, Span, ToTheEnd
+from replaydb._engine.plans.returns import Attributes, ReturnsReader
+from replaydb._engine.plans.rows import Flags, Ids, Rows, Values
+from replaydb._engine.selection import Lead, Selection
+from replaydb.errors import SchemaError
+
+Read = tuple[Values, Lead | dict[int, Lead], Attributes]
+
+
+class MissingSteps(ValueError):
+    """A row lacks a step that the view does not pad."""
+
+
+class ValueReader:
+    """Some columns' values, plain or with their returns, at ids of any shape. Those of -1 give zeros."""
+
+    def __init__(self, selection: Selection, indexes: Sequence[int], returns: Returns | None) -> None:
+        self._columns = selection.columns_at(indexes)
+        self._returns = None if returns is None else ReturnsReader(returns, selection, indexes)
+
+    def read(self, stored: Rows, ids: Ids) -> tuple[Values, Attributes]:
+        if self._returns is None:
+            return stored.gather(self._columns, ids, True), {}
+        real = ids >= 0
+        values, attributes = self._returns.read(stored, ids[real])
+        padding = np.full(real.size - np.count_nonzero(real), -1)
+
+        def spread(found: Any, index: int = -1) -> Any:
+            if isinstance(found, list):
+                own, blank = (
+                    iter(found),
+                    iter(stored.gather({index: self._columns[index]}, padding, True)[index]),
+                )
+                return [next(own if is_real else blank) for is_real in real.flat]
+            result = np.zeros(ids.shape + found.shape[1:], found.dtype)
+            result[real] = found
+            return result
+
+        return (
+            {index: spread(values[index], index) for index in self._columns},
+            {name: spread(value) for name, value in attributes.items()},
+        )
+
+
+def require_steps(ids: Ids, real: Flags) -> None:
+    if not real.all():
+        raise MissingSteps(
+            f"row {ids[~real.all(axis=1)][0]} lacks steps that the view needs: let the view pad them, or "
+            "choose a row that has them"
+        )
+
+
+class SpanReader:
+    def __init__(self, span: Span, selection: Selection, returns: Returns | None) -> None:
+        self._span, self._values = span, ValueReader(selection, selection.indexes, returns)
+
+    def read(self, stored: Rows, for_values: Rows, ids: Ids, check: bool) -> Read:
+        span = self._span
+        if span.before or span.padding == "edge":
+            offsets = np.arange(-span.before, span.length)
+            read_at, mask = stored.walk(ids, offsets, span.cross_episodes, span.padding == "edge")
+            step_ids = np.where(mask, read_at, -1)
+            first = stored.begins(step_ids)
+        else:
+            step_ids, _, _, first = stored.follow(ids, span.length, span.cross_episodes, True)
+            read_at, mask = step_ids, step_ids >= 0
+        if check and not span.padding:
+            require_steps(ids, mask[:, span.before :])
+        values, attributes = self._values.read(for_values, read_at)
+        attributes["step_ids"], attributes["mask"], attributes["first"] = step_ids, mask, first
+        return values, step_ids.shape, attributes
+
+
+class ToTheEndReader:
+    def __init__(self, steps: ToTheEnd, selection: Selection, returns: Returns | None) -> None:
+        self._most, self._values = steps.most, ValueReader(selection, selection.indexes, returns)
+
+    def read(self, stored: Rows, for_values: Rows, ids: Ids, check: bool) -> Read:
+        longest = int(stored.count_steps(ids, self._most).max(initial=1))
+        step_ids, _, _, first = stored.follow(ids, longest, False, True)
+        values, attributes = self._values.read(for_values, step_ids)
+        attributes["step_ids"], attributes["mask"], attributes["first"] = step_ids, step_ids >= 0, first
+        return values, step_ids.shape, attributes
+
+
+class PicksReader:
+    """Columns with the same offsets are read together. Those with none are read at the row itself."""
+
+    def __init__(self, picks: Picks, selection: Selection, returns: Returns | None) -> None:
+        self._padding, offsets = picks.padding, dict(picks.offsets)
+        known = {name for path in selection.schema.paths for name in _covering(path)}
+        known.update(name for path in selection.paths.values() for name in _covering(path))
+        if unknown := [name for name in offsets if name not in known]:
+            raise SchemaError(
+                f"Offsets names the unknown field {unknown[0]!r}; the buffer has {selection.schema.names}"
+            )
+
+        def name_of(index: int) -> str | None:
+            names = _covering(selection.schema.paths[index]) + _covering(selection.paths.get(index, ()))
+            return max((name for name in names if name in offsets), key=len, default=None)
+
+        names = {index: name_of(index) for index in selection.indexes}
+        # With returns, `discount` and `steps` go with the reward, even if that is not read.
+        reward = name_of(selection.require("NStep", "reward")[0]) if returns else None
+        self._of_reward = offsets.get(reward)  # type: ignore[arg-type]
+        indexes: dict[tuple[int, ...] | None, list[int]] = {self._of_reward: []} if returns else {}
+        for index, name in names.items():
+            indexes.setdefault(offsets.get(name), []).append(index)  # type: ignore[arg-type]
+        read = {
+            name
+            for index in names
+            for name in _covering(selection.schema.paths[index]) + _covering(selection.paths[index])
+        }
+        self._masks = {name: key for name, key in offsets.items() if name in read}
+        for key in self._masks.values():
+            indexes.setdefault(key, [])
+        self._groups = [
+            (key, key and np.array(key, np.int64), own, ValueReader(selection, own, returns))
+            for key, own in indexes.items()
+        ]
+
+    def read(self, stored: Rows, for_values: Rows, ids: Ids, check: bool) -> Read:
+        values: Values = {}
+        leads: dict[int, Lead] = {}
+        attributes: Attributes = {}
+        masks = {}
+        for key, offsets, indexes, reader in self._groups:
+            read_at = ids
+            if offsets is not None:
+                read_at, masks[key] = stored.walk(ids, offsets, False, self._padding == "edge")  # type: ignore[arg-type]
+                if check and not self._padding:
+                    require_steps(ids, masks[key])
+            found, of_returns = reader.read(for_values, read_at)
+            values |= found
+            leads |= dict.fromkeys(indexes, read_at.shape)
+            if key == self._of_reward:
+                attributes = of_returns
+        attributes["masks"] = {name: masks[key].copy() for name, key in self._masks.items()}
+        return values, leads, attributes
+
+
+def _covering(path: tuple[str, ...]) -> list[str]:
+    """The names that stand for a leaf: its own, and its dicts'."""
+    return ["/".join(path[:depth]) for depth in range(1, len(path) + 1)]

@@ -1,0 +1,1 @@
+"""An engine's checkpoints and copies, and what closing or dropping it saves."""

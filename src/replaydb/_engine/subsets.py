@@ -1,0 +1,29 @@
+"""Saves a random subset of an engine's rows as a store."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from replaydb._engine import opening, transfer
+from replaydb._engine.engine import Engine
+from replaydb._engine.options import checked_options
+from replaydb._store.disk.scratch import Scratch
+from replaydb._store.local.checkpoint import Checkpoint
+
+
+def save_subset(
+    source: Engine, target: Path | str, rows: int, meta: Any, overwrite: bool, pin: bool
+) -> Checkpoint:
+    if source.checkpoints.is_mirror(target):
+        raise ValueError("a subset cannot be saved to the buffer's own mirror: choose another URL")
+    with source.checkpoints.copying, source.lock, ExitStack() as stack:
+        source.checkpoints.take_in_published()
+        staging = None
+        if source.checkpoints.path is not None:  # The subset too may be larger than memory.
+            beside = next(filter(Path.is_dir, target.parents)) if isinstance(target, Path) else None
+            staging = stack.enter_context(Scratch(beside)).path
+        options = checked_options(None, sampler=source.contents.options.sampler)
+        subset = opening.create(options, staging, save_on_close=False)
+        stack.callback(subset.checkpoints.close, False)
+        transfer.copy_subset(source, subset, rows)
+        return subset.checkpoints.copy_to(target, meta, overwrite, pin)

@@ -1,0 +1,13 @@
+import numpy as np
+from numpy.typing import NDArray
+
+from replaydb._kernels.index.rule import StartRule
+from replaydb._kernels.table.partition import Partition
+from replaydb._kernels.table.table import Table
+
+class Ranking:
+    def __len__(self) -> int: ...
+    def ids(self, positions: NDArray[np.int64]) -> NDArray[np.int64]: ...
+    def count_before(self, priorities: NDArray[np.float64], ids: NDArray[np.int64]) -> NDArray[np.int64]: ...
+
+def ranking_of(table: Table, rule: StartRule, partition: Partition | None) -> Ranking: ...

@@ -1,0 +1,28 @@
+"""Says which rows a draw may give: its valid starts."""
+
+from typing import NamedTuple
+
+
+class StartRule(NamedTuple):
+    """A view sets the first five items, and a sampler the rest. The default lets every row through."""
+
+    after: int = 0  # Steps that must follow the row.
+    before: int = 0  # Live steps that must come before it.
+    cross_episodes: bool = False  # Those may be in other episodes of its stream.
+    stride: int = 1  # Its step number must be a multiple of this.
+    whole_episodes: bool = False  # It must begin an episode that has ended.
+
+    one_per_episode: bool = False  # Only each episode's last start, which stands for the episode.
+    waiting: bool = False  # Only those that the queue has yet to give.
+    even: bool = False  # All have a mass of 1, whatever their priorities.
+    exponent: tuple[float, float] | None = None  # The alpha and eps for masses, if not the buffer's.
+
+    def of_view(self) -> "StartRule":
+        return StartRule(*self[:5])
+
+    def evenly(self, *, one_per_episode: bool = False, waiting: bool = False) -> "StartRule":
+        return StartRule(*self[:5], one_per_episode, waiting, True)
+
+
+ANY_ROW = StartRule()
+ANY_ROW_EVENLY = ANY_ROW.evenly()

@@ -1,0 +1,131 @@
+"""The reading calls, on any source: choose ids, read their plan where the rows are, and finish here."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from replaydb._engine.plans.reading import Reading
+from replaydb._engine.plans.steps import MissingSteps
+from replaydb._engine.source import Ids, Name, Outdated, Source
+from replaydb.batch import Batch, set_chances
+from replaydb.errors import NotEnoughRows
+from replaydb.sampling.choosing import choose
+from replaydb.sampling.request import Request
+from replaydb.sampling.samplers.by_mass import ByMass
+from replaydb.sampling.samplers.mixture import Mixture, components
+from replaydb.sampling.samplers.sampler import Sampler
+from replaydb.sampling.samplers.stored import sampler_of
+from replaydb.sampling.samplers.uniform import Uniform
+from replaydb.sampling.views import building
+from replaydb.sampling.views.combining import Shape
+
+T = TypeVar("T")
+Rng = np.random.Generator
+
+_ATTEMPTS = 50
+_UNIFORM = Uniform()
+
+
+def sample(source: Source, request: Request, default: Sampler | None = None) -> Batch:
+    """`default` is the buffer's own sampler, unless that is just what its store remembers."""
+    shape, sampler = request.shape, sampler_for(source, request, default)
+    reading = source.prepare(building.checked_plan(shape) if shape.own else shape.plan)
+    if source.may_change or not request.replace or shape.own or shape.hindsight or not _is_by_mass(sampler):
+        return attempt(source, lambda rng: _sample(source, request, sampler, reading, rng))
+    # One call of the engine does it all, which can be undone at next to no cost.
+    rng, mark = source.begin(True)
+    try:
+        return _draw_by_mass(source, request, sampler, reading, rng)
+    except BaseException:
+        source.undo(mark)
+        raise
+
+
+def sampler_for(source: Source, request: Request, default: Sampler | None) -> Sampler:
+    sampler = default if request.sampler is None else request.sampler
+    if sampler is None:
+        return sampler_of(source.stored_sampler) or _UNIFORM
+    if isinstance(sampler, Mixture) and len(parts := components(sampler)) == 1:
+        return parts[0][0]
+    return sampler
+
+
+def attempt(source: Source, read: Callable[[Rng], T]) -> T:
+    """Runs a read with random numbers. One that fails uses none, and one that others overtook is repeated."""
+    stale = (Outdated, KeyError, IndexError, MissingSteps) if source.may_change else ()
+    for _ in range(_ATTEMPTS):
+        rng, mark = source.begin(False)
+        try:
+            return read(rng)
+        except BaseException as error:
+            source.undo(mark)
+            if not isinstance(error, Outdated) and not (
+                isinstance(error, stale) and source.has_changed(mark)
+            ):
+                raise
+    raise NotEnoughRows("rows are evicted faster than a batch can be read: raise the capacity")
+
+
+def _is_by_mass(sampler: Sampler) -> bool:
+    return isinstance(sampler, ByMass) and type(sampler).draw is Sampler.draw
+
+
+def _draw_by_mass(source: Source, request: Request, sampler: Any, reading: Reading, rng: Rng) -> Batch:
+    rule, plan = sampler._rule(source, reading.rule, reading.even_rule), building.first_plan(request.shape)
+    beta = sampler.beta if request.beta is None or sampler.beta is None else request.beta
+    return source.draw(rule, request.shares, request.size, request.replace, beta, plan, rng)
+
+
+def start(
+    source: Source, request: Request, sampler: Sampler, reading: Reading, rng: Rng
+) -> tuple[Batch, Ids | None]:
+    """The half of `sample` that runs none of a view's functions, and the rows that it took from the queue."""
+    if _is_by_mass(sampler):
+        return _draw_by_mass(source, request, sampler, reading, rng), None
+    choice = choose(source, sampler, request, reading, rng)
+    batch = source.read(choice.ids, building.first_plan(request.shape), rng)
+    set_chances(batch, choice.probabilities, choice.weights)
+    return batch, choice.queued if len(choice.queued) else None
+
+
+def _sample(source: Source, request: Request, sampler: Sampler, reading: Reading, rng: Rng) -> Batch:
+    batch, queued = start(source, request, sampler, reading, rng)
+    batch = building.finish(source, request.shape, batch, rng)
+    if queued is not None:
+        source.give(queued, reading.rule.evenly(waiting=True))
+    return batch
+
+
+def get(source: Source, shape: Shape, ids: Ids) -> Batch:
+    if not (shape.own or shape.hindsight):
+        return building.read(source, shape, ids, None)
+    return attempt(source, lambda rng: building.read(source, shape, ids, rng))
+
+
+def count(source: Source, shape: Shape, partition: Name | None) -> int:
+    if not source.has_fields():
+        return 0
+    return source.totals(source.prepare(building.checked_plan(shape)).even_rule, [partition])[0].candidates
+
+
+def shuffled_starts(source: Source, shape: Shape, partition: Name | None) -> Ids:
+    if not source.has_fields():
+        return np.empty(0, np.int64)
+    ids = source.starts(source.prepare(building.checked_plan(shape)).even_rule, partition)
+    attempt(source, lambda rng: rng.shuffle(ids))
+    return ids
+
+
+def get_valid(source: Source, shape: Shape, ids: Ids) -> Batch | None:
+    """Those of the ids that are still valid starts, if any are."""
+    rule = source.prepare(building.checked_plan(shape)).even_rule
+    ids = ids[source.are_starts(rule, ids)]
+    while len(ids):
+        try:
+            return get(source, shape, ids)
+        except (KeyError, MissingSteps):
+            if (valid := source.are_starts(rule, ids)).all():
+                raise
+            ids = ids[valid]
+    return None

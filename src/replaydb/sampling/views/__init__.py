@@ -1,0 +1,1 @@
+"""What to build around each drawn row."""

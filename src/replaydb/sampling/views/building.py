@@ -1,0 +1,164 @@
+"""Reads rows in a shape: by its plan, and then through the functions and views that are the user's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import ArrayLike
+
+from replaydb._engine.plans.plan import NO_FIELD, ReadPlan
+from replaydb._engine.source import Ids, Source
+from replaydb._values import as_ids, as_offsets
+from replaydb.batch import Batch, Parts, nested
+from replaydb.errors import SchemaError
+from replaydb.sampling.views.combining import Shape
+from replaydb.sampling.views.view import Names, View, Views
+
+Rng = np.random.Generator
+
+
+def first_plan(shape: Shape) -> ReadPlan:
+    """What to read before `finish`. A user's view does its own reading."""
+    return NO_FIELD if shape.own else shape.plan
+
+
+def checked_plan(shape: Shape) -> ReadPlan:
+    """What must suit the buffer's fields. A user's view may add fields, and `fields=` may name those."""
+    return replace(shape.plan, fields=None) if shape.own else shape.plan
+
+
+def finish(source: Source, shape: Shape, batch: Batch, rng: Any) -> Batch:
+    if shape.own:
+        return _build(source, shape, batch, rng)
+    if shape.hindsight is None:
+        return batch
+    return source.prepare(shape.plan).finish(batch, shape.hindsight.reward_fn, shape.hindsight.terminated_fn)
+
+
+def read(source: Source, shape: Shape, ids: Ids, rng: Rng | None) -> Batch:
+    """For ids of any shape."""
+    plan = shape.plan
+    if not (shape.own or shape.planned) or not source.has_fields():
+        return source.read(ids, plan, None)
+    source.prepare(checked_plan(shape))
+    batch = finish(source, shape, source.read(ids.reshape(-1), first_plan(shape), rng), rng)
+    return batch if ids.ndim == 1 else _reshaped(batch, ids)
+
+
+def steps(source: Source, ids: ArrayLike, offsets: ArrayLike) -> Ids:
+    row_ids, wanted = as_ids(ids, source.id_ends), as_offsets(offsets, "offsets")
+    if wanted.ndim != 1 and wanted.shape[:-1] != row_ids.shape:
+        raise ValueError(
+            f"offsets is one list of steps for all the ids, or one for each. The ids have shape "
+            f"{row_ids.shape}, and the offsets {wanted.shape}"
+        )
+    width = wanted.shape[-1]
+    if wanted.ndim > 1:
+        return source.steps(row_ids.reshape(-1), wanted.reshape(-1, width)).reshape(*row_ids.shape, width)
+    order = np.argsort(wanted)  # So that each episode is walked once.
+    found = source.steps(row_ids.reshape(-1), wanted[order])
+    return found.take(np.argsort(order), axis=1).reshape(*row_ids.shape, width)
+
+
+def _reshaped(batch: Batch, ids: Ids) -> Batch:
+    def reshape(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: reshape(child) for key, child in value.items()}
+        if isinstance(value, list):
+            return nested(value, ids.shape)
+        return value.reshape(ids.shape + value.shape[1:]) if hasattr(value, "shape") else value
+
+    parts = Parts.of(batch)
+    return Parts(*map(reshape, parts[:5]), parts.ragged, reshape(parts.attributes)).batch()  # type: ignore[call-arg]
+
+
+class _ViewSource:
+    def __init__(self, source: Source, shape: Shape, ids: Ids, rng: Rng) -> None:
+        self._source, self._agent, self._ids, self._rng = source, shape.plan.agent, ids, rng
+        self._building = shape.own[-1]
+        self._earlier: list[View] = [
+            *(view for view in shape.planned if not any(view is own for own in shape.own[:-1])),
+            *shape.own[:-1],
+        ]
+        self.of_drawn_rows: Batch | None = None
+
+    def get(self, ids: ArrayLike, *, fields: Names = None, view: Views = None) -> Batch:
+        more = (
+            [*view]
+            if isinstance(view, list | tuple)
+            else []
+            if view is None or view is self._building
+            else [view]
+        )
+        shape = Shape([*self._earlier, *more], fields, self._agent, self._building)
+        row_ids = as_ids(ids, self._source.id_ends)
+        batch = read(self._source, shape, row_ids, self._rng)
+        if self.of_drawn_rows is None and not more and np.array_equal(row_ids, self._ids):
+            self.of_drawn_rows = batch
+        return batch
+
+    def steps(self, ids: ArrayLike, offsets: ArrayLike) -> Ids:
+        return steps(self._source, ids, offsets)
+
+
+def _build(source: Source, shape: Shape, drawn: Batch, rng: Rng) -> Batch:
+    """The batch has what the view's reading of the drawn rows had, such as `discount`."""
+    view, reading = shape.own[-1], _ViewSource(source, shape, drawn.ids, rng)
+    built = view.build(reading, drawn.ids.copy(), rng)
+    if not isinstance(built, Mapping):
+        raise TypeError(
+            f"{type(view).__name__}.build must return a dict of fields, not {type(built).__name__}"
+        )
+    fields = _checked(view, built, len(drawn.ids), "")
+    if shape.plan.fields is not None:
+        fields = _chosen(view, fields, shape.plan.fields)
+    inner = built if isinstance(built, Batch) else reading.of_drawn_rows
+    parts = Parts.of(drawn)._replace(fields=fields)
+    if inner is not None:
+        as_read, flat = Parts.of(inner), Batch(fields, drawn.ids)
+        ragged = {
+            name: kind for name, kind in (as_read.ragged or {}).items() if flat.get(name) is inner.get(name)
+        }
+        parts = parts._replace(ragged=ragged, attributes=as_read.attributes)
+    return parts.batch()
+
+
+def _checked(view: View, fields: Mapping[Any, Any], rows: int, prefix: str) -> dict[str, Any]:
+    checked = {}
+    for key, value in fields.items():
+        name = f"{prefix}{key}"
+        if not isinstance(key, str):
+            raise TypeError(f"{type(view).__name__}.build must name its fields by strings, not {key!r}")
+        if isinstance(value, Mapping):
+            value = _checked(view, value, rows, f"{name}/")
+        elif not isinstance(value, list | tuple) and not getattr(value, "ndim", 0):
+            raise SchemaError(
+                f"{type(view).__name__}.build gave a single {type(value).__name__} for field {name!r}, which "
+                f"needs an array or a list of length {rows}: one entry for each id"
+            )
+        elif len(value) != rows:
+            raise SchemaError(
+                f"{type(view).__name__}.build gave field {name!r} a length of {len(value)}, "
+                f"but there are {rows} ids"
+            )
+        checked[key] = list(value) if isinstance(value, tuple) else value
+    return checked
+
+
+def _chosen(view: View, fields: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    found = set()
+
+    def prune(tree: dict[str, Any], prefix: str) -> dict[str, Any]:
+        kept = {}
+        for key, value in tree.items():
+            found.add(prefix + key)
+            below = prune(value, f"{prefix}{key}/") if isinstance(value, dict) else None
+            if prefix + key in names or below:
+                kept[key] = value if prefix + key in names else below
+        return kept
+
+    chosen = prune(fields, "")
+    if unknown := [name for name in names if name not in found]:
+        raise SchemaError(f"unknown field {unknown[0]!r}; {type(view).__name__} gives {list(fields)}")
+    return chosen

@@ -1,0 +1,53 @@
+"""What a view is, for users to subclass; and what the built-in ones have in common."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from replaydb._engine.plans.plan import Goals, Picks, Returns, Span, ToTheEnd
+from replaydb.batch import Batch
+
+__all__ = ["View", "ViewSource"]
+
+Views: TypeAlias = "View | Sequence[View] | None"
+Names = Iterable[str] | str | None
+
+
+class ViewSource(Protocol):
+    """What a view reads from. Its calls are the buffer's own."""
+
+    def get(self, ids: ArrayLike, *, fields: Names = None, view: Views = None) -> Batch:
+        """These rows, as the `agent=` and any views earlier in the list give them."""
+
+    def steps(self, ids: ArrayLike, offsets: ArrayLike) -> NDArray[np.int64]:
+        """The ids that many steps along each row's episode, with -1 outside it."""
+
+
+class View:
+    """Builds something around each drawn row, when reading. Stored rows never change.
+
+    Subclass it and write `build`. That runs in the process that samples, whatever kind of buffer it is.
+    """
+
+    def build(
+        self, source: ViewSource, ids: NDArray[np.int64], rng: np.random.Generator
+    ) -> Mapping[str, Any]:
+        """Returns the batch's fields, which may nest. Each has one entry for each of the `ids`.
+
+        Take random numbers from `rng` alone, and a resumed run gives the same batches.
+        """
+        raise NotImplementedError(f"{type(self).__name__} is a View, and must define build(source, ids, rng)")
+
+
+class PlannedView(View):
+    """One that is a plan, which is carried out where the rows are."""
+
+    def _plan(self) -> Span | Picks | ToTheEnd | Returns | Goals:
+        raise NotImplementedError
+
+    def build(
+        self, source: ViewSource, ids: NDArray[np.int64], rng: np.random.Generator
+    ) -> Mapping[str, Any]:
+        return source.get(ids, view=self)
