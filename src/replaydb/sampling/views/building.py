@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
 from replaydb._engine.plans.plan import NO_FIELD, ReadPlan
-from replaydb._engine.source import Ids, Source
-from replaydb._values import as_ids, as_offsets
+from replaydb._engine.source import Ids, Shares, Source
+from replaydb._kernels.index.rule import ANY_ROW_EVENLY
+from replaydb._values import as_count, as_ids, as_offsets
 from replaydb.batch import Batch, Parts, nested
 from replaydb.errors import SchemaError
 from replaydb.sampling.views.combining import Shape
@@ -100,6 +101,11 @@ class _ViewSource:
 
     def steps(self, ids: ArrayLike, offsets: ArrayLike) -> Ids:
         return steps(self._source, ids, offsets)
+
+    def random_ids(self, size: int) -> Ids:
+        if as_count(size, "size", 0) == 0:
+            return np.empty(0, np.int64)
+        return self._source.draw(ANY_ROW_EVENLY, Shares(), int(size), True, None, NO_FIELD, self._rng).ids
 
 
 def _build(source: Source, shape: Shape, drawn: Batch, rng: Rng) -> Batch:

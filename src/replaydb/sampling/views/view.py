@@ -24,6 +24,9 @@ class ViewSource(Protocol):
     def steps(self, ids: ArrayLike, offsets: ArrayLike) -> NDArray[np.int64]:
         """The ids that many steps along each row's episode, with -1 outside it."""
 
+    def random_ids(self, size: int) -> NDArray[np.int64]:
+        """Ids drawn evenly from the whole buffer, with the batch's random numbers: for negatives or goals."""
+
 
 class View:
     """Builds something around each drawn row, when reading. Stored rows never change.
