@@ -8,14 +8,14 @@ import pytest
 
 import replaydb as rdb
 from replaydb import maintenance
-from replaydb._store.format.manifest import FORMAT
 from tests import every_field
 
 GOLDEN = Path(__file__).parent / "golden"
+RELEASED = [1]
 LIVE = {"demo": range(60, 90, 3), 7: range(16, 90, 3), "täsk": range(17, 90, 3)}
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
+@pytest.fixture(params=RELEASED)
 def store(request, tmp_path):
     return shutil.copytree(GOLDEN / f"v{request.param}", tmp_path / "store")
 

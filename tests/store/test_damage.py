@@ -159,8 +159,8 @@ def test_a_writer_that_falls_back_destroys_nothing_and_goes_on(store, original):
 @pytest.mark.parametrize("name", ["replaydb.json", "checkpoints/000000002.json"])
 @pytest.mark.parametrize("readonly", [True, False])
 def test_a_newer_format_is_neither_read_nor_changed(name, readonly, store):
-    (store / name).write_text(json.dumps({"format": 2, "anything": "else"}))
+    (store / name).write_text(json.dumps({"format": 3, "anything": "else"}))
     before = files(store)
-    with pytest.raises(rdb.StoreError, match=r"format version 2.*upgrade replaydb"):
+    with pytest.raises(rdb.StoreError, match=r"format version 3.*upgrade replaydb"):
         rdb.open(store, readonly=readonly)
     assert files(store) == before

@@ -199,7 +199,7 @@ def test_what_is_no_store_is_refused(url, temporary):
 
 def test_a_newer_format_is_left_alone(flaky, tmp_path):
     saved(flaky.url)
-    (flaky.folder / "checkpoints/000000003.json").write_text(json.dumps({"format": 2}))
+    (flaky.folder / "checkpoints/000000003.json").write_text(json.dumps({"format": 3}))
     before = files(flaky.folder)
     for call in (rdb.open, saved, lambda url: rdb.Buffer(100, tmp_path / "a", mirror=url)):
         with pytest.raises(rdb.StoreError, match="upgrade replaydb"):

@@ -70,7 +70,8 @@ class Backing:
         self._placements: deque[Placement] = deque()
         self._spill_at = tuning.SPILL_BYTES
         if writable:
-            directory.prepare(Identity(loaded.contents.store_id, loaded.contents.options))
+            fresh = Identity(loaded.contents.store_id, loaded.contents.options)
+            directory.prepare(Identity.of(loaded.manifest) if loaded.manifest else fresh)
             self._arena.alarm = self._spill_at
         if mirror is not None:
             weakref.finalize(self, mirror.stop).atexit = False

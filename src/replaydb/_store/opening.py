@@ -69,7 +69,7 @@ def _existing_identity(path: Path, remote: RemoteStore) -> Identity:
     if found.identity:
         return found.identity
     if found.newest:
-        return Identity(found.newest.state.store, found.newest.state.options)
+        return Identity.of(found.newest)
     if local or found.highest:
         raise CorruptionError(f"neither {path} nor its mirror {remote.shown} has an intact checkpoint")
     raise FileNotFoundError(f"there is no replaydb store at {path}, nor at its mirror {remote.shown}")

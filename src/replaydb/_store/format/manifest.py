@@ -1,7 +1,7 @@
 """The JSON files of a store: its identity, and a manifest for each checkpoint."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -13,7 +13,7 @@ from replaydb._store.disk import files
 from replaydb.errors import CapacityError, CorruptionError, StoreError
 from replaydb.schema import Field
 
-FORMAT = 1
+FORMAT = 2
 MAX_BYTES = 128 << 20
 
 Count = Annotated[int, Meta(ge=0, le=1 << 61)]
@@ -109,7 +109,12 @@ class State(Struct, omit_defaults=True):
         return sum(partition.end - partition.first for partition in self.partitions)
 
 
-class Manifest(Struct):
+class _File(Struct, kw_only=True, omit_defaults=True):
+    # From the envelope. Unpinning or copying a file keeps it, so only a new checkpoint moves a store on.
+    format: int = FORMAT
+
+
+class Manifest(_File):
     number: Count
     time: float
     pinned: bool
@@ -134,9 +139,20 @@ class Manifest(Struct):
         return self.segment_names() + ([self.meta] if self.meta else [])
 
 
-class Identity(Struct):
+class Identity(_File):
     store: Hex128
     options: Options
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "Identity":
+        return cls(manifest.state.store, manifest.state.options, format=manifest.format)
+
+
+FEATURES: dict[str, Callable[[Manifest | Identity], bool]] = {}
+"""The names that this version knows in `requires`, each with whether a file uses that feature.
+
+The list is worked out whenever a file is written, so no path that copies a manifest can lose it.
+"""
 
 
 def listed(names: Iterable[str]) -> dict[str, list[int]]:
@@ -156,32 +172,46 @@ class _Version(Struct):
     format: int
 
 
-class _Envelope(Struct, forbid_unknown_fields=True):
+class _Envelope(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     format: int
+    requires: list[str] | None = None  # Format 1 has none.
     checksum: str
     body: msgspec.Raw
+
+    def is_intact_as(self, version: int) -> bool:
+        return (
+            1 <= version <= FORMAT
+            and (self.requires is None) == (version == 1)
+            and self.checksum == _checksum(version, self.requires, bytes(self.body))
+        )
 
 
 Body = TypeVar("Body", Manifest, Identity)
 
 
-def _checksum(version: int, body: bytes) -> str:
-    return xxh3_64_hexdigest(b"%d" % version + body)
+def _checksum(version: int, requires: list[str] | None, body: bytes) -> str:
+    names = b"" if requires is None else msgspec.json.encode(requires)
+    return xxh3_64_hexdigest(b"%d" % version + names + body)
 
 
 def encode(body: Manifest | Identity) -> bytes:
-    text = msgspec.json.encode(body)
-    if len(text) >= MAX_BYTES - 100:
-        raise CapacityError(f"the manifest would take {len(text):,} bytes; the limit is {MAX_BYTES:,}")
-    return msgspec.json.encode(_Envelope(FORMAT, _checksum(FORMAT, text), msgspec.Raw(text)))
+    text = msgspec.json.encode(msgspec.structs.replace(body, format=FORMAT))  # The default is left out.
+    requires = None if body.format == 1 else sorted(name for name, used in FEATURES.items() if used(body))
+    checksum = _checksum(body.format, requires, text)
+    data = msgspec.json.encode(
+        _Envelope(format=body.format, requires=requires, checksum=checksum, body=msgspec.Raw(text))
+    )
+    if len(data) >= MAX_BYTES:
+        raise CapacityError(f"the manifest would take {len(data):,} bytes; the limit is {MAX_BYTES:,}")
+    return data
 
 
 class NewerFormatError(StoreError):
-    pass
+    """Not damage: nothing may fall back from such a file, mend it, or remove what it might need."""
 
 
 class _DamagedOrNewerError(NewerFormatError, CorruptionError):
-    """The version is higher, but the checksum fits this one: a flipped bit, or an edit."""
+    """The version is higher, but the checksum fits a known one: a flipped bit, or an edit."""
 
 
 def decode(data: bytes, kind: type[Body], where: object) -> Body:
@@ -190,20 +220,26 @@ def decode(data: bytes, kind: type[Body], where: object) -> Body:
         if version > FORMAT:
             raise _newer(data, version, where)
         envelope = msgspec.json.decode(data, type=_Envelope)
-        if version != FORMAT or envelope.checksum != _checksum(version, bytes(envelope.body)):
+        if not envelope.is_intact_as(version):
             raise CorruptionError(f"{where} is damaged: it fails its checksum")
-        return msgspec.json.decode(envelope.body, type=kind)
+        # Before the body, which a feature may have given values that would pass for damage.
+        if unknown := [name for name in envelope.requires or () if name not in FEATURES]:
+            names = ", ".join(map(repr, unknown))
+            raise NewerFormatError(f"{where} requires {names}, which this replaydb lacks: upgrade replaydb")
+        body = msgspec.json.decode(envelope.body, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise CorruptionError(f"{where} is damaged: {error}") from None
+    body.format = version
+    return body
 
 
 def _newer(data: bytes, version: int, where: object) -> NewerFormatError:
     message = f"{where} has format version {version}, newer than this replaydb's ({FORMAT}): upgrade replaydb"
     try:
         envelope = msgspec.json.decode(data, type=_Envelope)
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, UnicodeDecodeError):
         return NewerFormatError(message)
-    if envelope.checksum == _checksum(FORMAT, bytes(envelope.body)):
+    if any(map(envelope.is_intact_as, range(1, FORMAT + 1))):
         return _DamagedOrNewerError(f"{message}. Its checksum fails, so it may instead be damaged")
     return NewerFormatError(message)
 

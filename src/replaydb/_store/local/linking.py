@@ -24,7 +24,7 @@ from replaydb.errors import CorruptionError
 @contextmanager
 def store_for(manifest: Manifest, path: Path) -> Iterator[Directory]:
     """The store at `path`, made if need be, locked and ready for `publish`."""
-    identity = Identity(manifest.state.store, manifest.state.options)
+    identity = Identity.of(manifest)
     with closing(Directory(path, writable=True, create=identity)) as target:
         target.prepare(identity)
         yield target

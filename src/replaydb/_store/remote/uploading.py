@@ -91,7 +91,7 @@ class Upload:
         if listing.identity is None or (
             not listing.highest and listing.identity.store != checkpoint.state.store
         ):
-            identity = Identity(checkpoint.state.store, checkpoint.state.options)
+            identity = Identity.of(checkpoint)
             self._remote.write(IDENTITY, manifest.encode(identity))
             listing.identity = identity
         if not listing.markers:
