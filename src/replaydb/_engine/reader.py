@@ -12,7 +12,7 @@ from replaydb._engine.plans.rows import TableRows
 from replaydb._engine.source import ByPartition, Floats, Ids, Name, Outdated, Shares, Totals
 from replaydb._kernels import ROW_BITS
 from replaydb._kernels.index import ages, queue
-from replaydb._kernels.index.episodes import starts_in_episode
+from replaydb._kernels.index.episodes import places_of, starts_in_episode
 from replaydb._kernels.index.pools import Pools, all_pools, some_pools
 from replaydb._kernels.index.ranking import Ranking, ranking_of
 from replaydb._kernels.index.rule import ANY_ROW, StartRule
@@ -206,6 +206,10 @@ class Reader:
     def steps(self, ids: Ids, offsets: Ids) -> Ids:
         with self._lock:
             return self._rows.walk(ids, offsets, False, False)[0]
+
+    def places(self, ids: Ids) -> tuple[Ids, Ids]:
+        with self._lock:
+            return places_of(self._table, ids)
 
     def give(self, ids: Ids, rule: StartRule) -> Receipt:
         with self._lock:

@@ -111,6 +111,9 @@ class Source(Protocol):
     def steps(self, ids: Ids, offsets: Ids) -> Ids:
         """For flat ids, and offsets of shape `[k]` or `[len(ids), k]`."""
 
+    def places(self, ids: Ids) -> tuple[Ids, Ids]:
+        """For flat ids: each one's step number, and how many steps follow it. Both are -1 for an id of -1."""
+
     def give(self, ids: Ids, rule: StartRule) -> Any:
         """Moves the queue past these rows, or raises `Outdated` if one is not waiting."""
 

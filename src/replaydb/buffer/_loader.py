@@ -84,7 +84,7 @@ class Loader:
         self._schedules = {
             name: value
             for name, value in options.items()
-            if callable(value) and not isinstance(value, View | Sampler)
+            if callable(value) and not isinstance(value, View | Sampler | type)
         }
         self._options = options = {
             name: value for name, value in options.items() if name not in self._schedules

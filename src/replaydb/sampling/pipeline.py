@@ -103,10 +103,11 @@ def get(source: Source, shape: Shape, ids: Ids) -> Batch:
     return attempt(source, lambda rng: building.read(source, shape, ids, rng))
 
 
-def count(source: Source, shape: Shape, partition: Name | None) -> int:
+def count(source: Source, shape: Shape, partition: Name | None, queued: bool) -> int:
     if not source.has_fields():
         return 0
-    return source.totals(source.prepare(building.checked_plan(shape)).even_rule, [partition])[0].candidates
+    rule = source.prepare(building.checked_plan(shape)).rule.evenly(waiting=queued)
+    return source.totals(rule, [partition])[0].candidates
 
 
 def shuffled_starts(source: Source, shape: Shape, partition: Name | None) -> Ids:

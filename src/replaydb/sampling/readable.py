@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from replaydb._engine.options import checked_partition
 from replaydb._engine.source import Name, Source
-from replaydb._values import as_count, as_ids
+from replaydb._values import as_count, as_flag, as_ids
 from replaydb.batch import Batch
 from replaydb.sampling import pipeline
 from replaydb.sampling.request import Request
@@ -74,11 +74,21 @@ class Readable:
         with self._source() as source:
             return building.steps(source, ids, offsets)
 
-    def count(self, view: Views = None, *, partition: Name | None = None) -> int:
-        """How many rows could be drawn now: the view's valid starts."""
+    def step_numbers(self, ids: ArrayLike) -> NDArray[np.int64]:
+        """Each row's position in its episode, from 0, also if its first rows were evicted. -1 for padding."""
+        with self._source() as source:
+            return building.places(source, ids)[0]
+
+    def steps_left(self, ids: ArrayLike) -> NDArray[np.int64]:
+        """How many steps follow each row in its episode, so far. -1 for padding."""
+        with self._source() as source:
+            return building.places(source, ids)[1]
+
+    def count(self, view: Views = None, *, partition: Name | None = None, queued: bool = False) -> int:
+        """How many rows could be drawn now: the view's valid starts, or those that `Queue` has yet to give."""
         shape, partition = Shape(view, None, None), checked_partition(partition)
         with self._source() as source:
-            return pipeline.count(source, shape, partition)
+            return pipeline.count(source, shape, partition, as_flag(queued, "queued"))
 
     def epoch(
         self,

@@ -145,3 +145,18 @@ def starts_in_episode(Table table not None, cnp.ndarray ids, rule, cnp.ndarray f
             low += min(<int64_t>(doubles(fractions)[i] * n), n - 1) if 0 <= doubles(fractions)[i] < 1 else n - 1
             int64s(picked)[i] = id_of(partition, row_at(index, links, record, low * stride))
     return picked, counts
+
+
+def places_of(Table table not None, cnp.ndarray ids):
+    """Each row's step number, and how many steps follow it in its episode. Both are -1 for padding."""
+    cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids)
+    cdef cnp.ndarray numbers = vector(count, cnp.NPY_INT64), left = vector(count, cnp.NPY_INT64)
+    cdef Episodes index
+    cdef const Place* place
+    for i in range(count):
+        int64s(numbers)[i] = int64s(left)[i] = -1
+        if int64s(ids)[i] != -1:
+            index = episodes_of(linked_holder(table, int64s(ids)[i]))
+            place = index.places + (int64s(ids)[i] & index.mask)
+            int64s(numbers)[i], int64s(left)[i] = place.step, index.records[place.episode].last_step - place.step
+    return numbers, left

@@ -13,6 +13,7 @@ from replaydb._kernels.memory.log cimport Extent, search
 from replaydb._kernels.native cimport BEGINS, GAP, STEP_BITS, load32, prefetch, row_of
 from replaydb._kernels.table.table cimport holder
 
+from replaydb._kernels.read.refusals import no_row
 from replaydb.errors import CorruptionError
 
 cnp.import_array()
@@ -80,7 +81,7 @@ cdef Links links_of(Partition partition):
 cdef Partition linked_holder(Table table, int64_t row_id):
     cdef void* found = holder(table, row_id)
     if found == NULL:
-        raise KeyError(f"no row has id {row_id}: it was evicted, or never added")
+        raise no_row(row_id)
     if (<Partition>found).links is None or (<Links>(<Partition>found).links).end != (<Partition>found).end:
         links_of(<Partition>found)
     return <Partition>found

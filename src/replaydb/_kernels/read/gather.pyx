@@ -17,6 +17,8 @@ from replaydb._kernels.table.partition cimport Partition
 from replaydb._kernels.memory.side cimport cell
 from replaydb._kernels.table.table cimport Table, holder
 
+from replaydb._kernels.read.refusals import no_row
+
 cnp.import_array()
 
 cdef extern from "numpy/arrayobject.h":
@@ -132,7 +134,7 @@ cdef int locate(
         partition = holder(table, ids[i])
         if partition == NULL:
             if not (pad and ids[i] == -1):
-                raise KeyError(f"no row has id {ids[i]}: it was evicted, or never added")
+                raise no_row(ids[i])
             records[i] = Span(NULL, 0)
             continue
         offset = row_of(ids[i]) * width

@@ -1,4 +1,4 @@
-"""Says why a batch cannot be drawn."""
+"""Says why a batch cannot be drawn or read."""
 
 from collections.abc import Sequence
 
@@ -37,7 +37,7 @@ def _lack(rule: StartRule) -> str:
     if rule.after:
         return (
             "has no valid window start: no stream has that many consecutive steps in one episode. "
-            "Add rows, or use a shorter Window, pad=True or cross_episodes=True"
+            'Add rows; or use a shorter Window, pad=True or cross_episodes=True; or give Offsets pad="edge"'
         )
     return "is empty: add rows before sampling"
 
@@ -45,3 +45,11 @@ def _lack(rule: StartRule) -> str:
 def no_partition(name: int | str, state: str, filled: Sequence[int | str]) -> NotEnoughRows:
     listed = f"{list(filled[:20])}{' and more' if len(filled) > 20 else ''}"
     return NotEnoughRows(f"partition {name!r} is {state}; those with rows are {listed}")
+
+
+def no_row(row_id: int) -> KeyError:
+    if row_id == -1:
+        return KeyError(
+            "no row has id -1, which `steps` and `step_ids` give where there is no step: leave it out"
+        )
+    return KeyError(f"no row has id {row_id}: it was evicted, or never added")

@@ -14,6 +14,8 @@ from replaydb._kernels.native cimport prefetch, row_of
 from replaydb._kernels.table.partition cimport Partition
 from replaydb._kernels.table.table cimport Table, holder
 
+from replaydb._kernels.read.refusals import no_row
+
 cnp.import_array()
 
 
@@ -109,7 +111,7 @@ cdef inline bint is_packed(Column column) noexcept:
 cdef inline int begin(Table table, Walk* walk, int64_t row_id, void* linked) except -1:
     walk.partition = holder(table, row_id)
     if walk.partition == NULL:
-        raise KeyError(f"no row has id {row_id}: it was evicted, or never added")
+        raise no_row(row_id)
     if walk.partition != linked:
         links_of(<Partition>walk.partition)
     walk.ring = (<Links>(<Partition>walk.partition).links).ring

@@ -12,6 +12,8 @@ from replaydb._kernels.memory.side cimport cell, note_change
 from replaydb._kernels.table.table cimport Table, holder, mass_of
 from replaydb._kernels.table.tree cimport FAN
 
+from replaydb._kernels.read.refusals import no_row
+
 cnp.import_array()
 
 cdef enum:
@@ -61,7 +63,7 @@ def read_priorities(Table table not None, cnp.ndarray ids):
     for i in range(cnp.PyArray_SIZE(ids)):
         found = holder(table, row_ids[i])
         if found == NULL:
-            raise KeyError(f"no row has id {row_ids[i]}: it was evicted, or never added")
+            raise no_row(row_ids[i])
         doubles(result)[i] = (<double*>cell((<Partition>found).priorities, row_of(row_ids[i])))[0]
     return result.reshape((<object>ids).shape)
 

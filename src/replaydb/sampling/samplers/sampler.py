@@ -63,5 +63,5 @@ class ChoosingSampler(Sampler):
 
 def checked_sampler(sampler: Any) -> Sampler:
     if not isinstance(sampler, Sampler):
-        raise TypeError(f"sampler is None, rdb.Prioritized(...) or another rdb.Sampler, not {sampler!r}")
+        raise TypeError(f"sampler must be None, rdb.Prioritized(...) or another rdb.Sampler, not {sampler!r}")
     return sampler

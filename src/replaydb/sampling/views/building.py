@@ -62,6 +62,12 @@ def steps(source: Source, ids: ArrayLike, offsets: ArrayLike) -> Ids:
     return found.take(np.argsort(order), axis=1).reshape(*row_ids.shape, width)
 
 
+def places(source: Source, ids: ArrayLike) -> tuple[Ids, Ids]:
+    row_ids = as_ids(ids, source.id_ends)
+    numbers, left = source.places(row_ids.reshape(-1))
+    return numbers.reshape(row_ids.shape), left.reshape(row_ids.shape)
+
+
 def _reshaped(batch: Batch, ids: Ids) -> Batch:
     def reshape(value: Any) -> Any:
         if isinstance(value, dict):
@@ -101,6 +107,12 @@ class _ViewSource:
 
     def steps(self, ids: ArrayLike, offsets: ArrayLike) -> Ids:
         return steps(self._source, ids, offsets)
+
+    def step_numbers(self, ids: ArrayLike) -> Ids:
+        return places(self._source, ids)[0]
+
+    def steps_left(self, ids: ArrayLike) -> Ids:
+        return places(self._source, ids)[1]
 
     def random_ids(self, size: int) -> Ids:
         if as_count(size, "size", 0) == 0:

@@ -32,7 +32,7 @@ class Shape:
         for each in view if isinstance(view, list | tuple) else () if view is None else (view,):
             if not isinstance(each, View):
                 raise TypeError(
-                    "view is rdb.NStep(...), rdb.Window(...), rdb.Offsets(...), rdb.Episodes(), "
+                    "view must be rdb.NStep(...), rdb.Window(...), rdb.Offsets(...), rdb.Episodes(), "
                     f"rdb.Hindsight(...), an rdb.View of your own, or a list of them; not {each!r}"
                 )
             if isinstance(each, PlannedView):

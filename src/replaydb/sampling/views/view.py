@@ -24,6 +24,12 @@ class ViewSource(Protocol):
     def steps(self, ids: ArrayLike, offsets: ArrayLike) -> NDArray[np.int64]:
         """The ids that many steps along each row's episode, with -1 outside it."""
 
+    def step_numbers(self, ids: ArrayLike) -> NDArray[np.int64]:
+        """Each row's position in its episode, from 0."""
+
+    def steps_left(self, ids: ArrayLike) -> NDArray[np.int64]:
+        """How many steps follow each row in its episode, so far."""
+
     def random_ids(self, size: int) -> NDArray[np.int64]:
         """Ids drawn evenly from the whole buffer, with the batch's random numbers: for negatives or goals."""
 
