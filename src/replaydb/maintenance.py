@@ -6,8 +6,13 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from replaydb._engine import transfer
 from replaydb._engine.engine import Engine
+from replaydb._kernels import BEGINS, STEP_BITS
+from replaydb._kernels.table.partition import Partition
 from replaydb._store.disk.layout import IDENTITY
 from replaydb._store.format import objects
 from replaydb._store.format.manifest import Manifest
@@ -99,7 +104,8 @@ def repair(
 ) -> Repair:
     """Writes a new store from the checkpoint with the most intact rows; of equals, the newest.
 
-    The rows get new ids. No view joins steps across a row that was lost.
+    The rows get new ids. No view joins steps across a row that was lost. What is left of an episode after
+    a row that was lost or evicted is an episode of its own.
     """
     if urls.remote_url(dest):
         raise StoreError("repair writes a local directory: check that, and then save it to a URL")
@@ -115,12 +121,19 @@ def _repair(directory: Inventory, target: Path, progress: Progress | None) -> Re
         best = _best_salvage(Inspection(directory, progress))
         _write(best, staging)
     notes = best.notes
+    if headless := sum(map(_count_headless, best.words, best.kept)):
+        notes.append(f"{headless:,} episode(s) now begin part-way, and count their steps from there")
     if best.manifest.number < directory.highest:
         notes = [
             f"checkpoint {directory.highest} is damaged, so what came after {best.manifest.number} is lost",
             *notes,
         ]
     return Repair(best.manifest.number, best.rows, best.manifest.state.rows - best.rows, notes)
+
+
+def _count_headless(words: NDArray[np.uint32], kept: NDArray[np.bool_]) -> int:
+    """The rows that begin an episode in the copy, and did not before."""
+    return int(np.count_nonzero(transfer.marks_of(words, kept) & ~words[kept] & BEGINS))
 
 
 def _best_salvage(inspection: Inspection) -> Salvage:
@@ -151,5 +164,19 @@ def _write(found: Salvage, path: Path) -> None:
         transfer.adopt_fields(source, engine)
         for partition, kept, words in zip(source.table.partitions, found.kept, found.words, strict=True):
             transfer.copy_rows(source, engine, partition, kept, prefix, words)
+            if found.has_stream_names and kept.any():
+                _copy_queue_position(partition, engine.table.by_name[partition.name], kept, words)
         transfer.adopt_settings(source, engine)
         target.checkpoint(found.meta and objects.decode(found.meta))
+
+
+def _copy_queue_position(
+    source: Partition, copy: Partition, kept: NDArray[np.bool_], words: NDArray[np.uint32]
+) -> None:
+    """Row k of `copy` is the k-th that was kept."""
+    rows, streams = np.flatnonzero(kept) + source.first, words[kept] >> STEP_BITS
+    positions = [given for *_, given in source.streams.unsaved(True)]
+    for index, name, last, pending, digest, evicted, _ in copy.streams.unsaved(True):
+        given = int(np.searchsorted(rows, positions[streams[last]]))
+        copy.streams.restore(index, name, last, pending, bytes.fromhex(digest), evicted, given)
+    copy.streams.end_all()  # They have ended already, but `restore` took them for saved.

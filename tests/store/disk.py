@@ -90,6 +90,17 @@ class Disk:
             patch.delattr(system_files.fcntl, "F_FULLFSYNC", raising=False)
             yield self
 
+    def adopt(self):
+        """Takes the files that are already under the root for durable."""
+        for path in sorted(Path(self.root).rglob("*")):
+            node = Folder() if path.is_dir() else File()
+            if path.is_file():
+                node.durable = path.read_bytes()
+            parent = self._node(path.parent)
+            parent.change({path.name: node})
+            parent.sync(worked=True)
+        return self
+
     def recover(self):
         self._failing = None
 

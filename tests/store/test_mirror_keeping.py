@@ -155,9 +155,10 @@ def test_what_the_mirror_has_lost_is_sent_again(loss, root):
 
 def test_manifests_that_do_not_say_what_was_unpinned_unpin_nothing(root):
     for path in root.glob("*/checkpoints/*.json"):
-        body = json.loads(path.read_bytes())["body"]
-        del body["released"]
-        path.write_bytes(manifest.encode(body))
+        found = manifest.read(path, manifest.Manifest)
+        found.released = []
+        path.write_bytes(manifest.encode(found))
+        assert "released" not in json.loads(path.read_bytes())["body"]
     LOSSES["manifest lost"](root / "a")
     go_on(root, 1, mirror=None)
     go_on(root, 1)

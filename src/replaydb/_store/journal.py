@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb._kernels import ROW_BITS
 from replaydb._kernels.memory.log import Log
 from replaydb._kernels.memory.side import SideColumn
 from replaydb._kernels.table import entries
@@ -27,7 +28,7 @@ from replaydb.errors import CorruptionError
 
 _ENTRY = struct.Struct("<IIQQ")  # Partition, whether row offsets are listed, base row, payload bytes.
 _ENTRY_BYTES = 4 << 20
-_STREAM_BYTES = 64  # About one stream's entry.
+_STREAM_BYTES = 64  # About one stream's entry, but for a name that is a string.
 # Restarting at 5 times the state's size adds a quarter to what is written.
 _GROWTH, _SLACK_BYTES = 5, 64 << 10
 _SLACK_BYTES_PER_PARTITION = 256
@@ -53,6 +54,7 @@ class _StreamRecord(msgspec.Struct, array_like=True, gc=False):
     given: Count = 0
 
 
+_encode_streams = msgspec.json.Encoder().encode
 _decode_streams = msgspec.json.Decoder(list[_StreamRecord]).decode
 
 
@@ -115,11 +117,10 @@ class Journals:
 
     def _record_streams(self) -> None:
         log, partitions = self.logs[STREAMS], self._table.partitions
-        whole = _STREAM_BYTES * sum(len(partition.streams.names) + 1 for partition in partitions)
-        start, restart = log.end, log.end - log.start > _GROWTH * whole + _SLACK_BYTES
+        start, restart = log.end, _outgrows_streams(log.end - log.start, partitions)
         for partition in partitions:
             if changes := partition.streams.unsaved(restart):
-                text = msgspec.json.encode(changes)
+                text = _encode_streams(changes)
                 log.write(_ENTRY.pack(partition.index, 0, 0, len(text)), text)
                 partition.streams.mark_saved()
         if restart:
@@ -230,6 +231,13 @@ class Journals:
         return _Entry(self._table.partitions[index], bool(listed), base, size)
 
 
+def _outgrows_streams(journal_bytes: int, partitions: Sequence[Partition]) -> bool:
+    room = (journal_bytes - _SLACK_BYTES) // _GROWTH
+    room -= _STREAM_BYTES * sum(len(partition.streams.names) + 1 for partition in partitions)
+    names = (name for partition in partitions for name in partition.streams.names)
+    return room > 0 and room > sum(len(name.encode()) for name in names if isinstance(name, str))
+
+
 def _write_by_age(log: Log, columns: _Columns, rows: Sequence[_Rows]) -> None:
     """Each partition's oldest rows first, so that eviction kills the journal from its start."""
     size = sum(len(own) * column.width for own, (_, column) in zip(rows, columns, strict=True))
@@ -270,10 +278,9 @@ def _apply(kind: int, entry: _Entry, payload: memoryview) -> None:
             raise CorruptionError(f"the journal of streams is damaged: {error}") from None
         for saved in streams:
             last, digest = min(saved.last, partition.end - 1), bytes.fromhex(saved.digest)
-            given = min(saved.given, partition.end)
-            partition.streams.restore(
-                saved.index, saved.name, last, saved.pending, digest, saved.evicted, given
-            )
+            # Counting on from an absurd number must not give one that the next reader refuses.
+            evicted, given = min(saved.evicted, 1 << ROW_BITS), min(saved.given, partition.end)
+            partition.streams.restore(saved.index, saved.name, last, saved.pending, digest, evicted, given)
     elif column := _side_column(partition, kind):
         split = 4 * (len(payload) // (column.width + 4)) if entry.listed else 0
         offsets = payload[:split] if entry.listed else None

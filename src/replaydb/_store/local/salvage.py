@@ -91,7 +91,7 @@ class Salvage:
 
 
 _JOURNAL_NOTES = {
-    logs.STREAMS: "the streams' names were lost, so they are numbered afresh",
+    logs.STREAMS: "the streams' names were lost, so they are numbered afresh, and a Queue starts over",
     logs.PRIORITIES: "some priorities were lost: those rows have an earlier one, or 1",
     logs.MUTABLE: "some mutable values were lost: those rows hold earlier ones, or are left out",
 }
@@ -146,7 +146,11 @@ def _covered(log: Log, width: int) -> NDArray[np.bool_]:
 def _replay(found: Salvage, kind: int, piece_starts: list[int]) -> None:
     journals = found.contents.journals
     if not journals.logs[kind].gaps():
-        return journals.replay(kind)
+        try:
+            return journals.replay(kind)
+        except CorruptionError:
+            if kind != logs.STREAMS:  # The rows can do without that one.
+                raise
     found.notes.append(_JOURNAL_NOTES[kind])
     if kind == logs.STREAMS:
         found.has_stream_names = False
@@ -188,7 +192,8 @@ def _step_words(partition: Partition) -> NDArray[np.uint32]:
         start -= start % logs.STEP_BYTES
         if at < start:
             known = np.frombuffer(b"".join(log.read(at, start)), "<u4").copy()
-            known[np.unique(known >> STEP_BITS, return_index=True)[1]] |= BEGINS | GAP
+            if at > log.start:
+                known[np.unique(known >> STEP_BITS, return_index=True)[1]] |= BEGINS | GAP
             words[(at - log.start) // logs.STEP_BYTES :][: len(known)] = known
         at = end + -end % logs.STEP_BYTES
     return words
