@@ -6,6 +6,7 @@ from types import ModuleType
 
 _MOVED = {
     "replaydb.distributed._rate_limit": "replaydb.distributed",
+    "replaydb.distributed._shard_batches": "replaydb",
     "replaydb.formats._inference": "replaydb.formats._legacy.inference",
     "replaydb.sampling.episodes": "replaydb",
     "replaydb.sampling.hindsight": "replaydb",
@@ -15,7 +16,10 @@ _MOVED = {
     "replaydb.store": "replaydb",
     "replaydb.store.checkpoint": "replaydb",
 }
-_RENAMED = {("replaydb.formats._inference", "Column"): "SeenValues"}
+_RENAMED = {
+    ("replaydb.distributed._shard_batches", "_JoinedBatch"): "Batch",
+    ("replaydb.formats._inference", "Column"): "SeenValues",
+}
 
 
 class _Moved(ModuleType):

@@ -99,12 +99,27 @@ class Engine(Writer):
 
     def update(self, ids: ArrayLike, fields: Mapping[str, Any]) -> int:
         row_ids = as_ids(ids, self.reader.id_ends)
-        if self.table.arena.log_bytes > self.table.arena.alarm:
-            self.checkpoints.make_room()
+        self._make_room_to_update()
         with self.lock:
             self.table.check_writable()
             converted = converted_updates(self.table.layout, row_ids.shape, fields)
             return update.update_fields(self.table, row_ids, converted)
+
+    def update_converted(self, ids: Ids, values: Mapping[str, Any]) -> int:
+        """For what `converted_updates` has given in another process, by column name."""
+        self._make_room_to_update()
+        with self.lock:
+            self.table.check_writable()
+            columns = (
+                {column.name: column for column in self.table.layout.columns} if self.table.layout else {}
+            )
+            return update.update_fields(
+                self.table, ids, {columns[name]: value for name, value in values.items()}
+            )
+
+    def _make_room_to_update(self) -> None:
+        if self.table.arena.log_bytes > self.table.arena.alarm:
+            self.checkpoints.make_room()
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:
         row_ids, values = as_ids(ids, self.reader.id_ends), as_priorities(priorities)

@@ -7,7 +7,7 @@ from typing import Any
 from replaydb._kernels.memory.layout import Column, Layout
 from replaydb.batch import nested
 from replaydb.errors import SchemaError
-from replaydb.schema import Path, Schema, Tree, is_object, is_ragged, leaves, value_bytes
+from replaydb.schema import Path, Schema, Tree, is_object, is_ragged, leaves, padding_of, value_bytes
 
 Agent = int | str | None
 Lead = tuple[int, ...]
@@ -65,6 +65,13 @@ class Selection:
         for index in self._lists:
             values[index] = nested(values[index], lead[index] if isinstance(lead, dict) else lead)
         return _filled(self.tree, values)
+
+    def paddings(self) -> dict[Path, Any]:
+        """What each field of the batch holds at a step that does not exist."""
+        whole = {index: padding_of(self.schema.fields[index]) for index in self.indexes}
+        return {
+            self.paths[i]: value[self.agent] if i in self._sliced else value for i, value in whole.items()
+        }
 
     def require(self, view: str, name: str) -> list[int]:
         """The columns of a top-level field that a view cannot do without."""

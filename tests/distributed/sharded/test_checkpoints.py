@@ -76,7 +76,7 @@ def test_a_buffer_that_is_never_closed_is_saved_at_exit_or_reported(sharded, tmp
     saved, unreachable = (sharded(100, tmp_path / name, shards=1) for name in ("saved", "unreachable"))
     for buf in (saved, unreachable):
         buf.extend(steps(0, 3))
-    actors.stop([unreachable._address.coordinator])
+    actors.stop([unreachable._link.address.coordinator])
     _sharded._save_unclosed()
     assert [found.rows for found in saved.checkpoints] == [3]
     assert caplog.text.count("was never closed") == caplog.text.count("unreachable was never closed") == 1
@@ -96,7 +96,7 @@ def test_keep_and_pins_apply_to_whole_checkpoints(sharded, tmp_path):
         sharded(100, tmp_path, shards=2, checkpoint=3)
     buf = sharded(100, tmp_path, shards=2, checkpoint=2)
     assert (held(buf), buf.meta) == ([2, 3, 4, 5], {"step": 2})
-    kill(buf._address.coordinator)
+    kill(buf._link.address.coordinator)
     assert buf.meta == {"step": 2}
     buf.unpin(2)
     assert buf.checkpoint().number == 9
@@ -149,15 +149,15 @@ def test_damage_in_one_shard_takes_all_back_to_an_older_checkpoint(sharded, tmp_
 def test_shard_checkpoints_without_their_commit_do_not_count(sharded, tmp_path):
     def fill_disk(coordinator):
         def fail(*_):
-            del coordinator._commits._store._checkpoint
+            del coordinator._commits._checkpoints.write
             raise OSError("no space left")
 
-        coordinator._commits._store._checkpoint = fail
+        coordinator._commits._checkpoints.write = fail
 
     for expected in ([], [5, 6]):
         buf = sharded(100, tmp_path, shards=2)
         buf.extend(steps(0, 2), stream=[0, 1])
-        inside(buf._address.coordinator, fill_disk)
+        inside(buf._link.address.coordinator, fill_disk)
         with pytest.raises(OSError, match="no space"):
             buf.checkpoint()
         buf.close(save=False)
@@ -172,7 +172,7 @@ def test_updates_for_rows_sampled_before_a_rollback_are_dropped(sharded, tmp_pat
     buf.checkpoint()
     buf.extend(x=[2, 3], stream=[0, 1])
     before = buf.sample(4, replace=False)
-    kill(buf._address.shards[1])
+    kill(buf._link.address.shards[1])
     new = buf.add(x=4, stream=1, priority=1)
     assert buf.update_priorities(before.ids, 50) == 2
     assert buf.update(before.ids, x=before["x"] + 10) == 2
@@ -192,7 +192,7 @@ def test_no_update_is_skipped_where_nothing_was_lost(sharded, tmp_path):
         buf.extend(steps(0, 4), stream=[0, 0, 1, 1])
         ids = buf.sample(4, replace=False).ids
         buf.checkpoint()
-        kill(buf._address.shards[1])
+        kill(buf._link.address.shards[1])
         assert buf.update_priorities(ids, 5) == 4
     assert sharded(100, tmp_path, shards=2).update_priorities(ids, 6) == 4
 
@@ -202,7 +202,7 @@ def test_no_window_spans_the_rows_lost_in_a_rollback(sharded, tmp_path):
     buf.extend(steps(0, 3))
     buf.checkpoint()
     buf.extend(steps(3, 6))
-    kill(buf._address.shards[0])
+    kill(buf._link.address.shards[0])
     buf.extend(steps(6, 9))
     assert set(buf.sample(100, view=rdb.Window(2, cross_episodes=True))["obs"][:, 0]) == {0, 1, 6, 7}
 
@@ -210,7 +210,7 @@ def test_no_window_spans_the_rows_lost_in_a_rollback(sharded, tmp_path):
 def test_without_a_path_a_dead_shard_comes_back_empty(sharded):
     buf = sharded(100, shards=2)
     buf.extend(steps(0, 4), stream=[0, 0, 1, 1])
-    kill(buf._address.shards[0])
+    kill(buf._link.address.shards[0])
     assert set(buf.sample(50)["obs"]) == {2, 3}
     buf.add(obs=9, reward=1, next_obs=10, terminated=False)
     assert (held(buf), buf.stats()["restarts"]) == ([2, 3, 9], 1)
@@ -219,7 +219,8 @@ def test_without_a_path_a_dead_shard_comes_back_empty(sharded):
 def test_a_shard_that_cannot_see_the_store_says_so(sharded, tmp_path):
     buf = sharded(100, tmp_path / "store", shards=1)
     inside(
-        buf._address.shards[0], lambda shard: setattr(shard, "_root", tmp_path / "elsewhere") or shard.close()
+        buf._link.address.shards[0],
+        lambda shard: setattr(shard, "_root", tmp_path / "elsewhere") or shard.close(),
     )
     with pytest.raises(rdb.StoreError, match="nodes share"):
         len(buf)

@@ -29,7 +29,7 @@ def test_shards_are_spread_over_the_nodes(buf):
     import ray
 
     nodes = {
-        inside(shard, lambda _: ray.get_runtime_context().get_node_id()) for shard in buf._address.shards
+        inside(shard, lambda _: ray.get_runtime_context().get_node_id()) for shard in buf._link.address.shards
     }
     assert len(nodes) == 2
 
@@ -80,19 +80,19 @@ def test_errors_from_a_shard_keep_their_type(buf):
 
 def test_killing_a_shard_during_a_checkpoint_leaves_one_consistent_checkpoint(tmp_path):
     def die_once_its_part_is_durable(shard):
-        begin = shard._buffer.checkpoint_async
+        begin = shard._engine.checkpoints.begin
 
         def begin_and_die(*args, **options):
             begin(*args, **options).result()
             os.kill(os.getpid(), signal.SIGKILL)
 
-        shard._buffer.checkpoint_async = begin_and_die
+        shard._engine.checkpoints.begin = begin_and_die
 
     with ShardedBuffer(100, tmp_path, shards=2) as buf:
         buf.extend(steps(0, 4), stream=[0, 0, 1, 1])
         buf.checkpoint({"step": 1})
         buf.extend(steps(4, 8), stream=[0, 0, 1, 1])
-        inside(buf._address.shards[1], die_once_its_part_is_durable)
+        inside(buf._link.address.shards[1], die_once_its_part_is_durable)
         with pytest.raises(rdb.ReplayError, match=r"shard 1 died .* checkpoint 1 stands"):
             buf.checkpoint({"step": 2})
         assert held(buf) == [0, 1, 2, 3, 4, 5]
@@ -101,8 +101,8 @@ def test_killing_a_shard_during_a_checkpoint_leaves_one_consistent_checkpoint(tm
     with ShardedBuffer(100, tmp_path, shards=2) as buf:
         assert (held(buf), buf.meta) == ([0, 1, 2, 3], {"step": 1})
         buf.extend(steps(8, 10), stream=[0, 1])
-        kill(buf._address.coordinator)
+        kill(buf._link.address.coordinator)
         assert buf.checkpoint({"step": 3}).rows == 6
         buf.extend(steps(10, 12), stream=[0, 1])
-        kill(buf._address.shards[0])
+        kill(buf._link.address.shards[0])
         assert held(buf) == [0, 1, 2, 3, 8, 9, 11]

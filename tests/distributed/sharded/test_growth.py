@@ -63,7 +63,7 @@ def test_a_shard_remembers_little_of_each_handle(sharded):
     buf = sharded(100, shards=1)
     for _ in range(20):
         copy_of(buf).extend(steps(0, 1000))
-    assert inside(buf._address.shards[0], lambda shard: len(pickle.dumps(shard._deliveries))) < 20 * 150
+    assert inside(buf._link.address.shards[0], lambda shard: len(pickle.dumps(shard._deliveries))) < 20 * 150
 
 
 def test_a_stream_for_each_episode_is_remembered_only_so_far(sharded, monkeypatch):
@@ -72,8 +72,11 @@ def test_a_stream_for_each_episode_is_remembered_only_so_far(sharded, monkeypatc
     for handle in (buf, copy_of(buf)):
         for step in range(2):
             handle.extend(step=np.full(200, step), stream=np.arange(200))
-        assert len(handle._router._placed) == 8
-    assert sum(inside(shard, lambda shard: len(shard.turns().streams)) for shard in buf._address.shards) == 8
+        assert len(handle._writer._router._placed) == 8
+    assert (
+        sum(inside(shard, lambda shard: len(shard.turns().streams)) for shard in buf._link.address.shards)
+        == 8
+    )
     assert min(buf.stats()["shards"]) > 300
     assert buf.sample(400, view=rdb.Window(2), replace=False)["step"].tolist() == [[0, 1]] * 400
 

@@ -64,7 +64,7 @@ def test_streams_go_on_after_resuming_and_new_ones_go_where_they_would_have(
 def test_a_shard_that_died_learns_its_streams_again(sharded, tmp_path):
     with sharded(None, tmp_path, shards=2) as buf:
         write(buf, [1, 2, 3], 0)
-        kill(buf._address.shards[0])
+        kill(buf._link.address.shards[0])
         write(buf, [3, 1, 2], 1)
     buf = sharded(None, tmp_path, shards=2)
     write(buf, [3, 2, 1], 2)

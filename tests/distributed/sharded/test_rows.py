@@ -138,7 +138,7 @@ def test_ids_cut_to_32_bits_reach_their_own_rows_or_are_refused(sharded):
     assert (buf.get(cut[2:])["x"].tolist(), buf.priorities(cut[2:]).tolist()) == ([7, 8], [6, 6])
     assert buf.get(buf.ids())["x"].tolist() == [0, 1, 2, 3, 7, 8]
 
-    kill(buf._address.shards[0])  # The bits that tell its new rows from the lost ones are cut too.
+    kill(buf._link.address.shards[0])  # The bits that tell its new rows from the lost ones are cut too.
     with pytest.raises(ValueError, match="fewer than 64 bits"):
         buf.update(cut[2:], x=9)
 
@@ -194,7 +194,10 @@ def test_an_overshoot_ends_with_no_further_call(sharded):
     buf.extend(steps(0, 1000))
     buf.extend(steps(0, 20), stream=1)
     deadline = time.monotonic() + 60
-    while (sizes := [inside(shard, lambda s: len(s._buffer)) for shard in buf._address.shards]) != [980, 20]:
+    while (sizes := [inside(shard, lambda s: len(s._engine)) for shard in buf._link.address.shards]) != [
+        980,
+        20,
+    ]:
         assert time.monotonic() < deadline, sizes
         time.sleep(0.02)
 

@@ -106,7 +106,7 @@ def test_views_follow_their_stream(sharded):
     assert (batch.first == (batch.mask & (batch["obs"] % 10 == 0))).all()
 
 
-def test_hindsight_runs_the_users_function_on_the_shards(sharded):
+def test_hindsight_runs_the_users_function_in_the_caller(sharded):
     buf = sharded(100, shards=2, seed=0)
     at, goal = np.arange(8.0), np.full(8, -1.0)
     buf.extend(
@@ -138,14 +138,14 @@ def test_handles_share_one_random_state(sharded):
     assert batches == [twin.sample(20).ids.tolist() for _ in range(2)]
 
 
-@pytest.mark.parametrize(("step", "replace"), [("draw", True), ("race", False), ("build", False)])
+@pytest.mark.parametrize(("step", "replace"), [("draw", True), ("race", False), ("read", False)])
 def test_rows_evicted_in_the_middle_of_a_draw_are_not_returned(sharded, monkeypatch, step, replace):
     buf, deliver = sharded(10, shards=2, seed=0), actors.outcomes
     buf.extend(steps(0, 10))
     writers = [copy_of(buf)]
 
     def overtaken(calls):
-        if calls and calls[0][1] == step and writers:
+        if calls and calls[0][1] == "read" and calls[0][2][0] == step and writers:
             writers.pop().extend(steps(10, 20))
         return deliver(calls)
 

@@ -16,7 +16,7 @@ from replaydb._kernels.index.links import pick_in_episode
 from replaydb._values import as_array, conform
 from replaydb.batch import Batch, nested
 from replaydb.errors import SchemaError
-from replaydb.schema import padding_of, value_bytes
+from replaydb.schema import Path, padding_of, value_bytes
 
 GoalFunction = Callable[..., Any]
 
@@ -60,6 +60,10 @@ class GoalReader:
             for index, values in stored.gather(self._columns, step_ids, not self.is_alone).items()
         }
         return {"chosen": chosen, "goal": goal, "steps": steps}, attributes
+
+    def step_paddings(self) -> dict[Path, Any]:
+        fields = self._selection.schema.fields
+        return {("steps", str(index)): padding_of(fields[index]) for index in self._columns}
 
     def relabel(
         self,

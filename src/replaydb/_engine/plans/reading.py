@@ -13,6 +13,7 @@ from replaydb._engine.selection import Selection
 from replaydb._kernels.memory.layout import Layout
 from replaydb._kernels.read.gather import gather_named
 from replaydb.batch import Batch, Parts
+from replaydb.schema import Path
 
 _STEP_READERS: dict[type, Any] = {Span: SpanReader, Picks: PicksReader, ToTheEnd: ToTheEndReader}
 
@@ -62,6 +63,10 @@ class Reading:
             values, attributes = self._returns.read(for_values, ids)
             return selection.assemble(values, ids.shape), attributes
         return selection.assemble(stored.gather(selection.columns, ids), ids.shape), None
+
+    def step_paddings(self) -> dict[Path, Any]:
+        """For whole episodes or goals: the fields of `read` with a step axis, and what pads their lists."""
+        return self.selection.paddings() if self._goals is None else self._goals.step_paddings()
 
     def finish(self, fetched: Batch, reward_fn: GoalFunction, terminated_fn: GoalFunction | None) -> Batch:
         """Relabels what was read for a plan with goals, and carries out the rest of the plan on that."""

@@ -17,6 +17,16 @@ Read = tuple[Values, Lead | dict[int, Lead], Attributes]
 class MissingSteps(ValueError):
     """A row lacks a step that the view does not pad."""
 
+    def __init__(self, row_id: int) -> None:
+        super().__init__(row_id)
+        self.row_id = row_id
+
+    def __str__(self) -> str:
+        return (
+            f"row {self.row_id} lacks steps that the view needs: let the view pad them, or choose a row that "
+            "has them"
+        )
+
 
 class ValueReader:
     """Some columns' values, plain or with their returns, at ids of any shape. Those of -1 give zeros."""
@@ -51,10 +61,7 @@ class ValueReader:
 
 def require_steps(ids: Ids, real: Flags) -> None:
     if not real.all():
-        raise MissingSteps(
-            f"row {ids[~real.all(axis=1)][0]} lacks steps that the view needs: let the view pad them, or "
-            "choose a row that has them"
-        )
+        raise MissingSteps(int(ids[~real.all(axis=1)][0]))
 
 
 class SpanReader:

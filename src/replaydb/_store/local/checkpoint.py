@@ -1,7 +1,7 @@
 """What a caller learns about a checkpoint."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -33,8 +33,17 @@ class Checkpoint:
     @cached_property
     def meta(self) -> Any:
         """What was passed to `checkpoint`, or `{}`."""
-        encoded = self._encoded_meta() if callable(self._encoded_meta) else self._encoded_meta
+        encoded = encoded_meta(self)
         return {} if encoded is None else objects.decode(encoded)
+
+
+def encoded_meta(checkpoint: Checkpoint) -> bytes | None:
+    encoded = checkpoint._encoded_meta
+    return encoded() if callable(encoded) else encoded
+
+
+def with_meta(checkpoint: Checkpoint, encoded: bytes | Callable[[], bytes | None] | None) -> Checkpoint:
+    return replace(checkpoint, _encoded_meta=encoded)
 
 
 def written(manifest: Manifest, meta: bytes | None) -> Checkpoint:

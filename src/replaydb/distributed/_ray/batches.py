@@ -2,62 +2,59 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from replaydb._engine.selection import Selection, _nested
-from replaydb.batch import Batch
+from replaydb._engine.plans.reading import Reading
+from replaydb.batch import Parts, nested
+from replaydb.schema import Path
+
+Order = NDArray[np.intp]
 
 
-class Part(NamedTuple):
-    """One shard's rows. `attributes` holds `ids`, `partitions` and whatever the view gives."""
+def join(parts: Sequence[Parts], order: Order, reading: Reading, numbered: bool) -> Parts:
+    """The parts' rows end to end, picked by `order`, with no chances yet.
 
-    fields: dict[str, Any]
-    attributes: dict[str, NDArray[Any]]
-
-
-class _JoinedBatch(Batch):
-    """Shards number their partitions differently, so the ids do not tell them."""
-
-    _partitions: NDArray[Any]
-
-    @property
-    def partitions(self) -> NDArray[Any]:
-        return self._partitions
-
-    def _copy(self, fields: dict[str, Any]) -> Batch:
-        batch = copy.copy(self)
-        batch._fields = fields
-        return batch
+    `numbered`: every partition is named by an int.
+    """
+    widths = {part.attributes["step_ids"].shape[1] for part in parts if "step_ids" in part.attributes}
+    if len(widths) > 1:  # Each shard has read as many steps as its own longest episode has.
+        parts = [_widened(part, max(widths), reading) for part in parts]
+    fields, ids, partitions, attributes = (
+        _joined([getattr(part, name) for part in parts], order)
+        for name in ("fields", "ids", "partitions", "attributes")
+    )
+    partitions = partitions if numbered else partitions.astype(object)
+    return Parts(fields, ids, partitions, 1.0, None, reading.selection.ragged, attributes)
 
 
-def join(
-    parts: Sequence[Part],
-    order: NDArray[np.intp],
-    selection: Selection,
-    numbered: bool,
-    probabilities: Any,
-    weights: Any = None,
-) -> Batch:
-    """The parts' rows end to end, picked by `order`. `numbered`: every partition is named by an int."""
-    attributes = _joined([part.attributes for part in parts], order)
-    fields = _joined([part.fields for part in parts], order)
-    batch = _JoinedBatch(fields, attributes.pop("ids"), (), probabilities, weights, selection.ragged)
-    names = attributes.pop("partitions")
-    batch._partitions = names if numbered else names.astype(object)
-    for name, value in attributes.items():
-        setattr(batch, name, value)
-    return batch
-
-
-def _joined(values: list[Any], order: NDArray[np.intp]) -> Any:
+def _joined(values: list[Any], order: Order) -> Any:
     """Always a copy: what Ray delivers is read-only."""
     if isinstance(values[0], dict):
         return {key: _joined([value[key] for value in values], order) for key in values[0]}
     if isinstance(values[0], list):
         items = [item for value in values for item in value]
-        return _nested([copy.deepcopy(items[position]) for position in order.flat], order.shape)
+        return nested([copy.deepcopy(items[position]) for position in order.flat], order.shape)
     whole = values[0] if len(values) == 1 else np.concatenate(values)
     return whole.take(order.ravel(), axis=0).reshape(order.shape + whole.shape[1:])
+
+
+def _widened(part: Parts, width: int, reading: Reading) -> Parts:
+    more = width - part.attributes["step_ids"].shape[1]
+    paddings = reading.step_paddings()
+
+    def array(values: NDArray[Any], fill: int = 0) -> NDArray[Any]:
+        padding = np.zeros((len(values), more, *values.shape[2:]), values.dtype)
+        return np.concatenate([values, padding + fill if fill else padding], axis=1)
+
+    def field(value: Any, path: Path) -> Any:
+        if isinstance(value, dict):
+            return {key: field(child, (*path, key)) for key, child in value.items()}
+        if path not in paddings:
+            return value
+        return [row + [paddings[path]] * more for row in value] if isinstance(value, list) else array(value)
+
+    attributes = {name: array(value, -(name == "step_ids")) for name, value in part.attributes.items()}
+    return part._replace(fields=field(part.fields, ()), attributes=attributes)

@@ -11,8 +11,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb._engine.source import Name
 from replaydb._store.format.manifest import Options
-from replaydb.distributed._names import Name
 from replaydb.distributed._ray.group import Group
 
 Spans = dict[Name, tuple[int, int]]  # The first and the next row number, by partition.
@@ -73,18 +73,18 @@ def oldest(group: Group, spans: Sequence[Spans], owed: Mapping[Name, int]) -> di
         for shard in holders:
             first, end = spans[shard][name]
             asked.setdefault(shard, {})[name] = first, min(end, first + most)
-    answers = group.some("times", {shard: (ranges,) for shard, ranges in asked.items()}) if asked else {}
+    answers = group.read("times", {shard: (ranges,) for shard, ranges in asked.items()})
     for name in owed.keys() - counts.keys():
         times: dict[int, NDArray[np.int64]] = {
             k: found[name] for k, found in answers.items() if name in found
         }
         # Past the last time that a shard has told, its further rows could be the next oldest.
-        horizon = min(
+        known_until = min(
             (told[-1] for k, told in times.items() if asked[k][name][1] < spans[k][name][1]),
             default=np.iinfo(np.int64).max,
         )
         merged = np.concatenate(list(times.values()))
-        going = np.argsort(merged, kind="stable")[: min(owed[name], np.count_nonzero(merged <= horizon))]
+        going = np.argsort(merged, kind="stable")[: min(owed[name], np.count_nonzero(merged <= known_until))]
         losers = np.repeat(list(times), [len(told) for told in times.values()])[going]
         counts[name] = {shard: int(count) for shard, count in enumerate(np.bincount(losers)) if count}
     return counts

@@ -11,12 +11,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from replaydb import buffer
+from replaydb._engine import opening
+from replaydb._engine.options import Stored, checked_options
+from replaydb._engine.plans.plan import EVERY_FIELD
 from replaydb._store.disk import files
 from replaydb._store.format.manifest import Options
-from replaydb._store.local.checkpoint import Checkpoint
+from replaydb._store.local.checkpoint import Checkpoint, encoded_meta, with_meta
 from replaydb._store.local.directory import IDENTITY, NoSuchCheckpointError, is_store
-from replaydb.buffer import Buffer
 from replaydb.errors import CorruptionError, StoreError
 from replaydb.schema import Field
 
@@ -36,7 +37,7 @@ class Record(msgspec.Struct, frozen=True):
     added: int
     entropy: str
     options: Options
-    by_turns: bool = False  # How the first handle's streams are placed: see `_shard_routing.py`.
+    by_turns: bool = False  # How the first handle's streams are placed: see `routing.py`.
 
 
 def _check_root(root: Path) -> None:
@@ -56,8 +57,9 @@ class Commits:
         _check_root(root)
         path = root / COMMITS
         if is_store(path):
-            with buffer.open(path, readonly=True) as found:
-                declared = found._contents.options.declared.get("parts")
+            found = opening.reopen(path, readonly=True)
+            declared = found.contents.options.declared.get("parts")
+            found.checkpoints.close(False)
             if declared is None:
                 raise StoreError(f"{path} is not the commit store of a sharded buffer: choose another path")
             (stored,) = declared.field().shape or ()
@@ -68,8 +70,10 @@ class Commits:
                 )
         # The declared shape is written when the store is created, so it holds the shard count at once.
         fields = {"parts": Field(shape=(shards,), dtype=np.int64), "record": Field(dtype=object)}
-        self._store = Buffer(None, path, fields=fields, keep=keep, save_on_close=False)
-        written = self._store.get(self._store.ids())["record"] if len(self._store) else []
+        options = checked_options(None, fields, keep=keep)
+        self._store = opening.create(options, path, keep_given=keep is not Stored.STORED, save_on_close=False)
+        self._checkpoints, self._root = self._store.checkpoints, root
+        written = self._store.reader.read(self._store.ids(), EVERY_FIELD, None).get("record", [])
         # A commit that failed left its record behind, before that of the commit which got its number.
         self._records = {
             record.number: record for record in (msgspec.json.decode(data, type=Record) for data in written)
@@ -77,30 +81,28 @@ class Commits:
 
     @property
     def next_number(self) -> int:
-        assert self._store._backing is not None
-        return self._store._backing.directory.highest + 1
+        assert self._checkpoints.backing is not None
+        return self._checkpoints.backing.directory.highest + 1
 
     def kept(self) -> list[Record]:
-        return [self._records[checkpoint.number] for checkpoint in self._store.checkpoints]
+        return [self._records[checkpoint.number] for checkpoint in self._checkpoints.kept()]
 
     def checkpoints(self) -> list[Checkpoint]:
         """Without their meta."""
         return [
-            dataclasses.replace(checkpoint, rows=self._records[checkpoint.number].rows, _encoded_meta=None)
-            for checkpoint in self._store.checkpoints
+            with_meta(dataclasses.replace(checkpoint, rows=self._records[checkpoint.number].rows), None)
+            for checkpoint in self._checkpoints.kept()
         ]
 
     def meta(self, number: int) -> bytes | None:
-        for checkpoint in self._store.checkpoints:
+        for checkpoint in self._checkpoints.kept():
             if checkpoint.number == number:
-                encoded = checkpoint._encoded_meta
-                return encoded() if callable(encoded) else encoded
+                return encoded_meta(checkpoint)
         raise self.no_such(number)
 
     def no_such(self, number: int) -> Exception:
-        assert self._store.path is not None
         kept = [record.number for record in self.kept()]
-        return NoSuchCheckpointError(f"{self._store.path.parent} has no checkpoint {number}; it keeps {kept}")
+        return NoSuchCheckpointError(f"{self._root} has no checkpoint {number}; it keeps {kept}")
 
     def commit(self, record: Record, meta: bytes | None, pin: bool) -> Checkpoint:
         """The one step that makes the shards' checkpoints count."""
@@ -109,15 +111,15 @@ class Commits:
         written = list(self._records.values()) if renew else [record]
         self._store.extend(parts=[r.parts for r in written], record=[msgspec.json.encode(r) for r in written])
         if renew:
-            self._store.resize(len(written))
-            self._store.resize(None)
-        return dataclasses.replace(self._store._checkpoint(meta, pin), rows=record.rows, _encoded_meta=None)
+            self._store.resize(len(written), None)
+            self._store.resize(None, None)
+        return with_meta(dataclasses.replace(self._checkpoints.write(meta, pin), rows=record.rows), None)
 
     def unpin(self, number: int) -> None:
-        self._store.unpin(number)
+        self._checkpoints.unpin(number)
 
     def disk_bytes(self) -> int:
         return int(self._store.stats()["disk_bytes"])
 
     def close(self) -> None:
-        self._store.close(save=False)
+        self._checkpoints.close(False)

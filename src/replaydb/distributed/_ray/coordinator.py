@@ -1,4 +1,4 @@
-"""The actor that decides what concerns all shards: the fields, commits, and where a dead shard resumes.
+"""The actor that decides what concerns all shards: the fields, commits, the queue, and dead shards' return.
 
 No rows pass through it. If it dies, it learns the state again from the shards and the commit records.
 """
@@ -6,7 +6,7 @@ No rows pass through it. If it dies, it learns the state again from the shards a
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,16 +15,18 @@ from msgspec.structs import replace
 
 from replaydb._engine import options as _options
 from replaydb._engine.saving.unsaved import MetaUse
+from replaydb._engine.source import Ids
+from replaydb._kernels.index.rule import StartRule
 from replaydb._store.format.manifest import Options
 from replaydb._store.local.checkpoint import Checkpoint
-from replaydb.distributed._ray import actors
+from replaydb.distributed._ray import actors, giving
 from replaydb.distributed._ray.capacity import Limits, surplus
 from replaydb.distributed._ray.commits import FIRST_PART, Commits, Record
 from replaydb.distributed._ray.group import Group, ShardLost
 from replaydb.distributed._ray.ledger import Ledger, Ledgers
 from replaydb.distributed._ray.routing import Turns
-from replaydb.distributed._ray.rows import with_time
 from replaydb.distributed._ray.shard import Status
+from replaydb.distributed._ray.times import with_time
 from replaydb.errors import CapacityError, CorruptionError, ReplayError, StateError
 from replaydb.schema import Schema, check_agrees
 
@@ -66,6 +68,7 @@ class Coordinator:
         self._schema: Schema | None = None
         self._ledgers = Ledgers(len(shards))
         self._turns_taken, self._turns_lock = 0, threading.Lock()
+        self._queue_lock = threading.Lock()  # Not `_lock`, which is held while a checkpoint is written.
         self._at_meta_read: list[Status] | None = None
         self._started: Started | None = None
         self._closed = threading.Event()
@@ -208,6 +211,10 @@ class Coordinator:
             self._turns_taken += count
             return self._turns_taken - count
 
+    def give(self, batch: str, rule: StartRule, rows: Mapping[int, tuple[Ids, giving.Setbacks]]) -> None:
+        with self._queue_lock:
+            giving.give(self._shards, batch, rule, rows)
+
     def settle(self, proposed: Schema | None) -> Schema | None:
         """The fields of all shards: those of the first row that any handle offers."""
         with self._lock:
@@ -239,7 +246,8 @@ class Coordinator:
             commits = self._store()
             self._trim()
             try:
-                rows, added = map(sum, zip(*self._shards.all("begin_checkpoint"), strict=True))
+                with self._queue_lock:  # So that no batch is given on some shards only.
+                    rows, added = map(sum, zip(*self._shards.all("begin_checkpoint"), strict=True))
                 parts = self._finished_parts()
             except ShardLost as lost:
                 stands = f"checkpoint {self._record.number}" if self._record.number else "the empty store"
@@ -308,7 +316,8 @@ class Coordinator:
             statuses: list[Status] = self._shards.all("status")
             changed = any(status.unsaved for status in statuses)
             if self._record.number:
-                changed |= self._options != self._record.options or bool(save and statuses[0].drawn)
+                drawn = any(status.drawn for status in statuses)
+                changed |= self._options != self._record.options or bool(save and drawn)
             if self._commits is None or not changed:
                 return None
             meta, read = self._latest_meta(), self._at_meta_read or statuses

@@ -4,9 +4,8 @@ import itertools
 
 import numpy as np
 
+from replaydb._engine.source import Ids, Name
 from replaydb._kernels import ROW_BITS
-from replaydb.distributed._names import Name
-from replaydb.distributed._ray.ids import Ids
 
 _REMEMBERED_WRITERS = 4096
 

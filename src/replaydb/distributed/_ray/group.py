@@ -13,10 +13,6 @@ class ShardLost(Exception):
     """The shard was restarted, and holds nothing until the coordinator opens it."""
 
 
-class Outdated(Exception):
-    """The rows that a survey showed have been evicted or rolled back since."""
-
-
 class Group:
     def __init__(self, actors: Sequence[_ray.Actor], recover: Callable[[], object] | None = None) -> None:
         """Without `recover`, a restarted shard's `ShardLost` is raised."""
@@ -28,10 +24,16 @@ class Group:
     def all(self, method: str, *args: Any) -> list[Any]:
         return list(self.some(method, dict.fromkeys(range(len(self)), args)).values())
 
+    def read(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+        """As `some`, for a method of each shard's `ShardReader`."""
+        return self.some("read", {shard: (method, *own) for shard, own in arguments.items()})
+
     def some(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
         """Results by shard, in the order of `arguments`."""
         results: dict[int, Any] = {}
         waiting = list(arguments)
+        if not waiting:
+            return results
         for _ in range(_ATTEMPTS):
             calls = [(self.actors[shard], method, arguments[shard]) for shard in waiting]
             results.update(zip(waiting, _ray.outcomes(calls), strict=True))

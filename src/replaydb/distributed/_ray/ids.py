@@ -1,7 +1,7 @@
 """Ids over all shards: the partition's index in its shard, an era, and `row * shards + shard`.
 
-A shard's era rises each time it comes back from a checkpoint. The rows that it then adds have the numbers of
-rows that it lost, and the era keeps their ids apart.
+A shard's era is how many times it has died and come back from a checkpoint. The rows that it then adds have
+the numbers of rows that it lost, and the era keeps their ids apart.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,9 +10,8 @@ from itertools import zip_longest
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb._engine.source import Ids
 from replaydb._kernels import ROW_BITS
-
-Ids = NDArray[np.int64]
 
 _ERAS = 16
 _SLOT_BITS = ROW_BITS - 4

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from replaydb.distributed._names import Name
+from replaydb._engine.source import Name
 from replaydb.distributed._ray.capacity import Limits, Spans, oldest, surplus
 from replaydb.distributed._ray.group import Group
 
@@ -24,7 +24,9 @@ class Summary(NamedTuple):
     numbered: bool  # Every partition is named by an int.
 
 
-class Survey(NamedTuple):
+class Report(NamedTuple):
+    """What a shard tells a ledger."""
+
     summary: Summary
     mark: Mark
     spans: Spans  # Of the partitions that have changed since the mark that was given,
@@ -61,7 +63,10 @@ class Changes:
 
 
 class Ledger:
-    """For one thread at a time. After an exception it may be half updated."""
+    """A local record of each partition's rows on each shard.
+
+    It is for one thread at a time, and after an exception it may be half updated.
+    """
 
     def __init__(self, shards: int) -> None:
         self.marks: list[Mark | None] = [None] * shards
@@ -74,21 +79,21 @@ class Ledger:
         self._unchecked: set[Name] = set()  # They may be over a limit of their own.
 
     def refresh(self, group: Group) -> None:
-        self.take(group.some("survey", {shard: (mark,) for shard, mark in enumerate(self.marks)}))
+        self.take(group.some("report", {shard: (mark,) for shard, mark in enumerate(self.marks)}))
 
-    def take(self, surveys: Mapping[int, Survey]) -> None:
-        for shard, survey in surveys.items():
-            held, spans = self._spans[shard], survey.spans
-            if survey.limits is not None:
+    def take(self, reports: Mapping[int, Report]) -> None:
+        for shard, report in reports.items():
+            held, spans = self._spans[shard], report.spans
+            if report.limits is not None:
                 spans = dict.fromkeys(held, (0, 0)) | spans
                 if shard == 0:
-                    self._set_limits(survey.limits)
+                    self._set_limits(report.limits)
             for name, (first, end) in spans.items():
                 old_first, old_end = held.pop(name, (0, 0))
                 if first < end:
                     held[name] = first, end
                 self._grow(name, end - first - (old_end - old_first))
-            self.marks[shard], self.summaries[shard] = survey.mark, survey.summary
+            self.marks[shard], self.summaries[shard] = report.mark, report.summary
 
     def _set_limits(self, limits: Limits) -> None:
         self.limits, self._unchecked = limits, set(self.sizes)

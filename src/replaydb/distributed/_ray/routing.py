@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
-from replaydb.distributed._names import Name, Pair
+from replaydb._engine.source import Name
+from replaydb.distributed._names import Pair
 
 _MOST_TURNS = 4096
 

@@ -1,40 +1,35 @@
-"""The actor that holds one shard's `Buffer`. Ray runs its calls one at a time."""
+"""The actor that holds one shard's engine. Ray runs its calls one at a time."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
-from replaydb import buffer
-from replaydb._kernels import ROW_BITS
-from replaydb._kernels.index.pools import Pools, all_pools, default_priority, some_pools
-from replaydb._kernels.read.draw import Drawer
-from replaydb._kernels.read.gather import gather
-from replaydb._kernels.write.update import live_ids
+from replaydb._engine import opening
+from replaydb._engine.engine import Engine
+from replaydb._engine.options import checked_options
+from replaydb._engine.source import Floats, Ids, Name
+from replaydb._kernels.index.pools import default_priority
+from replaydb._kernels.index.rule import StartRule
 from replaydb._store.format.manifest import Options
-from replaydb._store.local.checkpoint import Checkpoint
+from replaydb._store.local.checkpoint import Checkpoint, encode_meta
 from replaydb._store.local.directory import Directory, NoSuchCheckpointError, is_store
-from replaydb.buffer import Buffer
-from replaydb.distributed._names import Name, Pair
-from replaydb.distributed._ray.batches import Part
-from replaydb.distributed._ray.capacity import Limits, Spans
+from replaydb.distributed._names import Pair
+from replaydb.distributed._ray.capacity import Limits
 from replaydb.distributed._ray.commits import COMMITS, FIRST_PART, shard_path
 from replaydb.distributed._ray.deliveries import Deliveries
-from replaydb.distributed._ray.group import Outdated, ShardLost
-from replaydb.distributed._ray.ids import Ids, Numbering, row_count
-from replaydb.distributed._ray.ledger import Changes, Mark, Summary, Survey
+from replaydb.distributed._ray.giving import QueueMoves
+from replaydb.distributed._ray.group import ShardLost
+from replaydb.distributed._ray.ids import Numbering, row_count
+from replaydb.distributed._ray.ledger import Changes, Mark, Report, Summary
+from replaydb.distributed._ray.measuring import Measured, Names
 from replaydb.distributed._ray.routing import Turns
-from replaydb.distributed._ray.rows import TIME, impose, with_time, without_time
-from replaydb.distributed._ray.sampling import Floats, Measured, Measures, Reading, Runners, arrival_times
+from replaydb.distributed._ray.shard_reader import ShardReader
+from replaydb.distributed._ray.times import TIME, WriteTimes, with_time, without_time
 from replaydb.errors import CapacityError, CorruptionError, StoreError
-from replaydb.sampling.views.view import Built, View
 from replaydb.schema import Schema
-
-Wanted = Sequence[tuple[Name | None, int]]  # Rows by partition; None is all partitions together.
 
 
 class Status(NamedTuple):
@@ -45,7 +40,7 @@ class Status(NamedTuple):
     unsaved: bool
     added: int
     version: int  # Rises with every change.
-    tickets: int
+    tickets: int  # How many reads have taken random numbers: see `Measures`.
     drawn: bool  # Since it was last committed.
 
 
@@ -53,12 +48,12 @@ class Shard:
     def __init__(self, index: int, shards: int, root: Path | None, verify: bool) -> None:
         """Opens nothing: only the coordinator knows which checkpoint is committed."""
         self._index, self._shards, self._root, self._verify = index, shards, root, verify
-        self._opened: Buffer | None = None
+        self._opened: Engine | None = None
         self._options: Options | None = None
         self._schema: Schema | None = None
         self._numbering = Numbering(index, shards, {})
         self._era = self._tickets = self._part_number = 0
-        self._committed = self._being_saved = (0, 0)  # The table's version, and the tickets.
+        self._committed = self._being_saved = (0, 0, 0)  # As `_progress` gives them.
         self._saving: Future[Checkpoint] | None = None
         self._deliveries, self._changes = Deliveries(), Changes()
         self._turns_taken = 0
@@ -68,20 +63,24 @@ class Shard:
         self._numbered = True
 
     @property
-    def _buffer(self) -> Buffer:
+    def _engine(self) -> Engine:
         if self._opened is None:
             raise ShardLost(self._index)
         return self._opened
+
+    def _progress(self) -> tuple[int, int, int]:
+        """The changes to the rows, and the draws: of random numbers, and from the queue."""
+        return self._engine.table.version, self._tickets, self._queue.count
 
     # For the coordinator.
 
     def status(self) -> Status:
         if self._opened is None:
             return Status(0, 0, None, None, False, 0, 0, 0, False)
-        version, (saved_version, saved_tickets) = self._opened._table.version, self._committed
+        now, saved = self._progress(), self._committed
         return Status(
-            self._part_number, self._era, self._options, self._schema, version != saved_version,
-            self._added, version, self._tickets, self._tickets != saved_tickets,
+            self._part_number, self._era, self._options, self._schema, now[0] != saved[0],
+            self._added, now[0], self._tickets, now[1:] != saved[1:],
         )  # fmt: skip
 
     def turns(self) -> Turns:
@@ -90,8 +89,10 @@ class Shard:
     def open(self, number: int, era: int, options: Options, schema: Schema | None) -> None:
         """Opens one of its checkpoints. An era other than the saved one means that later rows were lost."""
         self.close()
-        opened = Buffer(None) if self._root is None else self._load(self._root, number)
-        table, saved = opened._table, opened.meta
+        opened = (
+            opening.create(checked_options(None)) if self._root is None else self._load(self._root, number)
+        )
+        table, saved = opened.table, opened.checkpoints.meta
         self._opened, self._era, self._tickets = opened, era, saved.get("tickets", 0)
         self._numbering = Numbering(self._index, self._shards, saved.get("eras", {}))
         self._turns_taken, self._placed = saved.get("turns", 0), dict.fromkeys(saved.get("placed", ()))
@@ -103,10 +104,12 @@ class Shard:
             self._numbering.begin_era(era, ends)
             for partition in table.partitions:
                 partition.streams.end_all()
-        self._part_number, self._committed = number, (table.version, self._tickets)
-        self.configure(options, without_time(table.layout.plan.schema) if table.layout else schema)
+        self._times, self._queue = WriteTimes(opened, saved), QueueMoves(opened.reader, era)
+        self._reader = ShardReader(opened, self._numbering, self._times, self._queue)
+        self._part_number, self._committed = number, self._progress()
+        self.configure(options, without_time(opened.schema) if opened.schema else schema)
 
-    def _load(self, root: Path, number: int) -> Buffer:
+    def _load(self, root: Path, number: int) -> Engine:
         if not is_store(root / COMMITS):
             raise StoreError(
                 f"shard {self._index} cannot see {root} from its machine: choose a path on a file system "
@@ -114,30 +117,34 @@ class Shard:
             )
         path = shard_path(root, self._index)
         if number == FIRST_PART and not (is_store(path) and Directory(path, writable=False).highest):
-            with Buffer(None, path, keep=1) as new:
-                new.checkpoint(pin=True)
+            new = opening.create(checked_options(None, keep=1), path, keep_given=True).checkpoints
+            try:
+                new.write(None, True)
+            finally:
+                new.close(False)
         try:
-            return buffer.open(path, checkpoint=number, verify=self._verify)
+            return opening.reopen(path, checkpoint=number, verify=self._verify)
         except (NoSuchCheckpointError, FileNotFoundError) as error:
             raise CorruptionError(f"shard {self._index} lacks its part of the checkpoint: {error}") from None
 
     def configure(self, options: Options, schema: Schema | None) -> None:
-        contents = self._buffer._contents
+        contents = self._engine.contents
         if options.sampler != contents.options.sampler:
             contents.configure(replace(contents.options, sampler=options.sampler))
-        if schema is not None and self._buffer._table.layout is None:
-            impose(self._buffer, with_time(schema))
+        if schema is not None:
+            self._engine.layouts.imposed = with_time(schema)
         self._options, self._schema, self._changes = options, schema, Changes()
 
     def begin_checkpoint(self) -> tuple[int, int]:
         """Takes the snapshot, and returns its rows and how many were ever added."""
+        engine = self._engine
         meta: dict[str, Any] = {"era": self._era, "eras": self._numbering.eras, "tickets": self._tickets}
         meta["turns"], meta["placed"] = self.turns()
         if self._saving is not None:
             self._saving.exception()  # That attempt has been given up already.
-        self._saving = self._buffer.checkpoint_async(meta, pin=True)
-        self._being_saved = self._buffer._table.version, self._tickets
-        return len(self._buffer), self._added
+        self._saving = engine.checkpoints.begin(encode_meta(meta | self._times.to_save()), True)
+        self._being_saved = self._progress()
+        return len(engine), self._added
 
     def finished_checkpoint(self) -> int | None:
         """Its number once it is durable. It does not wait, so that other calls go on meanwhile."""
@@ -149,16 +156,16 @@ class Shard:
         """Unpins the checkpoints that no commit names. `committed`: the newest has just joined one."""
         if committed and self._saving is not None:
             self._part_number, self._committed = self._saving.result().number, self._being_saved
-        for checkpoint in self._buffer.checkpoints:
+        for checkpoint in self._engine.checkpoints.kept():
             if checkpoint.pinned and checkpoint.number not in numbers:
-                self._buffer.unpin(checkpoint.number)
+                self._engine.checkpoints.unpin(checkpoint.number)
 
     def close(self) -> None:
         if self._saving is not None:
             self._saving.exception()
         opened, self._opened, self._saving = self._opened, None, None
         if opened is not None:
-            opened.close(save=False)
+            opened.checkpoints.close(False)
 
     # Capacity.
 
@@ -168,42 +175,31 @@ class Shard:
         return Limits.of(self._options)
 
     def summary(self) -> Summary:
-        table = self._buffer._table
+        table = self._engine.table
         return Summary(self._era, self._added, table.size, default_priority(table), self._numbered)
 
-    def survey(self, since: Mark | None) -> Survey:
-        table, names = self._buffer._table, self._changes.since(since)
+    def report(self, since: Mark | None) -> Report:
+        table, names = self._engine.table, self._changes.since(since)
         partitions = table.partitions if names is None else [table.by_name[name] for name in names]
         spans = {partition.name: (partition.first, partition.end) for partition in partitions}
-        return Survey(self.summary(), self._changes.mark, spans, self.limits() if names is None else None)
+        return Report(self.summary(), self._changes.mark, spans, self.limits() if names is None else None)
 
-    def times(self, spans: Spans) -> dict[Name, NDArray[np.int64]]:
-        """When these rows were written, never falling; 0 for those evicted meanwhile."""
-        found = {}
-        for name, (first, end) in spans.items():
-            times = np.zeros(end - first, np.int64)
-            for partition in self._buffer._chosen(name):
-                rows = np.arange(max(first, partition.first), min(end, partition.end))
-                times[rows - first] = self._buffer.get(partition.index << ROW_BITS | rows, fields=TIME)[TIME]
-            found[name] = np.maximum.accumulate(times)
-        return found
-
-    def evict(self, era: int, firsts: Mapping[Name, int], since: Mark | None) -> Survey:
+    def evict(self, era: int, firsts: Mapping[Name, int], since: Mark | None) -> Report:
         """Evicts the rows before these numbers, so that asking twice does no harm."""
         for name, first in firsts.items() if era == self._era else ():
-            for partition in self._buffer._chosen(name):
-                self._buffer._table.evict(first - partition.first, partition)
+            for partition in self._engine.reader.chosen(name):
+                self._engine.table.evict(first - partition.first, partition)
                 self._changes.note([name])
-        return self.survey(since)
+        return self.report(since)
 
     def clear(self) -> None:
-        self._buffer.clear()
+        self._engine.clear()
         self._changes = Changes()
 
     # Writing.
 
     def extend(self, writer: str, rows: dict[str, Any], where: dict[str, Any], turns: Turns | None) -> Ids:
-        held, partition, time, count = self._buffer, where["partition"], int(rows[TIME][0]), len(rows[TIME])
+        held, partition, time, count = self._engine, where["partition"], int(rows[TIME][0]), len(rows[TIME])
         local = self._deliveries.repeated(writer, time, partition, count)
         if local is None:
             if self._longest + count > self._numbering.most_rows:
@@ -211,7 +207,7 @@ class Shard:
             if turns is not None:
                 self._turns_taken = turns.taken
                 self._placed |= dict.fromkeys(turns.streams)
-            local = held.extend(rows, **where)
+            local = held.extend(rows | {TIME: self._times.stamp(rows[TIME])}, **where)
             names = set(partition) if isinstance(partition, list) else {partition}
             self._changes.note(names)
             self._deliveries.note(writer, time, local)
@@ -220,126 +216,43 @@ class Shard:
         return self._numbering.public(local)
 
     def end_episode(self, stream: Name, partition: Name, gap: bool) -> None:
-        self._buffer.end_episode(stream, partition, gap=gap)
+        self._engine.end_episode(stream, partition, gap=gap)
 
     def _ignores(self, seen: Summary | None) -> bool:
         """`seen` is the shard as the caller last read from it. Rows that it held then may have been lost."""
         lost = seen is not None and seen.era != self._era and seen.added > self._added_at_opening
-        return not len(self._buffer) or lost
+        return not len(self._engine) or lost
 
     def update(self, seen: Summary | None, ids: Ids, values: dict[str, Any]) -> int:
-        return 0 if self._ignores(seen) else self._buffer.update(self._numbering.local(ids), **values)
+        return 0 if self._ignores(seen) else self._engine.update_converted(self._numbering.local(ids), values)
 
     def update_priorities(self, seen: Summary | None, ids: Ids, priorities: Floats) -> int:
         if self._ignores(seen):
             return 0
-        return self._buffer.update_priorities(self._numbering.local(ids), priorities)
+        return self._engine.update_priorities(self._numbering.local(ids), priorities)
 
     # Reading.
 
     def stats(self) -> dict[str, Any]:
-        return self._buffer.stats() | {"restarts": self._era}
-
-    def ids(self, partition: Name | None) -> tuple[Summary, dict[Name, tuple[Ids, NDArray[np.int64]]]]:
-        """Each partition's ids, with their times."""
-        spans = {p.name: (p.first, p.end) for p in self._buffer._chosen(partition) if len(p)}
-        return self.summary(), {
-            name: (self._numbering.public(self._buffer.ids(name)), times)
-            for name, times in self.times(spans).items()
-        }
+        return self._engine.stats() | {"restarts": self._era}
 
     def id_ends(self) -> tuple[int, list[int]]:
-        return self._era, self._buffer._id_ends()
+        return self._era, self._engine.reader.id_ends()
 
-    def _live(self, ids: Ids) -> Ids:
-        local = self._numbering.local(ids)
-        live = live_ids(self._buffer._table, local)
-        if len(live) < len(local):
-            raise KeyError(
-                f"id {ids[~np.isin(local, live)][0]} is not in the buffer: its row was evicted, was lost "
-                "when its shard went back to a checkpoint, or was never added"
-            )
-        return local
-
-    def priorities(self, ids: Ids) -> Floats:
-        return self._buffer.priorities(self._live(ids))
-
-    def get(self, ids: Ids, reading: Reading) -> Part:
-        return self._part(self._live(ids), reading, np.random.default_rng(0))
-
-    def measure(self, view: View | None, names: list[Name | None] | None, take_ticket: bool) -> Measured:
-        """Of these partitions, or else of each. A ticket numbers a batch: it is the buffer's random state."""
-        if names is None:
-            names = [partition.name for partition in self._buffer._table.partitions]
-        held = [name for name in names if name is None or any(map(len, self._buffer._chosen(name)))]
-        found: Measures = {name: self._pools(name, view).totals() for name in held}
+    def measure(self, rule: StartRule, names: Names | None, take_ticket: bool) -> Measured:
+        summary, extents = self.summary(), self._reader.extents(rule, names)
         self._tickets += take_ticket
-        return Measured(self.summary(), found, self._tickets)
+        return Measured(summary, extents, self._tickets, self._engine.table.drawn_rule, self._queue.setbacks)
 
-    def survey_and_measure(self, since: Mark | None, *arguments: Any) -> tuple[Survey, Measured]:
-        return self.survey(since), self.measure(*arguments)
+    def report_and_measure(self, since: Mark | None, *arguments: Any) -> tuple[Report, Measured]:
+        return self.report(since), self.measure(*arguments)
 
-    def _pools(self, name: Name | None, view: View | None) -> Pools:
-        window = view._window() if view else None
-        if name is None:
-            return all_pools(self._buffer._table, window)
-        return some_pools(self._buffer._chosen(name), window)
-
-    def return_ticket(self, ticket: int) -> None:
+    def undo(self, ticket: int | None, drawn_rule: StartRule | None) -> None:
+        """For a read that failed. Its ticket is given out again, unless a later one has been."""
+        self._engine.table.drawn_rule = drawn_rule
         self._tickets -= self._tickets == ticket
 
-    def _draw(
-        self, name: Name | None, count: int, view: View | None, replace: bool, drawer: Drawer
-    ) -> tuple[Ids, Floats, float, bool]:
-        """Local ids, their chances, the mass they were drawn from, and whether no other row had a chance."""
-        pools = self._pools(name, view)
-        _, drawable, mass = pools.totals()
-        if not drawable:
-            raise Outdated
-        count = count if replace else min(count, drawable)
-        ids, chances, _ = drawer.draw(self._buffer._table, pools, count, replace, None)
-        return ids, np.broadcast_to(chances, count), mass, count == drawable
-
-    def draw(self, wanted: Wanted, reading: Reading, seed: int) -> tuple[Part, Floats]:
-        drawer = Drawer(np.random.default_rng(seed))
-        drawn = [self._draw(name, count, reading.view, True, drawer) for name, count in wanted]
-        part = self._part(np.concatenate([entry[0] for entry in drawn]), reading, drawer.generator)
-        return part, np.concatenate([entry[1] for entry in drawn])
-
-    def race(self, wanted: Wanted, reading: Reading, seed: int) -> list[Runners]:
-        drawer = Drawer(np.random.default_rng(seed))
-        drawn = [self._draw(name, count, reading.view, False, drawer) for name, count in wanted]
-        return [
-            Runners(
-                self._numbering.public(ids), chances, arrival_times(chances, mass, all_in, drawer.generator)
-            )
-            for ids, chances, mass, all_in in drawn
-        ]
-
-    def build(self, ids: Ids, reading: Reading, seed: int) -> Part:
-        try:
-            local = self._live(ids)
-        except KeyError:
-            raise Outdated from None
-        return self._part(local, reading, np.random.default_rng(seed))
-
-    def _part(self, local: Ids, reading: Reading, generator: np.random.Generator) -> Part:
-        table, reader, view = self._buffer._table, self._buffer._reader, reading.view
-        selection = reader.selection(reading.fields, reading.agent)
-        if view is None:
-            built = Built(gather(table, selection.columns, local), local.shape)
-        else:
-            reader._check_view(view, selection)
-            built = view._build(table, selection, local, generator)
-        fields = selection.assemble(built.values, built.lead)
-        fields.pop(TIME, None)
-        indexes, index_of = np.unique(local >> ROW_BITS, return_inverse=True)
-        names = [table.partitions[index].name for index in indexes.tolist()]
-        attributes = {
-            **built.attributes,
-            "ids": self._numbering.public(local),
-            "partitions": np.array(names, np.int64 if self._numbered else object)[index_of],
-        }
-        if "step_ids" in attributes:
-            attributes["step_ids"] = self._numbering.public(attributes["step_ids"])
-        return Part(fields, attributes)
+    def read(self, method: str, *args: Any) -> Any:
+        """Calls one of `ShardReader`'s methods."""
+        with self._engine.lock:
+            return getattr(self._reader, method)(*args)

@@ -1,7 +1,6 @@
 """`ShardedBuffer`: one replay buffer over several Ray actors."""
 
 import atexit
-import dataclasses
 import logging
 import os
 import secrets
@@ -14,22 +13,31 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from replaydb._engine import options as _options
-from replaydb._engine.engine import Name
-from replaydb._engine.options import Stored
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from replaydb._engine import opening
+from replaydb._engine.options import Stored, checked_options, checked_partition
+from replaydb._engine.source import Name
 from replaydb._store.format import objects
-from replaydb._store.local.checkpoint import Checkpoint, encode_meta
+from replaydb._store.local.checkpoint import Checkpoint, encode_meta, with_meta
 from replaydb._store.remote.urls import PathLike, local_path, remote_url
-from replaydb._values import as_count, as_flag
-from replaydb.buffer import Buffer
+from replaydb._values import as_count, as_flag, as_ids
+from replaydb.batch import Batch
 from replaydb.distributed._ray import actors as _ray
-from replaydb.distributed._ray.client import Address
 from replaydb.distributed._ray.coordinator import Arguments, Coordinator, Started
-from replaydb.distributed._ray.reading import ReadingClient
+from replaydb.distributed._ray.ledger import Ledger
+from replaydb.distributed._ray.link import Address, Link
 from replaydb.distributed._ray.routing import Router, SumRouter
 from replaydb.distributed._ray.shard import Shard
+from replaydb.distributed._ray.source import ShardSource
+from replaydb.distributed._ray.writing import ShardWriter
 from replaydb.errors import StateError
-from replaydb.sampling.samplers.prioritized import Prioritized
+from replaydb.sampling import pipeline
+from replaydb.sampling.readable import Readable
+from replaydb.sampling.request import Request
+from replaydb.sampling.samplers.sampler import Sampler
+from replaydb.sampling.samplers.stored import beyond_the_record, record_of, sampler_of
 from replaydb.schema import Field
 
 logger = logging.getLogger("replaydb")
@@ -49,7 +57,7 @@ _SUMMED = (
 )
 
 
-class ShardedBuffer(ReadingClient):
+class ShardedBuffer(Readable):
     """A replay buffer spread over Ray actors. With a `path`, the same line both starts a run and resumes it.
 
     Pass it to Ray tasks and actors as any other argument. Each copy is a handle on the same rows, with
@@ -72,7 +80,7 @@ class ShardedBuffer(ReadingClient):
         *,
         shards: int,
         fields: Mapping[str, Field] | None = None,
-        sampler: Prioritized | None = None,
+        sampler: Sampler | None = None,
         partition_capacity: int | Mapping[Any, int] | None = None,
         seed: int | None = None,
         keep: int | Stored | None = Stored.STORED,
@@ -82,7 +90,7 @@ class ShardedBuffer(ReadingClient):
         checkpoint: int | None = None,
         ray_options: Mapping[str, Any] | None = None,
     ) -> None:
-        options = _options.checked_options(capacity, fields, sampler, partition_capacity, keep)
+        options = checked_options(capacity, fields, record_of(sampler), partition_capacity, keep)
         count = as_count(shards, "shards")
         if count > _MAX_SHARDS:
             raise ValueError(f"shards may be at most {_MAX_SHARDS:,}, not {count:,}")
@@ -97,7 +105,7 @@ class ShardedBuffer(ReadingClient):
             )
         root = None if path is None else local_path(path)
         number = None if checkpoint is None else as_count(checkpoint, "a checkpoint's number")
-        entropy = Buffer(1, seed=seed)._contents.drawer.generator.bytes(16).hex()
+        entropy = opening.create(checked_options(1), seed=seed).contents.drawer.generator.bytes(16).hex()
         arguments = Arguments(root, options, keep, entropy, number)
 
         token = secrets.token_hex(6)
@@ -114,12 +122,10 @@ class ShardedBuffer(ReadingClient):
         except BaseException as error:
             _shut_down(coordinator, actors, orderly=isinstance(error, Exception))
             raise
-        saved = started.options.sampler
-        sampler = None if saved is None else Prioritized(saved.alpha, saved.beta, saved.eps)
-        declared = _options.declarations(started.options)
         router = SumRouter(count) if started.turns is None else Router(count, started.turns)
-        self._connect(Address(coordinator, actors, sampler, declared, int(started.entropy, 16)), router)
-        self._path, self._save_on_close = root, save_on_close
+        address = Address(coordinator, actors, started.options, int(started.entropy, 16))
+        self._connect(address, root, beyond_the_record(sampler), router)
+        self._save_on_close = save_on_close
         self._process = os.getpid()
         self._warn_of_loss = weakref.finalize(self, _warn_of_loss, root, self._process)
         if root is None or save_on_close is False:
@@ -129,13 +135,27 @@ class ShardedBuffer(ReadingClient):
         atexit.unregister(_save_unclosed)
         atexit.register(_save_unclosed)  # Handlers run last to first, and this must come before Ray's.
 
-    def __getstate__(self) -> tuple[Address, Path | None]:
-        self._check_open()
-        return self._address, self._path
+    def _connect(
+        self, address: Address, path: Path | None, sampler: Sampler | None, router: Router | None
+    ) -> None:
+        """Only the first handle is given a router."""
+        self._link, self._path, self._default_sampler = Link(address), path, sampler
+        self._writer, self._first = ShardWriter(self._link, router), router is not None
 
-    def __setstate__(self, state: tuple[Address, Path | None]) -> None:
-        address, self._path = state
-        self._connect(address, None)
+    def __getstate__(self) -> tuple[Address, Path | None, Sampler | None]:
+        self._link.check_open()
+        return self._link.address, self._path, self._default_sampler
+
+    def __setstate__(self, state: tuple[Address, Path | None, Sampler | None]) -> None:
+        self._connect(*state, None)
+
+    def __repr__(self) -> str:
+        prioritized = self._link.address.options.sampler is not None
+        parts = [f"{self.shards} shard{'s' * (self.shards > 1)}", *["prioritized"] * prioritized]
+        parts += [f"at {self.path}" if self.path else "in memory", *["closed"] * self.closed]
+        return f"<ShardedBuffer: {', '.join(parts)}>"
+
+    # What it is.
 
     @property
     def path(self) -> Path | None:
@@ -144,47 +164,142 @@ class ShardedBuffer(ReadingClient):
     @property
     def closed(self) -> bool:
         """Whether this handle has been closed."""
-        return self._closed
+        return self._link.closed
 
-    def __repr__(self) -> str:
-        parts = [f"{self.shards} shard{'s' * (self.shards > 1)}", *["prioritized"] * bool(self.sampler)]
-        parts += [f"at {self.path}" if self.path else "in memory", *["closed"] * self.closed]
-        return f"<ShardedBuffer: {', '.join(parts)}>"
+    @property
+    def shards(self) -> int:
+        return self._link.shards
+
+    @property
+    def sampler(self) -> Any:
+        """The default `Sampler`, or None for uniform."""
+        own = self._default_sampler
+        return sampler_of(self._link.address.options.sampler) if own is None else own
+
+    @property
+    def capacity(self) -> int | None:
+        """The most rows held by all shards together."""
+        return self._link.current_limits().capacity
+
+    @property
+    def partition_capacity(self) -> int | dict[Name, int] | None:
+        return self._link.current_limits().partitions
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        """Every field by flat name, with its shape and dtype. Empty before the first row."""
+        return self._link.checker().blank.fields
+
+    @property
+    def partitions(self) -> dict[Name, int]:
+        """How many rows each partition holds over all shards. Empty ones are left out."""
+        return self._link.trim(Ledger(self.shards)).sizes  # A new one lists them in the shards' own order.
+
+    def __len__(self) -> int:
+        return sum(summary.rows for summary in self._link.trimmed())
 
     def stats(self) -> dict[str, Any]:
         """`Buffer.stats` over all shards, with each one's rows in `shards` and their deaths in `restarts`."""
         partitions = self.partitions
-        each = self._group.all("stats")
-        checkpoints, commit_bytes = self._coordinate("checkpoints")
+        each = self._link.group.all("stats")
+        checkpoints, commit_bytes = self._link.coordinate("checkpoints")
         return {key: sum(stats[key] for stats in each) for key in _SUMMED} | {
-            "capacity": self._limits().capacity,
+            "capacity": self._link.limits().capacity,
             "partitions": len(partitions),
             "disk_bytes": sum(stats["disk_bytes"] for stats in each) + commit_bytes,
             "checkpoints": len(checkpoints),
             "shards": [stats["rows"] for stats in each],
         }
 
+    # Changing rows.
+
+    def add(
+        self,
+        row: Mapping[str, Any] | None = None,
+        /,
+        *,
+        stream: Name = 0,
+        partition: Name = 0,
+        priority: float | None = None,
+        **fields: Any,
+    ) -> int:
+        """Stores one row and returns its id. It costs a round trip: `extend` spreads that over many rows."""
+        return int(self._writer.write(row, fields, False, stream, partition, priority)[0])
+
+    def extend(
+        self,
+        rows: Mapping[str, Any] | None = None,
+        /,
+        *,
+        stream: Any = 0,
+        partition: Any = 0,
+        priority: ArrayLike | None = None,
+        **fields: Any,
+    ) -> NDArray[np.int64]:
+        """Stores many rows, each on its stream's shard, and returns their ids.
+
+        With priorities kept and no `priority`, it first asks every shard for its highest.
+        """
+        return self._writer.write(rows, fields, True, stream, partition, priority)
+
+    def end_episode(self, stream: Name = 0, partition: Name = 0, *, gap: bool = False) -> None:
+        """Cuts the episode of one of this handle's streams without marking it terminated."""
+        self._writer.end_episode(stream, partition, gap)
+
+    def update(self, ids: ArrayLike, **fields: Any) -> int:
+        """Rewrites mutable fields, and returns how many it changed. Skips as `update_priorities` does."""
+        return self._writer.update(ids, fields)
+
+    def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:
+        """Returns how many it changed. Skips evicted ids, and those read before their shard lost rows."""
+        return self._writer.update_priorities(ids, priorities)
+
+    def clear(self) -> None:
+        """Evicts every row. The fields stay, and ids go on from where they were."""
+        self._link.group.all("clear")
+
     def resize(
         self, capacity: float | None, *, partition_capacity: int | Mapping[Name, int] | None = None
     ) -> None:
         """Changes the capacity, and the partitions' if given, evicting as a full buffer would."""
-        given = _options.checked_options(capacity, None, None, partition_capacity, None)
-        self._trimmed()
-        self._coordinate("resize", given.capacity, given.partition_capacity)
-        self._trimmed()
+        given = checked_options(capacity, None, None, partition_capacity, None)
+        self._link.trimmed()
+        self._link.coordinate("resize", given.capacity, given.partition_capacity)
+        self._link.trimmed()
+
+    # Reading. `Readable` has the rest.
+
+    def _source(self) -> ShardSource:
+        return ShardSource(self._link)
+
+    def _sample(self, request: Request) -> Batch:
+        with ShardSource(self._link, measures_first=True) as source:
+            return pipeline.sample(source, request, self._default_sampler)
+
+    def ids(self, partition: Name | None = None) -> NDArray[np.int64]:
+        """The live ids, oldest first within each partition."""
+        with self._source() as source:
+            return source.ids(checked_partition(partition))
+
+    def priorities(self, ids: ArrayLike) -> NDArray[np.float64]:
+        """The rows' priorities, as they were given."""
+        with self._source() as source:
+            return source.priorities(as_ids(ids, source.id_ends))
+
+    # Saving.
 
     @property
     def meta(self) -> Any:
         """The meta of the checkpoint loaded or written last, by any handle; `{}` if there is none."""
-        encoded = self._coordinate("meta", None)
+        encoded = self._link.coordinate("meta", None)
         return {} if encoded is None else objects.decode(encoded)
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
         """The kept checkpoints, oldest first. Their meta is fetched on first use."""
         return [
-            dataclasses.replace(found, _encoded_meta=partial(self._coordinate, "meta", found.number))
-            for found in self._coordinate("checkpoints")[0]
+            with_meta(found, partial(self._link.coordinate, "meta", found.number))
+            for found in self._link.coordinate("checkpoints")[0]
         ]
 
     def checkpoint(self, meta: Any = None, *, pin: bool = False) -> Checkpoint:
@@ -194,12 +309,12 @@ class ShardedBuffer(ReadingClient):
         this raises `ReplayError`, and the previous checkpoint stands.
         """
         encoded = encode_meta(meta)
-        written: Checkpoint = self._coordinate("checkpoint", encoded, as_flag(pin, "pin"))
-        return dataclasses.replace(written, _encoded_meta=encoded)
+        written: Checkpoint = self._link.coordinate("checkpoint", encoded, as_flag(pin, "pin"))
+        return with_meta(written, encoded)
 
     def unpin(self, number: int) -> None:
         """Lets `keep` apply to a pinned checkpoint again."""
-        self._coordinate("unpin", as_count(number, "a checkpoint's number"))
+        self._link.coordinate("unpin", as_count(number, "a checkpoint's number"))
 
     def close(self, *, save: bool | None = None) -> None:
         """The first handle saves as `Buffer.close` does, and stops the actors. A copy closes only itself.
@@ -207,22 +322,22 @@ class ShardedBuffer(ReadingClient):
         If that last checkpoint fails, the buffer stays open: close it again, or pass `save=False`.
         """
         save = None if save is None else as_flag(save, "save")
-        if self._first and not self._closed:
+        if self._first and not self._link.closed:
             self._save_unsaved(save, stopped=sys.exception() is not None)
             self._warn_of_loss.detach()
-            self._closed = True
-            _shut_down(self._address.coordinator, list(self._address.shards), orderly=True)
-        self._closed = True
+            self._link.closed = True
+            _shut_down(self._link.address.coordinator, list(self._link.address.shards), orderly=True)
+        self._link.closed = True
 
     def _save_unsaved(self, save: bool | None, *, stopped: bool) -> None:
         save = self._save_on_close if save is None else save
         if save is False or self.path is None:
             return
-        if warning := self._coordinate("save_unsaved", save, stopped):
+        if warning := self._link.coordinate("save_unsaved", save, stopped):
             logger.warning("%s", warning)
 
     def __enter__(self) -> Self:
-        self._check_open()
+        self._link.check_open()
         return self
 
     def __exit__(self, *_: object) -> None:

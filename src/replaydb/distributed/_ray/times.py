@@ -1,0 +1,91 @@
+"""When each row was written: a field that only the shards see, which orders rows across them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from replaydb._engine.engine import Engine
+from replaydb._engine.source import Ids
+from replaydb._kernels import ROW_BITS
+from replaydb._kernels.read.gather import gather
+from replaydb._kernels.table.partition import Partition
+from replaydb.errors import SchemaError
+from replaydb.schema import Field, Schema
+
+TIME = "replaydb:time"
+
+_ROWS_AT_ONCE = 1 << 18
+
+
+def with_time(schema: Schema) -> Schema:
+    """It comes last, so that every other field has the same index with it and without."""
+    if TIME in schema.tree:
+        raise SchemaError(f"a sharded buffer keeps the field name {TIME!r} for itself: rename the field")
+    return Schema(
+        {**schema.tree, TIME: len(schema.fields)}, [*schema.fields, Field(shape=(), dtype=np.int64)]
+    )
+
+
+def without_time(schema: Schema) -> Schema:
+    return Schema({key: child for key, child in schema.tree.items() if key != TIME}, schema.fields[:-1])
+
+
+class WriteTimes:
+    """One shard's. Within a partition they never fall, whatever the writers' clocks say.
+
+    The first release stored them as they came. Each of its rows counts as no older than those before it.
+    """
+
+    def __init__(self, engine: Engine, saved: Mapping[str, Any]) -> None:
+        self._table = table = engine.table
+        filled = [partition for partition in table.partitions if len(partition)]
+        newest = np.array([p.index << ROW_BITS | p.end - 1 for p in filled], np.int64)
+        self._latest = int(self._stored(newest).max()) if filled else 0
+        # By partition index: the row up to which the stored times may fall.
+        ends = saved.get("unordered", {p.index: p.end for p in filled})
+        self._unordered: dict[int, int] = {
+            p.index: ends[p.index] for p in filled if ends.get(p.index, 0) > p.first
+        }
+        self._floors: dict[int, tuple[Ids, Ids]] = {}
+
+    def to_save(self) -> dict[str, Any]:
+        return {"unordered": dict(self._unordered)}
+
+    def stamp(self, times: Ids) -> Ids:
+        """What to store for new rows, whose own times rise."""
+        times = np.maximum(times, self._latest)
+        self._latest = int(times[-1])
+        return times
+
+    def of(self, partition: Partition, ids: Ids) -> Ids:
+        """For live local ids."""
+        times = self._stored(ids)
+        if self._unordered.get(partition.index, 0) == 0:
+            return times
+        if partition.index not in self._floors:
+            self._floors[partition.index] = self._find_floors(partition)
+        starts, floors = self._floors[partition.index]
+        return np.maximum(times, floors[starts.searchsorted(ids, "right") - 1])
+
+    def _stored(self, ids: Ids) -> Ids:
+        if not len(ids):
+            return ids
+        assert self._table.layout is not None
+        times: Ids = gather(self._table, self._table.layout.columns[-1:], ids)[0]
+        return times
+
+    def _find_floors(self, partition: Partition) -> tuple[Ids, Ids]:
+        """The ids at which the times fall, and the latest time before each."""
+        base, end = partition.index << ROW_BITS, self._unordered[partition.index]
+        starts, floors, latest = [np.zeros(1, np.int64)], [np.zeros(1, np.int64)], 0
+        for first in range(partition.first, end, _ROWS_AT_ONCE):
+            ids = base + np.arange(first, min(first + _ROWS_AT_ONCE, end))
+            times = self._stored(ids)
+            highest = np.maximum(np.maximum.accumulate(times), latest)
+            behind = times < highest
+            values, at = np.unique(highest[behind], return_index=True)
+            starts.append(ids[behind][at])
+            floors.append(values)
+            latest = int(highest[-1])
+        return np.concatenate(starts), np.concatenate(floors)
