@@ -4,10 +4,12 @@ import itertools
 import os
 import signal
 import time
+from contextlib import contextmanager
 
 import numpy as np
 
 import replaydb as rdb
+from replaydb.buffer import engine_of
 from replaydb.distributed import RateLimitTimeout
 
 FIELDS = {"cloud": rdb.Field(shape=(None,))}
@@ -29,6 +31,26 @@ def how_many(call):
         except RateLimitTimeout:
             return count
     raise AssertionError("the limit never applied")
+
+
+def sessions(buf):
+    return engine_of(buf).checkpoints.publishers.owner.sessions
+
+
+@contextmanager
+def failing(buf, trouble):
+    """Within it, the owner cannot make room for a connection's rows."""
+
+    def make_room():
+        raise trouble
+
+    checkpoints, arena = engine_of(buf).checkpoints, engine_of(buf).table.arena
+    alarm, checkpoints.make_room, arena.alarm = arena.alarm, make_room, -1
+    try:
+        yield
+    finally:
+        arena.alarm = alarm
+        del checkpoints.make_room
 
 
 def die():

@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
+from replaydb.buffer import engine_of
 from replaydb.distributed import DisconnectedError
 from replaydb.distributed._processes import messages, publisher
-from tests.distributed.share_support import eventually
+from tests.distributed.share_support import eventually, failing, sessions
 
 
 def step(t, **more):
@@ -224,7 +225,7 @@ def test_a_batch_costs_no_more_bytes_for_having_many_partitions(buf, conn):
         for _ in range(2):
             batch = conn.sample(4, partition=f"task {partitions - 1}")
         assert batch.partitions.tolist() == [f"task {partitions - 1}"] * 4
-        sizes.append(conn._channel.area.load(messages._END))
+        sizes.append(conn._client.channel.area.load(messages._END))
     assert sizes[0] == sizes[1]
 
 
@@ -289,7 +290,7 @@ def test_the_streams_of_connections_that_have_gone_are_forgotten():
         for _ in range(8):
             with buf.share().connect() as conn:
                 conn.extend(x=np.zeros(500), stream=np.arange(500))
-            eventually(lambda: not buf._sharing.sessions)
+            eventually(lambda: not sessions(buf))
         assert buf.stats()["streams"] < 2000
 
 
@@ -346,17 +347,13 @@ def test_saving_first_takes_in_what_was_published(tmp_path, how):
 
 
 def test_a_full_disk_keeps_rows_waiting_and_loses_none(buf, conn):
-    def no_room():
-        raise OSError(errno.ENOSPC, "No space left on device")
-
     conn.add(x=0)
-    buf._make_room, buf._table.arena.alarm = no_room, -1
-    conn.extend(x=[1, 2])
-    with pytest.raises(OSError, match="No space") as raised:
-        conn.flush()
-    assert raised.value.errno == errno.ENOSPC
-    assert conn.sample(2)["x"].tolist() == [0, 0]
-    del buf._make_room
+    with failing(buf, OSError(errno.ENOSPC, "No space left on device")):
+        conn.extend(x=[1, 2])
+        with pytest.raises(OSError, match="No space") as raised:
+            conn.flush()
+        assert raised.value.errno == errno.ENOSPC
+        assert conn.sample(2)["x"].tolist() == [0, 0]
     assert conn.get(conn.ids())["x"].tolist() == [0, 1, 2]
 
 

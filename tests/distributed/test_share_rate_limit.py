@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
+from replaydb.buffer import engine_of
 from replaydb.distributed import DisconnectedError, RateLimit, RateLimitTimeout
 from tests.distributed.share_support import how_many
 
@@ -119,6 +120,23 @@ def test_a_loaders_batches_count():
             assert how_many(lambda: next(loader)) == 3
 
 
+def test_a_loader_that_was_made_before_the_limit_is_under_it():
+    with rdb.Buffer(100) as buf, buf.loader(4, prefetch=8) as loader:
+        buf.add(x=1)
+        next(loader)
+        buf.share(rate_limit=RateLimit(samples_per_insert=1, tolerance=12, timeout=0))
+        assert how_many(lambda: next(loader)) == 3
+
+
+def test_a_loaders_batch_that_fails_does_not_count():
+    with rdb.Buffer(100) as buf:
+        buf.share(rate_limit=RateLimit(samples_per_insert=1, tolerance=12, timeout=0))
+        buf.add(x=1)
+        with buf.loader(4, replace=False) as loader, pytest.raises(rdb.NotEnoughRows):
+            next(loader)
+        assert how_many(lambda: buf.sample(1)) == 12
+
+
 @pytest.mark.parametrize("call", [lambda b: b.sample(1), lambda b: [b.add(x=1) for _ in range(100)]])
 def test_closing_ends_a_wait_with_no_timeout(call):
     with rdb.Buffer(100) as buf, ThreadPoolExecutor(1) as pool:
@@ -148,7 +166,7 @@ def test_the_ratio_holds_over_several_processes():
             actor.start()
         for sampled in range(32, 32 * 200, 32):
             buf.sample(32)
-            buf._take_in_published()
+            engine_of(buf).checkpoints.take_in_published()
             # An actor may have been counted for one row that it has yet to publish.
             assert -200 - 4 * len(actors) <= 4 * (len(buf) - 100) - sampled <= 200
     for actor in actors:
@@ -171,8 +189,6 @@ def test_a_limit_that_cannot_apply_is_refused():
             buf.share(rate_limit=4)
         with pytest.raises(ValueError, match="can hold only 10"):
             buf.share(rate_limit=RateLimit(min_rows=11))
-        with buf.loader(1), pytest.raises(rdb.StateError, match="before loader"):
-            buf.share(rate_limit=RateLimit())
         assert buf.share(rate_limit=RateLimit()) == buf.share() == buf.share(rate_limit=RateLimit())
         with pytest.raises(rdb.StateError, match="already shared"):
             buf.share(rate_limit=RateLimit(min_rows=2))

@@ -11,28 +11,11 @@ import pytest
 
 import replaydb as rdb
 from replaydb._store.format import objects
-from replaydb.distributed._processes import messages, publisher, sharing
-from tests.distributed.share_support import eventually
+from replaydb.buffer import engine_of
+from replaydb.distributed._processes import messages, owner, publisher
+from tests.distributed.share_support import eventually, failing, sessions
 
 FULL = OSError(errno.ENOSPC, "No space left on device")
-
-
-class Troubled(rdb.Buffer):
-    """Cannot make room while `trouble` is set."""
-
-    trouble = None
-
-    def _make_room(self):
-        if self.trouble:
-            raise self.trouble
-
-    @contextmanager
-    def failing(self, trouble):
-        alarm, self._table.arena.alarm, self.trouble = self._table.arena.alarm, -1, trouble
-        try:
-            yield
-        finally:
-            self._table.arena.alarm, self.trouble = alarm, None
 
 
 def held(buf):
@@ -63,9 +46,9 @@ def test_a_checkpoint_in_the_middle_of_a_read_leaves_rows_waiting_and_says_so(tm
 
 @pytest.mark.parametrize("trouble", [FULL, MemoryError(), KeyboardInterrupt(), rdb.StoreError("moved")])
 def test_a_checkpoint_that_cannot_take_rows_in_raises_and_the_next_has_them(tmp_path, trouble):
-    with Troubled(None, tmp_path) as buf, buf.share().connect() as conn:
+    with rdb.Buffer(None, tmp_path) as buf, buf.share().connect() as conn:
         conn.add(x=0)
-        with buf._lock, buf.failing(trouble), pytest.raises(type(trouble)):
+        with buf._lock, failing(buf, trouble), pytest.raises(type(trouble)):
             conn.extend(x=[1, 2])
             buf.checkpoint()
         assert buf.checkpoints == []
@@ -74,9 +57,9 @@ def test_a_checkpoint_that_cannot_take_rows_in_raises_and_the_next_has_them(tmp_
 
 @pytest.mark.parametrize("trouble", [FULL, MemoryError(), rdb.StoreError("moved")])
 def test_reading_goes_on_while_rows_wait(trouble):
-    with Troubled(None) as buf, buf.share().connect() as conn:
+    with rdb.Buffer(None) as buf, buf.share().connect() as conn:
         conn.add(x=0)
-        with buf.failing(trouble):
+        with failing(buf, trouble):
             conn.add(x=1)
             assert held(conn) == [0]
         assert held(conn) == [0, 1]
@@ -99,7 +82,7 @@ def run_out_of_memory():
             before = resource.getrlimit(resource.RLIMIT_AS)
             resource.setrlimit(resource.RLIMIT_AS, (used + (8 << 20), before[1]))
             with suppress(MemoryError):
-                buf._take_in_published()
+                engine_of(buf).checkpoints.take_in_published()
             resource.setrlimit(resource.RLIMIT_AS, before)
             assert len(buf) == 33
         assert large.get(large.ids())["x"][:, 0].tolist() == [1, 2, *range(1, 31), 3, *range(1, 31)]
@@ -115,7 +98,7 @@ def test_a_call_that_the_owner_has_no_memory_to_read_leaves_the_connection_open(
     read = messages.read
 
     def short_of_memory(area):
-        if (message := read(area))[0] == "get":
+        if (message := read(area))[0] == "fetch":
             raise MemoryError
         return message
 
@@ -131,10 +114,10 @@ def test_a_call_that_the_owner_has_no_memory_to_read_leaves_the_connection_open(
 @pytest.mark.parametrize("options", [{}, {"partition_capacity": {"demo": 1000}}], ids=["plain", "may-refuse"])
 def test_while_the_disk_is_full_an_add_either_returns_and_is_kept_or_raises_and_is_not(monkeypatch, options):
     monkeypatch.setattr(publisher, "_RING_BYTES", 1024)
-    with Troubled(1000, **options) as buf, buf.share().connect() as conn:
+    with rdb.Buffer(1000, **options) as buf, buf.share().connect() as conn:
         conn.add(x=0)
         returned = [0]
-        with buf.failing(FULL):
+        with failing(buf, FULL):
             for x in range(1, 100):
                 with suppress(OSError):
                     conn.add(x=x)
@@ -144,15 +127,15 @@ def test_while_the_disk_is_full_an_add_either_returns_and_is_kept_or_raises_and_
 
 
 def test_connections_that_come_and_go_cannot_leave_rows_waiting_without_bound(monkeypatch):
-    monkeypatch.setattr(sharing, "_MOST_LEFT_WAITING", 3)
-    with Troubled(None) as buf:
+    monkeypatch.setattr(owner, "_MOST_LEFT_WAITING", 3)
+    with rdb.Buffer(None) as buf:
         returned = [buf.add(x=0)]
-        with buf.failing(FULL):
+        with failing(buf, FULL):
             for x in range(1, 8):
                 with pytest.raises(OSError, match="No space"), buf.share().connect() as conn:
                     conn.add(x=x)
                     returned.append(x)
-                eventually(lambda: all(session.ended for session in buf._sharing.sessions))
+                eventually(lambda: all(session.ended for session in sessions(buf)))
             with buf.share().connect() as learner:
                 assert learner.sample(1)["x"] == 0
         with buf.share().connect() as conn:

@@ -10,13 +10,14 @@ from numpy.typing import ArrayLike
 from replaydb._engine import options
 from replaydb._engine.episodes import Episode, episodes_of, live_ids
 from replaydb._engine.layouts import Layouts
+from replaydb._engine.limiter import Limiter
 from replaydb._engine.reader import Reader
 from replaydb._engine.saving.checkpoints import Checkpoints
 from replaydb._engine.source import Floats, Ids, Name
 from replaydb._engine.updates import converted_updates
 from replaydb._kernels.table.streams import plain_name
 from replaydb._kernels.write import update
-from replaydb._kernels.write.writer import Writer, as_priorities
+from replaydb._kernels.write.writer import Limit, Writer, as_priorities
 from replaydb._store.backing import Backing
 from replaydb._store.contents import Contents
 from replaydb._values import as_flag, as_ids
@@ -37,7 +38,8 @@ class Engine(Writer):
         self.contents, self.table, self.lock = contents, contents.table, contents.table.lock
         self.reader, self.layouts = Reader(contents), Layouts(contents)
         self.checkpoints = Checkpoints(contents, backing, readonly, save_on_close)
-        Writer.__init__(self, self.table, self.layouts.infer, self.checkpoints.make_room)
+        self.limit: Limit[Limiter] = Limit()
+        Writer.__init__(self, self.table, self.layouts.infer, self.checkpoints.make_room, self.limit)
 
     @property
     def schema(self) -> Schema | None:

@@ -31,7 +31,8 @@ from replaydb.sampling.views.view import Names, Views
 from replaydb.schema import Field
 
 if TYPE_CHECKING:
-    from replaydb.distributed._processes.sharing import Handle, RateLimit
+    from replaydb.distributed import RateLimit
+    from replaydb.distributed._processes.connection import Handle
 
 
 class Buffer(Writer, Readable):
@@ -85,9 +86,9 @@ class Buffer(Writer, Readable):
 
     def _hold(self, engine: Engine, sampler: Sampler | None) -> None:
         """The native `add` and `extend` write to the engine's table themselves."""
-        Writer.__init__(self, engine.table, engine.layouts.infer, engine.checkpoints.make_room)
+        Writer.__init__(self, engine.table, engine.layouts.infer, engine.checkpoints.make_room, engine.limit)
         self._engine, self._reader, self._lock = engine, engine.reader, engine.lock
-        self._default_sampler = sampler
+        self._default_sampler, self._limit = sampler, engine.limit
 
     def __repr__(self) -> str:
         engine = self._engine
@@ -233,6 +234,7 @@ class Buffer(Writer, Readable):
                 is beta
                 is sampler
                 is self._default_sampler
+                is self._limit.limiter
                 is None  # type: ignore[comparison-overlap]
                 and type(batch_size) is int
                 and 0 < batch_size < 1 << 30
@@ -241,6 +243,9 @@ class Buffer(Writer, Readable):
             ):
                 return batch
             request = Request(batch_size, replace, partition, mix, view, agent, fields, beta, sampler)
+            if (limiter := self._limit.limiter) is None:
+                return pipeline.sample(self._reader, request, self._default_sampler)
+        with limiter.sampling(request.size), self._lock:
             return pipeline.sample(self._reader, request, self._default_sampler)
 
     sample.__doc__ = Readable.sample.__doc__
@@ -277,9 +282,16 @@ class Buffer(Writer, Readable):
         A `replaydb.distributed.RateLimit` applies to every connection, and to this buffer's own calls.
         """
         from replaydb.distributed._processes.sharing import share
+        from replaydb.distributed._processes.subclass import CALLS, Subclass
 
+        replaced = {
+            name: getattr(self, name)
+            for name in CALLS
+            if name in vars(self) or getattr(type(self), name) is not getattr(Buffer, name)
+        }
         with self._lock:
-            return share(self, rate_limit)
+            subclass = Subclass(type(self).__name__, replaced)
+            return share(self._engine, self._default_sampler, subclass, rate_limit)
 
     # Saving.
 

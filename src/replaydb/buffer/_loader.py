@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -91,7 +92,7 @@ class Loader:
         }
         options["fields"], _ = checked_selection(options.get("fields"), options.get("agent"))
         options["replace"] = as_flag(options.get("replace", True), "replace")
-        self._lock, self._sample = engine.lock, sample
+        self._lock, self._limit, self._sample = engine.lock, engine.limit, sample
         self._batch_size, self._prefetch = (
             as_count(batch_size, "batch_size"),
             as_count(prefetch, "prefetch", 0),
@@ -113,6 +114,13 @@ class Loader:
     def __next__(self) -> Batch:
         if self._closed:
             raise StopIteration
+        limiter = self._limit.limiter
+        if limiter is None:
+            return self._next()
+        with limiter.sampling(self._batch_size):  # A batch counts when it is handed out.
+            return self._next()
+
+    def _next(self) -> Batch:
         with self._lock:
             if self._process != os.getpid():  # A fork leaves the thread, and its work, behind.
                 forget_batches([self._ahead])
@@ -130,7 +138,9 @@ class Loader:
     def _draw(self) -> Batch:
         number = self._number + len(self._ahead.batches)
         scheduled = {name: schedule(number) for name, schedule in self._schedules.items()}
-        return self._sample(self._batch_size, **self._options | scheduled)
+        limiter = self._limit.limiter
+        with nullcontext() if limiter is None else limiter.exempt():
+            return self._sample(self._batch_size, **self._options | scheduled)
 
     def _send(self, batch: Any) -> Callable[[], Batch]:
         return (lambda: batch) if self._device is None else self._device.send(batch)

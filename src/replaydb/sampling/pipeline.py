@@ -90,10 +90,14 @@ def start(
 
 
 def _sample(source: Source, request: Request, sampler: Sampler, reading: Reading, rng: Rng) -> Batch:
-    batch, queued = start(source, request, sampler, reading, rng)
-    batch = building.finish(source, request.shape, batch, rng)
+    return finish(source, request.shape, *start(source, request, sampler, reading, rng), rng)
+
+
+def finish(source: Source, shape: Shape, batch: Batch, queued: Ids | None, rng: Rng) -> Batch:
+    """The other half, for what `start` returned. The queue moves last, when nothing else can fail."""
+    batch = building.finish(source, shape, batch, rng)
     if queued is not None:
-        source.give(queued, reading.rule.evenly(waiting=True))
+        source.give(queued, shape.plan.rule().evenly(waiting=True))
     return batch
 
 

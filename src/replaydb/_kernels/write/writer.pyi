@@ -1,5 +1,5 @@
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -7,12 +7,18 @@ from numpy.typing import ArrayLike, NDArray
 from replaydb._kernels.memory.layout import Layout
 from replaydb._kernels.table.table import Table
 
+_T = TypeVar("_T")
+
+class Limit(Generic[_T]):
+    limiter: _T | None
+
 class Writer:
     def __init__(
         self,
         table: Table,
         infer_layout: Callable[[Mapping[str, Any], bool], Layout | None],
         make_room: Callable[[], None],
+        limit: Limit[Any],
     ) -> None: ...
     def __len__(self) -> int: ...
     def add(

@@ -1,6 +1,7 @@
 """`add` and `extend`: the base class that makes them native methods of `Buffer` and `Engine`."""
 
 from collections.abc import Mapping, Set
+from functools import partial
 
 import numpy as np
 
@@ -39,21 +40,33 @@ cdef str STREAM = "stream", PARTITION = "partition", PRIORITY = "priority"
 cdef object INT64 = np.dtype(np.int64)
 
 
+@cython.final
+cdef class Limit:
+    """Where the writers of one table find its `Limiter`, which is usually None."""
+
+    cdef public object limiter
+
+
 cdef class Writer:
     cdef Table table
+    cdef Limit limit
     cdef object infer_layout, make_room
 
-    def __init__(self, Table table not None, infer_layout, make_room):
+    def __init__(self, Table table not None, infer_layout, make_room, Limit limit not None):
         """`infer_layout(row, many)` settles the fields. `make_room()` is called when rows take too much memory."""
-        self.table, self.infer_layout, self.make_room = table, infer_layout, make_room
+        self.table, self.infer_layout, self.make_room, self.limit = table, infer_layout, make_room, limit
 
     def __len__(self):
         return table_of(self).size
 
 
 def extend_marked(Writer writer not None, rows, *, stream=0, partition=0, priority=None, marks=None):
-    """`extend`, with BEGINS or GAP in `marks` for each row that does not continue its stream."""
+    """`extend`, with BEGINS or GAP in `marks` for each row that does not continue its stream. No limit."""
     return write(writer, rows, NULL, (), stream, partition, priority, marks, True)
+
+
+def write_admitted(Writer writer not None, rows, stream, partition, priority, bint many):
+    return write(writer, rows, NULL, (), stream, partition, priority, None, many)
 
 
 cdef inline Table table_of(Writer writer):
@@ -86,8 +99,14 @@ cdef object call(Writer writer, PyObject** arguments, Py_ssize_t positional, PyO
     options[3] = <PyObject*>None
     for i in range(len(keywords)):
         options[option_of(keywords[i])] = arguments[positional + i]
+    row = <object>arguments[0] if positional else None
+    if writer.limit is not None and writer.limit.limiter is not None:
+        return writer.limit.limiter.insert(partial(
+            write_admitted, writer, joined(row, arguments + positional, keywords),
+            <object>options[1], <object>options[2], <object>options[3], many,
+        ))
     return write(
-        writer, <object>arguments[0] if positional else None, arguments + positional, keywords,
+        writer, row, arguments + positional, keywords,
         <object>options[1], <object>options[2], <object>options[3], None, many,
     )
 

@@ -16,7 +16,8 @@ cdef extern from * nogil:
 cpdef enum:
     HEADER_BYTES = 256  # Words that are read and written atomically. The rest follows.
 
-    # A ring's words. Its connection writes records and then moves HEAD; the owner takes them and moves TAIL.
+    # A *ring* is an area that one connection fills with records, round and round, and the owner empties.
+    # The connection writes a record and then moves HEAD; the owner takes it and moves TAIL.
     HEAD = 0
     RING_BYTES = 1  # Changes only while the ring is empty.
     TAIL = 16
@@ -28,7 +29,7 @@ cpdef enum:
 
 cdef enum:
     ROWS = 0
-    NOTE = 1  # `rows` bytes for Python to read.
+    NOTE = 1  # A *note* is `rows` bytes for Python to read: new lanes, or the end of an episode.
     PADDING = 2  # To the end of the ring: a record never wraps.
 
 
@@ -39,7 +40,7 @@ cdef struct Record:
     int64_t rows
     double priority  # Negative for none.
     int32_t kind
-    int32_t lane  # Stands for a stream and a partition.
+    int32_t lane  # A *lane* is a connection's number for one stream in one partition.
 
 
 @cython.final

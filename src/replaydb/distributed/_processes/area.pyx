@@ -1,4 +1,4 @@
-"""Shared memory with no name, which the kernel frees when the last process that has it closes it or dies."""
+"""An *area* is shared memory with no name. The kernel frees it when its last process closes it or dies."""
 
 import os
 

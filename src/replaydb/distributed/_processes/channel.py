@@ -14,7 +14,6 @@ from replaydb.errors import StateError
 
 CONNECTION, OWNER = 0, 1
 _TURN, _CLOSED = 8, 9  # Header words.
-_ASKED = 2  # Beside the turn: the owner is in the middle of a call, and needs something back.
 
 _WAY_OUT = "Once the buffer is open again, connect with a handle from its share()"
 
@@ -50,18 +49,14 @@ class Channel:
 
     @property
     def has_turn(self) -> bool:
-        return self.area.load(_TURN) & ~_ASKED == self._side
-
-    @property
-    def is_asked(self) -> bool:
-        return bool(self.area.load(_TURN) & _ASKED)
+        return self.area.load(_TURN) == self._side
 
     def wake(self) -> None:
         self._line.wake()
 
-    def send(self, message: Any, *, asks: bool = False) -> None:
+    def send(self, message: Any) -> None:
         messages.write(self.area, message)
-        self.area.store(_TURN, (1 - self._side) | _ASKED * asks)
+        self.area.store(_TURN, 1 - self._side)
         self._line.wake()
 
     def wait_for_turn(self) -> None:

@@ -1,37 +1,38 @@
 """`Handle` and `Connection`: a shared buffer, as other processes see it."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import msgspec
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from replaydb._engine.engine import Name, Names
-from replaydb._engine.selection import checked_request
+from replaydb._engine.options import checked_partition
+from replaydb._engine.source import Name
 from replaydb._kernels.table.streams import plain_name
 from replaydb._kernels.write.writer import as_priorities
 from replaydb._platform import lines
 from replaydb._platform.processes import private
-from replaydb._values import as_count, as_flag, as_real, copied_ids
+from replaydb._values import as_flag, copied_ids
 from replaydb.batch import Batch
-from replaydb.distributed._processes import messages, rollbacks
+from replaydb.distributed._processes import rollbacks
 from replaydb.distributed._processes.area import Area
-from replaydb.distributed._processes.channel import (
-    CONNECTION,
-    Channel,
-    DisconnectedError,
-    owner_gone,
-)
+from replaydb.distributed._processes.channel import CONNECTION, Channel, DisconnectedError, owner_gone
+from replaydb.distributed._processes.client import Client
+from replaydb.distributed._processes.orders import options_of, order_of
+from replaydb.distributed._processes.outbox import Adder
 from replaydb.distributed._processes.publisher import Publisher
 from replaydb.distributed._processes.rate_limit import attempts
+from replaydb.distributed._processes.records import is_built_in
+from replaydb.distributed._processes.remote_source import RemoteSource
 from replaydb.errors import StateError
-from replaydb.sampling.views.hindsight import Hindsight
-from replaydb.sampling.views.nstep import NStep
-from replaydb.sampling.views.view import View
-from replaydb.sampling.views.window import Window
+from replaydb.sampling import pipeline
+from replaydb.sampling.readable import Readable
+from replaydb.sampling.request import Request
+from replaydb.sampling.views.combining import Shape
+from replaydb.sampling.views.view import Names, Views
 from replaydb.schema import Field
 
 
@@ -69,13 +70,12 @@ class Handle:
             if len(areas) < 2:
                 raise owner_gone(self.pid, "has closed it, has died, or cannot be reached from here")
             channel.area = areas[0]
-            connection = Connection(channel, *areas[1:])
-            connection._run = rollbacks.run_at(self._address, connection._lineage)
+            connection = Connection(self._address, channel, *areas[1:])
             undo.pop_all()
             return connection
 
 
-class Connection(Publisher):
+class Connection(Adder, Readable):
     """A shared buffer in another process, made by `Handle.connect`. Its calls are those of `Buffer`.
 
     A row is published when `add` or `extend` returns: the owner takes it in within milliseconds, and before
@@ -84,14 +84,18 @@ class Connection(Publisher):
     the owner has gone.
     """
 
-    _run: rollbacks.Run
-    _partition_names: tuple[Name, ...] = ()  # By index, as far as the owner has told them.
+    def __init__(self, address: str, channel: Channel, ring: Area, counts: Area | None = None) -> None:
+        """Handles make connections; the arguments are not public."""
+        self._client = client = Client(channel)
+        self._publisher, self._lock = Publisher(client, ring, counts), client.lock
+        self._run = rollbacks.run_at(address, lambda: rollbacks.Lineage(*client.call("lineage")))
+        Adder.__init__(self, self._publisher)
 
     def __len__(self) -> int:
-        return int(self._call("len"))
+        return int(self._client.call("len"))
 
     def __repr__(self) -> str:
-        return f"<Connection to the buffer of process {self._channel.pid}{', closed' * self.closed}>"
+        return f"<Connection to the buffer of process {self._client.channel.pid}{', closed' * self.closed}>"
 
     def __reduce__(self) -> Any:
         raise TypeError("a connection cannot be pickled or copied. Pass the handle, and call connect() on it")
@@ -102,91 +106,100 @@ class Connection(Publisher):
 
     @property
     def capacity(self) -> int | None:
-        capacity: int | None = msgspec.json.decode(self._call("describe")["options"])["capacity"]
+        capacity: int | None = msgspec.json.decode(self._client.call("describe")["options"])["capacity"]
         return capacity
 
     @property
     def fields(self) -> dict[str, Field]:
-        self._knows_fields()
-        return self._table.layout.plan.schema.by_name() if self._table.layout else {}
+        self._client.has_fields()
+        layout = self._client.table.layout
+        return layout.plan.schema.by_name() if layout else {}
 
     @property
     def partitions(self) -> dict[Name, int]:
-        return dict(self._call("partitions"))
+        return dict(self._client.call("partitions"))
 
     def end_episode(self, stream: Name = 0, partition: Name = 0, *, gap: bool = False) -> None:
         """Cuts the episode of one of this connection's streams, without marking it terminated."""
-        note = ("end", plain_name(stream, "stream"), plain_name(partition, "partition"), as_flag(gap, "gap"))
-        with self._lock:
-            self._table.check_writable()
-            self._check_owner()
-            self._note(msgspec.msgpack.encode(note))
+        stream, partition = plain_name(stream, "stream"), plain_name(partition, "partition")
+        self._publisher.end_episode(stream, partition, as_flag(gap, "gap"))
 
-    def sample(
-        self,
-        batch_size: int,
-        *,
-        replace: bool = True,
-        partition: Name | None = None,
-        mix: Literal["equal"] | Mapping[Any, float] | None = None,
-        view: View | None = None,
-        agent: Name | None = None,
-        fields: Names = None,
-        beta: float | None = None,
-    ) -> Batch:
-        """As `Buffer.sample`, from the owner's random state. `Hindsight`'s functions run in this process."""
-        size = as_count(batch_size, "batch_size")
-        if view is not None and type(view) not in (NStep, Window, Hindsight):
-            raise TypeError(f"view is rdb.NStep(...), rdb.Window(...) or rdb.Hindsight(...), not {view!r}")
-        options: dict[str, Any] = {"replace": None if as_flag(replace, "replace") else False, "mix": mix}
-        options["fields"], options["agent"] = checked_request(fields, agent)
-        options["partition"] = None if partition is None else plain_name(partition, "partition")
-        options["beta"] = None if beta is None else as_real(beta, "beta")
-        options["view"] = view and messages.view_parts(view)
-        # Only those that are given, since a subclass's `sample` may not take them all.
-        request = ("sample", size, {name: value for name, value in options.items() if value is not None})
-        functions = view if isinstance(view, Hindsight) else None
+    def flush(self) -> None:
+        """Returns once the owner holds every row that this connection has added."""
+        self._publisher.flush()
 
-        pauses = attempts(self._rate_limit, "sample")
-        while (batch := self._batch(*request, functions=functions)) is None:
-            next(pauses)
-        self._run.note(batch)
-        return batch
+    # Reading. `Readable` has the rest.
 
-    def _batch(self, *request: Any, functions: object = None) -> Batch | None:
-        names = self._partition_names
-        reply = self._call(*request, len(names), functions=functions)
-        if reply is None:
+    def _source(self) -> RemoteSource:
+        return RemoteSource(self._client)
+
+    def _sample(self, request: Request) -> Batch:
+        client, shape = self._client, request.shape
+        owner_draws = request.sampler is None or is_built_in(request.sampler)
+        held_back = attempts(client.rate_limit, "sample")
+        if owner_draws and not (shape.own or shape.hindsight or "sample" in client.overridden):
+            order = order_of(request)
+            while (batch := client.call_for_batch("sample", order)[0]) is None:
+                next(held_back)
+            return self._run.note(batch)
+        while client.rate_limit and not client.call("admit", request.size):
+            next(held_back)
+        try:
+            return self._run.note(self._sample_in_steps(request, owner_draws))
+        except BaseException:
+            if client.rate_limit:
+                with suppress(StateError):
+                    client.call("uncount", request.size)
+            raise
+
+    def _sample_in_steps(self, request: Request, owner_draws: bool) -> Batch:
+        shape = request.shape
+        if (batch := self._by_subclass("sample", request.size, shape, request)) is not None:
+            return batch
+        if not owner_draws:
+            with self._source() as source:
+                return pipeline.sample(source, request)
+        with RemoteSource(self._client, order_of(request), lend=bool(shape.own)) as source:
+            return pipeline.attempt(source, lambda rng: pipeline.finish(source, shape, *source.started, rng))
+
+    def _by_subclass(self, name: str, first: Any, shape: Shape, request: Request | None = None) -> Batch | None:
+        if name not in self._client.overridden:
             return None
-        parts, new_names = reply
-        self._partition_names = names = names + new_names
-        return messages.batch_of(parts, names)
+        return self._client.call_for_batch("subclass", name, first, options_of(shape, request))[0]
+
+    def get(
+        self, ids: ArrayLike, *, fields: Names = None, view: Views = None, agent: Name | None = None
+    ) -> Batch:
+        if "get" in self._client.overridden:
+            shape = Shape(view, fields, agent)
+            if (batch := self._by_subclass("get", copied_ids(ids), shape)) is not None:
+                return batch
+            fields = shape.plan.fields  # It may have been an iterator.
+        return super().get(ids, fields=fields, view=view, agent=agent)
+
+    get.__doc__ = Readable.get.__doc__
+
+    def _batches(self, shape: Shape, ids: NDArray[np.int64], size: int) -> Iterator[Batch]:
+        yield from map(self._run.note, super()._batches(shape, ids, size))
 
     def ids(self, partition: Name | None = None) -> NDArray[np.int64]:
-        name = None if partition is None else plain_name(partition, "partition")
-        return self._run.listed(self._call("ids", name))
-
-    def get(self, ids: ArrayLike, *, fields: Names = None) -> Batch:
-        batch = self._batch("get", copied_ids(ids), checked_request(fields, None)[0])
-        assert batch is not None
-        return batch
+        return self._run.listed(self._client.call("ids", checked_partition(partition)))
 
     def priorities(self, ids: ArrayLike) -> NDArray[np.float64]:
-        return np.asarray(self._call("priorities", copied_ids(ids)))
+        return np.asarray(self._client.call("priorities", copied_ids(ids)))
 
-    def _lineage(self) -> rollbacks.Lineage:
-        return rollbacks.Lineage(*self._call("lineage"))
+    # Changing rows.
 
     def _current(self, ids: ArrayLike) -> NDArray[np.int64]:
-        return self._run.current(ids, lambda: self._call("id_ends").tolist())
+        return self._run.current(ids, lambda: self._source().id_ends())
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:
         """As `Buffer.update_priorities`. It also skips rows that this process sampled and a rollback lost."""
-        return int(self._call("update_priorities", self._current(ids), as_priorities(priorities)))
+        return int(self._client.call("update_priorities", self._current(ids), as_priorities(priorities)))
 
     def update(self, ids: ArrayLike, **fields: Any) -> int:
         """As `Buffer.update`. It also skips rows that this process sampled and a rollback lost."""
-        return int(self._call("update", self._current(ids), fields))
+        return int(self._client.call("update", self._current(ids), fields))
 
     def close(self) -> None:
         """Flushes, and ends this connection's streams. Raises if the owner went before it had every row."""
@@ -195,17 +208,16 @@ class Connection(Publisher):
         except StateError:
             return
         try:
-            if not self._in_call:  # A signal handler may close. The rows are published either way.
+            if not self._client.in_call:  # A signal handler may close. The rows are published either way.
                 self.flush()
         except DisconnectedError:
-            if self._has_unsettled_rows():
+            if self._publisher.has_unsettled_rows():
                 raise
         finally:
             self._lock.refusal = "the connection is closed: call handle.connect() again"
-            self._channel.hang_up()
-            for resource in (self._channel, self._ring, self._counts):
-                if resource is not None:
-                    resource.close()
+            self._client.channel.hang_up()
+            self._client.channel.close()
+            self._publisher.close()
             self._lock.__exit__(None, None, None)
 
     def __enter__(self) -> Self:

@@ -10,6 +10,5 @@ class Inbox:
     failure: Exception | None
     pending: bool
     busy: bool
-    rows_taken: int
     def __init__(self, table: Table, ring: Area) -> None: ...
     def take(self, make_room: Callable[[], None]) -> bool: ...

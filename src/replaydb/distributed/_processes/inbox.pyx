@@ -38,7 +38,6 @@ cdef class Inbox:
     cdef readonly list streams, partitions  # By lane.
     cdef public object failure  # Why rows were refused, until the connection has been told.
     cdef readonly bint busy
-    cdef public int64_t rows_taken
 
     def __init__(self, Table table not None, Area ring not None):
         self.table, self.ring, self.streams, self.partitions = table, ring, [], []
@@ -74,7 +73,6 @@ cdef class Inbox:
                         make_room()
                     try:
                         self.append(record)
-                        self.rows_taken += record.rows
                     except (CapacityError, SchemaError) as error:
                         self.failure = self.failure or error
                         release(self.ring.word(ATTENTION), 1)

@@ -1,22 +1,31 @@
 """Calls and their answers in shared memory: arrays as raw bytes, and the rest as MessagePack. No pickle."""
 
 import builtins
-import dataclasses
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from replaydb import errors
+from replaydb._engine.plans.steps import MissingSteps
+from replaydb._engine.source import Name, Outdated
 from replaydb._store.format import objects
-from replaydb.batch import Batch
+from replaydb.batch import Batch, Parts
 from replaydb.distributed._processes.area import Area
+from replaydb.distributed._processes.records import RECORDS, record_of, values_of
 
 _START, _END = 0, 1  # Header words: where the MessagePack lies. The arrays come before it.
-_ARRAY, _TUPLE, _LIST, _OTHER = range(4)
+_ARRAY, _TUPLE, _LIST, _RECORD, _PAIRS, _OTHER = range(6)
+_PLAIN = frozenset((type(None), bool, float, str, bytes))
 _KEPT_BYTES = 64 << 20
 
-_VIEW_ATTRIBUTES = ("discount", "mask", "first", "step_ids", "lengths")
+_ERRORS: dict[str, type[Exception]] = {
+    kind.__name__: kind
+    for kind in (*vars(builtins).values(), *vars(errors).values(), MissingSteps, Outdated)
+    if isinstance(kind, type) and issubclass(kind, Exception)
+}
+
+RandomState = tuple[bytes, int, int]
 
 
 def write(area: Area, message: Any) -> None:
@@ -25,18 +34,22 @@ def write(area: Area, message: Any) -> None:
     def outline(value: Any) -> Any:
         nonlocal end
         kind = type(value)
+        if kind in _PLAIN or (kind is int and abs(value) < 1 << 63):
+            return value
         if kind is np.ndarray and value.dtype.kind in "biufc" and value.dtype.isnative:
             start, end = end, end + value.nbytes
             area.write(start, np.ascontiguousarray(value))
             return [_ARRAY, value.dtype.char, value.shape, start]
-        if value is None or kind in (bool, float, str) or (kind is int and abs(value) < 1 << 63):
-            return value
         if kind is tuple:
             return [_TUPLE, *map(outline, value)]
-        if kind is list and value and type(value[0]) in (np.ndarray, list):  # A ragged field.
-            return [_LIST, *map(outline, value)]
         if kind is dict and all(type(key) is str for key in value):
             return {key: outline(item) for key, item in value.items()}
+        if kind in RECORDS:
+            return [_RECORD, kind.__name__, *map(outline, values_of(value))]
+        if kind is list and value and (type(value[0]) in (np.ndarray, list) or type(value[0]) in RECORDS):
+            return [_LIST, *map(outline, value)]  # A ragged field, say.
+        if kind is dict and all(type(key) in RECORDS for key in value):  # A mixture's shares.
+            return [_PAIRS, *map(outline, value.items())]
         return [_OTHER, objects.encode(value, "an argument")]
 
     text = msgspec.msgpack.encode(outline(message))
@@ -47,15 +60,16 @@ def write(area: Area, message: Any) -> None:
 
 def read(area: Area) -> Any:
     def filled(node: Any) -> Any:
-        if type(node) is dict:
-            return {key: filled(item) for key, item in node.items()}
         if type(node) is not list:
-            return node
-        if node[0] == _ARRAY:
+            return {key: filled(item) for key, item in node.items()} if type(node) is dict else node
+        tag = node[0]
+        if tag == _ARRAY:
             return area.read_into(node[3], np.empty(node[2], node[1]))
-        if node[0] == _OTHER:
+        if tag == _OTHER:
             return objects.decode(node[1])
-        return (tuple if node[0] == _TUPLE else list)(map(filled, node[1:]))
+        if tag == _RECORD:
+            return record_of(node[1], map(filled, node[2:]))
+        return (tuple if tag == _TUPLE else list if tag == _LIST else dict)(map(filled, node[1:]))
 
     start, end = area.load(_START), area.load(_END)
     message = filled(msgspec.msgpack.decode(area.read_into(start, bytearray(end - start))))
@@ -66,29 +80,35 @@ def read(area: Area) -> Any:
 
 def batch_parts(batch: Batch) -> tuple[Any, ...]:
     """Without the partitions' names, which a connection is told only once."""
-    ragged = {name: (shape, dtype.str) for name, (shape, dtype) in (batch._ragged or {}).items()}
-    attributes = tuple(getattr(batch, name) for name in _VIEW_ATTRIBUTES)
-    return batch._fields, batch.ids, batch._probabilities, batch._weights, ragged, attributes
+    fields, ids, partitions, probabilities, weights, ragged, attributes = Parts.of(batch)
+    ragged = {name: (shape, dtype.str) for name, (shape, dtype) in ragged.items()} if ragged else None  # type: ignore[misc]
+    by_row = None if isinstance(partitions, tuple) else partitions
+    return fields, ids, by_row, probabilities, weights, ragged, attributes or None
 
 
-def batch_of(parts: tuple[Any, ...], names: tuple[int | str, ...]) -> Batch:
-    fields, ids, probabilities, weights, ragged, attributes = parts
-    ragged = {name: (shape, np.dtype(dtype)) for name, (shape, dtype) in ragged.items()}
-    batch = Batch(fields, ids, names, probabilities, weights, ragged)
-    for name, value in zip(_VIEW_ATTRIBUTES, attributes, strict=True):
-        setattr(batch, name, value)
-    return batch
+def batch_of(parts: tuple[Any, ...], names: tuple[Name, ...]) -> Batch:
+    fields, ids, by_row, probabilities, weights, ragged, attributes = parts
+    ragged = ragged and {name: (shape, np.dtype(dtype)) for name, (shape, dtype) in ragged.items()}
+    partitions = names if by_row is None else by_row
+    return Parts(fields, ids, partitions, probabilities, weights, ragged, attributes or {}).batch()
 
 
-def view_parts(view: Any) -> tuple[str, dict[str, Any]]:
-    """A function is sent as True: it stays in the caller's process, and is called there."""
-    options = {field.name: getattr(view, field.name) for field in dataclasses.fields(view) if field.init}
-    return type(view).__name__, {name: callable(value) or value for name, value in options.items()}
+def random_state(rng: np.random.Generator) -> RandomState:
+    state = rng.bit_generator.state
+    words = state["state"]["state"] << 128 | state["state"]["inc"]
+    return words.to_bytes(32), state["has_uint32"], state["uinteger"]
+
+
+def set_random_state(rng: np.random.Generator, state: RandomState) -> None:
+    words = {"state": int.from_bytes(state[0][:16]), "inc": int.from_bytes(state[0][16:])}
+    rng.bit_generator.state = {
+        "bit_generator": "PCG64", "state": words, "has_uint32": state[1], "uinteger": state[2]
+    }  # fmt: skip
 
 
 def error_parts(error: Exception) -> tuple[Any, ...]:
     """The nearest class that is replaydb's or Python's own, and its arguments."""
-    kind = next(k for k in type(error).__mro__ if k.__module__ in (errors.__name__, "builtins"))
+    kind = next(kind for kind in type(error).__mro__ if _ERRORS.get(kind.__name__) is kind)
     if isinstance(error, OSError) and error.errno:
         return "OSError", error.errno, error.strerror, error.filename and str(error.filename)
     text = error.args[0] if isinstance(error, KeyError) and error.args else error
@@ -97,5 +117,4 @@ def error_parts(error: Exception) -> tuple[Any, ...]:
 
 
 def error_of(parts: tuple[Any, ...]) -> Exception:
-    kind: type[Exception] = getattr(errors, parts[0], None) or getattr(builtins, parts[0])
-    return kind(*parts[1:])
+    return _ERRORS[parts[0]](*parts[1:])

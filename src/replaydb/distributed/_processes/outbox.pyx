@@ -41,8 +41,31 @@ cdef int64_t CHECK_NANOSECONDS = 2_000_000
 cdef int64_t RECORDS_PER_RING = 4
 
 
+cdef class Adder:
+    """The base class that makes `add` and `extend` native methods of `Connection`."""
+
+    cdef Outbox outbox
+
+    def __init__(self, Outbox outbox not None):
+        self.outbox = outbox
+
+    def add(self, row=None, /, *, stream=0, partition=0, priority=None, **fields):
+        """Publishes one row, as a dict or as keywords. Returns None: the owner gives it its id later."""
+        outbox_of(self).publish(joined(row, fields), stream, partition, priority, False)
+
+    def extend(self, rows=None, /, *, stream=0, partition=0, priority=None, **fields):
+        """Publishes many rows at once, as `Buffer.extend` takes them. Returns None."""
+        outbox_of(self).publish(joined(rows, fields), stream, partition, priority, True)
+
+
+cdef inline Outbox outbox_of(Adder adder):
+    if adder.outbox is None:
+        raise TypeError("the connection was not initialised")
+    return adder.outbox
+
+
 cdef class Outbox:
-    """The subclass supplies the methods that talk to the owner."""
+    """The connection's end of a ring. The subclass supplies the methods that talk to the owner."""
 
     cdef Table table  # Empty, with the owner's fields and sampler.
     cdef Area ring, counts  # The second is None without a rate limit.
@@ -52,14 +75,6 @@ cdef class Outbox:
 
     def __init__(self, Table table not None, Area ring not None, Area counts):
         self.table, self.ring, self.counts, self._lanes = table, ring, counts, {}
-
-    def add(self, row=None, /, *, stream=0, partition=0, priority=None, **fields):
-        """Publishes one row, as a dict or as keywords. Returns None: the owner gives it its id later."""
-        self.publish(joined(row, fields), stream, partition, priority, False)
-
-    def extend(self, rows=None, /, *, stream=0, partition=0, priority=None, **fields):
-        """Publishes many rows at once, as `Buffer.extend` takes them. Returns None."""
-        self.publish(joined(rows, fields), stream, partition, priority, True)
 
     def _note(self, bytes note not None):
         """Hold the lock."""

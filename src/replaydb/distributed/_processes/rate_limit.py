@@ -65,8 +65,8 @@ def admit_insert(counts: Area, rows: int) -> bool:
     return bool(counts.add_if_below(INSERTED, rows, ALLOWED))
 
 
-class Limiter:
-    """The owner's side. Inserting processes count for themselves, in `counts`. Hold the buffer's lock."""
+class Balance:
+    """Of rows sampled and inserted. Inserting processes count for themselves, in `counts`. Hold the lock."""
 
     def __init__(self, limit: RateLimit, counts: Area, held: int) -> None:
         self.limit, self.counts, self._sampled = limit, counts, 0

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from replaydb._kernels import ROW_BITS
 from replaydb._values import as_ids
 from replaydb.batch import Batch
-from replaydb.buffer import Buffer
+from replaydb._engine.engine import Engine
 
 Ids = NDArray[np.int64]
 
@@ -33,8 +33,8 @@ class Lineage(NamedTuple):
     inherited: dict[str, Ids]
 
 
-def lineage_of(buffer: Buffer) -> Lineage:
-    store, backing = buffer._contents.store_id, buffer._backing
+def lineage_of(engine: Engine) -> Lineage:
+    store, backing = engine.contents.store_id, engine.checkpoints.backing
     if backing is None:
         return Lineage(store, "", {})
     writer, manifest = backing.directory.next_history()[-1][0], backing.opened_at
@@ -93,12 +93,13 @@ class Run:
                 self._lost.update(ids[lost].tolist())
         self._lost_ends = {i >> ROW_BITS: i + 1 for i in sorted(self._lost)}
 
-    def note(self, batch: Batch) -> None:
+    def note(self, batch: Batch) -> Batch:
         for ids in (batch.ids, batch.step_ids):
             if ids is not None:
                 self._latest.append(ids)
                 if self._lost:
                     self._lost.difference_update(ids.ravel().tolist())
+        return batch
 
     def listed(self, ids: Ids) -> Ids:
         """For ids that the owner has just listed. That array and its slices are never passed over."""

@@ -5,73 +5,67 @@ import re
 import secrets
 from contextlib import closing
 from dataclasses import asdict
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
-import numpy as np
 from xxhash import xxh3_128_hexdigest
 
+from replaydb._engine.engine import Engine
+from replaydb._kernels.write.writer import extend_marked
 from replaydb._platform.lines import Line
 from replaydb._platform.processes import private
 from replaydb._store.contents import layout_record
 from replaydb.batch import Batch
-from replaydb.buffer import Buffer
 from replaydb.distributed._processes import messages
 from replaydb.distributed._processes.area import ATTENTION, Area
 from replaydb.distributed._processes.channel import OWNER, Channel, DisconnectedError
 from replaydb.distributed._processes.inbox import Inbox
+from replaydb.distributed._processes.owner import Owner
+from replaydb.distributed._processes.reads import Reads
 from replaydb.errors import StateError
-from replaydb.sampling.views.hindsight import Hindsight
-from replaydb.sampling.views.nstep import NStep
-from replaydb.sampling.views.window import Window
-
-if TYPE_CHECKING:
-    from replaydb.distributed._processes.sharing import Sharing
 
 logger = logging.getLogger("replaydb")
 
 STREAM_PATTERN = r"connection-[0-9a-f]{16}[:/#]"
 
-_VIEWS = {view.__name__: view for view in (NStep, Window, Hindsight)}
+# The later calls of a read. They do not take rows in, which could evict those that the read has drawn.
+_MID_READ = frozenset(("ask_more", "fetch_more", "give", "end", "uncount"))
+
 _LONGEST_NAME = 200
 _GREETING_MILLISECONDS = 60_000
 
 
-def end_streams(buffer: Buffer, pattern: str) -> None:
+def end_streams(engine: Engine, pattern: str) -> None:
     """Nobody can write to them again, so this is no change worth a checkpoint."""
     matches = re.compile(pattern).match
-    for partition in buffer._table.partitions:
+    for partition in engine.table.partitions:
         for name in partition.streams.names:
             if isinstance(name, str) and matches(name):
                 partition.streams.end(name, True)
 
 
 class Session(Inbox):
-    def __init__(self, sharing: "Sharing", channel: Channel) -> None:
-        super().__init__(sharing.buffer._table, private(Area()))
-        self._sharing, self._buffer, self._channel = sharing, sharing.buffer, channel
+    def __init__(self, owner: Owner, channel: Channel) -> None:
+        super().__init__(owner.engine.table, private(Area()))
+        self._owner, self._engine, self._channel = owner, owner.engine, channel
+        self._reads, self._overridden = Reads(owner), owner.subclass.methods
         self._prefix = f"connection-{secrets.token_hex(8)}"
         self._lanes_renumbered = self.ended = False
-        self.ring.store(ATTENTION, sharing.is_backlogged)
+        self.ring.store(ATTENTION, owner.is_backlogged)
 
     @classmethod
-    def serve(cls, sharing: "Sharing", line: Line) -> None:
+    def serve(cls, owner: Owner, line: Line, secret: bytes) -> None:
         session = None
         try:
             with closing(Channel(line, OWNER)) as channel:
                 if not line.wait(_GREETING_MILLISECONDS):
                     return
-                if not secrets.compare_digest(line.receive(64), sharing.handle._secret):
+                if not secrets.compare_digest(line.receive(64), secret):
                     return
-                channel.area, session = private(Area()), cls(sharing, channel)
-                with sharing.buffer._lock:
-                    sharing.sessions.append(session)
-                    areas = [
-                        channel.area,
-                        session.ring,
-                        *([sharing.limiter.counts] if sharing.limiter else []),
-                    ]
+                channel.area, session = private(Area()), cls(owner, channel)
+                with owner.engine.lock:
+                    owner.sessions.append(session)
+                    areas = [channel.area, session.ring, *([owner.balance.counts] if owner.balance else [])]
                     line.send_descriptors([area.fd for area in areas])
                 while True:
                     channel.wait_for_turn()
@@ -83,32 +77,39 @@ class Session(Inbox):
         finally:
             if session is not None:
                 session.ended = True
+                session._reads.abandon()
 
     def _answer(self) -> None:
         try:
             call, *arguments = self._channel.receive()
-            with self._buffer._lock:
-                self._sharing.take_in_if_possible()
-                if call in ("flush", "first_rows"):
-                    self.take(self._buffer._make_room)
-                if failure := self.failure:
-                    self.failure = None
-                    raise failure
+            if call not in _MID_READ:
+                self._catch_up(call in ("flush", "first_rows"))
             # Not under the lock: a subclass's methods may take locks of their own.
-            self._channel.send(("result", getattr(self, f"_on_{call}")(*arguments)))
+            self._channel.send((True, getattr(self, f"_on_{call}")(*arguments)))
         except DisconnectedError:
             raise
         except Exception as error:
-            if self._buffer.closed:
+            if self._engine.lock.refusal is not None:
                 raise
-            self._channel.send(("error", messages.error_parts(error)))
+            self._channel.send((False, messages.error_parts(error)))
+
+    def _catch_up(self, needs_own_rows: bool) -> None:
+        """A call sees the rows that were published before it, and learns of any of its own that were refused."""
+        self._owner.pause.wait(self._reads)
+        with self._engine.lock:
+            self._owner.take_in_if_possible()
+            if needs_own_rows:
+                self.take(self._engine.checkpoints.make_room)
+            if failure := self.failure:
+                self.failure = None
+                raise failure
 
     def finish(self) -> None:
         """Once the connection has gone and its last rows are in."""
         if self._lanes_renumbered:
-            end_streams(self._buffer, self._prefix)
+            end_streams(self._engine, self._prefix)
         for stream, name in zip(self.streams, self.partitions, strict=False):
-            for partition in self._buffer._chosen(name):
+            for partition in self._engine.reader.chosen(name):
                 partition.streams.end(stream, True)
         self.ring.close()
         if self.failure:
@@ -134,91 +135,105 @@ class Session(Inbox):
         kind, *parts = msgspec.msgpack.decode(note)
         if kind == "end":
             stream, partition, gap = parts
-            self._buffer.end_episode(self._stream(stream), partition, gap=gap)
+            self._method("end_episode")(self._stream(stream), partition, gap=gap)
         else:
             first, pairs = parts
-            self._sharing.subclass.note_writer()
+            self._owner.subclass.note_writer()
             self._lanes_renumbered |= first < len(self.streams)
             self.streams[first:] = [self._stream(stream) for stream, _ in pairs]
             self.partitions[first:] = [partition for _, partition in pairs]
 
+    def _method(self, name: str) -> Any:
+        """The subclass's, or else the engine's."""
+        return self._overridden.get(name) or getattr(self._engine, name)
+
     def _on_describe(self) -> dict[str, Any]:
-        contents, limit = self._buffer._contents, self._sharing.rate_limit
-        layout = contents.table.layout
+        contents, limit = self._engine.contents, self._owner.rate_limit
+        with self._engine.lock:
+            layout = contents.table.layout
         return {
             "options": msgspec.json.encode(contents.options),
             "layout": layout and msgspec.json.encode(layout_record(layout.plan)),
             "write_refusal": contents.table.write_refusal,
             "rate_limit": limit and asdict(limit),
+            "overridden": tuple(self._overridden),
         }
 
     def _on_lineage(self) -> tuple[Any, ...]:
-        return tuple(self._sharing.lineage)
+        return tuple(self._owner.lineage)
 
     def _on_flush(self) -> None:
         pass
 
     def _on_attend(self) -> None:
-        with self._buffer._lock:
-            if self._sharing.is_backlogged:
-                self._sharing.take_in()  # Raises what keeps those rows waiting.
+        with self._engine.lock:
+            if self._owner.is_backlogged:
+                self._owner.take_in()  # Raises what keeps those rows waiting.
             self.ring.store(ATTENTION, 0)
 
     def _on_len(self) -> int:
-        return len(self._buffer)
+        return len(self._engine)
 
     def _on_partitions(self) -> Any:
-        return self._buffer.partitions
+        return self._engine.partitions
 
     def _on_first_rows(self, rows: dict[str, Any], lanes: Any, priority: Any) -> None:
-        with self._buffer._lock:
-            self._buffer._extend_marked(
+        with self._engine.lock:
+            extend_marked(
+                self._engine,
                 rows,
                 stream=[self.streams[lane] for lane in lanes.tolist()],
                 partition=[self.partitions[lane] for lane in lanes.tolist()],
                 priority=priority,
             )
-            self.rows_taken += len(lanes)
 
     def _on_ids(self, partition: Any) -> Any:
-        return self._buffer.ids(partition)
-
-    def _on_id_ends(self) -> Any:
-        return np.array(self._buffer._id_ends(), np.int64)
-
-    def _reply(self, batch: Batch, names_known: int) -> tuple[Any, ...]:
-        with self._buffer._lock:
-            names = tuple(partition.name for partition in self._buffer._table.partitions[names_known:])
-        return messages.batch_parts(batch), names
-
-    def _on_get(self, ids: Any, fields: Any, names_known: int) -> tuple[Any, ...]:
-        return self._reply(self._buffer.get(ids, fields=fields), names_known)
+        return self._method("ids")(partition)
 
     def _on_priorities(self, ids: Any) -> Any:
-        return self._buffer.priorities(ids)
+        return self._method("priorities")(ids)
 
-    def _on_update_priorities(self, ids: Any, priorities: Any) -> int:
-        return self._buffer.update_priorities(ids, priorities)
+    def _on_update_priorities(self, ids: Any, priorities: Any) -> Any:
+        return self._method("update_priorities")(ids, priorities)
 
-    def _on_update(self, ids: Any, fields: dict[str, Any]) -> int:
-        return self._buffer.update(ids, **fields)
+    def _on_update(self, ids: Any, fields: dict[str, Any]) -> Any:
+        update = self._overridden.get("update")
+        return update(ids, **fields) if update else self._engine.update(ids, fields)
 
-    def _on_sample(self, size: int, options: dict[str, Any], names_known: int) -> tuple[Any, ...] | None:
-        """None where the rate limit holds it back."""
-        if "view" in options:
-            kind, given = options["view"]
-            functions = {
-                name: partial(self._call_back, name)
-                for name in ("reward_fn", "terminated_fn")
-                if given.get(name)
-            }
-            options["view"] = _VIEWS[kind](**given | functions)
-        batch = self._sharing.sample(size, options)
-        return None if batch is None else self._reply(batch, names_known)
+    # Reading.
 
-    def _call_back(self, name: str, *arguments: Any) -> Any:
-        self._channel.send(("call", (name, arguments)), asks=True)
-        succeeded, result = self._channel.receive()
-        if not succeeded:
-            raise RuntimeError(f"{name} failed")
-        return result
+    def _with_batch(self, batch: Batch | None, rest: Any, names_known: int) -> tuple[Any, ...]:
+        """The answer that `Client.call_for_batch` takes."""
+        with self._engine.lock:
+            names = self._engine.reader.names()[names_known:]
+        return None if batch is None else messages.batch_parts(batch), names, rest
+
+    def _on_sample(self, order: Any, names_known: int) -> Any:
+        return self._with_batch(self._reads.sample(order), None, names_known)
+
+    def _on_subclass(self, name: str, first: Any, options: Any, names_known: int) -> Any:
+        with self._owner.pacing.exempt():  # The connection has had its sample admitted.
+            return self._with_batch(self._owner.subclass.read(name, first, options), None, names_known)
+
+    def _on_admit(self, rows: int) -> bool:
+        return self._owner.pacing.admit_sample(rows)
+
+    def _on_uncount(self, rows: int) -> None:
+        self._owner.pacing.uncount_sample(rows)
+
+    def _on_begin(self, seconds: float, order: Any, lend: bool, names_known: int) -> Any:
+        return self._with_batch(*self._reads.begin(seconds, order, lend), names_known)
+
+    def _on_ask(self, seen: Any, name: str, arguments: Any) -> Any:
+        return self._reads.ask(seen, name, arguments)
+
+    def _on_fetch(self, seen: Any, name: str, arguments: Any, state: Any, names_known: int) -> Any:
+        return self._with_batch(*self._reads.fetch(seen, name, arguments, state), names_known)
+
+    _on_ask_more, _on_fetch_more = _on_ask, _on_fetch
+
+    def _on_give(self, ids: Any, rule: Any) -> None:
+        self._reads.give(ids, rule)
+
+    def _on_end(self, mark: Any, succeeded: bool, state: Any, paused: bool) -> None:
+        self._reads.end(mark, succeeded, state, paused)

@@ -1,0 +1,86 @@
+"""A connection's calls to the owner, and what it remembers of the answers."""
+
+from typing import Any
+
+import msgspec
+
+from replaydb._engine.reader import Reader
+from replaydb._engine.source import Name
+from replaydb._store.contents import Contents
+from replaydb._store.format.manifest import LayoutRecord, Options
+from replaydb._store.format.plan import Plan
+from replaydb.batch import Batch
+from replaydb.distributed._processes import messages
+from replaydb.distributed._processes.channel import Channel
+from replaydb.distributed._processes.rate_limit import RateLimit
+from replaydb.errors import StateError
+from replaydb.schema import Schema
+
+_FORKED = (
+    "this connection belongs to the process that made it, and cannot be used in a forked child. Call "
+    "handle.connect() there"
+)
+
+
+class Client:
+    """Safe from several threads.
+
+    Attributes:
+        table: Empty, with the owner's fields and options, so that rows and plans can be checked here.
+        reader: That table's.
+        overridden: The methods that the owner's subclass of `Buffer` has replaced.
+    """
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel, self.in_call = channel, False
+        described = self._exchange(("describe",))
+        self.options = msgspec.json.decode(described["options"], type=Options)
+        self.rate_limit: RateLimit | None = described["rate_limit"] and RateLimit(**described["rate_limit"])
+        self.overridden: tuple[str, ...] = described["overridden"]
+        contents = Contents(self.options)
+        contents.configure(self.options)
+        self.table, self.lock, self.reader = contents.table, contents.table.lock, Reader(contents)
+        self.table.write_refusal, self.lock.refusal_after_fork = described["write_refusal"], _FORKED
+        self._adopt_layout(described)
+        self._partition_names: tuple[Name, ...] = ()  # By index, as far as the owner has told them.
+
+    def call(self, *request: Any) -> Any:
+        """The name of a session's call, and its arguments."""
+        with self.lock:
+            return self._exchange(request)
+
+    def call_for_batch(self, *request: Any) -> tuple[Batch | None, Any]:
+        """For a call that answers with a batch or None, and something else."""
+        with self.lock:
+            parts, new_names, rest = self._exchange((*request, len(self._partition_names)))
+            self._partition_names += new_names
+            return parts and messages.batch_of(parts, self._partition_names), rest
+
+    def _exchange(self, request: tuple[Any, ...]) -> Any:
+        if self.in_call:
+            raise StateError("a signal handler cannot use the connection in mid-call")
+        channel = self.channel
+        try:
+            self.in_call = True
+            if not channel.has_turn:  # Sees out a call that Ctrl-C or an error broke off.
+                channel.wake()
+                channel.wait_for_turn()
+            channel.send(request)
+            succeeded, content = channel.receive()
+        finally:
+            self.in_call = False
+        if not succeeded:
+            raise messages.error_of(content)
+        return content
+
+    def has_fields(self) -> bool:
+        with self.lock:
+            if self.table.layout is None:
+                self._adopt_layout(self.call("describe"))
+            return self.table.layout is not None
+
+    def _adopt_layout(self, described: dict[str, Any]) -> None:
+        if described["layout"] is not None and self.table.layout is None:
+            record = msgspec.json.decode(described["layout"], type=LayoutRecord)
+            schema = Schema(record.tree, [field.field() for field in record.fields])
+            self.table.set_layout(Plan(schema).compile())

@@ -1,0 +1,54 @@
+"""The classes whose instances hold only data, and so can be sent by name and made again on the other side."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from replaydb._engine.plans.plan import Goals, Picks, ReadPlan, Returns, Span, ToTheEnd
+from replaydb._engine.source import ByPartition, Shares, Totals
+from replaydb._kernels.index.rule import StartRule
+from replaydb.sampling.samplers.by_episode import ByEpisode
+from replaydb.sampling.samplers.mixture import Mixture
+from replaydb.sampling.samplers.prioritized import Prioritized
+from replaydb.sampling.samplers.queue import Queue
+from replaydb.sampling.samplers.ranked import Ranked
+from replaydb.sampling.samplers.recent import Recent
+from replaydb.sampling.samplers.sampler import Sampler
+from replaydb.sampling.samplers.uniform import Uniform
+from replaydb.sampling.views.episodes import Episodes
+from replaydb.sampling.views.nstep import NStep
+from replaydb.sampling.views.offsets import Offsets
+from replaydb.sampling.views.window import Window
+
+_PLANS = (ReadPlan, Span, Picks, ToTheEnd, Returns, Goals)
+_TUPLES = (StartRule, Shares, Totals, ByPartition)
+_SAMPLERS = (Uniform, Prioritized, Recent, ByEpisode, Ranked, Queue, Mixture)
+_VIEWS = (NStep, Window, Offsets, Episodes)  # A subclass's methods need these, and not their plans.
+
+# Each one's arguments.
+RECORDS: dict[type, tuple[str, ...]] = {
+    **{kind: kind.__struct_fields__ for kind in _PLANS},
+    **{kind: kind._fields for kind in _TUPLES},
+    **{
+        kind: tuple(field.name for field in dataclasses.fields(kind) if field.init)
+        for kind in (*_SAMPLERS, *_VIEWS)
+    },
+}
+_BY_NAME = {kind.__name__: kind for kind in RECORDS}
+
+
+def values_of(record: Any) -> list[Any]:
+    return [getattr(record, name) for name in RECORDS[type(record)]]
+
+
+def record_of(name: str, values: Iterable[Any]) -> Any:
+    kind = _BY_NAME[name]
+    return kind(**dict(zip(RECORDS[kind], values, strict=True)))
+
+
+def is_built_in(sampler_or_view: Any) -> bool:
+    """Whether it has none of the user's code, even inside it."""
+    if type(sampler_or_view) not in RECORDS:
+        return False
+    inside = sampler_or_view.shares if type(sampler_or_view) is Mixture else values_of(sampler_or_view)
+    return all(is_built_in(each) for each in inside if isinstance(each, Sampler))
