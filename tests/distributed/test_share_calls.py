@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
-from replaydb.buffer import engine_of
 from replaydb.distributed import DisconnectedError
 from replaydb.distributed._processes import messages, publisher
 from tests.distributed.share_support import eventually, failing, sessions
@@ -230,7 +229,7 @@ def test_a_batch_costs_no_more_bytes_for_having_many_partitions(buf, conn):
 
 
 def test_an_unknown_view(conn):
-    with pytest.raises(TypeError, match="view is"):
+    with pytest.raises(TypeError, match="view must be"):
         conn.sample(1, view="nstep")
 
 

@@ -162,7 +162,9 @@ class Connection(Adder, Readable):
         with RemoteSource(self._client, order_of(request), lend=bool(shape.own)) as source:
             return pipeline.attempt(source, lambda rng: pipeline.finish(source, shape, *source.started, rng))
 
-    def _by_subclass(self, name: str, first: Any, shape: Shape, request: Request | None = None) -> Batch | None:
+    def _by_subclass(
+        self, name: str, first: Any, shape: Shape, request: Request | None = None
+    ) -> Batch | None:
         if name not in self._client.overridden:
             return None
         return self._client.call_for_batch("subclass", name, first, options_of(shape, request))[0]

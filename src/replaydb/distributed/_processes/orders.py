@@ -30,7 +30,7 @@ def order_of(request: Request) -> Order:
 
 
 def request_of(order: Order) -> tuple[Request, ReadPlan]:
-    """The request, which reads what comes before `finish`; and the plan that says what its valid starts are."""
+    """The request, which reads what comes before `finish`; and the plan that says which rows are valid."""
     size, replace, beta, sampler, shares, plan, checked_plan = order
     request = Request(size, replace, beta=beta, sampler=sampler)
     request.shares, request.shape.plan = shares or _ONE_POOL, plan or EVERY_FIELD

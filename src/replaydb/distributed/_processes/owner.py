@@ -41,7 +41,7 @@ class Owner:
     ) -> None:
         """`sampler` is the default, as `pipeline.sample` takes it."""
         self.engine, self.sampler, self.subclass, self.rate_limit = engine, sampler, subclass, rate_limit
-        self.balance = rate_limit and Balance(rate_limit, private(Area()), len(engine))
+        self.balance = Balance(rate_limit, private(Area()), len(engine)) if rate_limit else None
         self.sessions: list[Served] = []
         self.lineage, self.pause = lineage_of(engine), Pause()
         self.pacing = Pacing(engine, self.balance, self.pause, self.take_in_if_possible)

@@ -21,7 +21,7 @@ class Pacing:
         self, engine: Engine, balance: Balance | None, pause: Pause, take_in: Callable[[], None]
     ) -> None:
         self._engine, self._balance, self._pause, self._take_in = engine, balance, pause, take_in
-        self._limit, self._thread = balance and balance.limit, _Thread()
+        self._limit, self._thread = balance.limit if balance else None, _Thread()
 
     def insert(self, write: Callable[[], Any]) -> Any:
         balance, held_back = self._balance, attempts(self._limit, "insert")

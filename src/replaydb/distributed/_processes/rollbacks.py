@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb._engine.engine import Engine
 from replaydb._kernels import ROW_BITS
 from replaydb._values import as_ids
 from replaydb.batch import Batch
-from replaydb._engine.engine import Engine
 
 Ids = NDArray[np.int64]
 

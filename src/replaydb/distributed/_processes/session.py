@@ -94,7 +94,7 @@ class Session(Inbox):
             self._channel.send((False, messages.error_parts(error)))
 
     def _catch_up(self, needs_own_rows: bool) -> None:
-        """A call sees the rows that were published before it, and learns of any of its own that were refused."""
+        """A call sees the rows published before it, and learns of any of its own that were refused."""
         self._owner.pause.wait(self._reads)
         with self._engine.lock:
             self._owner.take_in_if_possible()

@@ -23,7 +23,9 @@ logger = logging.getLogger("replaydb")
 _BUSY_MILLISECONDS, _IDLE_MILLISECONDS, _BUSY_SECONDS = 4, 25, 1.0
 
 
-def share(engine: Engine, sampler: Sampler | None, subclass: Subclass, rate_limit: RateLimit | None) -> Handle:
+def share(
+    engine: Engine, sampler: Sampler | None, subclass: Subclass, rate_limit: RateLimit | None
+) -> Handle:
     """Hold the engine's lock. The arguments are `Owner`'s."""
     if reason := lines.why_unavailable():
         raise StateError(
@@ -113,7 +115,10 @@ class Sharing:
             return
         try:
             threading.Thread(
-                target=Session.serve, args=(self.owner, line, self._secret), name="replaydb-connection", daemon=True
+                target=Session.serve,
+                args=(self.owner, line, self._secret),
+                name="replaydb-connection",
+                daemon=True,
             ).start()
         except BaseException:
             line.close()
