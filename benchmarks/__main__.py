@@ -24,6 +24,9 @@ from benchmarks.results import Result, markdown
 SECTIONS = (
     "basics",
     "sampling",
+    "views",
+    "samplers",
+    "release",
     "scaling",
     "pixels",
     "sizes",

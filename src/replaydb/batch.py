@@ -65,6 +65,7 @@ class Batch(Mapping[str, Any]):
         probabilities: Any = 1.0,
         weights: Any = None,
         ragged: Ragged | None = None,
+        attributes: dict[str, Any] | None = None,
     ) -> None:
         """Buffers make batches; the arguments are not public."""
         self._fields = fields
@@ -73,6 +74,9 @@ class Batch(Mapping[str, Any]):
         self._probabilities = probabilities
         self._weights = weights
         self._ragged = ragged
+        if attributes:
+            for name in attributes:
+                setattr(self, name, attributes[name])
 
     def __getitem__(self, name: str) -> Any:
         try:
@@ -177,12 +181,11 @@ class Parts(NamedTuple):
         )
 
     def batch(self) -> Batch:
-        batch = Batch(self.fields, self.ids, (), self.probabilities, self.weights, self.ragged)
+        batch = Batch(self.fields, self.ids, (), self.probabilities, self.weights, self.ragged, self.attributes)
         if isinstance(self.partitions, tuple):
             batch._names = self.partitions
         else:
             batch._partitions = self.partitions
-        vars(batch).update(self.attributes)
         return batch
 
 

@@ -27,6 +27,7 @@ from replaydb._warnings import warn
 from replaydb.batch import Batch
 
 Receipt = tuple[Ids, Ids]  # The rows that the queue gave, and where it stood in their streams.
+Recency = tuple[int, float]
 
 _KEPT_READINGS = 64
 
@@ -137,24 +138,43 @@ class Reader:
             drawer.undo(table, mark)
             raise
 
+    def sample(
+        self, plan: ReadPlan, shares: Shares, size: int, replace: bool, beta: float | None, recency: Recency | None
+    ) -> Batch:
+        """The short-cut for a plan with no goals, by the stored sampler or by recency. Hold the lock."""
+        table, drawer, stored = self._table, self._contents.drawer, self._contents.options.sampler
+        reading = self.prepare(plan)
+        if recency is not None or stored is None:
+            rule, beta = reading.even_rule, beta if recency else None
+        else:
+            rule, beta = reading.rule, stored.beta if beta is None else beta
+        mark = drawer.mark(table, replace)
+        try:
+            return self._draw(reading, rule, shares, size, replace, beta, drawer, recency)
+        except BaseException:
+            drawer.undo(table, mark)
+            raise
+
     def draw(
         self, rule: StartRule, shares: Shares, size: int, replace: bool, beta: float | None,
-        plan: ReadPlan, rng: np.random.Generator,
+        plan: ReadPlan, rng: np.random.Generator, recency: Recency | None = None,
     ) -> Batch:  # fmt: skip
-        table, drawer = self._table, self._contents.drawer
         with self._lock:
-            reading = self._readings.get(plan) or self.prepare(plan)
-            if shares.names is None:
-                pools = all_pools(table, rule)
-            else:
-                pools = some_pools([self._filled(name) for name in shares.names], rule, shares.fractions)
-            drawer = drawer if rng is drawer.generator else Drawer(rng)
-            ids, probabilities, weights = drawer.draw(table, pools, size, replace, beta, shares.equally)
-            fields, attributes = reading.read(self._rows, ids, rng, False)
-            batch = Batch(fields, ids, self.names(), probabilities, weights, reading.selection.ragged)
-        if attributes:
-            vars(batch).update(attributes)
-        return batch
+            drawer = self._contents.drawer if rng is self._contents.drawer.generator else Drawer(rng)
+            return self._draw(self.prepare(plan), rule, shares, size, replace, beta, drawer, recency)
+
+    def _draw(
+        self, reading: Reading, rule: StartRule, shares: Shares, size: int, replace: bool, beta: float | None,
+        drawer: Drawer, recency: Recency | None,
+    ) -> Batch:  # fmt: skip
+        table, (names, fractions, equally) = self._table, shares
+        if names is None:
+            pools = all_pools(table, rule)
+        else:
+            pools = some_pools(list(map(self._filled, names)), rule, fractions)
+        ids, probabilities, weights = drawer.draw(table, pools, size, replace, beta, equally, recency)
+        fields, attributes = reading.read(self._rows, ids, drawer.generator, False)
+        return Batch(fields, ids, self.names(), probabilities, weights, reading.selection.ragged, attributes)
 
     def _filled(self, name: Name) -> Partition:
         partition = self._table.by_name.get(name)
@@ -238,10 +258,7 @@ class Reader:
                 gather(self._table, [], ids)  # Or -1 would be taken for padding.
             fields, attributes = reading.read(self._rows, ids, rng, True)
             chance = 1 / max(self._table.size, 1)
-            batch = Batch(fields, ids, self.names(), chance, None, reading.selection.ragged)
-        if attributes:
-            vars(batch).update(attributes)
-        return batch
+            return Batch(fields, ids, self.names(), chance, None, reading.selection.ragged, attributes)
 
     def read_checked(self, ids: Ids) -> dict[str, Any]:
         """Every field, with blocks that `verify=False` left unchecked verified first. Hold the lock."""

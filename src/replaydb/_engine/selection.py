@@ -1,7 +1,7 @@
 """Which columns a read needs, given `fields=` and `agent=`, and how their values nest in the batch."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from replaydb._kernels.memory.layout import Column, Layout
@@ -54,16 +54,18 @@ class Selection:
     def columns_at(self, indexes: Iterable[int]) -> dict[int, Column]:
         return {index: self.layout.columns[index] for index in indexes}
 
-    def assemble(self, values: dict[int, Any], lead: Lead | dict[int, Lead]) -> dict[str, Any]:
+    def assemble(self, values: dict[int, Any], lead: Lead | Callable[[int], Lead]) -> dict[str, Any]:
         """`values` has each column's by index. They are for ids of shape `lead`, or each of its own."""
         for index in self._sliced:
             if index in self._lists:
                 values[index] = [item[self.agent] for item in values[index]]
             else:
-                axis = len(lead[index] if isinstance(lead, dict) else lead)
+                axis = len(lead(index) if callable(lead) else lead)
                 values[index] = values[index].take(self.agent, axis=axis)
         for index in self._lists:
-            values[index] = nested(values[index], lead[index] if isinstance(lead, dict) else lead)
+            values[index] = nested(values[index], lead(index) if callable(lead) else lead)
+        if self.flat is not None:
+            return dict(zip(self.flat, map(values.__getitem__, self.indexes)))  # noqa: B905 (a keyword costs as much as the rest)
         return _filled(self.tree, values)
 
     def paddings(self) -> dict[Path, Any]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from replaydb._engine.plans.reading import Reading
 from replaydb._engine.plans.steps import MissingSteps
+from replaydb._engine.reader import Reader
 from replaydb._engine.source import Ids, Name, Outdated, Source
 from replaydb.batch import Batch, set_chances
 from replaydb.errors import NotEnoughRows
@@ -14,6 +15,7 @@ from replaydb.sampling.choosing import choose
 from replaydb.sampling.request import Request
 from replaydb.sampling.samplers.by_mass import ByMass
 from replaydb.sampling.samplers.mixture import Mixture, components
+from replaydb.sampling.samplers.recent import Recent
 from replaydb.sampling.samplers.sampler import Sampler
 from replaydb.sampling.samplers.stored import sampler_of
 from replaydb.sampling.samplers.uniform import Uniform
@@ -29,17 +31,15 @@ _UNIFORM = Uniform()
 
 def sample(source: Source, request: Request, default: Sampler | None = None) -> Batch:
     """`default` is the buffer's own sampler, unless that is just what its store remembers."""
-    shape, sampler = request.shape, sampler_for(source, request, default)
-    reading = source.prepare(building.checked_plan(shape) if shape.own else shape.plan)
-    if source.may_change or not request.replace or shape.own or shape.hindsight or not _is_by_mass(sampler):
-        return attempt(source, lambda rng: _sample(source, request, sampler, reading, rng))
-    # One call of the engine does it all, which can be undone at next to no cost.
-    rng, mark = source.begin(True)
-    try:
-        return _draw_by_mass(source, request, sampler, reading, rng)
-    except BaseException:
-        source.undo(mark)
-        raise
+    shape, given = request.shape, default if request.sampler is None else request.sampler
+    if type(source) is Reader and not (shape.own or shape.hindsight):
+        # Short-cuts, which draw just what the rest would.
+        if given is None:
+            return source.sample(shape.plan, request.shares, request.size, request.replace, request.beta, None)
+        if type(given) is Recent and request.replace:
+            return source.sample(shape.plan, request.shares, request.size, True, request.beta, given._law())
+    sampler, reading = sampler_for(source, request, default), source.prepare(building.checked_plan(shape))
+    return attempt(source, lambda rng: _sample(source, request, sampler, reading, rng))
 
 
 def sampler_for(source: Source, request: Request, default: Sampler | None) -> Sampler:
@@ -83,6 +83,9 @@ def start(
     """The half of `sample` that runs none of a view's functions, and the rows that it took from the queue."""
     if _is_by_mass(sampler):
         return _draw_by_mass(source, request, sampler, reading, rng), None
+    if type(source) is Reader and type(sampler) is Recent and request.replace:
+        plan, law = building.first_plan(request.shape), sampler._law()
+        return source.draw(reading.even_rule, request.shares, request.size, True, request.beta, plan, rng, law), None
     choice = choose(source, sampler, request, reading, rng)
     batch = source.read(choice.ids, building.first_plan(request.shape), rng)
     set_chances(batch, choice.probabilities, choice.weights)

@@ -1,7 +1,7 @@
 """Reads several steps around each row."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from replaydb._engine.plans.rows import Flags, Ids, Rows, Values
 from replaydb._engine.selection import Lead, Selection
 from replaydb.errors import SchemaError
 
-Read = tuple[Values, Lead | dict[int, Lead], Attributes]
+Read = tuple[Values, Lead | Callable[[int], Lead], Attributes]
 
 
 class MissingSteps(ValueError):
@@ -97,6 +97,13 @@ class ToTheEndReader:
         return values, step_ids.shape, attributes
 
 
+class _Group(NamedTuple):
+    offsets: Ids | None
+    masks: list[str]
+    has_reward: bool
+    reader: ValueReader
+
+
 class PicksReader:
     """Columns with the same offsets are read together. Those with none are read at the row itself."""
 
@@ -109,48 +116,47 @@ class PicksReader:
                 f"Offsets names the unknown field {unknown[0]!r}; the buffer has {selection.schema.names}"
             )
 
+        def names_of(index: int) -> list[str]:
+            return _covering(selection.schema.paths[index]) + _covering(selection.paths.get(index, ()))
+
         def name_of(index: int) -> str | None:
-            names = _covering(selection.schema.paths[index]) + _covering(selection.paths.get(index, ()))
-            return max((name for name in names if name in offsets), key=len, default=None)
+            return max((name for name in names_of(index) if name in offsets), key=len, default=None)
 
         names = {index: name_of(index) for index in selection.indexes}
         # With returns, `discount` and `steps` go with the reward, even if that is not read.
         reward = name_of(selection.require("NStep", "reward")[0]) if returns else None
-        self._of_reward = offsets.get(reward)  # type: ignore[arg-type]
-        indexes: dict[tuple[int, ...] | None, list[int]] = {self._of_reward: []} if returns else {}
-        for index, name in names.items():
-            indexes.setdefault(offsets.get(name), []).append(index)  # type: ignore[arg-type]
-        read = {
-            name
-            for index in names
-            for name in _covering(selection.schema.paths[index]) + _covering(selection.paths[index])
-        }
-        self._masks = {name: key for name, key in offsets.items() if name in read}
-        for key in self._masks.values():
-            indexes.setdefault(key, [])
+        keys: dict[str | None, tuple[int, ...] | None] = {None: None, **offsets}
+        read = {name for index in names for name in names_of(index) if name in offsets}
+        used = [*names.values(), *read, *[reward] * bool(returns)]
+        self._axes = {index: () if name is None else (len(offsets[name]),) for index, name in names.items()}
         self._groups = [
-            (key, key and np.array(key, np.int64), own, ValueReader(selection, own, returns))
-            for key, own in indexes.items()
+            _Group(
+                None if key is None else np.array(key, np.int64),
+                [name for name in offsets if name in read and offsets[name] == key],
+                key == keys[reward],
+                ValueReader(selection, [index for index in names if keys[names[index]] == key], returns),
+            )
+            for key in dict.fromkeys(keys[name] for name in keys if name in used)
         ]
 
     def read(self, stored: Rows, for_values: Rows, ids: Ids, check: bool) -> Read:
         values: Values = {}
-        leads: dict[int, Lead] = {}
         attributes: Attributes = {}
-        masks = {}
-        for key, offsets, indexes, reader in self._groups:
+        masks, edge = {}, self._padding == "edge"
+        for offsets, names, has_reward, reader in self._groups:
             read_at = ids
             if offsets is not None:
-                read_at, masks[key] = stored.walk(ids, offsets, False, self._padding == "edge")  # type: ignore[arg-type]
+                read_at, real = stored.walk(ids, offsets, False, edge)
                 if check and not self._padding:
-                    require_steps(ids, masks[key])
+                    require_steps(ids, real)
+                for name in names:
+                    masks[name] = real if name is names[0] else real.copy()
             found, of_returns = reader.read(for_values, read_at)
-            values |= found
-            leads |= dict.fromkeys(indexes, read_at.shape)
-            if key == self._of_reward:
+            values.update(found)
+            if has_reward:
                 attributes = of_returns
-        attributes["masks"] = {name: masks[key].copy() for name, key in self._masks.items()}
-        return values, leads, attributes
+        attributes["masks"] = masks
+        return values, lambda index: ids.shape + self._axes[index], attributes
 
 
 def _covering(path: tuple[str, ...]) -> list[str]:

@@ -2,11 +2,9 @@
 
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint64_t
-from libc.stdlib cimport free
 
 from replaydb._kernels.arrays cimport int64s, vector
 from replaydb._kernels.index.starts cimport Starts, is_start, starts_of
-from replaydb._kernels.memory.arena cimport grow
 from replaydb._kernels.native cimport count_bits, row_of
 from replaydb._kernels.table.partition cimport Partition
 from replaydb._kernels.table.table cimport Table, holder, id_of
@@ -36,29 +34,29 @@ cdef int64_t starts_below(Starts starts, int64_t slot) noexcept:
     return count
 
 
+cdef int64_t nth_oldest(Partition partition, Starts starts, int64_t position) noexcept:
+    """The id at a position below the number of starts, which are even; None where every row is one."""
+    cdef int64_t first_id = id_of(partition, partition.first), mask = partition.slots - 1
+    if starts is None:
+        return first_id + position
+    # Those below the first row's slot have gone round the ring, and are the newest.
+    position = (starts_below(starts, first_id & mask) + position) % starts.count
+    cdef Descent descent = Descent(&starts.tree.levels[0], starts.tree.depth, 0, position)
+    descend(&descent, 1)
+    return first_id + ((starts.slot_under(descent.node, descent.target) - first_id) & mask)
+
+
 def ids_at(Partition partition not None, rule, cnp.ndarray positions):
     cdef Starts starts = even_starts(partition, rule)
     cdef const int64_t* wanted = int64s(positions)
     cdef Py_ssize_t i, size = cnp.PyArray_SIZE(positions)
     cdef cnp.ndarray result = vector(size, cnp.NPY_INT64)
     cdef int64_t* ids = int64s(result)
-    cdef int64_t first_id = id_of(partition, partition.first), mask = partition.slots - 1, skipped
     cdef int64_t count = partition.end - partition.first if starts is None else starts.count
-    cdef Descent* descents = NULL
     for i in range(size):
         if not 0 <= wanted[i] < count:
             raise IndexError(f"position {wanted[i]} is not among {count} rows")
-        ids[i] = first_id + wanted[i]
-    if starts is None or size == 0:
-        return result
-    skipped = starts_below(starts, first_id & mask)  # These have gone round the ring, and are the newest.
-    grow(&descents, 0, size * sizeof(Descent))
-    for i in range(size):
-        descents[i] = Descent(&starts.tree.levels[0], starts.tree.depth, 0, (skipped + wanted[i]) % count)
-    descend(descents, size)
-    for i in range(size):
-        ids[i] = first_id + ((starts.slot_under(descents[i].node, descents[i].target) - first_id) & mask)
-    free(descents)
+        ids[i] = nth_oldest(partition, starts, wanted[i])
     return result
 
 

@@ -2,6 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t, uint32_t
 
 from replaydb._kernels.memory.arena cimport Block
+from replaydb._kernels.native cimport prefetch
 from replaydb._kernels.table.partition cimport Partition
 from replaydb._kernels.table.table cimport Table
 
@@ -16,6 +17,7 @@ cdef class Links:
     cdef Block block, newest
     cdef Link* ring
     cdef int64_t mask, end
+    cdef bint one_stream
 
 
 # Reads a partition's step words in order.
@@ -32,3 +34,23 @@ cdef Block widened(Partition partition, Block per_stream, Py_ssize_t width)
 
 cdef inline int64_t distance(uint32_t link, bint cross_episodes) noexcept nogil:
     return link >> 1 if cross_episodes or not link & 1 else 0
+
+
+cdef inline int64_t neighbours(const Link* ring, int64_t mask, int64_t row, int64_t most) noexcept nogil:
+    """How many of a row's next steps are simply the next rows, as in a buffer of one stream.
+
+    No read here waits for the one before it, so this is several times as fast as following the links.
+    """
+    cdef int64_t count = 0
+    while count < most and ring[(row + count) & mask].after == 1 << 1:
+        count += 1
+    return count
+
+
+cdef inline void ask_for_links(Links links, int64_t row, int64_t count) noexcept:
+    """The row's, and with one stream those of the steps after it."""
+    cdef int64_t k
+    prefetch(links.ring + (row & links.mask))
+    if links.one_stream:
+        for k in range(min(count - 1, 64), 0, -8):
+            prefetch(links.ring + ((row + k) & links.mask))

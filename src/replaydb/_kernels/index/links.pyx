@@ -6,11 +6,11 @@ The links are derived from the step words when a view first needs them, and exte
 
 cimport cython
 cimport numpy as cnp
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from replaydb._kernels.arrays cimport doubles, int64s, matrix, vector
 from replaydb._kernels.memory.log cimport Extent, search
-from replaydb._kernels.native cimport BEGINS, GAP, STEP_BITS, load32, prefetch, row_of
+from replaydb._kernels.native cimport BEGINS, GAP, STEP_BITS, load32, row_of
 from replaydb._kernels.table.table cimport holder
 
 from replaydb._kernels.read.refusals import no_row
@@ -60,6 +60,7 @@ cdef Links links_of(Partition partition):
     if links.end == partition.end:
         return links
 
+    links.one_stream = partition.streams.count == 1
     links.newest = widened(partition, links.newest, sizeof(int64_t))
     cdef int64_t* newest = <int64_t*>links.newest.data  # Row + 1.
     cdef StepCursor cursor = StepCursor(NULL, 0)
@@ -87,6 +88,15 @@ cdef Partition linked_holder(Table table, int64_t row_id):
     return <Partition>found
 
 
+cdef inline void follow_neighbours(
+    Links links, int64_t* last, int64_t* taken, int64_t* steps, Py_ssize_t length
+) noexcept:
+    cdef int64_t k, start = last[0], run = neighbours(links.ring, links.mask, start, length - 1) + 1
+    for k in range(run):
+        steps[k] = start + k
+    last[0], taken[0] = start + run - 1, run
+
+
 def follow(Table table not None, cnp.ndarray ids, Py_ssize_t length, bint cross_episodes, bint mark_first):
     """From each id, `length` steps of its stream, padded with -1.
 
@@ -97,53 +107,67 @@ def follow(Table table not None, cnp.ndarray ids, Py_ssize_t length, bint cross_
     cdef const int64_t* starts = int64s(ids)
     cdef Py_ssize_t i, k, count = cnp.PyArray_SIZE(ids)
     cdef cnp.ndarray step_ids = matrix(count, length, cnp.NPY_INT64), last_ids = vector(count, cnp.NPY_INT64)
-    cdef cnp.ndarray lengths = vector(count, cnp.NPY_INT64), tables = vector(count, cnp.NPY_INT64)
+    cdef cnp.ndarray lengths = vector(count, cnp.NPY_INT64), tables = vector(2 * count, cnp.NPY_INT64)
     cdef cnp.ndarray first = matrix(count, length, cnp.NPY_BOOL) if mark_first else None
     cdef int64_t* steps = int64s(step_ids)
     cdef int64_t* last = int64s(last_ids)
     cdef int64_t* taken = int64s(lengths)
     cdef void** links = <void**>int64s(tables)
     cdef char* begins = cnp.PyArray_BYTES(first) if mark_first else NULL
-    cdef const Link* link
+    cdef int64_t* unfinished = int64s(tables) + count
+    cdef Py_ssize_t went, going = 0
+    cdef uint32_t link
     cdef Partition partition
     cdef int64_t gap
     for i in range(count):
         partition = linked_holder(table, starts[i])
         links[i] = <void*>partition.links
         last[i], taken[i] = starts[i], 1
-        prefetch((<Links>links[i]).ring + (starts[i] & (<Links>links[i]).mask))
-    for k in range(length):  # A step at a time for the whole batch, so that cache misses overlap.
-        for i in range(count):
-            if taken[i] <= k:
-                steps[i * length + k] = -1
-                if mark_first:
-                    begins[i * length + k] = False
+        ask_for_links(<Links>links[i], starts[i], length)
+    for i in range(count):
+        follow_neighbours(<Links>links[i], last + i, taken + i, steps + i * length, length)
+        if mark_first:
+            memset(begins + i * length, 0, length)
+            begins[i * length] = (<Links>links[i]).ring[starts[i] & (<Links>links[i]).mask].before & 1
+        if taken[i] < length:
+            unfinished[going] = i
+            going += 1
+    while going:  # A step at a time for the whole batch, so that cache misses overlap.
+        went, going = going, 0
+        for k in range(went):
+            i = unfinished[k]
+            link = (<Links>links[i]).ring[last[i] & (<Links>links[i]).mask].after
+            gap = distance(link, cross_episodes)
+            if gap == 0:
+                memset(steps + i * length + taken[i], -1, (length - taken[i]) * sizeof(int64_t))
                 continue
-            steps[i * length + k] = last[i]
-            if k + 1 == length and not mark_first:
-                continue
-            link = (<Links>links[i]).ring + (last[i] & (<Links>links[i]).mask)
+            last[i] += gap
+            steps[i * length + taken[i]] = last[i]
             if mark_first:
-                begins[i * length + k] = link.before & 1
-            gap = distance(link.after, cross_episodes) if k + 1 < length else 0
-            if gap:
-                last[i] += gap
-                taken[i] += 1
+                begins[i * length + taken[i]] = link & 1
+            taken[i] += 1
+            if taken[i] < length:
                 prefetch((<Links>links[i]).ring + (last[i] & (<Links>links[i]).mask))
+                unfinished[going] = i
+                going += 1
     return step_ids, last_ids, lengths, first
 
 
 def count_steps(Table table not None, cnp.ndarray ids, int64_t most):
     """How many steps each id's episode has from there on, up to `most`."""
     cdef cnp.ndarray lengths = vector(cnp.PyArray_SIZE(ids), cnp.NPY_INT64)
+    cdef const int64_t* starts = int64s(ids)
     cdef Py_ssize_t i
     for i in range(cnp.PyArray_SIZE(ids)):
-        int64s(lengths)[i] = steps_left(<Links>linked_holder(table, int64s(ids)[i]).links, int64s(ids)[i], most)
+        ask_for_links(<Links>linked_holder(table, starts[i]).links, starts[i], most)
+    for i in range(cnp.PyArray_SIZE(ids)):
+        int64s(lengths)[i] = steps_left(<Links>linked_holder(table, starts[i]).links, starts[i], most)
     return lengths
 
 
 cdef int64_t steps_left(Links links, int64_t at, int64_t most) noexcept:
-    cdef int64_t steps = 1
+    cdef int64_t steps = 1 + neighbours(links.ring, links.mask, at, most - 1)
+    at += steps - 1
     while steps < most and distance(links.ring[at & links.mask].after, False):
         at += distance(links.ring[at & links.mask].after, False)
         steps += 1

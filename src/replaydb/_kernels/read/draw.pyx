@@ -13,7 +13,9 @@ from numpy.random cimport bitgen_t
 from replaydb._kernels.arrays cimport doubles, int64s, vector
 from replaydb._kernels.memory.arena cimport grow
 from replaydb._kernels.native cimport multiply_high
+from replaydb._kernels.read.recency cimport Recency, falling_age, mass_of_age, recent_mass
 from replaydb._kernels.table.partition cimport Partition
+from replaydb._kernels.index.ages cimport nth_oldest
 from replaydb._kernels.index.pools cimport Pool, Pools, leaf_under, pool_of
 from replaydb._kernels.table.table cimport Table
 from replaydb._kernels.table.tree cimport Descent, Tree, descend, root, set_leaf
@@ -45,17 +47,18 @@ cdef class Drawer:
         self.bits = <bitgen_t*>PyCapsule_GetPointer(generator.bit_generator.capsule, "BitGenerator")
 
     def draw(
-        self, Table table not None, Pools pools not None, Py_ssize_t size, bint replace, beta, bint equally=False
+        self, Table table not None, Pools pools not None, Py_ssize_t size, bint replace, beta,
+        bint equally=False, tuple recency=None,
     ):
         """Returns ids, probabilities and weights; None for weights of 1, and a float for equal chances.
 
         `beta` is None for a buffer without priorities. `equally` gives the same share to each pool that has
-        a row to draw.
+        a row to draw. `recency` is the (newest, rate) of a `Recent` sampler, for even pools with replacement.
         """
         table.reading += 1  # The pools point into the partitions' trees.
         try:
             pools.catch_up()
-            drawn = self.draw_from(pools, size, replace, beta, equally)
+            drawn = self.draw_from(pools, size, replace, beta, equally, recency)
         finally:
             table.reading -= 1
         if not pools.is_even:
@@ -75,17 +78,18 @@ cdef class Drawer:
             self.words, state = state, held | {"state": bits.state["state"]}
         bits.state = state
 
-    def between(self, int64_t low, int64_t high, Py_ssize_t size):
-        """Like `generator.integers`, which takes ten times as long for a batch."""
-        if size < 0 or not 0 <= low < high:
+    def ages(self, tuple recency, int64_t count, Py_ssize_t size):
+        """Of rows drawn by recency from among this many."""
+        cdef Recency law = law_of(recency)
+        if size < 0 or count < 1:
             raise ValueError("there is nothing to draw from")
-        cdef cnp.ndarray result = vector(size, cnp.NPY_INT64)
-        cdef int64_t* drawn = int64s(result)
+        cdef cnp.ndarray ages = vector(size, cnp.NPY_INT64)
+        cdef double mass = recent_mass(law, count)
         cdef Py_ssize_t i
         self.halves = 0
         for i in range(size):
-            drawn[i] = low + self.below(high - low)
-        return result
+            int64s(ages)[i] = self.age(law, mass, count)
+        return ages
 
     def split(self, cnp.ndarray shares, Py_ssize_t size):
         """How many of `size` rows each of these shares, which sum to 1, gets."""
@@ -95,7 +99,7 @@ cdef class Drawer:
         self.allot(doubles(shares), cnp.PyArray_SIZE(shares), int64s(chosen), size)
         return np.bincount(chosen, minlength=len(shares))
 
-    cdef tuple draw_from(self, Pools pools, Py_ssize_t size, bint replace, object beta, bint equally):
+    cdef tuple draw_from(self, Pools pools, Py_ssize_t size, bint replace, object beta, bint equally, tuple recency):
         cdef Split split = EQUALLY if equally and pools.drawable else BY_MASS
         if pools.shares is not None:
             split = BY_SHARE
@@ -105,7 +109,9 @@ cdef class Drawer:
         cdef cnp.ndarray ids = vector(size, cnp.NPY_INT64), chosen = None
         cdef bint is_even = pool_of(pools, 0).tree == NULL
         self.halves = 0
-        if split == BY_MASS and is_even:
+        if recency is not None and not (pools.is_even and replace):
+            raise ValueError("recent rows are drawn evenly by age, with replacement")
+        if split == BY_MASS and is_even and recency is None:
             self.uniform(pools, int64s(ids), size, replace)
             return ids, 1 / pools.masses[1], None
         chosen = vector(size, cnp.NPY_INT64)
@@ -114,6 +120,8 @@ cdef class Drawer:
             self.shuffle(int64s(chosen), size)
         elif split == EQUALLY:
             self.allot_equally(pools, int64s(chosen), size)
+        if recency is not None:
+            return (ids, *self.recent(pools, law_of(recency), int64s(chosen), int64s(ids), size, split, beta))
         if is_even:
             self.uniform_within(pools.pools, chosen, ids, replace)
         elif replace:
@@ -162,6 +170,44 @@ cdef class Drawer:
             ids[i] = pools.pools[leaf_under(pools.masses, pools.leaves, &position)].first_id
             ids[i] += <int64_t>position
         return 0
+
+    cdef inline int64_t age(self, Recency law, double mass, int64_t count) noexcept:
+        return self.below(<uint64_t>mass) if law.newest else falling_age(law, mass, count, self.fraction())
+
+    cdef tuple recent(
+        self, Pools pools, Recency law, int64_t* chosen, int64_t* ids, Py_ssize_t size, Split split, object beta
+    ):
+        """Fills in `ids`, and returns their probabilities and weights."""
+        cdef cnp.ndarray sums = cnp.PyArray_ZEROS(1, [2 * pools.leaves], cnp.NPY_FLOAT64, 0), weights = None
+        cdef cnp.ndarray probabilities = vector(size, cnp.NPY_FLOAT64)
+        cdef double* masses = doubles(sums)  # A binary tree, as the pools' own is.
+        cdef double* chance = doubles(probabilities)
+        cdef double target, mass, newest_mass = recent_mass(law, 1)
+        cdef Py_ssize_t i, k = 0
+        cdef int64_t age
+        cdef const Pool* pool
+        for i in range(pools.count):
+            masses[pools.leaves + i] = recent_mass(law, pools.pools[i].count)
+        for i in range(pools.leaves - 1, 0, -1):
+            masses[i] = masses[2 * i] + masses[2 * i + 1]
+        for i in range(size):
+            if split != BY_MASS:
+                k = chosen[i]
+            elif pools.count > 1:
+                target = self.fraction() * masses[1]
+                k = leaf_under(masses, pools.leaves, &target)
+            pool, mass = pool_of(pools, k), masses[pools.leaves + k]
+            age = self.age(law, mass, pool.count)
+            if pool.starts == NULL:
+                ids[i] = pool.first_id + pool.count - 1 - age
+            else:
+                ids[i] = nth_oldest(<Partition>pool.partition, <Starts>pool.starts, pool.count - 1 - age)
+            chance[i] = mass_of_age(law, newest_mass, age) * (1 / masses[1] if split == BY_MASS else pool.count / mass)
+        if beta is not None:
+            weights = importance_weights(probabilities, beta)
+        for i in range(0 if split == BY_MASS else size):
+            chance[i] *= pools.pools[chosen[i]].share / pools.pools[chosen[i]].count
+        return probabilities, weights
 
     cdef void allot(self, const double* shares, Py_ssize_t count, int64_t* chosen, Py_ssize_t size) noexcept:
         """Each pool gets the whole part of its share. One systematic draw hands out the fractions."""
@@ -258,6 +304,29 @@ cdef class Drawer:
         target = self.fraction() * pools.masses[pools.leaves + chosen[0]]
         descent[0] = Descent(&(<Tree>tree).levels[0], (<Tree>tree).depth, 0, target)
         return 0
+
+
+cdef Recency law_of(tuple recency) except *:
+    cdef Recency law = Recency(recency[0], recency[1])
+    if law.newest < 0 or (law.newest == 0 and not 1e-300 < law.rate < 1e300):
+        raise ValueError(f"{recency} is no law of recency")
+    return law
+
+
+def recent_masses(tuple recency, counts):
+    cdef Recency law = law_of(recency)
+    return [recent_mass(law, count) for count in counts]
+
+
+def recent_chances(tuple recency, int64_t count, cnp.ndarray ages):
+    """Of the rows with these ages, among this many."""
+    cdef Recency law = law_of(recency)
+    cdef cnp.ndarray chances = vector(cnp.PyArray_SIZE(ages), cnp.NPY_FLOAT64)
+    cdef double newest_mass = recent_mass(law, 1), mass = recent_mass(law, count)
+    cdef Py_ssize_t i
+    for i in range(cnp.PyArray_SIZE(ages)):
+        doubles(chances)[i] = mass_of_age(law, newest_mass, int64s(ages)[i]) / mass
+    return chances
 
 
 cdef inline Py_ssize_t nth_usable(Pools pools, double rank) noexcept:

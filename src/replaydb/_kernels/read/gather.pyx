@@ -2,7 +2,7 @@
 
 cimport numpy as cnp
 from cpython.ref cimport Py_INCREF
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
 
@@ -24,7 +24,13 @@ cnp.import_array()
 cdef extern from "numpy/arrayobject.h":
     object PyArray_Empty(int ndim, const cnp.npy_intp* shape, cnp.dtype dtype, int fortran)
 
+cdef extern from "columns.h" nogil:
+    void collect "rdb_collect" (char* target, const char* source, Py_ssize_t stride, size_t size, size_t count)
+    void ask_for_bytes "rdb_ask_for" (const char* address, size_t size)
+
 cdef enum:
+    RUN = 16  # Consecutive steps copied at a time.
+    RUN_AHEAD = 48  # Steps between asking for one and copying it.
     AHEAD = 8  # Rows between asking for a row and copying it.
     LONG_COPY = 1 << 20  # Bytes worth the cost of letting other threads run.
     STRIP = 256
@@ -42,6 +48,7 @@ cdef struct Copying:
     const Output* outputs
     Py_ssize_t count, output_count
     Py_ssize_t low, high  # The part of a record to prefetch.
+    bint in_runs
 
 
 def gather_named(Table table not None, dict columns not None, cnp.ndarray ids, bint pad=False):
@@ -61,6 +68,7 @@ cpdef list gather(Table table, list columns, cnp.ndarray ids, bint pad=False, bi
     cdef Py_ssize_t count = cnp.PyArray_SIZE(ids), packed_count = 0, mutable_count = 0, start = 0, strip, k
     cdef Layout layout = table.layout
     cdef Column column
+    cdef bint in_runs
     cdef list results = [], heap_columns = None, heap_results = None
     if cnp.PyArray_NDIM(ids) > MAX_ID_DIMS:
         raise ValueError(f"ids may have at most {MAX_ID_DIMS} axes")
@@ -92,11 +100,12 @@ cpdef list gather(Table table, list columns, cnp.ndarray ids, bint pad=False, bi
         if count == 0:
             return results
         # In strips, the searches overlap with the cache misses. A cold batch has to be known whole.
-        strip = count if table.arena.has_files or count > MOST_IN_STRIPS else STRIP
+        in_runs = are_runs(ids, row_ids)
+        strip = count if table.arena.has_files or count > MOST_IN_STRIPS or in_runs else STRIP
         while start < count:
             strip = min(strip, count - start)
             locate(table, row_ids + start, strip, records + start, pad, check)
-            if not copy_out(records + start, strip, packed, packed_count, table.arena.has_files):
+            if not copy_out(records + start, strip, packed, packed_count, table.arena.has_files, in_runs):
                 if heap_columns and table.arena.has_files:
                     read_ahead(records, count)
             for k in range(packed_count):
@@ -106,7 +115,7 @@ cpdef list gather(Table table, list columns, cnp.ndarray ids, bint pad=False, bi
             read_heap_columns(table, heap_columns, heap_results, row_ids, records, count, check)
         if mutable_count:
             locate_mutable(table, row_ids, count, records)
-            copy_out(records, count, mutable, mutable_count, table.arena.has_files)
+            copy_out(records, count, mutable, mutable_count, table.arena.has_files, in_runs)
         return results
     finally:
         table.reading -= 1
@@ -127,23 +136,34 @@ cdef int locate(
     Table table, const int64_t* ids, Py_ssize_t count, Span* records, bint pad, bint check
 ) except -1:
     cdef Py_ssize_t i, width = table.layout.width if table.layout is not None else 0
-    cdef int64_t offset
+    cdef int64_t offset, following = 0, left = 0  # The id after the last one found, and the live bytes from there.
     cdef void* partition
     cdef const Extent* extent
+    cdef const char* record = NULL
     for i in range(count):
-        partition = holder(table, ids[i])
-        if partition == NULL:
-            if not (pad and ids[i] == -1):
-                raise no_row(ids[i])
+        if ids[i] == following and left > 0 and left >= width:
+            record, following, left = record + width, following + 1, left - width
+            records[i] = Span(record, width)
+            continue
+        if ids[i] == following - 1 and record != NULL:
+            records[i] = Span(record, width)
+            continue
+        if pad and ids[i] == -1:
             records[i] = Span(NULL, 0)
             continue
+        partition = holder(table, ids[i])
+        if partition == NULL:
+            raise no_row(ids[i])
         offset = row_of(ids[i]) * width
         extent = extent_of(<void*>(<Partition>partition).rows, offset, width)
+        following, left = ids[i] + 1, min(extent.end, (<Partition>partition).end * width) - offset - width
         if check and (<Partition>partition).rows.guarded:
             (<Partition>partition).rows.checked(offset, width)
-        records[i] = Span(extent.data + (offset - extent.start), width)
+            left = 0
+        record = extent.data + (offset - extent.start)
+        records[i] = Span(record, width)
         if i < STRIP:
-            prefetch(records[i].data + width // 2)
+            prefetch(record + width // 2)
     return 0
 
 
@@ -156,7 +176,7 @@ cdef void locate_mutable(Table table, const int64_t* ids, Py_ssize_t count, Span
 
 
 cdef bint copy_out(
-    const Span* records, Py_ssize_t count, const Output* outputs, Py_ssize_t output_count, bint may_be_cold
+    const Span* records, Py_ssize_t count, const Output* outputs, Py_ssize_t output_count, bint may_be_cold, bint in_runs
 ) noexcept:
     """Returns whether there was anything to copy."""
     cdef Py_ssize_t k, low = 1 << 30, high = 0
@@ -164,7 +184,7 @@ cdef bint copy_out(
         low, high = min(low, outputs[k].offset), max(high, outputs[k].offset + outputs[k].size)
     if high <= low:
         return False
-    cdef Copying copying = Copying(records, outputs, count, output_count, low, min(high, low + 512))
+    cdef Copying copying = Copying(records, outputs, count, output_count, low, min(high, low + 512), in_runs)
     cdef Py_ssize_t done = 0
     if count * (high - low) < LONG_COPY:
         done = copy_while_warm(&copying, may_be_cold)
@@ -204,6 +224,9 @@ cdef void copy_records(const Copying* copying, Py_ssize_t start, Py_ssize_t stop
     cdef Copying c = copying[0]  # Locals, which the stores below cannot alias.
     cdef Py_ssize_t i, k, size
     cdef const char* record
+    if c.in_runs:
+        copy_runs(&c, start, stop)
+        return
     for i in range(start, stop):
         if i + AHEAD < c.count:
             ask_for(c.records[i + AHEAD].data, c.low, c.high)
@@ -214,3 +237,39 @@ cdef void copy_records(const Copying* copying, Py_ssize_t start, Py_ssize_t stop
                 memset(c.outputs[k].data + i * size, 0, size)
             else:
                 copy(c.outputs[k].data + i * size, record + c.outputs[k].offset, size)
+
+
+cdef inline bint are_runs(cnp.ndarray ids, const int64_t* row_ids) noexcept:
+    """Whether the ids look like steps that are consecutive rows. It decides only how they are copied."""
+    cdef int axes = cnp.PyArray_NDIM(ids)
+    if axes < 2 or cnp.PyArray_DIM(ids, axes - 1) < 4:
+        return False
+    return row_ids[1] == -1 or <uint64_t>row_ids[1] - <uint64_t>row_ids[0] <= 1
+
+
+cdef inline void copy_runs(const Copying* c, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    """A column at a time, for each run of records that follow each other, are the same, or are padding."""
+    cdef Py_ssize_t k, end, stride, asked = start + RUN_AHEAD if start else 0
+    cdef const Span* records = c.records
+    cdef const char* record
+    cdef const Output* output
+    while start < stop:
+        record, end, stride = records[start].data, start + 1, 0
+        if end < stop and records[end].data != record:
+            stride = records[start].size
+        while end < stop and (record == NULL or end < start + RUN):
+            if <size_t>records[end].data != <size_t>record + (end - start) * stride:
+                break
+            end += 1
+        while asked < min(end + RUN_AHEAD, c.count):
+            if records[asked].data != NULL:
+                ask_for_bytes(records[asked].data + c.low, c.high - c.low)
+                ask_for_bytes(records[asked].data + c.high - 1, 1)
+            asked += 1
+        for k in range(c.output_count):
+            output = c.outputs + k
+            if record == NULL:
+                memset(output.data + start * output.size, 0, (end - start) * output.size)
+            else:
+                collect(output.data + start * output.size, record + output.offset, stride, output.size, end - start)
+        start = end

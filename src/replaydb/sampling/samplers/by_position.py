@@ -8,7 +8,6 @@ from replaydb._engine.plans.plan import NO_FIELD
 from replaydb._engine.source import Floats, Ids, Name
 from replaydb._kernels.read.refusals import too_few
 from replaydb._values import as_option_array
-from replaydb.sampling.samplers.recent import Recent
 from replaydb.sampling.samplers.sampler import Chooser, ChoosingSampler, Sampler
 from replaydb.sampling.samplers.scope import Chosen, Rows, Scope, checked_positions
 
@@ -77,7 +76,7 @@ class ByPosition:
 
     def _draw(self, scope: Scope, partition: Name, count: int, size: int, rng: np.random.Generator) -> Chosen:
         drawn: Any = self._sampler.draw(Rows(scope, partition, count), size, rng)
-        positions, chances = drawn if type(self._sampler) is Recent else self._checked(drawn, count, size)
+        positions, chances = self._checked(drawn, count, size)
         return scope.source.oldest(scope.even_rule, partition, positions), chances
 
     def _checked(self, drawn: Any, count: int, size: int) -> tuple[Ids, Floats]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaydb._kernels.read.draw import Drawer
+from replaydb._kernels.read.draw import Drawer, recent_chances, recent_masses
 from replaydb._values import as_count, as_real
 from replaydb.sampling.samplers.sampler import Sampler
 from replaydb.sampling.samplers.scope import Rows
@@ -33,29 +33,19 @@ class Recent(Sampler):
             vars(self)["rows"] = as_count(self.rows, "Recent's rows")
             return
         vars(self)["half_life"] = half_life = as_real(self.half_life, "half_life")
-        if half_life < 1e-100:
-            raise ValueError("half_life must be above 0")
+        if not 1e-100 < half_life < 1e100:
+            raise ValueError(f"half_life must be a number of rows above 0, not {half_life:g}")
 
-    @property
-    def _rate(self) -> float:
-        return math.log(2) / (self.half_life or 1)
+    def _law(self) -> tuple[int, float]:
+        """As the kernels take it."""
+        return (self.rows or 0, 0.0) if self.half_life is None else (0, math.log(2) / self.half_life)
 
     def draw(self, rows: Rows, size: int, rng: np.random.Generator) -> tuple[Any, Any]:
-        count = len(rows)
-        if self.rows is not None:
-            newest = min(self.rows, count)
-            return Drawer(rng).between(count - newest, count, size), 1 / newest
-        # An exponential age, cut off at the oldest row.
-        rate = self._rate
-        ages = np.log1p(rng.random(size) * math.expm1(-rate * count)) * (-1 / rate)
-        positions = np.maximum(count - 1 - ages.astype(np.int64), 0)
-        return positions, self.chances(rows, positions)
+        ages = Drawer(rng).ages(self._law(), len(rows), size)
+        return len(rows) - 1 - ages, recent_chances(self._law(), len(rows), ages)
 
     def chances(self, rows: Rows, positions: NDArray[np.int64]) -> Any:
-        count, rate = len(rows), self._rate
-        if self.rows is not None:
-            return (positions >= count - self.rows) / min(self.rows, count)
-        return np.exp((positions - (count - 1)) * rate) * (math.expm1(-rate) / math.expm1(-rate * count))
+        return recent_chances(self._law(), len(rows), len(rows) - 1 - np.asarray(positions, np.int64))
 
     def masses(self, counts: NDArray[np.int64]) -> Any:
-        return -np.expm1(-self._rate * counts) if self.rows is None else np.minimum(counts, self.rows)
+        return recent_masses(self._law(), counts)

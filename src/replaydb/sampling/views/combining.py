@@ -1,9 +1,14 @@
 """Turns `view=`, `fields=` and `agent=` into one plan, and what is left for the caller to run."""
 
+from functools import lru_cache
 from typing import Any
 
-from replaydb._engine.plans.plan import EVERY_FIELD, Goals, ReadPlan, Returns, Span
+from replaydb._engine.plans.plan import Goals, ReadPlan, Returns, Span
 from replaydb._engine.selection import checked_selection
+from replaydb.sampling.views.episodes import Episodes
+from replaydb.sampling.views.nstep import NStep
+from replaydb.sampling.views.offsets import Offsets
+from replaydb.sampling.views.window import Window
 from replaydb.sampling.views.hindsight import Hindsight
 from replaydb.sampling.views.view import PlannedView, View
 
@@ -23,11 +28,7 @@ class Shape:
 
     def __init__(self, view: Any, fields: Any, agent: Any, building: View | None = None) -> None:
         """`building` is a subclass of a built-in view whose `build` is asking, so only its plan counts."""
-        if fields is not None or agent is not None:
-            fields, agent = checked_selection(fields, agent)
-        elif view is None:
-            self.plan = EVERY_FIELD
-            return
+        fields, agent = checked_selection(fields, agent)
         parts: dict[str, Any] = {}
         for each in view if isinstance(view, list | tuple) else () if view is None else (view,):
             if not isinstance(each, View):
@@ -73,3 +74,17 @@ _CLASHES = {
 
 def _role_of(part: object) -> str:
     return "returns" if type(part) is Returns else "goals" if type(part) is Goals else "steps"
+
+
+_NO_SHAPE = Shape(None, None, None)
+_PLAIN_VALUES = frozenset({type(None), Episodes, NStep, Offsets, Window})
+_kept_shape = lru_cache(256, typed=True)(Shape)
+
+
+def shape_of(view: Any, fields: Any, agent: Any) -> Shape:
+    """A training loop asks for the same few again and again."""
+    if type(view) not in _PLAIN_VALUES:
+        return Shape(view, fields, agent)
+    if fields is None and agent is None:
+        return _NO_SHAPE if view is None else _kept_shape(view, None, None)
+    return _kept_shape(view, *checked_selection(fields, agent))

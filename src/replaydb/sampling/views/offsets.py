@@ -40,7 +40,7 @@ class Offsets(PlannedView):
         vars(self)["offsets"] = {name: _checked(name, steps) for name, steps in self.offsets.items()}
 
     def __hash__(self) -> int:
-        return hash((frozenset(self.offsets.items()), self.pad))
+        return hash(frozenset(self.offsets))
 
     def _plan(self) -> Picks:
         return Picks(tuple(self.offsets.items()), self.pad)

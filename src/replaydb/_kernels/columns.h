@@ -1,5 +1,7 @@
-/* Loops over one column of a run of rows, for `extend`. */
+/* Loops over one column of a run of rows, for `extend` and for reading consecutive steps. */
 #pragma once
+#include <stddef.h>
+
 #include "native.h"
 
 /* A second copy of a function, chosen when the module loads on a processor that can run it. */
@@ -38,6 +40,25 @@ static void rdb_scatter(char *to, size_t stride, const char *from, size_t size, 
         for (; count; count--, to += stride, from++) *to = *from;
     } else {
         for (; count; count--, to += stride, from += size) rdb_copy(to, from, size);
+    }
+}
+
+/* The other way: copies `count` values that lie `stride` apart, side by side. */
+RDB_ALSO_FOR_AVX2
+static void rdb_collect(char *to, const char *from, ptrdiff_t stride, size_t size, size_t count) {
+    if (size >= 16) {
+        RDB_BY_CHUNKS(size, for (const size_t last = size - sizeof(chunk); count; count--) {
+            for (size_t k = 0; k < chunks; k++) ((chunk *)to)[k] = ((const chunk *)from)[k];
+            *(chunk *)(to + last) = *(const chunk *)(from + last);
+            to += size;
+            from += stride;
+        })
+    } else if (size == 4) {
+        for (; count; count--, to += 4, from += stride) memcpy(to, from, 4);
+    } else if (size == 1) {
+        for (; count; count--, to++, from += stride) *to = *from;
+    } else {
+        for (; count; count--, to += size, from += stride) rdb_copy(to, from, size);
     }
 }
 
