@@ -1,8 +1,8 @@
 """What each sampler costs, and how that grows with the rows.
 
-A batch is 256 transitions from a full buffer. To show the upkeep of each sampler's index too, the second table
-adds 256 rows and updates 256 priorities before every batch, and reads only the reward. From the smallest
-buffer to the largest the logarithm of the rows grows 1.75 times, and the rows also leave the processor's cache:
+A batch is 256 transitions from a full buffer. To show the upkeep of each sampler's index too, the later rows
+add 256 rows and update 256 priorities for every batch, and read only the reward. From the smallest buffer to
+the largest the logarithm of the rows grows 1.75 times, and the rows also leave the processor's cache:
 `Prioritized`, a plain sum tree, shows what the two together cost.
 """
 

@@ -1,7 +1,7 @@
 """Action chunks and whole episodes.
 
-The vectors are 1M transitions in episodes of 20 to 120 steps. NumPy has an array per field, and has worked out
-every row's episode beforehand; for episodes it is the quicker of `take` and copying slices.
+The vectors are 1M transitions in episodes of 20 to 120 steps. NumPy has an array per field, and has worked
+out every row's episode beforehand; for episodes it is the quicker of `take` and copying slices.
 
 REPLAYDB_PUSHT names Diffusion Policy's `pusht.zarr`, as a folder or a zip. Without it that row is left out.
 """

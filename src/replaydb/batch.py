@@ -181,7 +181,9 @@ class Parts(NamedTuple):
         )
 
     def batch(self) -> Batch:
-        batch = Batch(self.fields, self.ids, (), self.probabilities, self.weights, self.ragged, self.attributes)
+        batch = Batch(
+            self.fields, self.ids, (), self.probabilities, self.weights, self.ragged, self.attributes
+        )
         if isinstance(self.partitions, tuple):
             batch._names = self.partitions
         else:

@@ -121,7 +121,7 @@ def _repair(directory: Inventory, target: Path, progress: Progress | None) -> Re
         best = _best_salvage(Inspection(directory, progress))
         _write(best, staging)
     notes = best.notes
-    if headless := sum(map(_count_headless, best.words, best.kept)):
+    if headless := sum(map(_count_headless, best.contents.table.partitions, best.words, best.kept)):
         notes.append(f"{headless:,} episode(s) now begin part-way, and count their steps from there")
     if best.manifest.number < directory.highest:
         notes = [
@@ -131,9 +131,9 @@ def _repair(directory: Inventory, target: Path, progress: Progress | None) -> Re
     return Repair(best.manifest.number, best.rows, best.manifest.state.rows - best.rows, notes)
 
 
-def _count_headless(words: NDArray[np.uint32], kept: NDArray[np.bool_]) -> int:
+def _count_headless(partition: Partition, words: NDArray[np.uint32], kept: NDArray[np.bool_]) -> int:
     """The rows that begin an episode in the copy, and did not before."""
-    return int(np.count_nonzero(transfer.marks_of(words, kept) & ~words[kept] & BEGINS))
+    return int(np.count_nonzero(transfer.marks_of(partition, words, kept) & ~words[kept] & BEGINS))
 
 
 def _best_salvage(inspection: Inspection) -> Salvage:

@@ -247,3 +247,18 @@ def test_merge_checks_an_unverified_source_and_its_priorities_before_it_starts(t
     with pytest.raises(rdb.CorruptionError):
         plain.merge(rdb.open(tmp_path, readonly=True, verify=False))
     assert len(target) == len(plain) == 0
+
+
+@pytest.mark.parametrize("capacity", [None, 24, 9])
+def test_a_copied_episode_that_lost_its_first_rows_keeps_its_step_numbers(tmp_path, capacity):
+    source, step = rdb.Buffer(30), np.arange(40) // 2 % 10
+    source.extend(step=step, terminated=step == 9, stream=np.arange(40) % 2)
+    merged, again = rdb.Buffer(capacity), rdb.Buffer(None)
+    merged.merge(source)
+    again.merge(merged)
+    source.save(tmp_path, rows=30)
+    with rdb.open(tmp_path) as subset:
+        for copy in (merged, again, subset):
+            steps = copy.get(copy.ids())["step"]
+            assert copy.step_numbers(copy.ids()).tolist() == steps.tolist()
+            assert copy.count(rdb.Episodes()) == np.count_nonzero(steps == 0)

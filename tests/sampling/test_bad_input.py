@@ -82,7 +82,11 @@ FAILURES = [
     ({"view": rdb.Hindsight(abs, info="info")}, rdb.SchemaError, "unknown field 'info'"),
     ({"view": rdb.Hindsight(interrupt, ratio=1)}, KeyboardInterrupt, None),
     ({"view": rdb.View()}, NotImplementedError, "build"),
-    ({"view": view_giving(lambda source, ids: {"x": ids[1:]})}, rdb.SchemaError, "'x' a length of 3, but there are 4"),
+    (
+        {"view": view_giving(lambda source, ids: {"x": ids[1:]})},
+        rdb.SchemaError,
+        "'x' a length of 3, but there are 4",
+    ),
     ({"view": view_giving(lambda source, ids: {"a": {"b": [1]}})}, rdb.SchemaError, "'a/b' a length of 1"),
     ({"view": view_giving(lambda source, ids: {"x": 1.0})}, rdb.SchemaError, "single float for field 'x'"),
     ({"view": view_giving(lambda source, ids: None)}, TypeError, "must return a dict"),
@@ -96,7 +100,11 @@ FAILURES = [
     ({"sampler": rdb.Recent(3), "replace": False}, rdb.NotEnoughRows, "only 3 different rows"),
     ({"sampler": rdb.Recent(3), "partition": "demo"}, rdb.NotEnoughRows, "'demo' is unknown"),
     ({"sampler": rdb.Queue(), "view": rdb.Window(9)}, rdb.NotEnoughRows, "yet to give"),
-    ({"sampler": sampler_giving(lambda rows, n: ([len(rows)] * n, 0.5))}, ValueError, "Mine.draw gave the position 50"),
+    (
+        {"sampler": sampler_giving(lambda rows, n: ([len(rows)] * n, 0.5))},
+        ValueError,
+        "Mine.draw gave the position 50",
+    ),
     ({"sampler": sampler_giving(lambda rows, n: ([-1] * n, 0.5))}, ValueError, "position -1"),
     ({"sampler": sampler_giving(lambda rows, n: (np.full(n, 2**63, "u8"), 0.5))}, ValueError, "position"),
     ({"sampler": sampler_giving(lambda rows, n: (np.zeros(n), 0.5))}, ValueError, "must be integers"),
@@ -121,13 +129,17 @@ def test_a_failing_sample_names_the_cause_and_leaves_no_trace(own, options, erro
         assert buf.sample(9, sampler=sampler).ids.tolist() == twin.sample(9, sampler=sampler).ids.tolist()
 
 
-@pytest.mark.parametrize("sampler", [rdb.Ranked(), rdb.Prioritized(), sampler_giving(lambda rows, n: rows.priorities([0]))])
+@pytest.mark.parametrize(
+    "sampler", [rdb.Ranked(), rdb.Prioritized(), sampler_giving(lambda rows, n: rows.priorities([0]))]
+)
 def test_priorities_cannot_be_used_where_none_are_kept(sampler):
     with pytest.raises(ValueError, match=r"sampler=rdb.Prioritized\(\)"):
         filled().sample(4, sampler=sampler)
 
 
-@pytest.mark.parametrize("options", [{}, {"replace": False}, {"view": rdb.NStep(2, 1)}, {"sampler": rdb.Recent(9)}])
+@pytest.mark.parametrize(
+    "options", [{}, {"replace": False}, {"view": rdb.NStep(2, 1)}, {"sampler": rdb.Recent(9)}]
+)
 def test_a_read_that_fails_after_a_native_draw_gives_its_numbers_back(monkeypatch, options):
     buf, twin = filled(), filled()
     for each in (buf, twin):  # Leaves half of a word in the generator, and makes the short-cuts ready.
@@ -158,7 +170,13 @@ def test_a_view_or_sampler_that_changes_the_buffer_cannot_crash_it(harm):
         return "right" if (batch["t"] == buf.get(batch.ids)["t"]).all() else "wrong"
 
     a, b = filled(sampler=rdb.Prioritized()), filled(sampler=rdb.Prioritized())
-    by_view = outcome(a, view=[rdb.Offsets({"reward": [-1, 1]}), view_giving(lambda source, ids: do_harm(a) or source.get(ids))])
+    by_view = outcome(
+        a,
+        view=[
+            rdb.Offsets({"reward": [-1, 1]}),
+            view_giving(lambda source, ids: do_harm(a) or source.get(ids)),
+        ],
+    )
     by_sampler = outcome(b, sampler=sampler_giving(lambda rows, n: do_harm(b) or ([len(rows) - 1] * n, 1)))
     assert by_view == ("right" if harm == "grow" else "refused")
     assert by_sampler == ("right" if harm in ("overwrite", "grow") else "refused")
@@ -177,7 +195,9 @@ def test_rows_and_sources_that_were_kept_stay_safe():
             call()
 
 
-@pytest.mark.parametrize("view", [rdb.Window(3), rdb.Offsets({"t": [2]}, pad=None), [rdb.Hindsight(abs, ratio=0), rdb.Window(3)]])
+@pytest.mark.parametrize(
+    "view", [rdb.Window(3), rdb.Offsets({"t": [2]}, pad=None), [rdb.Hindsight(abs, ratio=0), rdb.Window(3)]]
+)
 def test_get_refuses_a_row_that_lacks_an_unpadded_step(view):
     with pytest.raises(ValueError, match="row 22 lacks steps"):
         filled().get([16, 22], view=view)
@@ -186,10 +206,15 @@ def test_get_refuses_a_row_that_lacks_an_unpadded_step(view):
 def test_huge_offsets_cost_no_more_than_the_episode():
     batch = filled().get([17], view=rdb.Offsets({"t": [-(10**13), 10**13]}))
     assert (batch["t"].tolist(), batch.masks["t"].tolist()) == ([[16, 23]], [[False, False]])
-    relabelled = filled().get([17], view=[rdb.Hindsight(abs, ratio=0), rdb.Offsets({"t": [-(10**13), 10**13]})])
+    relabelled = filled().get(
+        [17], view=[rdb.Hindsight(abs, ratio=0), rdb.Offsets({"t": [-(10**13), 10**13]})]
+    )
     assert relabelled["t"].tolist() == [[16, 23]]
 
 
 def test_a_class_is_not_taken_for_a_schedule():
-    with filled().loader(4, sampler=rdb.Recent, start=1) as loader, pytest.raises(TypeError, match="sampler must be"):
+    with (
+        filled().loader(4, sampler=rdb.Recent, start=1) as loader,
+        pytest.raises(TypeError, match="sampler must be"),
+    ):
         next(loader)

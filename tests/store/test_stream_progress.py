@@ -145,8 +145,10 @@ def test_repair_keeps_the_queues_position_and_tells_of_the_steps(damaged, tmp_pa
     assert bool(report.rows_lost) == (damaged in (logs.ROWS, logs.HEAP))
     assert ("Queue starts over" in notes) == (damaged == logs.STREAMS)
     with rdb.open(tmp_path / "new") as buf:
-        headless = sum(buf.get(episode.ids[0])["step"] > 0 for episode in buf.episodes())
-        assert f"{headless} episode(s) now begin part-way" in notes
+        firsts = [episode.ids[0] for episode in buf.episodes()]
+        renumbered = np.count_nonzero(buf.get(firsts)["step"] != buf.step_numbers(firsts))
+        assert bool(renumbered) == (damaged is not None)
+        assert (f"{renumbered} episode(s) now begin part-way" in notes) == bool(renumbered)
         assert_waiting(buf, set() if damaged == logs.STREAMS else given)
 
 

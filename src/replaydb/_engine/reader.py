@@ -139,7 +139,13 @@ class Reader:
             raise
 
     def sample(
-        self, plan: ReadPlan, shares: Shares, size: int, replace: bool, beta: float | None, recency: Recency | None
+        self,
+        plan: ReadPlan,
+        shares: Shares,
+        size: int,
+        replace: bool,
+        beta: float | None,
+        recency: Recency | None,
     ) -> Batch:
         """The short-cut for a plan with no goals, by the stored sampler or by recency. Hold the lock."""
         table, drawer, stored = self._table, self._contents.drawer, self._contents.options.sampler

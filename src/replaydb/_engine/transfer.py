@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from replaydb._engine.engine import Engine
 from replaydb._engine.episodes import live_ids, step_words
 from replaydb._engine.options import declarations
-from replaydb._kernels import BEGINS, GAP, STEP_BITS
+from replaydb._kernels import BEGINS, CONTINUES, GAP, STEP_BITS
 from replaydb._kernels.table.partition import Partition
 from replaydb._kernels.table.table import MAX_PARTITIONS
 from replaydb._kernels.write.writer import extend_marked
@@ -30,13 +30,21 @@ def batch_rows(schema: Schema) -> int:
     )
 
 
-def marks_of(words: NDArray[np.uint32], kept: NDArray[np.bool_]) -> NDArray[np.uint8]:
-    """The kept rows' marks: a gap before each whose stream's previous row is not kept."""
-    order = np.argsort(words >> STEP_BITS, kind="stable")
-    streams = words[order] >> STEP_BITS
-    follows = np.zeros(len(words), bool)
-    follows[order[1:]] = (streams[1:] == streams[:-1]) & kept[order[:-1]]
-    return np.where(follows, words & (BEGINS | GAP), BEGINS | GAP).astype(np.uint8)[kept]
+def marks_of(partition: Partition, words: NDArray[np.uint32], kept: NDArray[np.bool_]) -> NDArray[np.int64]:
+    """The kept rows' marks. One whose stream's previous row is not kept begins an episode, after a gap.
+
+    An episode that has only lost its first rows to eviction stays as it is, step numbers and all.
+    """
+    streams = words >> STEP_BITS
+    order = np.argsort(streams, kind="stable")
+    is_oldest, follows = np.ones(len(words), bool), np.zeros(len(words), bool)
+    is_oldest[order[1:]] = streams[order[1:]] != streams[order[:-1]]
+    follows[order[1:]] = ~is_oldest[order[1:]] & kept[order[:-1]]
+    marks = np.where(follows, words & (BEGINS | GAP), BEGINS | GAP).astype(np.int64)
+    evicted = np.array(partition.streams.evicted_steps(), np.int64)
+    headless = is_oldest & (words & BEGINS == 0) & (streams < len(evicted))
+    marks[headless] = evicted[streams[headless]] << STEP_BITS | CONTINUES
+    return marks[kept]
 
 
 def copy_rows(
@@ -50,7 +58,11 @@ def copy_rows(
     """Appends a partition's rows, or those `kept`. Hold the source's lock."""
     words = step_words(partition) if words is None else words
     kept = np.ones(len(words), bool) if kept is None else kept
-    ids, marks, streams = live_ids(partition)[kept], marks_of(words, kept), words[kept] >> STEP_BITS
+    ids, marks, streams = (
+        live_ids(partition)[kept],
+        marks_of(partition, words, kept),
+        words[kept] >> STEP_BITS,
+    )
     names: Any = {
         index: partition.streams.names[index] if stream_prefix is None else f"{stream_prefix}{index}"
         for index in np.unique(streams).tolist()

@@ -7,3 +7,4 @@ BEGINS = 1
 GAP = 2
 ENDS = 4
 TERMINATED = 8
+CONTINUES = 4  # In marks only.

@@ -24,6 +24,9 @@ cdef enum:
     ENDS = 4  # The row's flags end the episode.
     TERMINATED = 8  # They end it by termination.
 
+    # A mark is BEGINS or GAP; or, on a new stream's first row, `steps that its episode has lost << STEP_BITS | this`.
+    CONTINUES = 4
+
 
 cdef inline int64_t row_of(int64_t row_id) noexcept nogil:
     return row_id & ((<int64_t>1 << ROW_BITS) - 1)

@@ -26,7 +26,7 @@ from replaydb.sampling import pipeline
 from replaydb.sampling.readable import Mix, Readable
 from replaydb.sampling.request import Request
 from replaydb.sampling.samplers.sampler import Sampler
-from replaydb.sampling.samplers.stored import beyond_the_record, record_of, sampler_of
+from replaydb.sampling.samplers.stored import default_of, sampler_of, with_sampler
 from replaydb.sampling.views.view import Names, Views
 from replaydb.schema import Field
 
@@ -44,8 +44,8 @@ class Buffer(Writer, Readable):
         capacity: The most rows held, over all streams and partitions. None keeps everything.
         path: The store's directory, which is opened at its newest checkpoint or created. None is memory only.
         fields: What the first row cannot tell, as `{"obs": rdb.Field(...)}`.
-        sampler: The default for `sample`. With `Prioritized` or `Ranked` the buffer keeps priorities, and its
-            store remembers that. Without one, every row is equally likely.
+        sampler: The default for `sample`, which a store remembers. With `Prioritized` or `Ranked` the buffer
+            keeps priorities. Without one, every row is equally likely.
         partition_capacity: A limit for every partition; or limits by name, which also exempt those partitions
             from making room for others.
         seed: For a new buffer. A store's own random state wins over it.
@@ -73,7 +73,7 @@ class Buffer(Writer, Readable):
         checkpoint: int | None = None,
     ) -> None:
         engine = opening.create(
-            checked_options(capacity, fields, record_of(sampler), partition_capacity, keep),
+            with_sampler(checked_options(capacity, fields, None, partition_capacity, keep), sampler),
             path,
             seed=seed,
             keep_given=keep is not Stored.STORED,
@@ -82,13 +82,13 @@ class Buffer(Writer, Readable):
             mirror=mirror,
             checkpoint=checkpoint,
         )
-        self._hold(engine, beyond_the_record(sampler))
+        self._hold(engine, sampler)
 
     def _hold(self, engine: Engine, sampler: Sampler | None) -> None:
         """The native `add` and `extend` write to the engine's table themselves."""
         Writer.__init__(self, engine.table, engine.layouts.infer, engine.checkpoints.make_room, engine.limit)
         self._engine, self._reader, self._lock = engine, engine.reader, engine.lock
-        self._default_sampler, self._limit = sampler, engine.limit
+        self._default_sampler, self._limit = default_of(engine.contents.options, sampler), engine.limit
 
     def __repr__(self) -> str:
         engine = self._engine

@@ -1,6 +1,5 @@
 """`replaydb info`: what a store holds, from its manifest alone."""
 
-import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +9,8 @@ import numpy as np
 from replaydb.buffer import Buffer, engine_of
 from replaydb.cli import _wording as words
 from replaydb.cli._terminal import say, table
+from replaydb.sampling.samplers.mixture import Mixture
+from replaydb.sampling.samplers.sampler import Sampler
 
 _LISTED = 20
 _LONGEST_VALUE = 60
@@ -21,15 +22,21 @@ def loaded_number(buf: Buffer) -> int | None:
     return loaded.number if loaded else None
 
 
+def _described(sampler: Sampler) -> dict[str, Any]:
+    if isinstance(sampler, Mixture):
+        parts = [_described(part) | {"share": share} for part, share in sampler.shares.items()]
+        return {"type": "Mixture", "parts": parts}
+    return {"type": type(sampler).__name__, **vars(sampler)}
+
+
 def as_json(buf: Buffer, store: str) -> dict[str, Any]:
     stats = buf.stats()
     limits = buf.partition_capacity
-    sampler = buf.sampler
     return {
         "store": store,
         "checkpoint": loaded_number(buf),
         **stats,
-        "sampler": sampler and {"type": type(sampler).__name__, **dataclasses.asdict(sampler)},
+        "sampler": buf.sampler and _described(buf.sampler),
         "fields": {
             name: {
                 "shape": list(field.shape or ()),

@@ -11,12 +11,13 @@ from replaydb._kernels.read.refusals import too_few
 from replaydb._values import as_real
 from replaydb.sampling.distinct import choose_distinct
 from replaydb.sampling.request import Request
-from replaydb.sampling.samplers.by_mass import ByMass
 from replaydb.sampling.samplers.by_position import chooser_of
 from replaydb.sampling.samplers.mixture import Mixture, components
 from replaydb.sampling.samplers.queue import Queue, waiting
+from replaydb.sampling.samplers.recent import Recent
 from replaydb.sampling.samplers.sampler import Sampler
 from replaydb.sampling.samplers.scope import Scope
+from replaydb.sampling.samplers.stored import BUILT_IN
 from replaydb.sampling.shares import Pool, pools_of, split
 
 _NO_IDS = np.empty(0, np.int64)
@@ -76,16 +77,13 @@ def _from_queue(source: Source, request: Request, reading: Reading, rng: Rng) ->
 
 
 class _Mixing:
-    """Partitions and samplers each get their exact shares, and are paired at random."""
+    """Partitions and samplers each get their exact shares, and each partition its share of every sampler."""
 
     def __init__(
         self, source: Source, sampler: Sampler, request: Request, reading: Reading, rng: Rng
     ) -> None:
         self._request, self._rng = request, rng
-        # The queue goes first, for the others to fill in; and those that can draw any row go last.
-        ordered = sorted(
-            components(sampler), key=lambda c: (not isinstance(c[0], Queue), isinstance(c[0], ByMass))
-        )
+        ordered = sorted(components(sampler), key=lambda component: _reach(component[0]))
         self._samplers, self._shares = [c[0] for c in ordered], [c[1] for c in ordered]
         self._has_queue = isinstance(self._samplers[0], Queue)
         self._pools = pools_of(source, request.shares, reading.even_rule, request.size, request.replace)
@@ -96,7 +94,7 @@ class _Mixing:
         pool_of = np.repeat(
             np.arange(len(self._pools)), split([pool.share for pool in self._pools], size, rng)
         )
-        sampler_of = rng.permutation(np.repeat(np.arange(len(self._shares)), split(self._shares, size, rng)))
+        sampler_of = _spread(split(self._shares, size, rng), rng)
         queued = self._take_from_queue(pool_of, sampler_of) if self._has_queue else {}
         parts: list[_Part] = []
         probabilities = []
@@ -122,7 +120,7 @@ class _Mixing:
         # The others' places are shared out afresh, so that their shares of all of them are exact.
         places = np.union1d(np.flatnonzero(sampler_of), lacking).astype(np.int64)
         sizes = split(self._others_shares()[1:], len(places), self._rng)
-        sampler_of[places] = self._rng.permutation(np.repeat(np.arange(1, len(self._shares)), sizes))
+        sampler_of[places] = 1 + _spread(sizes, self._rng)
         return queued
 
     def _others_shares(self) -> list[float]:
@@ -191,3 +189,20 @@ class _Mixing:
 
 def _odds(pool: Pool, part: _Part) -> Floats:
     return np.maximum(pool.totals.candidates * part.chances, 1e-300)
+
+
+def _reach(sampler: Sampler) -> float:
+    """The queue goes first, for the others to fill in. Then those with the fewest rows to choose from."""
+    if isinstance(sampler, Queue):
+        return -1
+    if isinstance(sampler, Recent) and sampler.rows is not None:
+        return sampler.rows
+    return np.inf if type(sampler) in BUILT_IN.values() else 1 << 62
+
+
+def _spread(counts: Ids, rng: Rng) -> Ids:
+    """`counts[k]` places for each k, evenly interleaved. Every place has the same odds."""
+    labels = np.repeat(np.arange(len(counts)), counts)
+    ranks = np.arange(len(labels)) - np.repeat(np.cumsum(counts) - counts, counts)
+    order = np.argsort((ranks + rng.random(len(counts))[labels]) / counts[labels])
+    return np.roll(labels[order], int(rng.random() * len(labels)))

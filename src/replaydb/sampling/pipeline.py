@@ -35,7 +35,9 @@ def sample(source: Source, request: Request, default: Sampler | None = None) -> 
     if type(source) is Reader and not (shape.own or shape.hindsight):
         # Short-cuts, which draw just what the rest would.
         if given is None:
-            return source.sample(shape.plan, request.shares, request.size, request.replace, request.beta, None)
+            return source.sample(
+                shape.plan, request.shares, request.size, request.replace, request.beta, None
+            )
         if type(given) is Recent and request.replace:
             return source.sample(shape.plan, request.shares, request.size, True, request.beta, given._law())
     sampler, reading = sampler_for(source, request, default), source.prepare(building.checked_plan(shape))
@@ -85,7 +87,9 @@ def start(
         return _draw_by_mass(source, request, sampler, reading, rng), None
     if type(source) is Reader and type(sampler) is Recent and request.replace:
         plan, law = building.first_plan(request.shape), sampler._law()
-        return source.draw(reading.even_rule, request.shares, request.size, True, request.beta, plan, rng, law), None
+        return source.draw(
+            reading.even_rule, request.shares, request.size, True, request.beta, plan, rng, law
+        ), None
     choice = choose(source, sampler, request, reading, rng)
     batch = source.read(choice.ids, building.first_plan(request.shape), rng)
     set_chances(batch, choice.probabilities, choice.weights)

@@ -85,7 +85,7 @@ class Readable:
             return building.places(source, ids)[1]
 
     def count(self, view: Views = None, *, partition: Name | None = None, queued: bool = False) -> int:
-        """How many rows could be drawn now: the view's valid starts, or those that `Queue` has yet to give."""
+        """How many rows could be drawn now: the valid starts, or those that `Queue` has yet to give."""
         shape, partition = shape_of(view, None, None), checked_partition(partition)
         with self._source() as source:
             return pipeline.count(source, shape, partition, as_flag(queued, "queued"))

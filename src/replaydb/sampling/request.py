@@ -7,7 +7,7 @@ from replaydb._engine.source import Shares
 from replaydb._kernels.table.streams import plain_name
 from replaydb._values import as_count, as_flag, as_real, as_shares
 from replaydb.sampling.samplers.sampler import Sampler, checked_sampler
-from replaydb.sampling.views.combining import Shape, shape_of
+from replaydb.sampling.views.combining import shape_of
 
 _ONE_POOL, _EQUAL_SHARES = Shares(), Shares(equally=True)
 

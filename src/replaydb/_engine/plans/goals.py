@@ -53,7 +53,9 @@ class GoalReader:
         step_ids, attributes = ids[:, None], {}
         if not self.is_alone:
             after = int(stored.count_steps(ids, min(self._after + 1, 1 << 62)).max(initial=1))
-            step_ids = stored.walk(ids, np.arange(-self._before, after), False, False)[0]
+            earliest = stored.walk(ids, np.array([-self._before]), False, True)[0][:, 0]
+            before = min(self._before, int((ids - earliest).max(initial=0)))  # Steps are rows apart at least.
+            step_ids = stored.walk(ids, np.arange(-before, after), False, False)[0]
             attributes = {"step_ids": step_ids, "first": stored.begins(step_ids)}
         steps = {
             str(index): nested(values, step_ids.shape) if isinstance(values, list) else values
@@ -121,15 +123,14 @@ class GoalReader:
         return [Batch(self._info.assemble(own, at.shape), at)[self._goals.info]]
 
     def as_rows(
-        self, values: Values, relabelled: Ids, step_ids: Ids, first: Any
+        self, values: Values, relabelled: Ids, ids: Ids, step_ids: Ids, first: Any
     ) -> tuple[FetchedRows, FetchedRows, Ids]:
         """The steps for the rest of the plan; the same, with episodes that end where a goal is reached; and
         where the drawn rows are."""
         count, width = step_ids.shape
-        drawn = np.arange(count) * width + self._before
-        real = step_ids >= 0
-        lowest = np.repeat(drawn - real[:, : self._before].sum(axis=1), width)
-        highest = np.repeat(drawn + real[:, self._before :].sum(axis=1) - 1, width)
+        starts, real = np.arange(count) * width, step_ids >= 0
+        drawn, lowest = starts + (step_ids == ids[:, None]).argmax(axis=1), starts + real.argmax(axis=1)
+        lowest, highest = np.repeat(lowest, width), np.repeat(lowest + real.sum(axis=1) - 1, width)
         stops = highest
         if self._goals.terminates:
             ended, _ = endings(self._selection.plan, values, (count * width,))

@@ -76,7 +76,7 @@ class Reading:
         if step_ids is None:
             fields, attributes = self.selection.assemble(values, parts.ids.shape), None
         else:
-            rows = self._goals.as_rows(values, relabelled, step_ids, fetched.first)
+            rows = self._goals.as_rows(values, relabelled, parts.ids, step_ids, fetched.first)
             fields, attributes = self._read(*rows, False)
             if attributes and "step_ids" in attributes:
                 attributes["step_ids"] = np.append(step_ids, -1)[attributes["step_ids"]]

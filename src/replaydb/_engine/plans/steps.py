@@ -125,7 +125,7 @@ class PicksReader:
         names = {index: name_of(index) for index in selection.indexes}
         # With returns, `discount` and `steps` go with the reward, even if that is not read.
         reward = name_of(selection.require("NStep", "reward")[0]) if returns else None
-        keys: dict[str | None, tuple[int, ...] | None] = {None: None, **offsets}
+        keys: dict[str | None, tuple[int, ...] | None] = dict([(None, None), *picks.offsets])
         read = {name for index in names for name in names_of(index) if name in offsets}
         used = [*names.values(), *read, *[reward] * bool(returns)]
         self._axes = {index: () if name is None else (len(offsets[name]),) for index, name in names.items()}

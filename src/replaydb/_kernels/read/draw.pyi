@@ -13,7 +13,14 @@ class Drawer:
     generator: np.random.Generator
     def __init__(self, generator: np.random.Generator) -> None: ...
     def draw(
-        self, table: Table, pools: Pools, size: int, replace: bool, beta: float | None, equally: bool = False, recency: _Recency | None = None
+        self,
+        table: Table,
+        pools: Pools,
+        size: int,
+        replace: bool,
+        beta: float | None,
+        equally: bool = False,
+        recency: _Recency | None = None,
     ) -> tuple[NDArray[np.int64], NDArray[np.float64] | float, NDArray[np.float32] | None]: ...
     def mark(self, table: Table, only_draws: bool) -> tuple[object, ...]: ...
     def undo(self, table: Table, mark: tuple[object, ...]) -> None: ...

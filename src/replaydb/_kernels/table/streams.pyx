@@ -73,6 +73,11 @@ cdef class Streams:
             note(self.changes, self.partition)
         return index >= 0
 
+    def evicted_steps(self):
+        """By index: how many steps the episode of each stream's oldest row has lost, unless that row begins it."""
+        cdef Py_ssize_t i
+        return [self.progress[i].evicted for i in range(self.count)]
+
     def end_all(self):
         for name in self.indexes:
             self.end(name, True)

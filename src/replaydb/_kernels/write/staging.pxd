@@ -1,4 +1,4 @@
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport int64_t
 
 from replaydb._kernels.write.intake cimport Intake
 from replaydb._kernels.table.partition cimport Partition
@@ -12,7 +12,7 @@ cdef struct Placement:
     const int64_t* streams  # Int names; or, with a list of names, indexes into that.
     const double* priorities
     double priority  # Negative for the highest in the buffer.
-    const uint8_t* marks
+    const int64_t* marks
 
 
 cdef int stage(Table table, Intake* intake, const Placement* placement, stream, list stream_names) except -1

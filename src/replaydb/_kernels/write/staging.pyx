@@ -5,14 +5,14 @@ import numpy as np
 cimport cython
 from cpython.buffer cimport PyBUF_READ
 from cpython.memoryview cimport PyMemoryView_FromMemory
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy
 
 from replaydb._kernels.memory.layout cimport Column, Copy, Flag, Layout, Pair, Value, is_termination
 from replaydb._kernels.memory.log cimport append, claim
 from replaydb._kernels.memory.arena cimport grow
-from replaydb._kernels.native cimport BEGINS, ENDS, GAP, STEP_BITS, TERMINATED, copy, equal, load32, load64, store32, store64
+from replaydb._kernels.native cimport BEGINS, CONTINUES, ENDS, GAP, STEP_BITS, TERMINATED, copy, equal, load32, load64, store32, store64
 from replaydb._kernels.table.streams cimport CUT, Stream, Streams
 
 from replaydb.errors import SchemaError
@@ -83,13 +83,20 @@ cdef int stage_rows(
                 index = partition.streams.index_of(name, partition.first)
         elif index < 0:
             index = partition.streams.index_of(stream, partition.first)
-        if placement.marks and placement.marks[i] & (BEGINS | GAP):
-            partition.streams.states[index].pending &= ~CUT
-            partition.streams.states[index].pending |= BEGINS | (placement.marks[i] & GAP)
+        if placement.marks:
+            apply_mark(partition.streams, index, placement.marks[i])
         stage_row(table, table.layout, partition, partition.streams, index, intake.values, i)
         i += 1
         reserve(table, partition, 0 if placement.partitions else intake.rows - i)
     return 0
+
+
+cdef void apply_mark(Streams streams, Py_ssize_t index, int64_t mark) noexcept:
+    cdef Stream* state = streams.states + index
+    if mark & (BEGINS | GAP):
+        state.pending = state.pending & ~CUT | BEGINS | (mark & GAP)
+    elif mark & CONTINUES and state.last < 0:
+        state.pending, streams.progress[index].evicted = GAP, max(mark >> STEP_BITS, 0)
 
 
 cdef inline int reserve(Table table, Partition partition, Py_ssize_t coming) except -1:

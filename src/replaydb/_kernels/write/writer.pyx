@@ -8,7 +8,7 @@ import numpy as np
 cimport cython
 cimport numpy as cnp
 from cpython.ref cimport PyObject
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport int64_t
 
 from replaydb._kernels.write.append cimport append_rows
 from replaydb._kernels.write.intake cimport Intake, close_intake, open_intake, refuse_missing, take_dict, take_item
@@ -202,8 +202,8 @@ cdef object place(Table table, Layout layout, Intake* intake, stream, partition,
             partitions, partition_names = coded(partition, PARTITION, intake.rows)
             placement.partitions = <int64_t*>cnp.PyArray_DATA(partitions)
         if marks is not None:
-            marked = per_row(np.array(marks, np.uint8), "marks", intake.rows)
-            placement.marks = <uint8_t*>cnp.PyArray_DATA(marked)
+            marked = per_row(np.array(marks, np.int64), "marks", intake.rows)
+            placement.marks = <int64_t*>cnp.PyArray_DATA(marked)
     if not placement.streams and type(stream) is not int:
         stream = checked_name(stream, STREAM)
     if type(priority) is float:

@@ -61,7 +61,16 @@ class SamplerRecord(Struct, frozen=True):
     eps: Real
 
 
-class Options(Struct, frozen=True):
+class ChoiceRecord(Struct, frozen=True, omit_defaults=True):
+    """A default sampler that is neither uniform nor plainly prioritized."""
+
+    kind: str
+    arguments: dict[str, int | float | None] = {}
+    parts: list[tuple["ChoiceRecord", Real]] = []  # A mixture's, with their shares.
+    own: bool = False  # It is the user's class, which a store cannot hold.
+
+
+class Options(Struct, frozen=True, omit_defaults=True):
     """The constructor's arguments that a store remembers."""
 
     capacity: Positive | None
@@ -69,6 +78,7 @@ class Options(Struct, frozen=True):
     sampler: SamplerRecord | None
     keep: Positive | None
     declared: dict[str, FieldRecord]
+    choice: ChoiceRecord | None = None
 
 
 class PartitionRecord(Struct, array_like=True, gc=False):

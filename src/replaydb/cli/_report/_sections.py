@@ -8,13 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaydb._engine.episodes import Episode
-from replaydb.buffer import Buffer
+from replaydb.buffer import Buffer, engine_of
 from replaydb.cli._info import loaded_number, meta_lines
 from replaydb.cli._report import _charts as charts
 from replaydb.cli._report import _pictures as pictures
 from replaydb.cli._report._episodes import Outcomes, outcomes
 from replaydb.cli._report._values import as_floats, measure
 from replaydb.formats._columns import read_flat, row_number
+from replaydb.sampling.samplers.prioritized import Prioritized
+from replaydb.sampling.samplers.sampler import Sampler
 from replaydb.schema import is_ragged
 
 _VALUES_PER_SAMPLED_ROW = 25  # wider rows, such as images, are sampled more thinly
@@ -49,7 +51,8 @@ def gather(buf: Buffer, sample: int | None, progress: Callable[[int, int], None]
         "stats": buf.stats(),
         "rows": len(buf),
         "capacity": buf.capacity,
-        "sampler": buf.sampler,
+        "sampler": engine_of(buf).contents.options.sampler,
+        "sampling": _sampling(buf.sampler),
         "fields": fields,
         "raw_row_bytes": sum(field["row_bytes"] or 0 for field in fields),
         "partitions": _partitions(buf, largest_first, colours, found),
@@ -158,13 +161,20 @@ def _episodes(found: Outcomes, colours: Mapping[int | str, str], partitions: int
     return section
 
 
+def _sampling(sampler: Sampler | None) -> str:
+    return (
+        "uniform" if sampler is None else "prioritized" if isinstance(sampler, Prioritized) else repr(sampler)
+    )
+
+
 def _priorities(buf: Buffer, ids: NDArray[np.int64], sample: int | None) -> Section | None:
-    if buf.sampler is None or not len(ids):
+    stored = engine_of(buf).contents.options.sampler
+    if stored is None or not len(ids):
         return None
     priorities = buf.priorities(_choose(ids, sample))
     found = measure(lambda: [priorities])
-    shifted = priorities + buf.sampler.eps
-    mass = np.sort((shifted / (shifted.max() or 1)) ** buf.sampler.alpha)
+    shifted = priorities + stored.eps
+    mass = np.sort((shifted / (shifted.max() or 1)) ** stored.alpha)
     top = math.ceil(len(mass) / 10)
     return {
         "found": found,

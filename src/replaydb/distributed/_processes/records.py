@@ -7,14 +7,9 @@ from typing import Any
 from replaydb._engine.plans.plan import Goals, Picks, ReadPlan, Returns, Span, ToTheEnd
 from replaydb._engine.source import ByPartition, Shares, Totals
 from replaydb._kernels.index.rule import StartRule
-from replaydb.sampling.samplers.by_episode import ByEpisode
 from replaydb.sampling.samplers.mixture import Mixture
-from replaydb.sampling.samplers.prioritized import Prioritized
-from replaydb.sampling.samplers.queue import Queue
-from replaydb.sampling.samplers.ranked import Ranked
-from replaydb.sampling.samplers.recent import Recent
 from replaydb.sampling.samplers.sampler import Sampler
-from replaydb.sampling.samplers.uniform import Uniform
+from replaydb.sampling.samplers.stored import BUILT_IN
 from replaydb.sampling.views.episodes import Episodes
 from replaydb.sampling.views.nstep import NStep
 from replaydb.sampling.views.offsets import Offsets
@@ -22,7 +17,6 @@ from replaydb.sampling.views.window import Window
 
 _PLANS = (ReadPlan, Span, Picks, ToTheEnd, Returns, Goals)
 _TUPLES = (StartRule, Shares, Totals, ByPartition)
-_SAMPLERS = (Uniform, Prioritized, Recent, ByEpisode, Ranked, Queue, Mixture)
 _VIEWS = (NStep, Window, Offsets, Episodes)  # A subclass's methods need these, and not their plans.
 
 # Each one's arguments.
@@ -31,7 +25,7 @@ RECORDS: dict[type, tuple[str, ...]] = {
     **{kind: kind._fields for kind in _TUPLES},
     **{
         kind: tuple(field.name for field in dataclasses.fields(kind) if field.init)
-        for kind in (*_SAMPLERS, *_VIEWS)
+        for kind in (*BUILT_IN.values(), *_VIEWS)
     },
 }
 _BY_NAME = {kind.__name__: kind for kind in RECORDS}

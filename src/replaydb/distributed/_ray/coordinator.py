@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from replaydb._engine import options as _options
+from replaydb._engine.options import merged_choice
 from replaydb._engine.saving.unsaved import MetaUse
 from replaydb._engine.source import Ids
 from replaydb._kernels.index.rule import StartRule
@@ -128,6 +129,7 @@ class Coordinator:
             if given.partition_capacity is None
             else given.partition_capacity,
             sampler=given.sampler or stored.sampler,
+            choice=merged_choice(given, stored),
             declared=given.declared or stored.declared,
             keep=None,  # The commit store remembers it.
         )

@@ -37,7 +37,7 @@ from replaydb.sampling import pipeline
 from replaydb.sampling.readable import Readable
 from replaydb.sampling.request import Request
 from replaydb.sampling.samplers.sampler import Sampler
-from replaydb.sampling.samplers.stored import beyond_the_record, record_of, sampler_of
+from replaydb.sampling.samplers.stored import default_of, sampler_of, with_sampler
 from replaydb.schema import Field
 
 logger = logging.getLogger("replaydb")
@@ -90,7 +90,7 @@ class ShardedBuffer(Readable):
         checkpoint: int | None = None,
         ray_options: Mapping[str, Any] | None = None,
     ) -> None:
-        options = checked_options(capacity, fields, record_of(sampler), partition_capacity, keep)
+        options = with_sampler(checked_options(capacity, fields, None, partition_capacity, keep), sampler)
         count = as_count(shards, "shards")
         if count > _MAX_SHARDS:
             raise ValueError(f"shards may be at most {_MAX_SHARDS:,}, not {count:,}")
@@ -124,7 +124,7 @@ class ShardedBuffer(Readable):
             raise
         router = SumRouter(count) if started.turns is None else Router(count, started.turns)
         address = Address(coordinator, actors, started.options, int(started.entropy, 16))
-        self._connect(address, root, beyond_the_record(sampler), router)
+        self._connect(address, root, default_of(started.options, sampler), router)
         self._save_on_close = save_on_close
         self._process = os.getpid()
         self._warn_of_loss = weakref.finalize(self, _warn_of_loss, root, self._process)

@@ -173,7 +173,9 @@ class ShardSource:
             return self._by_id(found, "steps", ids, (), offsets)
         return self._by_id(found, "steps", ids, (offsets,))
 
-    def _by_id(self, found: NDArray[Any], method: str, ids: Ids, own: tuple[Any, ...], *common: Any) -> NDArray[Any]:
+    def _by_id(
+        self, found: NDArray[Any], method: str, ids: Ids, own: tuple[Any, ...], *common: Any
+    ) -> NDArray[Any]:
         """Fills in each id's answer, but not for -1. `own` are arguments with an entry for each id."""
         self._link.trim_own_writes()
         real = np.flatnonzero(ids != -1)

@@ -21,6 +21,7 @@ import numpy as np
 import replaydb as rdb
 from replaydb._store.disk.layout import LOCK
 from replaydb._store.disk.scratch import Scratch
+from replaydb._store.format.manifest import NewerFormatError
 from replaydb.buffer import engine_of
 from replaydb.integrations.sb3._callers import file_being_pickled_to
 from replaydb.integrations.sb3._pins import FOLDER, Pins
@@ -240,12 +241,13 @@ def _checkpoint_is_gone(path: str | Path, checkpoint: Stamp) -> rdb.StoreError:
 
 
 def _holds(path: Path, checkpoint: Stamp) -> bool:
-    with (
-        contextlib.suppress(FileNotFoundError, rdb.StoreError),
-        rdb.open(path, readonly=True, verify=False) as store,
-    ):
-        return any((kept.number, kept.time) == checkpoint for kept in store.checkpoints)
-    return False
+    try:
+        with rdb.open(path, readonly=True, verify=False) as store:
+            return any((kept.number, kept.time) == checkpoint for kept in store.checkpoints)
+    except NewerFormatError:
+        raise
+    except (FileNotFoundError, rdb.StoreError):
+        return False
 
 
 def _closer(writer: rdb.Buffer, path: Path) -> Callable[[], None]:

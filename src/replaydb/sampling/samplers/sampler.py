@@ -37,7 +37,7 @@ class Sampler:
         return np.nan
 
     def masses(self, counts: NDArray[np.int64]) -> ArrayLike:
-        """The odds of partitions with these numbers of rows, where neither `partition` nor `mix` sets them."""
+        """The odds of partitions with these numbers of rows, unless `partition` or `mix` sets them."""
         return counts
 
 

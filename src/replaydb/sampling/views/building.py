@@ -139,7 +139,16 @@ def _build(source: Source, shape: Shape, drawn: Batch, rng: Rng) -> Batch:
             name: kind for name, kind in (as_read.ragged or {}).items() if flat.get(name) is inner.get(name)
         }
         parts = parts._replace(ragged=ragged, attributes=as_read.attributes)
+        if inner.masks is not None and shape.plan.fields is not None:
+            parts.attributes["masks"] = _masks_of(inner.masks, shape.plan.fields)
     return parts.batch()
+
+
+def _masks_of(masks: dict[str, Any], fields: tuple[str, ...]) -> dict[str, Any]:
+    def overlap(a: str, b: str) -> bool:
+        return f"{a}/".startswith(f"{b}/") or f"{b}/".startswith(f"{a}/")
+
+    return {name: mask for name, mask in masks.items() if any(overlap(name, field) for field in fields)}
 
 
 def _checked(view: View, fields: Mapping[Any, Any], rows: int, prefix: str) -> dict[str, Any]:

@@ -6,11 +6,11 @@ from typing import Any
 from replaydb._engine.plans.plan import Goals, ReadPlan, Returns, Span
 from replaydb._engine.selection import checked_selection
 from replaydb.sampling.views.episodes import Episodes
+from replaydb.sampling.views.hindsight import Hindsight
 from replaydb.sampling.views.nstep import NStep
 from replaydb.sampling.views.offsets import Offsets
-from replaydb.sampling.views.window import Window
-from replaydb.sampling.views.hindsight import Hindsight
 from replaydb.sampling.views.view import PlannedView, View
+from replaydb.sampling.views.window import Window
 
 
 class Shape:
