@@ -1,8 +1,10 @@
 import os
 import pickle
 import signal
+import threading
 
 import numpy as np
+import pytest
 from scipy import stats
 
 from replaydb.distributed._ray import actors as _ray
@@ -26,6 +28,44 @@ def held(buf, partition=None):
 
 def copy_of(buf):
     return pickle.loads(pickle.dumps(buf))
+
+
+def before_each(monkeypatch, method, act):
+    """Calls `act()` whenever this thread is about to call that method of an actor or a `ShardReader`."""
+    deliver, thread, acting = _ray.outcomes, threading.current_thread(), []
+
+    def intercepted(calls):
+        _, name, arguments = calls[0]
+        if (
+            (arguments[0] if name == "read" else name) == method
+            and threading.current_thread() is thread
+            and not acting
+        ):
+            acting.append(True)
+            try:
+                act()
+            finally:
+                acting.clear()
+        return deliver(calls)
+
+    monkeypatch.setattr(_ray, "outcomes", intercepted)
+
+
+def rounds_of(call):
+    """What each round trip of this call asked for, and the bytes that went there and back."""
+    deliver, thread, rounds = _ray.outcomes, threading.current_thread(), []
+
+    def counted(calls):
+        results, (_, name, arguments) = deliver(calls), calls[0]
+        if threading.current_thread() is thread:  # Not the coordinator's trims.
+            size = len(pickle.dumps(([each[1:] for each in calls], results)))
+            rounds.append((arguments[0] if name == "read" else name, size))
+        return results
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_ray, "outcomes", counted)
+        call()
+    return rounds
 
 
 def assert_drawn_with(drawn, chances):

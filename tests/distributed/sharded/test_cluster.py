@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -71,11 +73,64 @@ def test_tasks_write_their_own_streams_while_a_learner_samples(buf):
     assert (len(buf), buf.stats()["cuts"]) == (1000, cuts)
 
 
+def test_handles_share_the_queue_while_others_write(buf):
+    import ray
+
+    @ray.remote(num_cpus=1)
+    def consume(buf):
+        return [buf.sample(10, sampler=rdb.Queue())["obs"].tolist() for _ in range(15)]
+
+    buf.extend(steps(0, 300), stream=np.arange(300) % 2)
+    tasks, written = [consume.remote(buf) for _ in range(2)], 300
+    while ray.wait(tasks, num_returns=2, timeout=0.05)[1] and written < 1000:
+        buf.extend(steps(written, written + 2), stream=[0, 1])
+        written += 2
+    assert sorted(np.ravel(ray.get(tasks))) == list(range(300))
+
+
+USERS_PROGRAM = """
+import sys
+import numpy as np, ray, replaydb as rdb
+from replaydb.distributed import ShardedBuffer
+
+class Oldest(rdb.Sampler):
+    def draw(self, rows, size, rng):
+        return rng.integers(0, 10, size), 0.1
+
+class Later(rdb.View):
+    def build(self, source, ids, rng):
+        return {**source.get(ids), "later": source.get(source.steps(ids, [2])[:, 0])["x"]}
+
+def check(buf):
+    batch = buf.sample(300, view=Later())
+    assert set(batch["x"]) == set(range(10)) and (batch["later"] == batch["x"] + 4).all()
+    for sampler in (rdb.ByEpisode(), rdb.Mixture({rdb.Ranked(): 1, rdb.Recent(half_life=1e4): 1})):
+        batch = buf.sample(32, sampler=sampler, view=rdb.Window(3, pad=True))
+        assert (buf.get(batch.step_ids[batch.mask])["x"] == batch["x"][batch.mask]).all()
+    assert buf.update(batch.ids, score=1.0) == 32
+    return "checked"
+
+ray.init(address=sys.argv[1], _node_ip_address="127.0.0.1")
+sampler, x = rdb.Mixture({Oldest(): 1, rdb.Ranked(50): 1}), np.arange(50_000)
+with ShardedBuffer(None, shards=2, sampler=sampler, fields={"score": rdb.Field(mutable=True)}, seed=0) as buf:
+    buf.extend(x=x, score=x / 2, stream=x % 2, priority=1 / (1 + x))
+    print(check(buf), ray.get(ray.remote(check).remote(buf)))
+"""
+
+
+def test_a_sampler_and_a_view_from_the_main_module_work_on_every_handle(cluster):
+    command = [sys.executable, "-c", USERS_PROGRAM, cluster.address]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert "checked checked" in done.stdout, done.stderr
+
+
 def test_errors_from_a_shard_keep_their_type(buf):
     buf.extend(steps(0, 1))
     with pytest.raises(KeyError, match="id 999999 ") as raised:
         buf.get([999_999])
     assert raised.type is KeyError
+    with pytest.raises(ValueError, match=f"^row {buf.ids()[0]} lacks steps"):
+        buf.get(buf.ids(), view=rdb.Window(2))
 
 
 def test_killing_a_shard_during_a_checkpoint_leaves_one_consistent_checkpoint(tmp_path):

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
-from replaydb.distributed._ray import actors
-from tests.distributed.sharded.support import assert_drawn_with, copy_of, steps
+from tests.distributed.sharded.support import assert_drawn_with, before_each, copy_of, steps
 
 ROWS = 60
 STREAMS = np.repeat([0, 1, 2], [50, 8, 2])
@@ -140,14 +139,8 @@ def test_handles_share_one_random_state(sharded):
 
 @pytest.mark.parametrize(("step", "replace"), [("draw", True), ("race", False), ("read", False)])
 def test_rows_evicted_in_the_middle_of_a_draw_are_not_returned(sharded, monkeypatch, step, replace):
-    buf, deliver = sharded(10, shards=2, seed=0), actors.outcomes
+    buf = sharded(10, shards=2, seed=0)
     buf.extend(steps(0, 10))
     writers = [copy_of(buf)]
-
-    def overtaken(calls):
-        if calls and calls[0][1] == "read" and calls[0][2][0] == step and writers:
-            writers.pop().extend(steps(10, 20))
-        return deliver(calls)
-
-    monkeypatch.setattr(actors, "outcomes", overtaken)
+    before_each(monkeypatch, step, lambda: writers and writers.pop().extend(steps(10, 20)))
     assert buf.sample(10, replace=replace)["obs"].min() >= 10

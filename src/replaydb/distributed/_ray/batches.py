@@ -11,10 +11,8 @@ from replaydb._engine.plans.reading import Reading
 from replaydb.batch import Parts, nested
 from replaydb.schema import Path
 
-Order = NDArray[np.intp]
 
-
-def join(parts: Sequence[Parts], order: Order, reading: Reading, numbered: bool) -> Parts:
+def join(parts: Sequence[Parts], order: NDArray[np.intp], reading: Reading, numbered: bool) -> Parts:
     """The parts' rows end to end, picked by `order`, with no chances yet.
 
     `numbered`: every partition is named by an int.
@@ -30,7 +28,7 @@ def join(parts: Sequence[Parts], order: Order, reading: Reading, numbered: bool)
     return Parts(fields, ids, partitions, 1.0, None, reading.selection.ragged, attributes)
 
 
-def _joined(values: list[Any], order: Order) -> Any:
+def _joined(values: list[Any], order: NDArray[np.intp]) -> Any:
     """Always a copy: what Ray delivers is read-only."""
     if isinstance(values[0], dict):
         return {key: _joined([value[key] for value in values], order) for key in values[0]}

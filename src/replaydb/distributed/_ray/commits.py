@@ -29,9 +29,9 @@ def shard_path(root: Path, index: int) -> Path:
     return root / f"shard-{index:03d}"
 
 
-class Record(msgspec.Struct, frozen=True):
+class CommitRecord(msgspec.Struct, frozen=True):
     number: int  # 0 before the first commit.
-    parts: list[int]
+    parts: list[int]  # The number of each shard's own checkpoint.
     eras: list[int]
     rows: int
     added: int
@@ -76,7 +76,8 @@ class Commits:
         written = self._store.reader.read(self._store.ids(), EVERY_FIELD, None).get("record", [])
         # A commit that failed left its record behind, before that of the commit which got its number.
         self._records = {
-            record.number: record for record in (msgspec.json.decode(data, type=Record) for data in written)
+            record.number: record
+            for record in (msgspec.json.decode(data, type=CommitRecord) for data in written)
         }
 
     @property
@@ -84,7 +85,7 @@ class Commits:
         assert self._checkpoints.backing is not None
         return self._checkpoints.backing.directory.highest + 1
 
-    def kept(self) -> list[Record]:
+    def kept(self) -> list[CommitRecord]:
         return [self._records[checkpoint.number] for checkpoint in self._checkpoints.kept()]
 
     def checkpoints(self) -> list[Checkpoint]:
@@ -104,7 +105,7 @@ class Commits:
         kept = [record.number for record in self.kept()]
         return NoSuchCheckpointError(f"{self._root} has no checkpoint {number}; it keeps {kept}")
 
-    def commit(self, record: Record, meta: bytes | None, pin: bool) -> Checkpoint:
+    def commit(self, record: CommitRecord, meta: bytes | None, pin: bool) -> Checkpoint:
         """The one step that makes the shards' checkpoints count."""
         self._records = {needed.number: needed for needed in [*self.kept(), record]}
         renew = len(self._store) > 2 * len(self._records)  # Most rows are of checkpoints that have gone.

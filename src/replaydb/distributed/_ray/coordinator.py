@@ -22,7 +22,7 @@ from replaydb._store.format.manifest import Options
 from replaydb._store.local.checkpoint import Checkpoint
 from replaydb.distributed._ray import actors, giving
 from replaydb.distributed._ray.capacity import Limits, surplus
-from replaydb.distributed._ray.commits import FIRST_PART, Commits, Record
+from replaydb.distributed._ray.commits import FIRST_PART, CommitRecord, Commits
 from replaydb.distributed._ray.group import Group, ShardLost
 from replaydb.distributed._ray.ledger import Ledger, Ledgers
 from replaydb.distributed._ray.routing import Turns
@@ -64,7 +64,7 @@ class Coordinator:
         self._lock = threading.RLock()
         self._commits: Commits | None = None
         parts, eras = [FIRST_PART] * len(shards), [0] * len(shards)
-        self._record = Record(0, parts, eras, 0, 0, arguments.entropy, arguments.options, by_turns=True)
+        self._record = CommitRecord(0, parts, eras, 0, 0, arguments.entropy, arguments.options, by_turns=True)
         self._options, self._eras = arguments.options, list(self._record.eras)
         self._schema: Schema | None = None
         self._ledgers = Ledgers(len(shards))
@@ -111,7 +111,7 @@ class Coordinator:
                 self._started = Started(self._options, self._record.entropy, warning, turns)
             return self._started
 
-    def _candidates(self) -> list[Record]:
+    def _candidates(self) -> list[CommitRecord]:
         kept = self._commits.kept()[::-1] if self._commits else []
         if self._given.checkpoint is None:
             return kept or [self._record]
@@ -119,7 +119,7 @@ class Coordinator:
             return chosen
         raise self._store().no_such(self._given.checkpoint)
 
-    def _adopt(self, record: Record) -> None:
+    def _adopt(self, record: CommitRecord) -> None:
         """What was left out comes from the store."""
         given, stored = self._given.options, record.options
         self._record, self._eras = record, list(record.eras)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaydb._engine.plans.plan import ReadPlan
+from replaydb._engine.plans.steps import MissingSteps
 from replaydb._engine.source import Floats, Ids, Outdated
 from replaydb._kernels.index.rule import StartRule
 from replaydb.batch import Parts
@@ -91,10 +92,12 @@ class Draw:
         calls = {
             k: (np.concatenate([ids for ids, _, _ in won]), plan, seeds[k]) for k, won in winners.items()
         }
+        try:
+            parts = self._group.read("read", calls)
+        except (KeyError, MissingSteps):
+            raise Outdated from None
         _, pool_of, within = zip(*(entry for won in winners.values() for entry in won), strict=True)
-        return Drawn(
-            [*self._group.read("read", calls).values()], np.concatenate(pool_of), np.concatenate(within)
-        )
+        return Drawn([*parts.values()], np.concatenate(pool_of), np.concatenate(within))
 
 
 def _odds(masses: Floats) -> Floats:

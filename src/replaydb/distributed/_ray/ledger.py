@@ -14,7 +14,7 @@ from replaydb.distributed._ray.group import Group
 Mark = tuple[str, int]  # A point in one shard's changes.
 
 
-class Summary(NamedTuple):
+class Overview(NamedTuple):
     """One shard as a whole."""
 
     era: int
@@ -27,7 +27,7 @@ class Summary(NamedTuple):
 class Report(NamedTuple):
     """What a shard tells a ledger."""
 
-    summary: Summary
+    overview: Overview
     mark: Mark
     spans: Spans  # Of the partitions that have changed since the mark that was given,
     limits: Limits | None  # or, if this is there, of all.
@@ -70,7 +70,7 @@ class Ledger:
 
     def __init__(self, shards: int) -> None:
         self.marks: list[Mark | None] = [None] * shards
-        self.summaries: dict[int, Summary] = {}
+        self.overviews: dict[int, Overview] = {}
         self.limits = Limits(None, None)
         self.sizes: dict[Name, int] = {}
         self.rows = 0
@@ -93,7 +93,7 @@ class Ledger:
                 if first < end:
                     held[name] = first, end
                 self._grow(name, end - first - (old_end - old_first))
-            self.marks[shard], self.summaries[shard] = report.mark, report.summary
+            self.marks[shard], self.overviews[shard] = report.mark, report.overview
 
     def _set_limits(self, limits: Limits) -> None:
         self.limits, self._unchecked = limits, set(self.sizes)
@@ -154,7 +154,7 @@ class Ledger:
         return over
 
     def _eras(self) -> dict[int, int]:
-        return {shard: summary.era for shard, summary in self.summaries.items()}
+        return {shard: overview.era for shard, overview in self.overviews.items()}
 
 
 class Ledgers:

@@ -8,7 +8,7 @@ from replaydb.distributed._ray import actors
 from replaydb.distributed._ray.capacity import Limits
 from replaydb.distributed._ray.group import Group
 from replaydb.distributed._ray.ids import joint_ends
-from replaydb.distributed._ray.ledger import Ledger, Ledgers, Summary
+from replaydb.distributed._ray.ledger import Ledger, Ledgers, Overview
 from replaydb.distributed._ray.rows import Checker
 from replaydb.errors import StateError
 from replaydb.schema import Schema
@@ -30,7 +30,7 @@ class Link:
 
     def __init__(self, address: Address) -> None:
         self.address, self.shards, self.closed = address, len(address.shards), False
-        self.seen: Sequence[Summary | None] = [None] * self.shards  # When this handle last read rows.
+        self.seen: Sequence[Overview | None] = [None] * self.shards  # When this handle last read rows.
         self.untrimmed = 0  # The rows that it has written since it last trimmed.
         self.ledgers = Ledgers(self.shards)
         self._group = Group(address.shards, lambda: actors.call(address.coordinator, "recover"))
@@ -83,12 +83,12 @@ class Link:
         self.trim_by(ledger, written)
         return ledger
 
-    def trimmed(self) -> list[Summary]:
+    def trimmed(self) -> list[Overview]:
         with self.ledgers.borrowed() as ledger:
-            return list(self.trim(ledger).summaries.values())
+            return list(self.trim(ledger).overviews.values())
 
-    def summaries(self) -> list[Summary]:
-        return self.trimmed() if self.untrimmed else self.group.all("summary")
+    def overviews(self) -> list[Overview]:
+        return self.trimmed() if self.untrimmed else self.group.all("overview")
 
     def trim_own_writes(self) -> None:
         if self.untrimmed:

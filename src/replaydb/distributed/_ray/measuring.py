@@ -6,17 +6,17 @@ from typing import NamedTuple
 from replaydb._engine.source import Name, Totals
 from replaydb._kernels.index.rule import StartRule
 from replaydb.distributed._ray.giving import Setbacks
-from replaydb.distributed._ray.ledger import Summary
+from replaydb.distributed._ray.ledger import Overview
 from replaydb.distributed._ray.link import Link
 from replaydb.distributed._ray.orders import Extent
 
-Names = Sequence[Name | None]
+Partitions = Sequence[Name | None]
 
 
 class Measured(NamedTuple):
     """One shard's answer."""
 
-    summary: Summary
+    overview: Overview
     extents: dict[Name | None, Extent]
     tickets: int
     drawn_rule: StartRule | None
@@ -40,13 +40,13 @@ class Measures:
         self._extents: dict[tuple[StartRule, Name | None], list[Extent]] = {}
         self._names: dict[StartRule, tuple[Name, ...]] = {}
 
-    def extents(self, rule: StartRule, names: Names) -> list[list[Extent]]:
+    def extents(self, rule: StartRule, names: Partitions) -> list[list[Extent]]:
         """By partition, and then by shard."""
         if unknown := [name for name in names if (rule, name) not in self._extents]:
             self._keep(rule, unknown, self.ask(rule, unknown))
         return [self._extents[rule, name] for name in names]
 
-    def totals(self, rule: StartRule, names: Names) -> list[Totals]:
+    def totals(self, rule: StartRule, names: Partitions) -> list[Totals]:
         return [
             Totals(*map(sum, zip(*(extent.totals for extent in extents), strict=True)))
             for extents in self.extents(rule, names)
@@ -67,12 +67,12 @@ class Measures:
     def forget(self, rule: StartRule, name: Name | None) -> None:
         del self._extents[rule, name]
 
-    def _keep(self, rule: StartRule, names: Names, answers: list[Measured]) -> None:
+    def _keep(self, rule: StartRule, names: Partitions, answers: list[Measured]) -> None:
         nothing = Extent()
         for name in names:
             self._extents.setdefault((rule, name), [shard.extents.get(name, nothing) for shard in answers])
 
-    def ask(self, rule: StartRule, names: Names | None) -> list[Measured]:
+    def ask(self, rule: StartRule, names: Partitions | None) -> list[Measured]:
         """This handle's own writes are trimmed first. Unless some must go, that takes no further call."""
         link, written = self._link, self._link.untrimmed
         on_ticket = self._on_ticket if self.ticket is None else None
@@ -95,4 +95,4 @@ class Measures:
     def _note_ticket(self, answer: Measured, on_ticket: Callable[[int, int], None] | None) -> None:
         if on_ticket is not None:
             self.ticket = answer.tickets
-            on_ticket(answer.summary.era, answer.tickets)
+            on_ticket(answer.overview.era, answer.tickets)

@@ -59,14 +59,16 @@ class Merged:
                 gap, shard, position = _located(low, high, np.arange(rows))
                 ids, keys = self._entries(shard, position)
                 skipped = low.sum(axis=1) - (np.cumsum(sizes) - sizes)
-                merged: Ids = ids[np.lexsort((keys, gap))]
-                return merged.take(wanted - skipped[gap_of])
+                found: Ids = ids[np.lexsort((keys, gap))[wanted - skipped[gap_of]]]
+                return found
             # Even steps would pick the same places in shards that were filled in turn.
             spread = np.unique((np.arange(1, pivots + 1) * _GOLDEN % 1 * rows).astype(np.int64))
             gap, shard, position = _located(low, high, spread)
-            counts = self._counts(self._entries(shard, position)[1], shard)
-            counts[np.arange(len(counts)), shard] = position
-            bounds = np.sort(np.concatenate([low, high, counts.clip(low[gap], high[gap])]), axis=0)
+            before = self._counts(self._entries(shard, position)[1], shard).clip(low[gap], high[gap])
+            is_own = shard[:, None] == np.arange(shards)
+            before[is_own] = position
+            # Cutting on both sides of a pivot narrows its gap even if it is the first row there.
+            bounds = np.sort(np.concatenate([low, high, before, before + is_own]), axis=0)
         raise Outdated
 
     def _entries(self, shard_of: Ids, positions: Ids) -> tuple[Ids, Keys]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb._engine.plans.rows import Flags
 from replaydb._engine.reader import Reader
 from replaydb._engine.source import Ids, Name, Totals
 from replaydb._kernels import ROW_BITS
@@ -13,7 +14,6 @@ from replaydb._kernels.index.rule import StartRule
 from replaydb.distributed._ray.times import WriteTimes
 
 Keys = NDArray[Any]  # Times, or negated priorities. They never fall along a list.
-Flags = NDArray[np.bool_]
 
 _LAST_ID = _END_OF_TIME = (1 << 63) - 2
 

@@ -23,8 +23,8 @@ from replaydb.distributed._ray.deliveries import Deliveries
 from replaydb.distributed._ray.giving import QueueMoves
 from replaydb.distributed._ray.group import ShardLost
 from replaydb.distributed._ray.ids import Numbering, row_count
-from replaydb.distributed._ray.ledger import Changes, Mark, Report, Summary
-from replaydb.distributed._ray.measuring import Measured, Names
+from replaydb.distributed._ray.ledger import Changes, Mark, Overview, Report
+from replaydb.distributed._ray.measuring import Measured, Partitions
 from replaydb.distributed._ray.routing import Turns
 from replaydb.distributed._ray.shard_reader import ShardReader
 from replaydb.distributed._ray.times import TIME, WriteTimes, with_time, without_time
@@ -174,15 +174,15 @@ class Shard:
             raise ShardLost(self._index)
         return Limits.of(self._options)
 
-    def summary(self) -> Summary:
+    def overview(self) -> Overview:
         table = self._engine.table
-        return Summary(self._era, self._added, table.size, default_priority(table), self._numbered)
+        return Overview(self._era, self._added, table.size, default_priority(table), self._numbered)
 
     def report(self, since: Mark | None) -> Report:
         table, names = self._engine.table, self._changes.since(since)
         partitions = table.partitions if names is None else [table.by_name[name] for name in names]
         spans = {partition.name: (partition.first, partition.end) for partition in partitions}
-        return Report(self.summary(), self._changes.mark, spans, self.limits() if names is None else None)
+        return Report(self.overview(), self._changes.mark, spans, self.limits() if names is None else None)
 
     def evict(self, era: int, firsts: Mapping[Name, int], since: Mark | None) -> Report:
         """Evicts the rows before these numbers, so that asking twice does no harm."""
@@ -218,15 +218,15 @@ class Shard:
     def end_episode(self, stream: Name, partition: Name, gap: bool) -> None:
         self._engine.end_episode(stream, partition, gap=gap)
 
-    def _ignores(self, seen: Summary | None) -> bool:
+    def _ignores(self, seen: Overview | None) -> bool:
         """`seen` is the shard as the caller last read from it. Rows that it held then may have been lost."""
         lost = seen is not None and seen.era != self._era and seen.added > self._added_at_opening
         return not len(self._engine) or lost
 
-    def update(self, seen: Summary | None, ids: Ids, values: dict[str, Any]) -> int:
+    def update(self, seen: Overview | None, ids: Ids, values: dict[str, Any]) -> int:
         return 0 if self._ignores(seen) else self._engine.update_converted(self._numbering.local(ids), values)
 
-    def update_priorities(self, seen: Summary | None, ids: Ids, priorities: Floats) -> int:
+    def update_priorities(self, seen: Overview | None, ids: Ids, priorities: Floats) -> int:
         if self._ignores(seen):
             return 0
         return self._engine.update_priorities(self._numbering.local(ids), priorities)
@@ -239,10 +239,10 @@ class Shard:
     def id_ends(self) -> tuple[int, list[int]]:
         return self._era, self._engine.reader.id_ends()
 
-    def measure(self, rule: StartRule, names: Names | None, take_ticket: bool) -> Measured:
-        summary, extents = self.summary(), self._reader.extents(rule, names)
+    def measure(self, rule: StartRule, names: Partitions | None, take_ticket: bool) -> Measured:
+        overview, extents = self.overview(), self._reader.extents(rule, names)
         self._tickets += take_ticket
-        return Measured(summary, extents, self._tickets, self._engine.table.drawn_rule, self._queue.setbacks)
+        return Measured(overview, extents, self._tickets, self._engine.table.drawn_rule, self._queue.setbacks)
 
     def report_and_measure(self, since: Mark | None, *arguments: Any) -> tuple[Report, Measured]:
         return self.report(since), self.measure(*arguments)

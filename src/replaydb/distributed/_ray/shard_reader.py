@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from replaydb._engine.engine import Engine
 from replaydb._engine.episodes import live_ids
 from replaydb._engine.plans.plan import NO_FIELD, ReadPlan
+from replaydb._engine.plans.rows import Flags
 from replaydb._engine.plans.steps import MissingSteps
 from replaydb._engine.source import Floats, Ids, Name, Outdated, Shares
 from replaydb._kernels import ROW_BITS
@@ -18,7 +19,7 @@ from replaydb.distributed._ray.capacity import Spans
 from replaydb.distributed._ray.drawing import Runners, arrival_times
 from replaydb.distributed._ray.giving import QueueMoves, Setbacks
 from replaydb.distributed._ray.ids import Numbering
-from replaydb.distributed._ray.orders import ByAge, ByPriority, Extent, Flags, Keys, Sorting
+from replaydb.distributed._ray.orders import ByAge, ByPriority, Extent, Keys, Sorting
 from replaydb.distributed._ray.times import TIME, WriteTimes
 
 Wanted = Sequence[tuple[Name | None, int]]  # Rows by partition; None is all partitions together.
@@ -33,7 +34,7 @@ class ShardReader:
 
     def _live(self, ids: Ids) -> Ids:
         local = self._numbering.local(ids)
-        if len(missing := ids[self._reader.ages(ANY_ROW_EVENLY, local) < 0]):
+        if len(missing := ids[~self._reader.are_starts(ANY_ROW_EVENLY, local)]):
             if missing[0] < 0:
                 raise no_row(missing[0])
             raise KeyError(
@@ -112,7 +113,9 @@ class ShardReader:
         return self._sorted(sorting, then).count_before(keys, or_equal)
 
     def locate(self, sorting: Sorting, then: Extent, ids: Ids) -> tuple[Ids, Keys]:
-        local, rows = self._live(ids), self._sorted(sorting, then)
+        local, rows = self._numbering.local(ids), self._sorted(sorting, then)
+        if not self._reader.are_starts(ANY_ROW_EVENLY, local).all():
+            raise Outdated
         return rows.positions_of(local), rows.keys_of(local)
 
     # By id.

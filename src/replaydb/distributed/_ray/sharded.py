@@ -196,7 +196,7 @@ class ShardedBuffer(Readable):
         return self._link.trim(Ledger(self.shards)).sizes  # A new one lists them in the shards' own order.
 
     def __len__(self) -> int:
-        return sum(summary.rows for summary in self._link.trimmed())
+        return sum(overview.rows for overview in self._link.trimmed())
 
     def stats(self) -> dict[str, Any]:
         """`Buffer.stats` over all shards, with each one's rows in `shards` and their deaths in `restarts`."""

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from replaydb._engine.plans.plan import NO_FIELD, ReadPlan
 from replaydb._engine.plans.reading import Reading
+from replaydb._engine.plans.rows import Flags
+from replaydb._engine.plans.steps import MissingSteps
 from replaydb._engine.source import ByPartition, Floats, Ids, Name, Outdated, Shares, Totals
 from replaydb._kernels.index.rule import ANY_ROW, StartRule
 from replaydb._kernels.read.draw import importance_weights
@@ -17,11 +19,11 @@ from replaydb.batch import Batch
 from replaydb.distributed._ray.batches import join
 from replaydb.distributed._ray.drawing import Draw, seeds_for
 from replaydb.distributed._ray.ids import holders
-from replaydb.distributed._ray.ledger import Summary
+from replaydb.distributed._ray.ledger import Overview
 from replaydb.distributed._ray.link import Link
 from replaydb.distributed._ray.measuring import Measures
 from replaydb.distributed._ray.merging import Merged
-from replaydb.distributed._ray.orders import Flags, Sorting
+from replaydb.distributed._ray.orders import Sorting
 from replaydb.sampling.shares import pools_of, split
 
 
@@ -34,7 +36,8 @@ class ShardSource:
         """`measures_first`: the read will measure before it needs a random number, as a sample does."""
         self._link, self._measures_first = link, measures_first
         self._measures = Measures(link)
-        self._read_from: list[Summary] | None = None
+        self._read_from: list[Overview] | None = None
+        self._missed_a_row, self._failures = False, 0
 
     def __enter__(self) -> Self:
         self._link.check_open()
@@ -64,14 +67,18 @@ class ShardSource:
 
         def seed(era: int, ticket: int) -> None:
             assert bits.state == unused, "a random number was used before the shards were measured"
-            bits.state = np.random.PCG64([entropy, era, ticket]).state
+            # With the same numbers, another attempt would again pick the rows that are next to be evicted.
+            bits.state = np.random.PCG64(
+                [entropy, era, ticket, *[self._failures] * bool(self._failures)]
+            ).state
 
-        self._measures, self._read_from = Measures(self._link, seed), None
+        self._measures, self._read_from, self._missed_a_row = Measures(self._link, seed), None, False
         if not self._measures_first:
             self._measures.ask(ANY_ROW, ())
         return np.random.Generator(bits), self._measures
 
     def undo(self, mark: Measures) -> None:
+        self._failures += 1
         if mark.ticket is None:
             return
         calls: dict[int, tuple[Any, ...]] = {0: (mark.ticket, None)}
@@ -80,12 +87,25 @@ class ShardSource:
         self._link.group.some("undo", calls)
 
     def has_changed(self, mark: Measures) -> bool:
-        return bool(mark.first) and self._link.group.all("summary") != [shard.summary for shard in mark.first]
+        """Not unless a shard has lacked a row, so that an error in a user's own code is raised at once."""
+        if not self._missed_a_row:
+            return False
+        now, then = self._link.group.all("overview"), [shard.overview for shard in mark.first]
+        return [(own.era, own.added - own.rows) for own in now] != [
+            (own.era, own.added - own.rows) for own in then
+        ]
 
-    def _summaries(self) -> list[Summary]:
+    def _ask_holders(self, method: str, calls: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
+        try:
+            return self._link.group.read(method, calls)
+        except (KeyError, MissingSteps):
+            self._missed_a_row = True
+            raise
+
+    def _overviews(self) -> list[Overview]:
         """The shards as they were before any row was read."""
         if self._read_from is None:
-            self._read_from = [shard.summary for shard in self._measures.first] or self._link.summaries()
+            self._read_from = [shard.overview for shard in self._measures.first] or self._link.overviews()
         return self._read_from
 
     # Measuring.
@@ -114,7 +134,7 @@ class ShardSource:
         order = rng.permutation(size)
         pool_of, within = pool_of[order], within[order]
         odds = within * np.array([pool.totals.candidates for pool in pools])[pool_of]
-        joined = join(parts, order, reading, all(shard.numbered for shard in self._summaries()))
+        joined = join(parts, order, reading, all(shard.numbered for shard in self._overviews()))
         return joined._replace(
             probabilities=within * np.array(fractions)[pool_of],
             weights=None if beta is None else importance_weights(odds, beta),
@@ -181,7 +201,7 @@ class ShardSource:
         real = np.flatnonzero(ids != -1)
         held = {shard: real[at] for shard, at in holders(ids[real], self._link.shards).items()}
         calls = {shard: (*(values[at] for values in (ids, *own)), *common) for shard, at in held.items()}
-        for shard, answer in self._link.group.read(method, calls).items():
+        for shard, answer in self._ask_holders(method, calls).items():
             found[held[shard]] = answer
         return found
 
@@ -201,12 +221,14 @@ class ShardSource:
         checker, group, flat = self._link.checker(), self._link.group, ids.ravel()
         if checker.schema is None or not len(flat):
             return checker.blank.reader.read(ids, plan, rng)
-        reading, summaries, held = self.prepare(plan), self._summaries(), holders(flat, len(group))
+        reading, overviews, held = self.prepare(plan), self._overviews(), holders(flat, len(group))
         seeds = seeds_for(group, rng) if plan.goals and rng is not None else [None] * len(group)
-        parts = group.read("read", {shard: (flat[at], plan, seeds[shard]) for shard, at in held.items()})
+        parts = self._ask_holders(
+            "read", {shard: (flat[at], plan, seeds[shard]) for shard, at in held.items()}
+        )
         order = np.argsort(np.concatenate([*held.values()])).reshape(ids.shape)
-        joined = join([*parts.values()], order, reading, all(shard.numbered for shard in summaries))
-        return joined._replace(probabilities=1 / max(sum(shard.rows for shard in summaries), 1)).batch()
+        joined = join([*parts.values()], order, reading, all(shard.numbered for shard in overviews))
+        return joined._replace(probabilities=1 / max(sum(shard.rows for shard in overviews), 1)).batch()
 
     def ids(self, partition: Name | None) -> Ids:
         """The live ids, oldest first within each partition."""

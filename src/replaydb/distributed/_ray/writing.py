@@ -48,7 +48,7 @@ class ShardWriter:
             if priority is not None:
                 priority = as_priorities(priority)
             elif link.address.options.sampler is not None:
-                priority = max((shard.highest for shard in link.summaries() if shard.rows), default=1.0)
+                priority = max((shard.highest for shard in link.overviews() if shard.rows), default=1.0)
             start = max(time.time_ns(), self._clock)
             self._clock = start + count
             ids = self._send(columns | {TIME: start + np.arange(count)}, stream, partition, priority)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from replaydb._engine.plans.plan import NO_FIELD
-from replaydb._engine.source import Floats, Ids, Name
+from replaydb._engine.source import Floats, Ids, Name, Outdated
 from replaydb._kernels.read.refusals import too_few
 from replaydb._values import as_option_array
 from replaydb.sampling.samplers.sampler import Chooser, ChoosingSampler, Sampler
@@ -44,6 +44,8 @@ class ByPosition:
             else scope.source.read(ids, NO_FIELD, None).partitions.tolist()
         )
         index = {name: k for k, name in enumerate(names)}
+        if not index.keys() >= set(of_ids):  # Another process has begun a partition since they were counted.
+            raise Outdated
         homes = np.array([index[name] for name in of_ids], np.int64)
         for k in np.unique(homes).tolist():
             at = np.flatnonzero(homes == k)
