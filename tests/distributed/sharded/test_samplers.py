@@ -1,6 +1,8 @@
 """Every sampler draws from the shards as it would from one buffer with all the rows."""
 
 import itertools
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -128,10 +130,11 @@ def test_positions_follow_the_order_of_writing(sharded, odds):
 def test_each_row_has_one_position_though_clocks_disagree(sharded, tmp_path, monkeypatch, as_released):
     def write(buf, turns):
         for turn in turns:
-            monkeypatch.setattr(writing.time, "time_ns", lambda: 1000 + 3 * turn + int(rng.integers(40)))  # noqa: B023
+            clock.time_ns = partial(int, 1000 + 3 * turn + rng.integers(40))
             copy_of(buf).extend(steps(3 * turn, 3 * turn + 3), stream=[0, 1, 0])
 
-    rng = np.random.default_rng(0)
+    rng, clock = np.random.default_rng(0), SimpleNamespace()
+    monkeypatch.setattr(writing, "time", clock)
     monkeypatch.setattr(times, "_ROWS_AT_ONCE", 16)
     with monkeypatch.context() as patch, sharded(None, tmp_path, shards=3) as buf:
         if as_released:

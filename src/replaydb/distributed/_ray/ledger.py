@@ -33,7 +33,7 @@ class Report(NamedTuple):
     limits: Limits | None  # or, if this is there, of all.
 
 
-class Changes:
+class ChangedPartitions:
     """A shard's side: its partitions, in the order in which they last changed."""
 
     def __init__(self) -> None:

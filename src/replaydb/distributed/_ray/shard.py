@@ -23,7 +23,7 @@ from replaydb.distributed._ray.deliveries import Deliveries
 from replaydb.distributed._ray.giving import QueueMoves
 from replaydb.distributed._ray.group import ShardLost
 from replaydb.distributed._ray.ids import Numbering, row_count
-from replaydb.distributed._ray.ledger import Changes, Mark, Overview, Report
+from replaydb.distributed._ray.ledger import ChangedPartitions, Mark, Overview, Report
 from replaydb.distributed._ray.measuring import Measured, Partitions
 from replaydb.distributed._ray.routing import Turns
 from replaydb.distributed._ray.shard_reader import ShardReader
@@ -55,7 +55,7 @@ class Shard:
         self._era = self._tickets = self._part_number = 0
         self._committed = self._being_saved = (0, 0, 0)  # As `_progress` gives them.
         self._saving: Future[Checkpoint] | None = None
-        self._deliveries, self._changes = Deliveries(), Changes()
+        self._deliveries, self._changes = Deliveries(), ChangedPartitions()
         self._turns_taken = 0
         self._placed: dict[Pair, None] = {}
         # Kept up to date, so that a call need not visit every partition.
@@ -133,7 +133,7 @@ class Shard:
             contents.configure(replace(contents.options, sampler=options.sampler))
         if schema is not None:
             self._engine.layouts.imposed = with_time(schema)
-        self._options, self._schema, self._changes = options, schema, Changes()
+        self._options, self._schema, self._changes = options, schema, ChangedPartitions()
 
     def begin_checkpoint(self) -> tuple[int, int]:
         """Takes the snapshot, and returns its rows and how many were ever added."""
@@ -194,7 +194,7 @@ class Shard:
 
     def clear(self) -> None:
         self._engine.clear()
-        self._changes = Changes()
+        self._changes = ChangedPartitions()
 
     # Writing.
 
