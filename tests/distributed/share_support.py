@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 
 import replaydb as rdb
+from replaydb.batch import VIEW_ATTRIBUTES
 from replaydb.buffer import engine_of
 from replaydb.distributed import RateLimitTimeout
 
@@ -78,6 +79,13 @@ def assert_whole(batch):
     assert (batch["obs"] == step).all() and (batch["next_obs"] == step + 1).all()
     assert (batch["action"] == step).all()
     assert np.array_equal(np.concatenate(batch["cloud"]), batch["step"].repeat(1 + batch["step"] % 5))
+
+
+def assert_same(ours, theirs):
+    np.testing.assert_equal(dict(ours), dict(theirs))
+    assert repr(ours) == repr(theirs)
+    for name in ("ids", "partitions", "weights", "probabilities", *VIEW_ATTRIBUTES):
+        np.testing.assert_equal(getattr(ours, name), getattr(theirs, name), name)
 
 
 def write(handle, writer, progress=None):

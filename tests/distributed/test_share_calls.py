@@ -13,7 +13,7 @@ import pytest
 import replaydb as rdb
 from replaydb.distributed import DisconnectedError
 from replaydb.distributed._processes import messages, publisher
-from tests.distributed.share_support import eventually, failing, sessions
+from tests.distributed.share_support import assert_same, eventually, failing, sessions
 
 
 def step(t, **more):
@@ -22,13 +22,6 @@ def step(t, **more):
         "reward": float(t),
         "next_obs": np.full(3, t + 1, np.float32),
     } | more
-
-
-def assert_same(ours, theirs):
-    np.testing.assert_equal(dict(ours), dict(theirs))
-    assert repr(ours) == repr(theirs)
-    for name in ("ids", "partitions", "weights", "probabilities", "discount", "mask", "first", "step_ids"):
-        np.testing.assert_equal(getattr(ours, name), getattr(theirs, name), name)
 
 
 @pytest.fixture
@@ -394,12 +387,11 @@ def test_the_handle_pickles_and_a_connection_does_not(buf, conn):
 
 
 @pytest.mark.parametrize("failure", [ZeroDivisionError, KeyboardInterrupt, rdb.StateError])
-def test_a_failing_hindsight_function_frees_the_owner_and_changes_nothing(twins, failure):
+def test_a_failing_hindsight_function_changes_nothing(twins, failure):
     alone, conn = twins
 
     def reward(achieved, desired):
-        if failure is rdb.StateError:
-            len(conn)
+        assert len(conn) == len(alone)
         raise failure
 
     with pytest.raises(failure):

@@ -56,6 +56,48 @@ def test_connections_get_plain_batches_and_a_warning_if_the_subclass_cannot_serv
     assert caplog.text.count(why) == 1
 
 
+def test_a_subclass_gets_the_options_that_a_connection_was_given():
+    class Recording(rdb.Buffer):
+        def sample(self, batch_size, **options):
+            given.append(options)
+            return super().sample(batch_size, **options)
+
+        def get(self, ids, **options):
+            given.append(options)
+            return super().get(ids, **options)
+
+        def update_priorities(self, ids, priorities):
+            return super().update_priorities(ids, 2 * priorities)
+
+    mixture = rdb.Mixture({rdb.Recent(1): 1, rdb.Uniform(): 1})
+    given, calls = [], [
+        {},
+        {"replace": False, "partition": 0, "view": rdb.Offsets({"reward": [0]}), "beta": 0.5},
+        {"mix": "equal", "sampler": mixture, "fields": ("reward",)},
+        {"mix": {0: 1.0}, "view": [rdb.Window(1), rdb.NStep(1, 0.5)]},
+    ]  # fmt: skip
+    with Recording(10, sampler=rdb.Prioritized()) as buf, buf.share().connect() as conn:
+        conn.add(reward=7.0)
+        for options in calls:
+            conn.sample(1, **options)
+        assert conn.get([0], view=rdb.Window(1))["reward"].tolist() == [[7]]
+        assert given == [*calls, {"view": rdb.Window(1)}]
+        conn.update_priorities([0], [3.0])
+        assert conn.priorities([0]) == 6
+
+
+def test_a_connections_own_view_goes_without_the_subclass_and_says_so(caplog):
+    class Plain(rdb.View):
+        def build(self, source, ids, rng):
+            return source.get(ids)
+
+    with Negated(10) as buf, buf.share(rate_limit=LIMIT).connect() as conn:
+        buf.add(x=7)
+        assert conn.sample(2, view=Plain())["x"].tolist() == [7, 7]
+        assert how_many(lambda: conn.sample(2, view=Plain())) == 12 // 2 - 1
+        assert caplog.text.count("without Negated's sample: Hindsight, and their own views") == 1
+
+
 class Mirrored(rdb.Buffer):
     """Stores each row twice, by calls to itself, and returns nothing."""
 

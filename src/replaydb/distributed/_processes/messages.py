@@ -7,16 +7,18 @@ import msgspec
 import numpy as np
 
 from replaydb import errors
+from replaydb._engine.plans.plan import ReadPlan
 from replaydb._engine.plans.steps import MissingSteps
 from replaydb._engine.source import Name, Outdated
 from replaydb._store.format import objects
 from replaydb.batch import Batch, Parts
 from replaydb.distributed._processes.area import Area
-from replaydb.distributed._processes.records import RECORDS, record_of, values_of
+from replaydb.distributed._processes.records import RECORDS, plan_bytes, plan_of, record_of, values_of
 
 _START, _END = 0, 1  # Header words: where the MessagePack lies. The arrays come before it.
-_ARRAY, _TUPLE, _LIST, _RECORD, _PAIRS, _OTHER = range(6)
+_ARRAY, _TUPLE, _LIST, _PLAN, _RECORD, _PAIRS, _OTHER = range(7)
 _PLAIN = frozenset((type(None), bool, float, str, bytes))
+_STRINGS = frozenset((str,))
 _KEPT_BYTES = 64 << 20
 
 _ERRORS: dict[str, type[Exception]] = {
@@ -41,9 +43,11 @@ def write(area: Area, message: Any) -> None:
             area.write(start, np.ascontiguousarray(value))
             return [_ARRAY, value.dtype.char, value.shape, start]
         if kind is tuple:
-            return [_TUPLE, *map(outline, value)]
-        if kind is dict and all(type(key) is str for key in value):
+            return [_TUPLE, *[None if item is None else outline(item) for item in value]]
+        if kind is dict and _STRINGS.issuperset(map(type, value)):
             return {key: outline(item) for key, item in value.items()}
+        if kind is ReadPlan:
+            return [_PLAN, plan_bytes(value)]
         if kind in RECORDS:
             return [_RECORD, kind.__name__, *map(outline, values_of(value))]
         if kind is list and value and (type(value[0]) in (np.ndarray, list) or type(value[0]) in RECORDS):
@@ -65,11 +69,15 @@ def read(area: Area) -> Any:
         tag = node[0]
         if tag == _ARRAY:
             return area.read_into(node[3], np.empty(node[2], node[1]))
+        if tag == _TUPLE:
+            return tuple([filled(item) if type(item) in (list, dict) else item for item in node[1:]])
+        if tag == _PLAN:
+            return plan_of(node[1])
         if tag == _OTHER:
             return objects.decode(node[1])
         if tag == _RECORD:
             return record_of(node[1], map(filled, node[2:]))
-        return (tuple if tag == _TUPLE else list if tag == _LIST else dict)(map(filled, node[1:]))
+        return (list if tag == _LIST else dict)(map(filled, node[1:]))
 
     start, end = area.load(_START), area.load(_END)
     message = filled(msgspec.msgpack.decode(area.read_into(start, bytearray(end - start))))
@@ -111,6 +119,8 @@ def error_parts(error: Exception) -> tuple[Any, ...]:
     kind = next(kind for kind in type(error).__mro__ if _ERRORS.get(kind.__name__) is kind)
     if isinstance(error, OSError) and error.errno:
         return "OSError", error.errno, error.strerror, error.filename and str(error.filename)
+    if isinstance(error, MissingSteps):
+        return kind.__name__, error.row_id
     text = error.args[0] if isinstance(error, KeyError) and error.args else error
     name = "ValueError" if issubclass(kind, UnicodeError) else kind.__name__
     return name, str(text).encode(errors="backslashreplace").decode()

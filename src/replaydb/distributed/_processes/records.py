@@ -2,11 +2,15 @@
 
 import dataclasses
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
-from replaydb._engine.plans.plan import Goals, Picks, ReadPlan, Returns, Span, ToTheEnd
+import msgspec
+
+from replaydb._engine.plans.plan import ReadPlan
 from replaydb._engine.source import ByPartition, Shares, Totals
 from replaydb._kernels.index.rule import StartRule
+from replaydb._store.format import objects
 from replaydb.sampling.samplers.mixture import Mixture
 from replaydb.sampling.samplers.sampler import Sampler
 from replaydb.sampling.samplers.stored import BUILT_IN
@@ -15,13 +19,11 @@ from replaydb.sampling.views.nstep import NStep
 from replaydb.sampling.views.offsets import Offsets
 from replaydb.sampling.views.window import Window
 
-_PLANS = (ReadPlan, Span, Picks, ToTheEnd, Returns, Goals)
 _TUPLES = (StartRule, Shares, Totals, ByPartition)
 _VIEWS = (NStep, Window, Offsets, Episodes)  # A subclass's methods need these, and not their plans.
 
 # Each one's arguments.
 RECORDS: dict[type, tuple[str, ...]] = {
-    **{kind: kind.__struct_fields__ for kind in _PLANS},
     **{kind: kind._fields for kind in _TUPLES},
     **{
         kind: tuple(field.name for field in dataclasses.fields(kind) if field.init)
@@ -29,6 +31,16 @@ RECORDS: dict[type, tuple[str, ...]] = {
     },
 }
 _BY_NAME = {kind.__name__: kind for kind in RECORDS}
+
+
+@lru_cache(64)
+def plan_bytes(plan: ReadPlan) -> bytes:
+    return objects.encode(msgspec.to_builtins(plan), "an argument")
+
+
+@lru_cache(64)
+def plan_of(encoded: bytes) -> ReadPlan:
+    return msgspec.convert(objects.decode(encoded), ReadPlan)
 
 
 def values_of(record: Any) -> list[Any]:

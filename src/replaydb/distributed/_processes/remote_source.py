@@ -29,7 +29,8 @@ class RemoteSource:
     def __init__(self, client: Client, order: tuple[Any, ...] | None = None, lend: bool = True) -> None:
         """With an `order`, the owner starts each attempt by drawing it. `lend`: this side draws too."""
         self._client, self._order, self._lend = client, order, lend
-        self._pauses, self._paused, self._held = iter(_PAUSE_SECONDS), False, ExitStack()
+        self._pauses, self._paused = iter(_PAUSE_SECONDS), False
+        self._held: ExitStack  # Until the attempt ends.
         self._mark: Any = None  # Of the attempt under way.
         self._seen: Any = None  # What tells the owner whether rows have come or gone since that began.
         self._rng: Any = None

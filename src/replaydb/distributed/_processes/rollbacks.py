@@ -25,7 +25,7 @@ _KEPT_ARRAYS, _KEPT_RUNS = 256, 8
 
 
 class Lineage(NamedTuple):
-    """Where a run's rows come from. Every opening of a store writes under a token of its own."""
+    """Which earlier runs a run's rows come from. Every opening of a store writes under a token of its own."""
 
     store: str
     writer: str
@@ -74,7 +74,7 @@ def _beyond(ids: Ids, ends: Ids) -> NDArray[np.bool_]:
 
 
 class Run:
-    """One store, from an opening to its close, as this process has seen it."""
+    """A *run* is one store, from an opening to its close, as this process has seen it."""
 
     def __init__(self, lineage: Lineage, earlier: "list[Run]") -> None:
         self.lineage: Lineage = _extended(lineage, [run.lineage for run in earlier])

@@ -1,4 +1,4 @@
-"""What the owner does for one connection, in a thread of its own."""
+"""A *session* is what the owner does for one connection, in a thread of its own."""
 
 import logging
 import re

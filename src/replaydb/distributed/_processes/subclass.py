@@ -17,6 +17,7 @@ class Subclass:
     def __init__(self, name: str, methods: Mapping[str, Callable[..., Any]]) -> None:
         """`methods` are those of `CALLS` that it has replaced, bound to the buffer."""
         self._name, self.methods = name, dict(methods)
+        self._signatures = {name: inspect.signature(methods[name]) for name in {"sample", "get"} & {*methods}}
         self._warned: set[tuple[str, str]] = set()
 
     def read(self, name: str, first: Any, options: dict[str, Any] | None) -> Batch | None:
@@ -28,7 +29,7 @@ class Subclass:
             self._warn(name, "Hindsight, and their own views and samplers, run in their processes")
             return None
         try:
-            inspect.signature(method).bind(first, **options)
+            self._signatures[name].bind(first, **options)
         except TypeError:
             self._warn(name, "it does not take their arguments. Give it Buffer's first one and **options")
             return None
