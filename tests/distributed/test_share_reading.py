@@ -335,7 +335,9 @@ def overwritten(request):
         if request.param == "another process":
             actor = context.Process(target=overwrite_through, args=(buf.share(), stop))
         else:
-            actor = threading.Thread(target=overwrite, args=(buf if request.param == "the owner" else conn, stop))
+            actor = threading.Thread(
+                target=overwrite, args=(buf if request.param == "the owner" else conn, stop)
+            )
         actor.start()
         try:
             while buf.stats()["added"] < 100:
@@ -432,7 +434,9 @@ def die_while_writers_wait(handle):
 def test_writers_go_on_when_the_learner_that_they_wait_for_dies():
     with rdb.Buffer(4) as buf:
         buf.extend(x=np.arange(4))
-        learner = multiprocessing.get_context("fork").Process(target=die_while_writers_wait, args=(buf.share(),))
+        learner = multiprocessing.get_context("fork").Process(
+            target=die_while_writers_wait, args=(buf.share(),)
+        )
         learner.start()
         learner.join()
         assert learner.exitcode == -9

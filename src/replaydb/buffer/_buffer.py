@@ -31,8 +31,7 @@ from replaydb.sampling.views.view import Names, Views
 from replaydb.schema import Field
 
 if TYPE_CHECKING:
-    from replaydb.distributed import RateLimit
-    from replaydb.distributed._processes.connection import Handle
+    from replaydb.distributed import Handle, RateLimit
 
 
 class Buffer(Writer, Readable):

@@ -52,9 +52,9 @@ class Client:
     def call_for_batch(self, *request: Any) -> tuple[Batch | None, Any]:
         """For a call that answers with a batch or None, and something else."""
         with self.lock:
-            parts, new_names, rest = self._exchange((*request, len(self._partition_names)))
-            self._partition_names += new_names
-            return parts and messages.batch_of(parts, self._partition_names), rest
+            new_names, rest, *parts = self._exchange((*request, len(self._partition_names)))
+            self._partition_names += new_names or ()
+            return messages.batch_of(parts, self._partition_names) if parts else None, rest
 
     def _exchange(self, request: tuple[Any, ...]) -> Any:
         if self.in_call:

@@ -38,10 +38,10 @@ def write(area: Area, message: Any) -> None:
         kind = type(value)
         if kind in _PLAIN or (kind is int and abs(value) < 1 << 63):
             return value
-        if kind is np.ndarray and value.dtype.kind in "biufc" and value.dtype.isnative:
+        if kind is np.ndarray and (dtype := value.dtype).kind in "biufc" and dtype.isnative:
             start, end = end, end + value.nbytes
             area.write(start, np.ascontiguousarray(value))
-            return [_ARRAY, value.dtype.char, value.shape, start]
+            return [_ARRAY, dtype.char, value.shape, start]
         if kind is tuple:
             return [_TUPLE, *[None if item is None else outline(item) for item in value]]
         if kind is dict and _STRINGS.issuperset(map(type, value)):
@@ -94,7 +94,7 @@ def batch_parts(batch: Batch) -> tuple[Any, ...]:
     return fields, ids, by_row, probabilities, weights, ragged, attributes or None
 
 
-def batch_of(parts: tuple[Any, ...], names: tuple[Name, ...]) -> Batch:
+def batch_of(parts: list[Any], names: tuple[Name, ...]) -> Batch:
     fields, ids, by_row, probabilities, weights, ragged, attributes = parts
     ragged = ragged and {name: (shape, np.dtype(dtype)) for name, (shape, dtype) in ragged.items()}
     partitions = names if by_row is None else by_row

@@ -206,7 +206,7 @@ class Session(Inbox):
         """The answer that `Client.call_for_batch` takes."""
         with self._engine.lock:
             names = self._engine.reader.names()[names_known:]
-        return None if batch is None else messages.batch_parts(batch), names, rest
+        return names or None, rest, *(() if batch is None else messages.batch_parts(batch))
 
     def _on_sample(self, order: Any, names_known: int) -> Any:
         return self._with_batch(self._reads.sample(order), None, names_known)
