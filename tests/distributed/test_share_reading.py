@@ -143,6 +143,13 @@ def test_get_count_and_epoch_take_views(twins, view):
         assert_same(conn.get(ours.ids[None], view=view), alone.get(ours.ids[None], view=view))
 
 
+def test_a_connections_options_do_not_stick_to_later_calls(twins):
+    alone, conn = twins
+    conn.sample(4, view=rdb.Window(2), fields="reward")
+    for batch in (alone.sample(4), alone.get([9] * 4), conn.get([9] * 4), conn.sample(4)):
+        assert batch["reward"].shape == (4,) and "obs" in batch
+
+
 def test_steps(twins):
     alone, conn = twins
     ids = alone.ids().reshape(2, -1)

@@ -1,5 +1,6 @@
 """A checked request as data. An *order* is what the owner needs to draw it, with plans in place of views."""
 
+from functools import lru_cache
 from typing import Any
 
 from replaydb._engine.plans.plan import EVERY_FIELD, ReadPlan
@@ -24,7 +25,7 @@ def order_of(request: Request) -> Order:
         request.beta,
         request.sampler,
         None if request.shares == _ONE_POOL else request.shares,
-        None if plan is EVERY_FIELD else plan,
+        None if plan == EVERY_FIELD else plan,
         building.checked_plan(shape) if shape.own else None,
     )
 
@@ -33,8 +34,18 @@ def request_of(order: Order) -> tuple[Request, ReadPlan]:
     """The request, which reads what comes before `finish`; and the plan that says which rows are valid."""
     size, replace, beta, sampler, shares, plan, checked_plan = order
     request = Request(size, replace, beta=beta, sampler=sampler)
-    request.shares, request.shape.plan = shares or _ONE_POOL, plan or EVERY_FIELD
+    request.shares = shares or _ONE_POOL
+    if plan is not None:
+        request.shape = _shape_with(plan)
     return request, checked_plan or request.shape.plan
+
+
+@lru_cache(64)
+def _shape_with(plan: ReadPlan) -> Shape:
+    """A new one, since requests share theirs."""
+    shape = Shape(None, None, None)
+    shape.plan = plan
+    return shape
 
 
 def options_of(shape: Shape, request: Request | None = None) -> dict[str, Any] | None:
