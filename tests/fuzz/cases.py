@@ -91,6 +91,44 @@ def mutate_tree(rng, node):
         )
 
 
+def draw_somehow(rng, buf, fields):
+    """Any view with any sampler."""
+
+    def steps():
+        return rng.choice([1, 2, 3, 9, 70, 2**40])
+
+    offsets = [rng.choice([-1, 0, 1]) * steps() for _ in range(rng.randint(1, 6))]
+    shape = rng.choice(
+        [
+            rdb.Window(
+                rng.randint(1, 9), stride=steps(), before=rng.randint(0, 9), cross_episodes=rng.random() < 0.5
+            ),
+            rdb.Window(rng.randint(1, 40), pad=rng.choice([True, "edge"])),
+            rdb.Offsets({fields[0]: offsets}, pad=rng.choice([None, "edge", "zero"])),
+            rdb.Episodes(rng.choice([None, 3])),
+        ]
+    )
+    samplers = [
+        rdb.Uniform(),
+        rdb.Recent(steps()),
+        rdb.Recent(half_life=steps()),
+        rdb.ByEpisode(),
+        rdb.Queue(),
+    ]
+    samplers += [rdb.Ranked(), rdb.Prioritized(rng.choice([0.6, 2]))] * (buf.sampler is not None)
+    samplers.append(rdb.Mixture(dict.fromkeys(rng.sample(samplers, 3), 1)))
+    batch = buf.sample(
+        rng.choice([1, 5, 40]),
+        view=rng.choice([None, shape, shape, [shape, rdb.NStep(steps(), 0.5)]]),
+        sampler=rng.choice(samplers),
+        mix=rng.choice([None, None, "equal"]),
+        replace=rng.random() < 0.8,
+        fields=fields,
+    )
+    buf.steps(batch.ids, offsets), buf.steps(batch.ids, np.resize(offsets, (len(batch.ids), 2)))
+    buf.step_numbers(batch.ids)
+
+
 def exercise(rng, store, scratch):
     """Everything that reads a store. One refusal must not spare the rest."""
     damage = None
@@ -108,6 +146,7 @@ def exercise(rng, store, scratch):
             lambda: (buf.episodes(), buf.stats(), repr(buf), buf.meta),
             lambda: [buf.add(every_field.row(i), **every_field.placement(i)[0]) for i in range(90, 102)],
             lambda: buf.sample(8, view=rdb.Window(2, pad=True)),
+            *[lambda: draw_somehow(rng, buf, ["i"])] * 6,
             lambda: buf.checkpoint(),
             lambda: buf.resize(12),
         ]
@@ -246,7 +285,32 @@ def fuzz_pickle(rng, seed_store, scratch):
             _queue.stacked_floats(_queue.copies(queue.drawn(len(queue))), 0)
 
 
+def fuzz_draws(rng, seed_store, scratch):
+    """Nothing is damaged. The indexes must stay in bounds while rings fill, wrap and resize."""
+    numbers, streams = np.random.default_rng(rng.getrandbits(32)), rng.choice([1, 1, 3, 50])
+    buf = rdb.Buffer(rng.choice([1, 9, 64, 700]), sampler=rng.choice([None, rdb.Prioritized()]), seed=0)
+    recurring = [rng.getrandbits(32) for _ in range(5)]
+    for _ in range(30):
+        count = rng.choice([1, 7, 64, 900])
+        ids = buf.extend(
+            x=numbers.random((count, 5)),
+            reward=numbers.random(count),
+            done=numbers.random(count) < rng.choice([0, 0.05, 0.5]),
+            stream=numbers.integers(streams, size=count),
+            partition=rng.choice([0, 0, 0, 1]),
+        )
+        if buf.sampler is not None:
+            buf.update_priorities(ids, numbers.integers(4, size=count))
+        if rng.random() < 0.15:
+            buf.resize(rng.choice([1, 9, 64, 5000]))
+        buf.end_episode(rng.randrange(4 * streams), gap=rng.random() < 0.5)
+        for draw in rng.sample(recurring, 3):  # They recur, so that their indexes have to catch up.
+            with contextlib.suppress(rdb.NotEnoughRows):
+                draw_somehow(random.Random(draw), buf, ["x", "reward"])
+
+
 TARGETS = {
+    "draws": fuzz_draws,
     "manifest": fuzz_manifest,
     "segment": fuzz_segment,
     "codec": fuzz_codec,
