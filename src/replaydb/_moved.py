@@ -5,6 +5,7 @@ import sys
 from types import ModuleType
 
 _MOVED = {
+    "replaydb.distributed._channel": "replaydb.distributed",
     "replaydb.distributed._rate_limit": "replaydb.distributed",
     "replaydb.distributed._shard_batches": "replaydb",
     "replaydb.formats._inference": "replaydb.formats._legacy.inference",
