@@ -9,7 +9,13 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("tests.buffer.support", "tests.buffer.checks")
+pytest.register_assert_rewrite(
+    "tests.buffer.support",
+    "tests.buffer.checks",
+    "tests.buffer.reads",
+    "tests.buffer.subjects",
+    "tests.model",
+)
 
 _SCALE = int(os.environ.get("REPLAYDB_TEST_SCALE", "1"))
 

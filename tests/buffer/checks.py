@@ -1,21 +1,11 @@
-"""Holds a buffer, and the batches that it gives, to the model."""
-
-import math
+"""Holds a buffer's rows, and what its batches show of them, to the model."""
 
 import numpy as np
 
-import replaydb as rdb
 from tests.buffer.support import assert_same
 from tests.buffer.worlds import flatten
-from tests.model import ended, terminated
-
-
-def goal_reward(achieved, desired):
-    return -np.abs(achieved - desired).sum(axis=-1)
-
-
-def goal_reached(achieved, desired):
-    return (achieved == desired).all(axis=-1)
+from tests.model.buffers import Timeline, ended, terminated
+from tests.model.views import NStep, Offsets, View, covers
 
 
 def check_contents(buf, model):
@@ -23,16 +13,17 @@ def check_contents(buf, model):
     assert (len(buf), buf.capacity, dict(buf.partitions)) == (len(rows), model.capacity, model.sizes())
     ids = buf.ids()
     if model.chooses_ids:  # The order of the partitions is not promised either.
-        names = list(dict.fromkeys(model.find(i).partition for i in ids.tolist()))
+        by_id = Timeline(model).by_id
+        names = list(dict.fromkeys(by_id[i].partition for i in ids.tolist()))
         rows.sort(key=lambda row: names.index(row.partition))
     assert ids.tolist() == [row.id for row in rows]
-    stats, added = buf.stats(), model.total_added()
-    assert (stats["rows"], stats["added"]) == (len(rows), added)
+    stats = buf.stats()
+    assert (stats["rows"], stats["added"]) == (len(rows), model.total_added())
     if rows:
         fields = flatten(buf.get(ids))
         for position, row in enumerate(rows):
             assert_same({name: values[position] for name, values in fields.items()}, row.values)
-    if model.sampler:
+    if model.has_priorities:
         assert buf.priorities(ids).tolist() == [row.priority for row in rows]
     if hasattr(buf, "episodes"):
         _check_episodes(buf, model)
@@ -49,84 +40,103 @@ def _check_episodes(buf, model):
             assert episode.terminated == terminated(last.values)
 
 
-def share_bounds(share, batch_size):
-    """The fewest and the most rows that a share of a batch may come to."""
-    return math.floor(share * batch_size + 1e-9), math.ceil(share * batch_size - 1e-9)
+class RowCheck:
+    """Each row of a batch is the model's view of its id."""
 
+    def __init__(self, timeline, world, view, agent=None, fields=None):
+        self.timeline, self.world, self.view, self.agent, self.fields = timeline, world, view, agent, fields
 
-def check_draw(batch, model, pools, batch_size, options):
-    """The ids are drawable and shared out exactly, with the true probabilities and weights."""
-    ids = batch.ids.tolist()
-    assert (batch.ids.dtype, len(ids)) == (np.int64, batch_size)
-    assert options["replace"] or len(set(ids)) == batch_size
-    chances, ratios = {}, {}
-    for share, masses in pools:
-        fewest, most = share_bounds(share, batch_size)
-        assert fewest <= sum(i in masses for i in ids) <= most
-        total = sum(masses.values())
-        chances |= {i: share * mass / total for i, mass in masses.items() if mass}
-        ratios |= {i: len(masses) * mass / total for i, mass in masses.items()}
-    assert set(ids) <= set(chances)
-    assert batch.partitions.tolist() == [model.find(i).partition for i in ids]
-    assert (batch.probabilities.dtype, batch.weights.dtype) == (np.float64, np.float32)
-    np.testing.assert_allclose(batch.probabilities, [chances[i] for i in ids], rtol=1e-9)
-    beta = options.get("beta", model.sampler.beta) if model.sampler else 0
-    weights = np.array([ratios[i] ** -beta for i in ids])
-    np.testing.assert_allclose(batch.weights, weights / weights.max(), rtol=1e-5)
+    def __call__(self, batch):
+        view, starts = self.view, [self.timeline.by_id[i] for i in batch.ids.tolist()]
+        assert batch.partitions.tolist() == [row.partition for row in starts]
+        for extra in (batch.discount, batch.steps):
+            assert (extra is not None) == (view.n_step is not None)
+        for extra in (batch.mask, batch.first, batch.step_ids):
+            assert (extra is not None) == (view.shape is not None and not isinstance(view.shape, Offsets))
+        fields = flatten(batch)
+        assert all(len(values) == len(starts) for values in fields.values())
+        if view.later is not None:
+            self._check_later(fields, starts)
+        assert set(fields) == set(filter(self._is_wanted, starts[0].values))
+        self._check_which_masks(batch, fields)
+        for position, start in enumerate(starts):
+            actual = {name: values[position] for name, values in fields.items()}
+            actual |= {name: getattr(batch, name)[position] for name in ("discount", "steps") if view.n_step}
+            steps = self._checked_steps(batch, position, starts)
+            self._check_some_goal(actual, start, steps)
 
+    def _is_wanted(self, field):
+        return self.fields is None or any(covers(name, field) for name in self.fields)
 
-def check_rows(batch, model, world, options):
-    """Each row of the batch is the model's view of its id."""
-    view, agent, fields = options.get("view"), options.get("agent"), flatten(batch)
-    assert (batch.discount is not None) == isinstance(view, rdb.NStep)
-    for extra in (batch.mask, batch.first, batch.step_ids):
-        assert (extra is not None) == isinstance(view, rdb.Window)
+    def _narrowed(self, name, value):
+        has_agents = self.agent is not None and name not in self.world.extras and np.ndim(value)
+        return value[self.agent] if has_agents else value
 
-    def narrowed(values):
-        wanted = options.get("fields") or values
-        return {
-            name: value if agent is None or name in world.extras else value[agent]
-            for name, value in values.items()
-            if name in wanted or name.split("/")[0] in wanted
-        }
+    def _check_later(self, fields, starts):
+        """Takes out the fields that the user's view added."""
+        later = [self.timeline.step(row, self.view.later) for row in starts]
+        expected = {"later": np.array([row.id if row else -1 for row in later])}
+        if not (self.view.shape or self.view.n_step or self.view.hindsight):
+            build = View(n_step=NStep(2, 0.5)).builder(self.timeline, None)
+            rewards = [build((a or b).id).values["reward"] for a, b in zip(later, starts, strict=True)]
+            expected["later_reward"] = np.array([self._narrowed("reward", value) for value in rewards])
+        for name in filter(self._is_wanted, expected):
+            assert_same(fields.pop(name), expected[name], name)
+        if self._is_wanted("noise"):
+            assert len(set(fields.pop("noise"))) == len(starts)
 
-    for position, row_id in enumerate(batch.ids.tolist()):
-        start, actual = model.find(row_id), {name: values[position] for name, values in fields.items()}
-        if isinstance(view, rdb.Window):
-            steps = model.steps_from(start, view.cross_episodes)[: view.length]
-            _check_window(batch, position, actual, steps, narrowed)
-        elif isinstance(view, rdb.NStep):
-            values, discount = model.n_step(start, view.n, view.gamma)
-            assert_same(actual, narrowed(values))
-            if agent is not None and discount.ndim:
-                discount = discount[agent]
-            assert_same(batch.discount[position], discount.astype(np.float32))
-        elif isinstance(view, rdb.Hindsight):
-            goal = actual["obs/desired_goal"]
-            assert goal.tolist() in [g.tolist() for g in model.hindsight_goals(start, view.strategy)]
-            assert_same(actual, _relabelled(start.values, goal, view))
+    def _check_which_masks(self, batch, fields):
+        shape, masked = self.view.shape, set(batch.masks or ())
+        if isinstance(shape, Offsets):
+            read = {shape.name_for(field) for field in fields} - {None}
+            assert read <= masked <= {name for name in shape.offsets if any(covers(name, f) for f in fields)}
+            assert self.fields or masked == set(shape.offsets)
         else:
-            assert_same(actual, narrowed(start.values))
+            assert not masked
 
+    def _checked_steps(self, batch, position, starts):
+        """Checks the row's masks. Returns a function from a field's name to its steps, or to None."""
+        shape, start = self.view.shape, starts[position]
+        if shape is None:
+            return lambda name: None
+        if isinstance(shape, Offsets):
+            by_name = {name: shape.steps_of(self.timeline, start, name) for name in shape.offsets}
+            for name, mask in (batch.masks or {}).items():
+                assert_same(mask[position], np.array([row is not None for row in by_name[name].real]), name)
+            return lambda name: by_name.get(
+                shape.name_for("reward" if name in ("discount", "steps") else name)
+            )
+        steps = shape.steps(self.timeline, start, starts)
+        assert_same(batch.step_ids[position], np.array([row.id if row else -1 for row in steps.real]), "ids")
+        assert_same(batch.mask[position], np.array([row is not None for row in steps.real]), "mask")
+        first = [row is not None and row.episode.step == 0 for row in steps.real]
+        assert_same(batch.first[position], np.array(first), "first")
+        return lambda name: steps
 
-def _check_window(batch, position, actual, steps, narrowed):
-    padding = batch.mask.shape[1] - len(steps)
-    assert batch.mask[position].tolist() == [True] * len(steps) + [False] * padding
-    assert batch.step_ids[position].tolist() == [row.id for row in steps] + [-1] * padding
-    assert batch.first[position].tolist() == [row.begins for row in steps] + [False] * padding
-    for t, row in enumerate(steps):
-        assert_same({name: values[t] for name, values in actual.items()}, narrowed(row.values))
-    for name, values in actual.items():
-        assert len(values) == len(steps) + padding, name
-        assert not any(np.any(value) for value in values[len(steps) :]), name
+    def _check_some_goal(self, actual, start, steps):
+        failures = []
+        for goal in self.view.goals(self.timeline, start):
+            try:
+                return self._check_values(actual, start, steps, self.view.builder(self.timeline, goal))
+            except AssertionError as failure:
+                failures.append(failure)
+        if len(failures) == 1:
+            raise failures[0]
+        raise AssertionError(f"no goal fits row {start.id}: {failures}")
 
+    def _check_values(self, actual, start, steps_of, build):
+        def expected(row, name):
+            built = build(row.id)
+            return self._narrowed(name, built.values[name] if name in built.values else getattr(built, name))
 
-def _relabelled(values, goal, view):
-    achieved = values["next_obs/achieved_goal"]
-    values = values | {"obs/desired_goal": goal, "next_obs/desired_goal": goal}
-    values["reward"] = goal_reward(achieved, goal)
-    if view.terminated_fn is not None:
-        reached = goal_reached(achieved, goal)
-        flags = {"terminated": reached, "done": reached | values.get("truncated", False)}
-        values |= {name: flag for name, flag in flags.items() if name in values}
-    return values
+        for name in sorted(actual, key=lambda name: "desired" not in name):  # A wrong goal fails at once.
+            steps = steps_of(name)
+            if steps is None:
+                assert_same(actual[name], expected(start, name), f"{name} of {start.id}")
+                continue
+            assert len(actual[name]) == len(steps.shown), name
+            for t, (value, row) in enumerate(zip(actual[name], steps.shown, strict=True)):
+                if row is None:
+                    assert not np.any(value), f"{name} of {start.id} is not zero at {t}"
+                else:
+                    assert_same(value, expected(row, name), f"{name} of {start.id} at {t}")

@@ -5,7 +5,7 @@ import pytest
 import replaydb as rdb
 from replaydb.distributed import ShardedBuffer
 from tests.distributed.sharded import fake_ray
-from tests.model import ConnectionModel, Model, ShardedModel
+from tests.model.buffers import ConnectionModel, Model, ShardedModel
 
 
 class Plain:
@@ -19,7 +19,7 @@ class Plain:
         return rdb.Buffer(capacity, path, **options)
 
     def open(self, path, capacity, **options):
-        return rdb.open(path, **options)
+        return rdb.Buffer(capacity, path, **options) if "sampler" in options else rdb.open(path, **options)
 
     def newest_checkpoint(self, path):
         with rdb.open(path, readonly=True) as store:

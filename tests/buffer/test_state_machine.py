@@ -23,11 +23,13 @@ from hypothesis.stateful import (
 )
 
 import replaydb as rdb
-from tests.buffer import checks
+from tests.buffer import checks, reads
+from tests.buffer.choices import pick
 from tests.buffer.subjects import SUBJECTS
 from tests.buffer.support import TINY, assert_same, examples, tuned, whole
-from tests.buffer.worlds import AGENTS, OBSERVATIONS, World, nest
-from tests.model import Model, Refused
+from tests.buffer.worlds import OBSERVATIONS, World, nest
+from tests.model import samplers
+from tests.model.buffers import Model, Refused
 
 pytestmark = [pytest.mark.filterwarnings("ignore:.*cut"), pytest.mark.timeout(0)]
 
@@ -35,7 +37,12 @@ PRIORITIES = [0.0, 0.01, 1.0, 2.5, 7.0, 1e6]
 SETUPS = {
     "capacity": [1, 2, 7, 13, 13, 40, None],
     "limits": [None, None, 5, {"demo": 1}, {"demo": 4, 7: 3}],
-    "sampler": [None, rdb.Prioritized(), rdb.Prioritized(alpha=1, beta=1, eps=0)],
+    "sampler": [
+        *[None, samplers.Prioritized(), samplers.Prioritized(alpha=1, beta=1, eps=0)] * 3,
+        samplers.Newest(6),
+        samplers.Oldest(4),
+        samplers.Mixture(((samplers.Ranked(), 1), (samplers.ByEpisode(), 1))),
+    ],
     "partitions": [[0], [7, 0], [0, "demo", 7, "7"]],
     "streams": [[0], [0, 1], [3, "left", 0, -1]],
     "keep": [3, 1, None],
@@ -46,8 +53,10 @@ SETUPS = {
 seeds = st.integers(0, 2**32).map(np.random.default_rng)
 
 
-def pick(rng, options):
-    return options[rng.integers(len(options))]
+def _comparable(answer):
+    if not isinstance(answer, rdb.Batch):
+        return answer
+    return whole(answer) | {"steps": answer.steps, "masks": answer.masks}
 
 
 @dataclass
@@ -63,11 +72,12 @@ class Saved:
 class BufferMachine(RuleBasedStateMachine):
     def __init__(self, kind, observation):
         super().__init__()
-        self.kind, self.observation = kind, observation
+        self.kind, self.observation, self.last_read = kind, observation, None
         self.cleanup = contextlib.ExitStack()
         self.path = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory())) / "store"
 
     def teardown(self):
+        note(f"the last read: {self.last_read}")
         self.cleanup.close()
 
     @initialize(entropy=st.integers(0, 2**32))
@@ -85,12 +95,14 @@ class BufferMachine(RuleBasedStateMachine):
         if capacity is not None and isinstance(limits, dict):
             capacity = max(capacity, sum(limits.values()))
         self.world, self.partitions, self.streams, self.keep = world, partitions, streams, keep
-        options = {"fields": world.fields(), "sampler": sampler, "partition_capacity": limits, "seed": 5}
+        self.sampler, real = sampler or samplers.Uniform(), sampler and sampler.real()
+        self.unstored = {"sampler": real} if isinstance(sampler, samplers.Oldest) else {}
+        options = {"fields": world.fields(), "sampler": real, "partition_capacity": limits, "seed": 5}
         self.new_twin = lambda: self.subject.make(capacity, **options)
         self.buf, self.twin = self.subject.make(capacity, self.path, keep=keep, **options), self.new_twin()
         self.cleanup.callback(lambda: self.buf.close())
         self.cleanup.callback(lambda: self.twin.close())
-        self.model = self.subject.model(capacity, limits, sampler, world.mutable())
+        self.model = self.subject.model(capacity, limits, self.sampler.uses_priorities, world.mutable())
         self.calls, self.saved, self.pending, self.readers = [], {}, [], []
         self.meta, self.last_number, self.unsaved = {}, 0, False
         self.extend(rng, count=9)
@@ -98,10 +110,15 @@ class BufferMachine(RuleBasedStateMachine):
 
     def call(self, action):
         """Makes a call on the buffer and on its twin, which must answer alike."""
-        result = action(self.buf)
-        assert_same(*(whole(r) if isinstance(r, rdb.Batch) else r for r in (result, action(self.twin))))
+        return self.repeat(action, action(self.buf))
+
+    def repeat(self, action, result):
+        assert_same(*(_comparable(answer) for answer in (result, action(self.twin))))
         self.calls.append(action)
         return result
+
+    def describe(self, *read):
+        self.last_read = read
 
     def change(self, action, model_action, error=rdb.CapacityError):
         """Changes the model and the buffers, or sees both refuse. Returns both answers."""
@@ -117,7 +134,7 @@ class BufferMachine(RuleBasedStateMachine):
 
     def new_rows(self, rng, count, one_place=False):
         newest = {key: row.values for key, row in self.model.newest.items()}
-        with_priority = self.model.sampler is not None and rng.random() < 0.5
+        with_priority = self.model.has_priorities and rng.random() < 0.5
         rows = []
         for _ in range(count):
             if not (rows and one_place):
@@ -186,16 +203,16 @@ class BufferMachine(RuleBasedStateMachine):
         assert changed == expected
         self.unsaved |= changed > 0
 
-    @precondition(lambda self: self.model.sampler and self.model.added)
+    @precondition(lambda self: self.model.has_priorities and self.model.added)
     @rule(rng=seeds)
     def update_priorities(self, rng):
         ids = self.some_ids(rng)
         priorities = rng.choice(PRIORITIES, len(ids))
-        changed, live = self.change(
+        changed, expected = self.change(
             lambda buf: buf.update_priorities(ids, priorities),
-            lambda model: [i for i, p in zip(ids, priorities, strict=True) if model.update_priority(i, p)],
+            lambda model: model.update_priorities(ids, priorities),
         )
-        assert changed == len(live)
+        assert changed == expected
         self.unsaved |= changed > 0
 
     @rule(rng=seeds)
@@ -219,59 +236,10 @@ class BufferMachine(RuleBasedStateMachine):
 
     # Reading
 
-    def sample_options(self, rng):
-        views = [
-            None,
-            rdb.NStep(int(rng.integers(1, 5)), 0.5),
-            rdb.Window(int(rng.integers(1, 5)), cross_episodes=rng.random() < 0.5),
-            rdb.Window(int(rng.integers(1, 5)), pad=True, cross_episodes=rng.random() < 0.5),
-        ]
-        if self.world.observation == "goal":
-            can_terminate = self.world.flags and rng.random() < 0.5
-            hindsight = rdb.Hindsight(
-                checks.goal_reward,
-                strategy=pick(rng, ["future", "final", "episode"]),
-                ratio=1.0,
-                terminated_fn=checks.goal_reached if can_terminate else None,
-            )
-            views += [hindsight] * 2
-        shares = {name: pick(rng, [1, 2, 0.3]) for name in self.partitions[: rng.integers(1, 4)]}
-        options = {"replace": rng.random() < 0.7, "view": pick(rng, views)}
-        options |= pick(
-            rng, [{}, {"partition": pick(rng, self.partitions)}, {"mix": "equal"}, {"mix": shares}]
-        )
-        if self.model.sampler and rng.random() < 0.3:
-            options["beta"] = pick(rng, [0, 0.7])
-        if self.world.observation == "agents" and rng.random() < 0.5:
-            options["agent"] = int(rng.integers(AGENTS))
-        if not isinstance(options["view"], rdb.Hindsight) and rng.random() < 0.25:
-            options["fields"] = [pick(rng, ["obs", "reward", *self.world.flags, *self.world.extras])]
-        return options
-
-    def sample(self, rng):
-        options, size = self.sample_options(rng), pick(rng, [1, 2, 5, 12])
-        window = options["view"] if isinstance(options["view"], rdb.Window) else None
-        try:
-            pools = self.model.pools(options.get("partition"), options.get("mix"), window)
-        except Refused:
-            with pytest.raises(rdb.NotEnoughRows):
-                self.buf.sample(size, **options)
-            return
-        room = [(np.count_nonzero(list(pool.values())), *checks.share_bounds(s, size)) for s, pool in pools]
-        if not options["replace"] and any(rows < fewest for rows, fewest, _ in room):
-            with pytest.raises(rdb.NotEnoughRows):
-                self.buf.sample(size, **options)
-        elif options["replace"] or all(rows >= most for rows, _, most in room):
-            batch = self.call(lambda buf: buf.sample(size, **options))
-            self.model.drawn_window = window
-            checks.check_draw(batch, self.model, pools, size, options)
-            checks.check_rows(batch, self.model, self.world, options)
-
-    @precondition(lambda self: self.model.live() and hasattr(self.buf, "epoch"))
-    @rule(size=st.integers(1, 9))
-    def epoch(self, size):
-        ids = self.call(lambda buf: np.concatenate([batch.ids for batch in buf.epoch(size)]))
-        assert sorted(ids) == sorted(row.id for row in self.model.live())
+    @precondition(lambda self: self.model.live())
+    @rule(rng=seeds, interrupted=st.booleans())
+    def epoch(self, rng, interrupted):
+        reads.epoch(self, rng, (lambda: self.extend(rng, count=4)) if interrupted else None)
 
     # Checkpoints
 
@@ -309,7 +277,7 @@ class BufferMachine(RuleBasedStateMachine):
 
         number = pick(rng, list(self.saved)) if older else self.last_number
         saved = self.saved[number]
-        options = {"checkpoint": number if older else None, "verify": rng.random() < 0.5}
+        options = {"checkpoint": number if older else None, "verify": rng.random() < 0.5, **self.unstored}
         self.buf = self.subject.open(self.path, saved.model.capacity, **options)
         if rng.random() < 0.5:
             assert self.buf.meta == saved.meta
@@ -354,7 +322,9 @@ class BufferMachine(RuleBasedStateMachine):
         checks.check_contents(self.buf, self.model)
         rng = np.random.default_rng([len(self.calls), self.last_number, self.model.total_added()])
         for _ in range(3):
-            self.sample(rng)
+            reads.sample(self, rng)
+        others = [reads.get, reads.get, reads.steps, reads.fail] if self.model.live() else []
+        pick(rng, [reads.count, *others])(self, rng)
 
 
 @pytest.mark.parametrize("observation", OBSERVATIONS)
@@ -374,7 +344,9 @@ def test_thousands_of_streams_come_go_and_lie_idle(observation):
     machine, rng = BufferMachine("buffer", observation), np.random.default_rng(0)
     world = World(observation, ("done",), extras=(), mutable_reward=False, end_chance=0.6)
     with machine.cleanup:
-        machine.create(rng, world, 60, None, rdb.Prioritized(), [0], ["a", "b"], keep=3, sizes={}, shards=1)
+        machine.create(
+            rng, world, 60, None, samplers.Prioritized(), [0], ["a", "b"], keep=3, sizes={}, shards=1
+        )
         for streams, count in [(["a"], 2500), (["a", "b"], 9), (range(3000), 2000), (range(3000), 2000)]:
             machine.streams = streams
             machine.extend(rng, count)

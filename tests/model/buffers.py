@@ -1,12 +1,10 @@
-"""The slow, obvious replay buffer that `Buffer` is held to.
-
-It keeps Python lists of rows and draws nothing: it says which rows are live, what chance each has, and what
-a view of each holds. Fields go by flat name, such as "obs/camera".
-"""
+"""Which rows each of the three buffers holds, and where each row stands in its stream."""
 
 import copy
 import re
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +16,16 @@ class Refused(Exception):
     """The real buffer must refuse this call too."""
 
 
+class Place(NamedTuple):
+    """Where a row stands in a sequence of rows, whether or not the others are live."""
+
+    first: int  # the serial of the sequence's first row
+    step: int
+
+    def moved(self, steps):
+        return Place(self.first, self.step + steps)
+
+
 @dataclass(frozen=True)
 class Row:
     id: int
@@ -26,8 +34,9 @@ class Row:
     stream: int | str
     values: dict
     priority: float
-    begins: bool  # the first step of an episode
-    after_gap: bool  # does not follow the stream's previous row in time
+    episode: Place
+    stretch: Place  # of its stream, from one gap to the next
+    in_stream: Place
 
 
 def ended(values):
@@ -49,24 +58,27 @@ class Model:
 
     tells_ids = True  # `add` and `extend` return them
     chooses_ids = False  # by a rule that is not promised
+    orders_ties = True  # of equal priorities, the higher id ranks first
 
-    def __init__(self, capacity, partition_capacity=None, sampler=None, mutable=()):
+    def __init__(self, capacity, partition_capacity=None, has_priorities=False, mutable=()):
         self.capacity = capacity
         self.partition_capacity = partition_capacity
-        self.sampler = sampler
+        self.has_priorities = has_priorities
         self.mutable = set(mutable)
         self.rows = {}  # partition -> live rows, oldest first; partitions in order of first use
         self.added = {}  # partition -> the ids of all rows ever added
         self.newest = {}  # (partition, stream) -> its last row, live or not
         self.marks = {}  # (partition, stream) -> "cut" or "gap", for its next row
-        self.drawn_window = None  # of the last draw
-        self.window_priority = None  # the highest of a start, if the last update followed a draw of windows
+        self.last_queued = {}  # a stream's first serial -> the serial of the last row that the queue gave
+        self.drawn_view = None  # of the last draw by priority, if not every row can start it
+        self.start_priority = None  # the highest of a valid start, if the last update followed such a draw
 
     def copy(self):
         other = copy.copy(self)
         other.rows = {name: list(rows) for name, rows in self.rows.items()}
         other.added = {name: list(ids) for name, ids in self.added.items()}
         other.newest, other.marks = dict(self.newest), dict(self.marks)
+        other.last_queued = dict(self.last_queued)
         return other
 
     def live(self):
@@ -86,7 +98,7 @@ class Model:
     def extend(self, rows):
         """Adds (values, stream, partition, priority) tuples in order, and returns their ids."""
         highest = max((row.priority for row in self.live()), default=1.0)
-        highest = highest if self.window_priority is None else self.window_priority
+        highest = highest if self.start_priority is None else self.start_priority
         return [
             self._add(values, stream, partition, highest if priority is None else priority)
             for values, stream, partition, priority in rows
@@ -105,9 +117,11 @@ class Model:
             or any(not np.array_equal(values[x], previous.values["next_" + x]) for x in self._pairs(values))
         )
         row_id = list(self.rows).index(partition) << PARTITION_SHIFT | len(added)
-        row = Row(
-            row_id, self.total_added(), partition, stream, values, priority, begins, after_gap=mark == "gap"
-        )
+        first = Place(self.total_added(), 0)
+        episode = first if begins else previous.episode.moved(1)
+        stretch = first if previous is None or mark == "gap" else previous.stretch.moved(1)
+        in_stream = first if previous is None else previous.in_stream.moved(1)
+        row = Row(row_id, first.first, partition, stream, values, priority, episode, stretch, in_stream)
         rows.append(row)
         added.append(row_id)
         self.newest[partition, stream] = row
@@ -156,14 +170,15 @@ class Model:
     def update(self, row_id, **values):
         return self._rewrite(row_id, lambda row: replace(row, values=row.values | values))
 
-    def update_priority(self, row_id, priority):
-        if not self._rewrite(row_id, lambda row: replace(row, priority=priority)):
-            return False
-        window, self.window_priority = self.drawn_window, None
-        if window is not None and not window.pad and window.length > 1:
-            starts = [row for name in self.rows for row in self.starts(name, window)]
-            self.window_priority = max((row.priority for row in starts), default=None)
-        return True
+    def update_priorities(self, ids, priorities):
+        changed = sum(
+            self._rewrite(row_id, partial(replace, priority=priority))
+            for row_id, priority in zip(ids, priorities, strict=True)
+        )
+        if changed:
+            starts = self.drawn_view.starts(Timeline(self)).values() if self.drawn_view else ()
+            self.start_priority = max((row.priority for rows in starts for row in rows), default=None)
+        return changed
 
     def _rewrite(self, row_id, change):
         for rows in self.rows.values():
@@ -175,7 +190,7 @@ class Model:
 
     def clear(self):
         self.rows = {name: [] for name in self.rows}
-        self.newest, self.marks, self.window_priority = {}, {}, None
+        self.newest, self.marks, self.start_priority = {}, {}, None
 
     def resize(self, capacity):
         if capacity is not None and sum(self._exempt().values()) > capacity:
@@ -187,73 +202,49 @@ class Model:
     # Reading
 
     def episodes(self):
-        episodes, running = [], {}
+        episodes = {}
         for row in self.live():
-            key = row.partition, row.stream
-            if row.begins or key not in running:
-                running[key] = []
-                episodes.append(running[key])
-            running[key].append(row)
-        return episodes
+            episodes.setdefault(row.episode.first, []).append(row)
+        return list(episodes.values())
 
-    def steps_from(self, start, cross_episodes=False):
-        """The row and all that follow it, to the end of its episode or, when crossing, to a gap."""
-        steps = [start]
-        for row in self.rows[start.partition]:
-            if row.stream == start.stream and row.serial > start.serial:
-                if row.after_gap or (row.begins and not cross_episodes):
-                    break
-                steps.append(row)
+    def episode_has_ended(self, row):
+        newest = self.newest.get((row.partition, row.stream))
+        if newest is None or newest.episode.first != row.episode.first:
+            return True
+        return (row.partition, row.stream) in self.marks or bool(np.all(ended(newest.values)))
+
+    def is_waiting(self, row):
+        """For the queue."""
+        return row.serial > self.last_queued.get(row.in_stream.first, -1)
+
+    def drew(self, view, sampler, queued):
+        if sampler.uses_priorities:
+            self.drawn_view = view if view.limits_starts else None
+        self.last_queued |= {row.in_stream.first: row.serial for row in queued}
+
+
+class Timeline:
+    """Finds a model's live rows by id and by place, until the model changes."""
+
+    def __init__(self, model):
+        self.model, rows = model, model.live()
+        self.by_id = {row.id: row for row in rows}
+        self._in_episodes = {row.episode: row for row in rows}
+        self._in_stretches = {row.stretch: row for row in rows}
+
+    def step(self, row, offset, cross_episodes=False):
+        """The live row that many steps along, or None."""
+        if cross_episodes:
+            return self._in_stretches.get(row.stretch.moved(offset))
+        return self._in_episodes.get(row.episode.moved(offset))
+
+    def rest(self, row, most=None, direction=1):
+        """The row and the live steps after it in its episode, or before it."""
+        steps = []
+        while row is not None and len(steps) != most:
+            steps.append(row)
+            row = self.step(row, direction)
         return steps
-
-    def starts(self, partition, window):
-        rows = self.rows.get(partition, [])
-        if window is None or window.pad:
-            return rows
-        return [row for row in rows if len(self.steps_from(row, window.cross_episodes)) >= window.length]
-
-    def masses(self, partition, window=None):
-        """id -> unnormalised chance, for each row of the partition that may start the view."""
-        starts = self.starts(partition, window)
-        if self.sampler is None:
-            return {row.id: 1.0 for row in starts}
-        return {row.id: (row.priority + self.sampler.eps) ** self.sampler.alpha for row in starts}
-
-    def pools(self, partition=None, mix=None, window=None):
-        """What a batch is drawn from: a list of (share of the batch, id -> mass)."""
-        masses = {name: self.masses(name, window) for name in self.rows}
-        if partition is not None:
-            pools = [(1.0, masses.get(partition, {}))]
-        elif mix is None:
-            pools = [(1.0, {i: mass for pool in masses.values() for i, mass in pool.items()})]
-        elif mix == "equal":
-            drawable = [pool for pool in masses.values() if any(pool.values())]
-            pools = [(1 / len(drawable), pool) for pool in drawable]
-        else:
-            pools = [(share / sum(mix.values()), masses.get(name, {})) for name, share in mix.items()]
-        if not pools or not all(any(pool.values()) for _, pool in pools):
-            raise Refused
-        return pools
-
-    def n_step(self, start, n, gamma):
-        """The row's n-step fields, and its discount."""
-        steps = [row.values for row in self.steps_from(start)[:n]]
-        values = copy.deepcopy(start.values)
-        from_last = [name for name in values if name.startswith("next_") or name in FLAGS]
-        values |= {name: copy.deepcopy(steps[-1][name]) for name in from_last}
-        reward, discount = np.zeros_like(values["reward"]), np.zeros(np.shape(ended(values)))
-        for agent in np.ndindex(discount.shape):  # once, with an empty index, if the flags are not per agent
-            k = next((i + 1 for i, step in enumerate(steps) if ended(step)[agent]), len(steps))
-            reward[agent] = sum(gamma**i * steps[i]["reward"][agent] for i in range(k))
-            discount[agent] = 0 if np.asarray(terminated(steps[k - 1]))[agent].any() else gamma**k
-            for name in from_last if agent else ():
-                values[name][agent] = steps[k - 1][name][agent]
-        return values | {"reward": reward}, discount
-
-    def hindsight_goals(self, start, strategy):
-        episode = next(rows for rows in self.episodes() if start.id in [row.id for row in rows])
-        sources = {"future": self.steps_from(start), "final": episode[-1:], "episode": episode}[strategy]
-        return [row.values["next_obs/achieved_goal"] for row in sources]
 
 
 class ConnectionModel(Model):
@@ -263,8 +254,7 @@ class ConnectionModel(Model):
 
     def reopen(self):
         """A connection's streams end with it."""
-        for partition, stream in self.newest:
-            self.end_episode(stream, partition, gap=True)
+        self.newest, self.marks = {}, {}
         return [lambda buf: buf.reconnect()]
 
     def is_stream(self, shown, stream):
@@ -275,10 +265,11 @@ class ShardedModel(Model):
     """A `ShardedBuffer`'s first handle. It stores a call's rows, and then trims."""
 
     chooses_ids = True
+    orders_ties = False
 
     def __init__(self, *args):
         super().__init__(*args)
-        self.possible_defaults = frozenset()
+        self.has_drawn_few_starts, self.possible_defaults = False, frozenset()
 
     def extend(self, rows):
         reserved = self._exempt()
@@ -297,12 +288,16 @@ class ShardedModel(Model):
         """By name, so that it does not matter when the trim comes."""
         return max(largest, key=lambda name: (isinstance(name, str), name))
 
-    def update_priority(self, row_id, priority):
+    def update_priorities(self, ids, priorities):
         """Each shard knows only its own last draw, so after windows the default is one of a few."""
-        found = super().update_priority(row_id, priority)
-        if self.possible_defaults or self.window_priority is not None or self.drawn_window is not None:
+        changed = super().update_priorities(ids, priorities)
+        if self.has_drawn_few_starts:
             self.possible_defaults |= {row.priority for row in self.live()}
-        return found
+        return changed
+
+    def drew(self, view, sampler, queued):
+        super().drew(view, sampler, queued)
+        self.has_drawn_few_starts |= self.drawn_view is not None
 
     def adopt(self, expected, ids, default_priority=None):
         """Takes the ids that the buffer gave the newest rows, and the priority that it chose for them."""
