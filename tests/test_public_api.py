@@ -37,7 +37,9 @@ NOT_MADE_BY_USERS = {
     "Handle",
     "Loader",
     "Repair",
+    "Rows",
     "Verification",
+    "ViewSource",
 }
 
 

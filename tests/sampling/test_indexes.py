@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
-from replaydb._kernels.index.rule import ANY_ROW, StartRule
+from replaydb._kernels.rule import ANY_ROW, StartRule
 from replaydb.buffer import engine_of
 
 

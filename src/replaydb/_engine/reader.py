@@ -15,10 +15,10 @@ from replaydb._kernels.index import ages, queue
 from replaydb._kernels.index.episodes import places_of, starts_in_episode
 from replaydb._kernels.index.pools import Pools, all_pools, some_pools
 from replaydb._kernels.index.ranking import Ranking, ranking_of
-from replaydb._kernels.index.rule import ANY_ROW, StartRule
 from replaydb._kernels.read.draw import Drawer
 from replaydb._kernels.read.gather import gather, gather_named
-from replaydb._kernels.read.refusals import no_partition, too_few
+from replaydb._kernels.refusals import no_partition, too_few
+from replaydb._kernels.rule import ANY_ROW, StartRule
 from replaydb._kernels.table.partition import Partition
 from replaydb._kernels.write.update import read_priorities
 from replaydb._store.contents import Contents
@@ -34,8 +34,6 @@ _KEPT_READINGS = 64
 
 class Reader:
     """`Source` describes the calls. Hold the lock across those that must see the same rows."""
-
-    may_change = False
 
     def __init__(self, contents: Contents) -> None:
         self._contents, self._table, self._lock = contents, contents.table, contents.table.lock
@@ -101,9 +99,9 @@ class Reader:
         with self._lock:
             return [partition.index << ROW_BITS | partition.end for partition in self._table.partitions]
 
-    def begin(self, only_draws: bool) -> tuple[np.random.Generator, Any]:
+    def begin(self) -> tuple[np.random.Generator, Any]:
         drawer = self._contents.drawer
-        return drawer.generator, (drawer, drawer.mark(self._table, only_draws))
+        return drawer.generator, (drawer, drawer.mark(self._table, False))
 
     def undo(self, mark: Any) -> None:
         mark[0].undo(self._table, mark[1])

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from replaydb._engine.plans.plan import ReadPlan
 from replaydb._engine.plans.reading import Reading
-from replaydb._kernels.index.rule import StartRule
+from replaydb._kernels.rule import StartRule
 from replaydb._store.format.manifest import SamplerRecord
 from replaydb.batch import Batch
 
@@ -50,8 +50,6 @@ class Source(Protocol):
     Where a call takes a partition, None is all of them together. An id that is not live is a `KeyError`.
     """
 
-    may_change: bool  # Between two calls of one read, because no lock is held.
-
     @property
     def stored_sampler(self) -> SamplerRecord | None:
         """None for a buffer without priorities."""
@@ -64,8 +62,8 @@ class Source(Protocol):
     def id_ends(self) -> list[int]:
         """As `as_ids` takes them."""
 
-    def begin(self, only_draws: bool) -> tuple[np.random.Generator, Any]:
-        """A read's random numbers, and a mark for `undo`. `only_draws`: for one `draw` with repeats."""
+    def begin(self) -> tuple[np.random.Generator, Any]:
+        """A read's random numbers, and a mark for `undo`."""
 
     def undo(self, mark: Any) -> None:
         """For a read that failed."""

@@ -7,7 +7,7 @@ import numpy as np
 from replaydb._engine.plans.reading import Reading
 from replaydb._engine.source import Floats, Ids, Source
 from replaydb._kernels.read.draw import importance_weights
-from replaydb._kernels.read.refusals import too_few
+from replaydb._kernels.refusals import too_few
 from replaydb._values import as_real
 from replaydb.sampling.distinct import choose_distinct
 from replaydb.sampling.request import Request

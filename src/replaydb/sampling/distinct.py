@@ -3,7 +3,7 @@
 import numpy as np
 
 from replaydb._engine.source import Floats, Ids
-from replaydb._kernels.read.refusals import too_few
+from replaydb._kernels.refusals import too_few
 from replaydb.errors import NotEnoughRows
 from replaydb.sampling.samplers.sampler import Chooser
 from replaydb.sampling.samplers.scope import Scope

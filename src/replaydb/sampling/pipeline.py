@@ -55,16 +55,14 @@ def sampler_for(source: Source, request: Request, default: Sampler | None) -> Sa
 
 def attempt(source: Source, read: Callable[[Rng], T]) -> T:
     """Runs a read with random numbers. One that fails uses none, and one that others overtook is repeated."""
-    stale = (Outdated, KeyError, IndexError, MissingSteps) if source.may_change else ()
     for _ in range(_ATTEMPTS):
-        rng, mark = source.begin(False)
+        rng, mark = source.begin()
         try:
             return read(rng)
         except BaseException as error:
             source.undo(mark)
-            if not isinstance(error, Outdated) and not (
-                isinstance(error, stale) and source.has_changed(mark)
-            ):
+            may_be_stale = isinstance(error, KeyError | IndexError | MissingSteps)
+            if not (isinstance(error, Outdated) or (may_be_stale and source.has_changed(mark))):
                 raise
     raise NotEnoughRows("rows are evicted faster than a batch can be read: raise the capacity")
 

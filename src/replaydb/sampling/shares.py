@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from replaydb._engine.source import Ids, Name, Shares, Source, Totals
-from replaydb._kernels.index.rule import ANY_ROW, StartRule
 from replaydb._kernels.read.draw import Drawer, rows_needed
-from replaydb._kernels.read.refusals import no_partition, too_few
+from replaydb._kernels.refusals import no_partition, too_few
+from replaydb._kernels.rule import ANY_ROW, StartRule
 
 
 class Pool(NamedTuple):

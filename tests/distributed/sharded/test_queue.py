@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
-from replaydb._kernels.index.rule import ANY_ROW
+from replaydb._kernels.rule import ANY_ROW
 from replaydb.distributed._ray import actors
 from tests.distributed.sharded.support import before_each, copy_of, kill, steps
 

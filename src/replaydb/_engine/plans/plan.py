@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from replaydb._kernels.index.rule import ANY_ROW, StartRule
+from replaydb._kernels.rule import ANY_ROW, StartRule
 
 Padding = Literal["zero", "edge"] | None  # None: every step must be there.
 

@@ -1,7 +1,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from replaydb._kernels.index.rule import StartRule
+from replaydb._kernels.rule import StartRule
 from replaydb._kernels.table.partition import Partition
 from replaydb._kernels.table.table import Table
 

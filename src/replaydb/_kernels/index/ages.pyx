@@ -10,7 +10,7 @@ from replaydb._kernels.table.partition cimport Partition
 from replaydb._kernels.table.table cimport Table, holder, id_of
 from replaydb._kernels.table.tree cimport FAN, Descent, descend, root
 
-from replaydb._kernels.index.rule import ANY_ROW_EVENLY
+from replaydb._kernels.rule import ANY_ROW_EVENLY
 
 cnp.import_array()
 

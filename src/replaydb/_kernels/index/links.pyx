@@ -13,7 +13,7 @@ from replaydb._kernels.memory.log cimport Extent, search
 from replaydb._kernels.native cimport BEGINS, GAP, STEP_BITS, load32, row_of
 from replaydb._kernels.table.table cimport holder
 
-from replaydb._kernels.read.refusals import no_row
+from replaydb._kernels.refusals import no_row
 from replaydb.errors import CorruptionError
 
 cnp.import_array()

@@ -15,7 +15,7 @@ from replaydb._kernels.table.table cimport id_of, mass_of
 from replaydb._kernels.table.tree cimport Tree, root
 from replaydb._kernels.index.starts cimport KEPT_RULES, Starts, starts_of
 
-from replaydb._kernels.index.rule import ANY_ROW, ANY_ROW_EVENLY
+from replaydb._kernels.rule import ANY_ROW, ANY_ROW_EVENLY
 
 cnp.import_array()
 

@@ -21,7 +21,7 @@ from replaydb._kernels.table.table cimport Table
 from replaydb._kernels.table.tree cimport Descent, Tree, descend, root, set_leaf
 from replaydb._kernels.index.starts cimport Starts
 
-from replaydb._kernels.read.refusals import too_few
+from replaydb._kernels.refusals import too_few
 
 cnp.import_array()
 

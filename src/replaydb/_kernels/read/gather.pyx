@@ -17,7 +17,7 @@ from replaydb._kernels.table.partition cimport Partition
 from replaydb._kernels.memory.side cimport cell
 from replaydb._kernels.table.table cimport Table, holder
 
-from replaydb._kernels.read.refusals import no_row
+from replaydb._kernels.refusals import no_row
 
 cnp.import_array()
 

@@ -14,7 +14,7 @@ from replaydb._kernels.native cimport prefetch, row_of
 from replaydb._kernels.table.partition cimport Partition
 from replaydb._kernels.table.table cimport Table, holder
 
-from replaydb._kernels.read.refusals import no_row
+from replaydb._kernels.refusals import no_row
 
 cnp.import_array()
 

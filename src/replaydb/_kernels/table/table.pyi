@@ -1,8 +1,8 @@
-from replaydb._kernels.index.rule import StartRule
 from replaydb._kernels.lock import Lock
 from replaydb._kernels.memory.arena import Arena
 from replaydb._kernels.memory.layout import Layout
 from replaydb._kernels.memory.log import Log
+from replaydb._kernels.rule import StartRule
 from replaydb._kernels.table.partition import Partition
 
 MAX_PARTITIONS: int

@@ -12,7 +12,7 @@ from replaydb._kernels.memory.side cimport cell, note_change
 from replaydb._kernels.table.table cimport Table, holder, mass_of
 from replaydb._kernels.table.tree cimport FAN
 
-from replaydb._kernels.read.refusals import no_row
+from replaydb._kernels.refusals import no_row
 
 cnp.import_array()
 

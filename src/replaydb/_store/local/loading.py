@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from replaydb._kernels.index.rule import StartRule
 from replaydb._kernels.memory.pieces import tally
+from replaydb._kernels.rule import StartRule
 from replaydb._store.contents import Contents, layout_record
 from replaydb._store.disk.layout import IDENTITY
 from replaydb._store.format import logs

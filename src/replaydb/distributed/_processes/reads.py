@@ -12,7 +12,7 @@ import numpy as np
 
 from replaydb._engine.plans.steps import MissingSteps
 from replaydb._engine.source import Ids, Outdated
-from replaydb._kernels.index.rule import StartRule
+from replaydb._kernels.rule import StartRule
 from replaydb.batch import Batch
 from replaydb.distributed._processes.messages import RandomState, random_state, set_random_state
 from replaydb.distributed._processes.orders import Order, request_of

@@ -9,7 +9,7 @@ import msgspec
 
 from replaydb._engine.plans.plan import ReadPlan
 from replaydb._engine.source import ByPartition, Shares, Totals
-from replaydb._kernels.index.rule import StartRule
+from replaydb._kernels.rule import StartRule
 from replaydb._store.format import objects
 from replaydb.sampling.samplers.mixture import Mixture
 from replaydb.sampling.samplers.sampler import Sampler

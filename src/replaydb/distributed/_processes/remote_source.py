@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from replaydb._engine.plans.plan import ReadPlan
 from replaydb._engine.plans.reading import Reading
 from replaydb._engine.source import ByPartition, Floats, Ids, Name, Shares, Totals
-from replaydb._kernels.index.rule import StartRule
+from replaydb._kernels.rule import StartRule
 from replaydb._store.format.manifest import SamplerRecord
 from replaydb.batch import Batch
 from replaydb.distributed._processes.client import Client
@@ -23,8 +23,6 @@ _PAUSE_SECONDS = (0, 0.25, 0.5, 1, 2, 4, 8)
 
 class RemoteSource:
     """Leaving it ends the read."""
-
-    may_change = True
 
     def __init__(self, client: Client, order: tuple[Any, ...] | None = None, lend: bool = True) -> None:
         """With an `order`, the owner starts each attempt by drawing it. `lend`: this side draws too."""
@@ -54,7 +52,7 @@ class RemoteSource:
         self.has_fields()
         return self._client.reader.prepare(plan)
 
-    def begin(self, only_draws: bool) -> tuple[np.random.Generator, Any]:
+    def begin(self) -> tuple[np.random.Generator, Any]:
         if self._mark is not None:
             self._end(True)
         seconds = next(self._pauses, None)

@@ -17,7 +17,7 @@ from replaydb._engine import options as _options
 from replaydb._engine.options import merged_choice
 from replaydb._engine.saving.unsaved import MetaUse
 from replaydb._engine.source import Ids
-from replaydb._kernels.index.rule import StartRule
+from replaydb._kernels.rule import StartRule
 from replaydb._store.format.manifest import Options
 from replaydb._store.local.checkpoint import Checkpoint
 from replaydb.distributed._ray import actors, giving

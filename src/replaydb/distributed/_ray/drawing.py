@@ -9,7 +9,7 @@ import numpy as np
 from replaydb._engine.plans.plan import ReadPlan
 from replaydb._engine.plans.steps import MissingSteps
 from replaydb._engine.source import Floats, Ids, Outdated
-from replaydb._kernels.index.rule import StartRule
+from replaydb._kernels.rule import StartRule
 from replaydb.batch import Parts
 from replaydb.distributed._ray.group import Group
 from replaydb.sampling.shares import Pool

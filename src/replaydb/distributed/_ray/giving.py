@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from replaydb._engine.reader import Reader, Receipt
 from replaydb._engine.source import Ids, Outdated
-from replaydb._kernels.index.rule import StartRule
+from replaydb._kernels.rule import StartRule
 from replaydb.distributed._ray.group import Group, ShardLost
 
 # A shard's era, and how often it has taken rows back. Rows that seemed the oldest waiting ones are so no

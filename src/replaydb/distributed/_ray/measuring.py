@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from replaydb._engine.source import Name, Totals
-from replaydb._kernels.index.rule import StartRule
+from replaydb._kernels.rule import StartRule
 from replaydb.distributed._ray.giving import Setbacks
 from replaydb.distributed._ray.ledger import Overview
 from replaydb.distributed._ray.link import Link

@@ -10,7 +10,7 @@ from replaydb._engine.plans.rows import Flags
 from replaydb._engine.reader import Reader
 from replaydb._engine.source import Ids, Name, Totals
 from replaydb._kernels import ROW_BITS
-from replaydb._kernels.index.rule import StartRule
+from replaydb._kernels.rule import StartRule
 from replaydb.distributed._ray.times import WriteTimes
 
 Keys = NDArray[Any]  # Times, or negated priorities. They never fall along a list.

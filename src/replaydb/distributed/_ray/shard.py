@@ -12,7 +12,7 @@ from replaydb._engine.engine import Engine
 from replaydb._engine.options import checked_options
 from replaydb._engine.source import Floats, Ids, Name
 from replaydb._kernels.index.pools import default_priority
-from replaydb._kernels.index.rule import StartRule
+from replaydb._kernels.rule import StartRule
 from replaydb._store.format.manifest import Options
 from replaydb._store.local.checkpoint import Checkpoint, encode_meta
 from replaydb._store.local.directory import Directory, NoSuchCheckpointError, is_store

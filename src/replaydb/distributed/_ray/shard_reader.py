@@ -12,8 +12,8 @@ from replaydb._engine.plans.rows import Flags
 from replaydb._engine.plans.steps import MissingSteps
 from replaydb._engine.source import Floats, Ids, Name, Outdated, Shares
 from replaydb._kernels import ROW_BITS
-from replaydb._kernels.index.rule import ANY_ROW_EVENLY, StartRule
-from replaydb._kernels.read.refusals import no_row
+from replaydb._kernels.refusals import no_row
+from replaydb._kernels.rule import ANY_ROW_EVENLY, StartRule
 from replaydb.batch import Parts
 from replaydb.distributed._ray.capacity import Spans
 from replaydb.distributed._ray.drawing import Runners, arrival_times

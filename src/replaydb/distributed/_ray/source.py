@@ -12,8 +12,8 @@ from replaydb._engine.plans.reading import Reading
 from replaydb._engine.plans.rows import Flags
 from replaydb._engine.plans.steps import MissingSteps
 from replaydb._engine.source import ByPartition, Floats, Ids, Name, Outdated, Shares, Totals
-from replaydb._kernels.index.rule import ANY_ROW, StartRule
 from replaydb._kernels.read.draw import importance_weights
+from replaydb._kernels.rule import ANY_ROW, StartRule
 from replaydb._store.format.manifest import SamplerRecord
 from replaydb.batch import Batch
 from replaydb.distributed._ray.batches import join
@@ -29,8 +29,6 @@ from replaydb.sampling.shares import pools_of, split
 
 class ShardSource:
     """`Source` describes the calls."""
-
-    may_change = True
 
     def __init__(self, link: Link, measures_first: bool = False) -> None:
         """`measures_first`: the read will measure before it needs a random number, as a sample does."""
@@ -60,7 +58,7 @@ class ShardSource:
     def id_ends(self) -> list[int]:
         return self._link.id_ends()
 
-    def begin(self, only_draws: bool) -> tuple[np.random.Generator, Measures]:
+    def begin(self) -> tuple[np.random.Generator, Measures]:
         """The generator is seeded once the ticket is known, which spares a sample a call to the shards."""
         bits, entropy = np.random.PCG64(0), self._link.address.entropy
         unused = bits.state

@@ -3,7 +3,7 @@
 import numpy as np
 
 from replaydb._engine.source import Source
-from replaydb._kernels.index.rule import StartRule
+from replaydb._kernels.rule import StartRule
 from replaydb.sampling.samplers.sampler import ChoosingSampler
 from replaydb.sampling.samplers.scope import Chosen, Scope
 

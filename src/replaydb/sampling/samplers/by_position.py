@@ -6,7 +6,7 @@ import numpy as np
 
 from replaydb._engine.plans.plan import NO_FIELD
 from replaydb._engine.source import Floats, Ids, Name, Outdated
-from replaydb._kernels.read.refusals import too_few
+from replaydb._kernels.refusals import too_few
 from replaydb._values import as_option_array
 from replaydb.sampling.samplers.sampler import Chooser, ChoosingSampler, Sampler
 from replaydb.sampling.samplers.scope import Chosen, Rows, Scope, checked_positions

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from replaydb._engine.source import Floats, Ids, Source
-from replaydb._kernels.index.rule import StartRule
+from replaydb._kernels.rule import StartRule
 from replaydb._store.format.manifest import SamplerRecord
 from replaydb._values import as_real
 from replaydb.sampling.samplers.by_mass import ByMass

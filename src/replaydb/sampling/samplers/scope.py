@@ -7,8 +7,8 @@ from numpy.typing import ArrayLike
 
 from replaydb._engine.plans.plan import NO_FIELD
 from replaydb._engine.source import Floats, Ids, Name, Shares, Source, Totals
-from replaydb._kernels.index.rule import StartRule
-from replaydb._kernels.read.refusals import too_few
+from replaydb._kernels.refusals import too_few
+from replaydb._kernels.rule import StartRule
 from replaydb._values import as_option_array
 
 __all__ = ["Rows"]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from replaydb._engine.source import Ids, Source
-from replaydb._kernels.index.rule import StartRule
+from replaydb._kernels.rule import StartRule
 from replaydb.sampling.samplers.by_mass import ByMass
 from replaydb.sampling.samplers.scope import Scope
 

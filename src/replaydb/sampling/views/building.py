@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from replaydb._engine.plans.plan import NO_FIELD, ReadPlan
 from replaydb._engine.source import Ids, Shares, Source
-from replaydb._kernels.index.rule import ANY_ROW_EVENLY
+from replaydb._kernels.rule import ANY_ROW_EVENLY
 from replaydb._values import as_count, as_ids, as_offsets
 from replaydb.batch import Batch, Parts, nested
 from replaydb.errors import SchemaError

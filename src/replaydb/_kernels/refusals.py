@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from replaydb._kernels.index.rule import ANY_ROW, StartRule
+from replaydb._kernels.rule import ANY_ROW, StartRule
 from replaydb.errors import NotEnoughRows
 
 
