@@ -85,7 +85,7 @@ def serve(count: int, turn: float) -> None:
     timed, repeats = calls(count), {}
     for title, (call, _) in timed.items():
         call()
-        repeats[title] = max(1, round(turn * 20 / seconds(call, 20)))
+        repeats[title] = max(3, round(turn * 20 / seconds(call, 20)))
     print("\t".join(timed), flush=True)
     for line in sys.stdin:
         (call, each), repeat = timed[line.strip()], repeats[line.strip()]

@@ -40,16 +40,15 @@ def test_a_schedule_that_fails_is_reported_by_the_batch_that_it_is_for():
             next(loader)
 
 
-@pytest.mark.parametrize("drawn_meanwhile", [False, True])
-def test_rows_that_a_loader_took_from_the_queue_and_dropped_wait_again(tmp_path, drawn_meanwhile):
-    with filled(tmp_path) as buf, buf.loader(5, prefetch=3, sampler=rdb.Queue()) as loader:
-        given = [*next(loader).ids, *next(loader).ids]
-        if drawn_meanwhile:
-            buf.sample(1)
-        buf.checkpoint()
-        assert buf.count(queued=True) == 190
-        assert [*given, *next(loader).ids] == list(range(15))
-        loader.close()
-        assert buf.sample(2, sampler=rdb.Queue()).ids.tolist() == [15, 16]
+def test_a_loader_takes_from_the_queue_only_what_it_hands_out(tmp_path):
+    queue = rdb.Queue()
+    with filled(tmp_path) as buf:
+        loader = buf.loader(5, prefetch=3, sampler=queue)
+        given = [*next(loader).ids, *buf.sample(2, sampler=queue).ids, *next(loader).ids]
+        assert buf.count(queued=True) == 188
+        buf.checkpoint({"step": 1})
+        given += [*next(loader).ids]
+        del loader
+        assert [*given, *buf.sample(2, sampler=queue).ids] == list(range(19))
     with rdb.open(tmp_path) as buf:
-        assert buf.sample(2, sampler=rdb.Queue()).ids.tolist() == [10, 11]
+        assert buf.sample(2, sampler=queue).ids.tolist() == [12, 13]

@@ -215,3 +215,13 @@ def test_misuse_is_refused_before_any_worker_starts(store, tmp_path):
         ReplayDataset(store, 8, batches=-1)
     with pytest.raises(TypeError, match="never ends"):
         len(ReplayDataset(store, 8))
+
+
+def test_a_dataset_has_every_views_attributes_and_refuses_a_queue(tmp_path):
+    with rdb.Buffer(None, tmp_path) as buf:
+        buf.extend(reward=np.ones(9))
+    batch = next(iter(ReplayDataset(tmp_path, 50, view=[rdb.Offsets({"reward": [-1]}), rdb.NStep(1, 1)])))
+    assert batch.masks["reward"][:, 0].tolist() == (batch.ids > 0).tolist()
+    assert batch.steps.tolist() == [[1]] * 50
+    with pytest.raises(ValueError, match="Queue cannot serve"):
+        ReplayDataset(tmp_path, 4, sampler=rdb.Mixture({rdb.Queue(): 1, rdb.Uniform(): 1}))

@@ -146,7 +146,7 @@ def test_a_read_that_fails_after_a_native_draw_gives_its_numbers_back(monkeypatc
         each.sample(3, fields="t", sampler=sampler_giving(lambda rows, n: ([0] * n, 1)))
         each._engine.contents.drawer.generator.integers(5, dtype=np.int32)
     with monkeypatch.context() as patch:
-        patch.setattr("replaydb._engine.reader.Batch", interrupt)
+        patch.setattr("replaydb._engine.draws.Batch", interrupt)
         with pytest.raises(KeyboardInterrupt):
             buf.sample(5, **options)
     assert buf._engine.contents.random_state == twin._engine.contents.random_state

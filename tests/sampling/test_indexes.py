@@ -100,3 +100,33 @@ def test_runs_of_steps_are_copied_right_across_blocks_and_padding(tiny_chunks, t
             assert np.array_equal(batch["x"], values[ids] * real[..., None])
             assert np.array_equal(batch["score"], batch["x"])
             assert np.array_equal(batch["byte"], ids.astype("u1") * real)
+
+
+@pytest.mark.parametrize("gap_chance", [0, 0.2])
+def test_all_views_share_the_queues_position(gap_chance):
+    rng, buf = np.random.default_rng(0), rdb.Buffer(300)
+    views, position = [None, rdb.Window(3), rdb.Window(2, stride=4), rdb.Episodes()], np.zeros(3, int)
+    for _ in range(400):
+        streams = rng.integers(3, size=rng.integers(1, 12))
+        buf.extend(env=streams, done=rng.random(len(streams)) < 0.1, stream=streams)
+        if rng.random() < gap_chance:
+            buf.end_episode(rng.integers(3), gap=True)
+        view = views[rng.integers(4)]
+        valid = np.sort(np.concatenate([np.empty(0, int), *(b.ids for b in buf.epoch(999, view=view))]))
+        waiting = valid[valid >= position[buf.get(valid)["env"]]]
+        assert buf.count(view, queued=True) == len(waiting)
+        if size := min(len(waiting), rng.integers(3)):
+            ids = buf.sample(size, view=view, sampler=rdb.Queue()).ids
+            assert ids.tolist() == waiting[:size].tolist()
+            position[buf.get(ids)["env"]] = ids + 1
+
+
+def test_only_the_latest_rankings_are_kept():
+    buf = rdb.Buffer(None, sampler=rdb.Ranked(100))
+    buf.extend(x=np.arange(50_000), priority=np.arange(50_000)[::-1])
+    memory = []
+    for length in [*range(1, 21), 1]:
+        for options in ({}, {"partition": 0}):
+            assert buf.sample(1, view=rdb.Window(length), **options).ids.tolist() == [0]
+        memory.append(buf.stats()["memory_bytes"])
+    assert memory[-1] - memory[4] < 16 * 50_000 * 8  # A ranking's own keys take over twice as much.

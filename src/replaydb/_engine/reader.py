@@ -1,35 +1,39 @@
 """Measures, draws and reads one table's rows. It is the `Source` that every other one ends at."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb._engine.draws import Context, Draw, Recency
 from replaydb._engine.plans.plan import EVERY_FIELD, ReadPlan
 from replaydb._engine.plans.reading import Reading
-from replaydb._engine.plans.rows import TableRows
 from replaydb._engine.source import ByPartition, Floats, Ids, Name, Outdated, Shares, Totals
 from replaydb._kernels import ROW_BITS
 from replaydb._kernels.index import ages, queue
 from replaydb._kernels.index.episodes import places_of, starts_in_episode
 from replaydb._kernels.index.pools import Pools, all_pools, some_pools
-from replaydb._kernels.index.ranking import Ranking, ranking_of
+from replaydb._kernels.index.ranking import Ranking, drop_rankings, ranking_of
 from replaydb._kernels.read.draw import Drawer
-from replaydb._kernels.read.gather import gather, gather_named
-from replaydb._kernels.refusals import no_partition, too_few
+from replaydb._kernels.read.gather import gather
+from replaydb._kernels.refusals import too_few
 from replaydb._kernels.rule import ANY_ROW, StartRule
 from replaydb._kernels.table.partition import Partition
 from replaydb._kernels.write.update import read_priorities
 from replaydb._store.contents import Contents
 from replaydb._store.format.manifest import SamplerRecord
-from replaydb._warnings import warn
 from replaydb.batch import Batch
 
 Receipt = tuple[Ids, Ids]  # The rows that the queue gave, and where it stood in their streams.
-Recency = tuple[int, float]
 
 _KEPT_READINGS = 64
+_KEPT_RANKINGS = 4  # Each takes about 40 bytes a row.
+
+
+class UsesQueue(Exception):
+    pass
 
 
 class Reader:
@@ -37,12 +41,11 @@ class Reader:
 
     def __init__(self, contents: Contents) -> None:
         self._contents, self._table, self._lock = contents, contents.table, contents.table.lock
-        self._rows = TableRows(contents.table)
+        self._context = Context(contents)
+        self._rows = self._context.rows
         self._readings: dict[ReadPlan, Reading] = {}
-        self._plain: dict[str, Any] | None = None
-        self._names: tuple[Name, ...] = ()
-        self._warned_of_cuts = False
-        self.receipts: list[Receipt] | None = None  # Set by whoever may have to take a batch back.
+        self._ranked_rules: dict[StartRule, None] = {}  # The latest last.
+        self._is_tentative = False
 
     def __enter__(self) -> Self:
         """Holds the lock."""
@@ -67,27 +70,12 @@ class Reader:
             if len(self._readings) == _KEPT_READINGS:
                 self._readings.clear()
             reading = self._readings[plan] = Reading(self._table.layout, plan)
-            if plan == EVERY_FIELD:
-                self._plain = reading.selection.flat
-        if self._table.cuts and reading.is_multi_step and not self._warned_of_cuts:
-            self._warn_of_many_cuts()
+        if reading.is_multi_step:
+            self._context.warn_of_many_cuts()
         return reading
 
-    def _warn_of_many_cuts(self) -> None:
-        cuts = self._table.cuts
-        if 2 * cuts > self._table.size and 2 * cuts > (added := self._contents.rows_added()):
-            self._warned_of_cuts = True
-            warn(
-                f"{cuts:,} of {added:,} rows cut their episode, because a field such as obs differed from "
-                "the previous row's next_obs, so a view of several steps will see short runs. If several "
-                "environments are interleaved, give each its own stream="
-            )
-
     def names(self) -> tuple[Name, ...]:
-        """The partitions' names, by index."""
-        if len(self._names) != len(self._table.partitions):
-            self._names += tuple(partition.name for partition in self._table.partitions[len(self._names) :])
-        return self._names
+        return self._context.names()
 
     def chosen(self, partition: Name | None) -> list[Partition]:
         if partition is None:
@@ -109,83 +97,50 @@ class Reader:
     def has_changed(self, mark: Any) -> bool:
         return False
 
+    @contextmanager
+    def tentatively(self) -> Iterator[None]:
+        """For batches that may never be used. One that would look in the queue raises `UsesQueue` instead."""
+        with self._lock:
+            before = self._is_tentative
+            try:
+                self._is_tentative = True
+                yield
+            finally:
+                self._is_tentative = before
+
     def totals(self, rule: StartRule, partitions: Sequence[Name | None]) -> list[Totals]:
         with self._lock:
             return [Totals(*self._pools(rule, name).totals()) for name in partitions]
 
     def _pools(self, rule: StartRule, partition: Name | None) -> Pools:
+        if rule.waiting and self._is_tentative:
+            raise UsesQueue
         return all_pools(self._table, rule) if partition is None else some_pools(self.chosen(partition), rule)
 
     def by_partition(self, rule: StartRule) -> ByPartition:
         with self._lock:
-            return ByPartition(self.names(), *all_pools(self._table, rule).each())
+            return ByPartition(self.names(), *self._pools(rule, None).each())
 
-    def plain(self, size: int, replace: bool) -> Batch | None:
-        """A sample with no options, in as few steps as possible; or None if it needs more. Hold the lock."""
-        table, columns, contents = self._table, self._plain, self._contents
-        if columns is None or len(self._names) != len(table.partitions):
-            return None
-        drawer, sampler = contents.drawer, contents.options.sampler
-        mark = drawer.mark(table, replace)
-        try:
-            ids, probabilities, weights = drawer.draw(
-                table, all_pools(table, ANY_ROW), size, replace, sampler.beta if sampler else None
-            )
-            return Batch(gather_named(table, columns, ids), ids, self._names, probabilities, weights)
-        except BaseException:
-            drawer.undo(table, mark)
-            raise
+    def stored_draw(self, plan: ReadPlan, shares: Shares) -> Draw:
+        """By the priorities, if the store keeps any, and else evenly."""
+        reading, stored = self.prepare(plan), self._contents.options.sampler
+        # Without priorities the two rules draw alike, and that of any row is quicker to look up.
+        rule = reading.even_rule if stored is None and reading.rule is not ANY_ROW else reading.rule
+        return Draw(self._context, reading, rule, shares, None, stored.beta if stored else None)
 
-    def sample(
-        self,
-        plan: ReadPlan,
-        shares: Shares,
-        size: int,
-        replace: bool,
-        beta: float | None,
-        recency: Recency | None,
-    ) -> Batch:
-        """The short-cut for a plan with no goals, by the stored sampler or by recency. Hold the lock."""
-        table, drawer, stored = self._table, self._contents.drawer, self._contents.options.sampler
+    def recent_draw(self, plan: ReadPlan, shares: Shares, recency: Recency) -> Draw:
         reading = self.prepare(plan)
-        if recency is not None or stored is None:
-            rule, beta = reading.even_rule, beta if recency else None
-        else:
-            rule, beta = reading.rule, stored.beta if beta is None else beta
-        mark = drawer.mark(table, replace)
-        try:
-            return self._draw(reading, rule, shares, size, replace, beta, drawer, recency)
-        except BaseException:
-            drawer.undo(table, mark)
-            raise
+        return Draw(self._context, reading, reading.even_rule, shares, recency, None)
 
     def draw(
         self, rule: StartRule, shares: Shares, size: int, replace: bool, beta: float | None,
-        plan: ReadPlan, rng: np.random.Generator, recency: Recency | None = None,
+        plan: ReadPlan, rng: np.random.Generator,
     ) -> Batch:  # fmt: skip
         with self._lock:
-            drawer = self._contents.drawer if rng is self._contents.drawer.generator else Drawer(rng)
-            return self._draw(self.prepare(plan), rule, shares, size, replace, beta, drawer, recency)
-
-    def _draw(
-        self, reading: Reading, rule: StartRule, shares: Shares, size: int, replace: bool, beta: float | None,
-        drawer: Drawer, recency: Recency | None,
-    ) -> Batch:  # fmt: skip
-        table, (names, fractions, equally) = self._table, shares
-        if names is None:
-            pools = all_pools(table, rule)
-        else:
-            pools = some_pools(list(map(self._filled, names)), rule, fractions)
-        ids, probabilities, weights = drawer.draw(table, pools, size, replace, beta, equally, recency)
-        fields, attributes = reading.read(self._rows, ids, drawer.generator, False)
-        return Batch(fields, ids, self.names(), probabilities, weights, reading.selection.ragged, attributes)
-
-    def _filled(self, name: Name) -> Partition:
-        partition = self._table.by_name.get(name)
-        if partition is None or not len(partition):
-            filled = [p.name for p in self._table.partitions if len(p)]
-            raise no_partition(name, "unknown" if partition is None else "empty", filled)
-        return partition
+            drawer = None if rng is self._contents.drawer.generator else Drawer(rng)
+            return Draw(self._context, self.prepare(plan), rule, shares, None, beta).batch(
+                size, replace, None, drawer
+            )
 
     def starts(self, rule: StartRule, partition: Name | None) -> Ids:
         with self._lock:
@@ -221,6 +176,10 @@ class Reader:
         """Hold the lock."""
         if partition is not None and partition not in self._table.by_name:
             return Ranking()
+        self._ranked_rules[rule] = self._ranked_rules.pop(rule, None)
+        if len(self._ranked_rules) > _KEPT_RANKINGS:
+            drop_rankings(self._table, oldest := next(iter(self._ranked_rules)))
+            del self._ranked_rules[oldest]
         return ranking_of(self._table, rule, None if partition is None else self._table.by_name[partition])
 
     def in_episode(self, ids: Ids, rule: StartRule, fractions: Floats) -> tuple[Ids, Ids]:
@@ -240,8 +199,6 @@ class Reader:
             before = queue.give(self._table, rule, ids)
             if before is None:
                 raise Outdated
-            if self.receipts is not None:
-                self.receipts.append((ids, before))
             return ids, before
 
     def take_back(self, receipt: Receipt) -> None:

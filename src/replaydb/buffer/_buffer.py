@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from replaydb._engine import opening, transfer
+from replaydb._engine.draws import Draw
 from replaydb._engine.engine import Engine
 from replaydb._engine.episodes import Episode
 from replaydb._engine.options import Stored, checked_options
@@ -19,10 +20,10 @@ from replaydb._engine.subsets import save_subset
 from replaydb._kernels.write.writer import Writer
 from replaydb._store.local.checkpoint import Checkpoint, encode_meta
 from replaydb._store.remote.urls import PathLike, local_path, remote_url
-from replaydb._values import as_count, as_flag, as_seconds
+from replaydb._values import as_count, as_flag, as_real, as_seconds
 from replaydb.batch import Batch
 from replaydb.buffer._loader import Loader
-from replaydb.sampling import pipeline
+from replaydb.sampling import pipeline, shortcuts
 from replaydb.sampling.readable import Mix, Readable
 from replaydb.sampling.request import Request
 from replaydb.sampling.samplers.sampler import Sampler
@@ -86,6 +87,7 @@ class Buffer(Writer, Readable):
     def _hold(self, engine: Engine, sampler: Sampler | None) -> None:
         """The native `add` and `extend` write to the engine's table themselves."""
         Writer.__init__(self, engine.table, engine.layouts.infer, engine.checkpoints.make_room, engine.limit)
+        self._draws: dict[object, Draw] = {}
         self._engine, self._reader, self._lock = engine, engine.reader, engine.lock
         self._default_sampler, self._limit = default_of(engine.contents.options, sampler), engine.limit
 
@@ -224,25 +226,24 @@ class Buffer(Writer, Readable):
         sampler: Sampler | None = None,
     ) -> Batch:
         with self._lock:
+            key: object = None
+            limiter = self._limit.limiter
             if (
-                partition
-                is mix
-                is view
-                is agent
-                is fields
-                is beta
-                is sampler
-                is self._default_sampler
-                is self._limit.limiter
-                is None  # type: ignore[comparison-overlap]
+                limiter is None
                 and type(batch_size) is int
                 and 0 < batch_size < 1 << 30
                 and type(replace) is bool
-                and (batch := self._reader.plain(batch_size, replace)) is not None
             ):
-                return batch
+                if partition is mix is view is agent is fields is sampler is None:  # type: ignore[comparison-overlap]
+                    key = replace
+                else:
+                    key = shortcuts.key_of(replace, partition, mix, view, agent, fields, sampler)
+                if (draw := self._draws.get(key)) is not None:
+                    return draw.batch(batch_size, replace, None if beta is None else as_real(beta, "beta"))
             request = Request(batch_size, replace, partition, mix, view, agent, fields, beta, sampler)
-            if (limiter := self._limit.limiter) is None:
+            if key is not None and (draw := shortcuts.draw_for(self._reader, request, self._default_sampler)):
+                shortcuts.keep(self._draws, key, draw)
+            if limiter is None:
                 return pipeline.sample(self._reader, request, self._default_sampler)
         with limiter.sampling(request.size), self._lock:
             return pipeline.sample(self._reader, request, self._default_sampler)

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from replaydb._engine.engine import Engine
-from replaydb._engine.reader import Receipt
 from replaydb._engine.saving.ahead import forget_batches
 from replaydb._engine.selection import checked_selection
 from replaydb._store.format.manifest import RandomState
@@ -30,7 +29,6 @@ class _Drawn:
     receive: Future[Callable[[], Batch]]
     before: RandomState
     after: RandomState
-    receipts: list[Receipt]
 
 
 class _Ahead:
@@ -41,32 +39,24 @@ class _Ahead:
         self.batches: deque[_Drawn] = deque()
 
     def draw(self, sample: Callable[[], Batch]) -> tuple[Future[Callable[[], Batch]], Batch]:
-        contents, reader = self._engine.contents, self._engine.reader
+        contents = self._engine.contents
         before = contents.random_state
-        receipts: list[Receipt] = []
-        try:
-            reader.receipts = receipts
+        with (
+            self._engine.reader.tentatively()
+        ):  # Rows from the queue could be lost, so those wait for `next`.
             batch = sample()
-        finally:
-            reader.receipts = None
-        self.batches.append(_Drawn(Future(), before, contents.random_state, receipts))
+        self.batches.append(_Drawn(Future(), before, contents.random_state))
         return self.batches[-1].receive, batch
 
     def rewind(self) -> bool:
         contents = self._engine.contents
         if not self.batches or self.batches[-1].after != contents.random_state:
             return False
-        contents.random_state = self._take_back().before
+        contents.random_state = self.batches.pop().before
         return True
 
     def drop(self) -> None:
-        while self.batches:
-            self._take_back()
-
-    def _take_back(self) -> _Drawn:
-        for receipt in self.batches[-1].receipts[::-1]:
-            self._engine.reader.take_back(receipt)
-        return self.batches.pop()
+        self.batches.clear()
 
 
 class Loader:
@@ -93,10 +83,8 @@ class Loader:
         options["fields"], _ = checked_selection(options.get("fields"), options.get("agent"))
         options["replace"] = as_flag(options.get("replace", True), "replace")
         self._lock, self._limit, self._sample = engine.lock, engine.limit, sample
-        self._batch_size, self._prefetch = (
-            as_count(batch_size, "batch_size"),
-            as_count(prefetch, "prefetch", 0),
-        )
+        self._batch_size = as_count(batch_size, "batch_size")
+        self._prefetch = as_count(prefetch, "prefetch", 0)
         self._number = as_count(start, "start", 0)  # Of the next batch to hand out.
         self._device = None if device is None else Device(device)
         self._ahead, self._closed = _Ahead(engine), False

@@ -11,7 +11,10 @@ from typing import Any
 import numpy as np
 
 import replaydb as rdb
+from replaydb._engine.reader import UsesQueue
 from replaydb._extras import require
+from replaydb.batch import VIEW_ATTRIBUTES
+from replaydb.buffer import engine_of
 
 require("torch", "torch")
 
@@ -20,7 +23,7 @@ from torch.utils.data import IterableDataset, get_worker_info  # noqa: E402
 
 __all__ = ["ReplayDataset"]
 
-_BATCH_ATTRIBUTES = ("ids", "partitions", "weights", "probabilities", "discount", "mask", "first", "step_ids")
+_BATCH_ATTRIBUTES = ("ids", "partitions", "weights", "probabilities", *VIEW_ATTRIBUTES)
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")  # torchrun, MPI and Slurm.
 
 
@@ -61,7 +64,14 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
         self._batch_size, self._batches, self._options = batch_size, batches, sample_options
         self._wants_newest = not isinstance(source, rdb.Buffer)
         self._inherited_rank = _group_rank(None)
-        self.buffer.sample(batch_size, **sample_options)  # A bad option fails here, not in a worker.
+        try:
+            with engine_of(self.buffer).reader.tentatively():
+                self.buffer.sample(batch_size, **sample_options)  # A bad option fails here, not in a worker.
+        except UsesQueue:
+            raise ValueError(
+                "A Queue cannot serve a ReplayDataset: each worker and pass would give the same rows. "
+                "Use buf.loader(), or buf.epoch() for every row once."
+            ) from None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {

@@ -18,7 +18,7 @@ from replaydb.sampling.samplers.recent import Recent
 from replaydb.sampling.samplers.sampler import Sampler
 from replaydb.sampling.samplers.scope import Scope
 from replaydb.sampling.samplers.stored import BUILT_IN
-from replaydb.sampling.shares import Pool, pools_of, split
+from replaydb.sampling.shares import Pool, allot, split
 
 _NO_IDS = np.empty(0, np.int64)
 Rng = np.random.Generator
@@ -57,18 +57,14 @@ def choose(source: Source, sampler: Sampler, request: Request, reading: Reading,
 def _beta_of(sampler: Sampler, request: Request) -> float | None:
     if isinstance(sampler, Queue):
         return None
-    if request.beta is not None or sampler.beta is None:
-        return request.beta
-    return as_real(sampler.beta, f"{type(sampler).__name__}'s beta")
+    beta = getattr(sampler, "beta", None) if request.beta is None else request.beta
+    return None if beta is None else as_real(beta, f"{type(sampler).__name__}'s beta")
 
 
 def _from_queue(source: Source, request: Request, reading: Reading, rng: Rng) -> Choice:
-    pools = pools_of(source, request.shares, reading.rule.evenly(waiting=True), request.size, False)
+    pools = allot(source, request.shares, reading.rule.evenly(waiting=True), request.size, False, rng)
     each = [
-        waiting(Scope(source, pool.name, reading.rule, reading.even_rule), size, rng)
-        for pool, size in zip(
-            pools, split([pool.share for pool in pools], request.size, rng).tolist(), strict=True
-        )
+        waiting(Scope(source, pool.name, reading.rule, reading.even_rule), pool.size, rng) for pool in pools
     ]
     ids = np.concatenate(each)
     if len(ids) < request.size:
@@ -83,22 +79,20 @@ class _Mixing:
         self, source: Source, sampler: Sampler, request: Request, reading: Reading, rng: Rng
     ) -> None:
         self._request, self._rng = request, rng
-        ordered = sorted(components(sampler), key=lambda component: _reach(component[0]))
+        ordered = sorted(components(sampler), key=lambda component: _breadth(component[0]))
         self._samplers, self._shares = [c[0] for c in ordered], [c[1] for c in ordered]
         self._has_queue = isinstance(self._samplers[0], Queue)
-        self._pools = pools_of(source, request.shares, reading.even_rule, request.size, request.replace)
+        self._pools = allot(source, request.shares, reading.even_rule, request.size, request.replace, rng)
         self._scopes = [Scope(source, pool.name, reading.rule, reading.even_rule) for pool in self._pools]
 
     def choose(self) -> Choice:
         size, rng = self._request.size, self._rng
-        pool_of = np.repeat(
-            np.arange(len(self._pools)), split([pool.share for pool in self._pools], size, rng)
-        )
+        pool_of = np.repeat(np.arange(len(self._pools)), [pool.size for pool in self._pools])
         sampler_of = _spread(split(self._shares, size, rng), rng)
         queued = self._take_from_queue(pool_of, sampler_of) if self._has_queue else {}
         parts: list[_Part] = []
         probabilities = []
-        for k in np.unique(pool_of).tolist():
+        for k in range(len(self._pools)):
             own = self._draw_from(k, np.bincount(sampler_of[pool_of == k]).tolist(), queued.get(k, _NO_IDS))
             probabilities.append(self._probabilities(own, sum(map(len, queued.values()))))
             parts += own
@@ -134,12 +128,12 @@ class _Mixing:
         for j, size in enumerate(sizes):
             if size == 0 or (self._has_queue and j == 0):
                 continue
-            chooser, scope = chooser_of(self._samplers[j]), self._scopes[k]
+            sampler, scope = self._samplers[j], self._scopes[k]
             if self._request.replace:
-                ids, chances = chooser._choose(scope, size, self._rng)
+                ids, chances = chooser_of(sampler)._choose(scope, size, self._rng)
             else:
                 taken = np.concatenate([_NO_IDS, *(part.ids for part in parts)])
-                ids, chances = choose_distinct(chooser, scope, size, taken, self._rng)
+                ids, chances = choose_distinct(sampler, scope, size, taken, self._rng)
             parts.append(_Part(k, j, ids, np.full(size, chances)))
         return parts
 
@@ -191,7 +185,7 @@ def _odds(pool: Pool, part: _Part) -> Floats:
     return np.maximum(pool.totals.candidates * part.chances, 1e-300)
 
 
-def _reach(sampler: Sampler) -> float:
+def _breadth(sampler: Sampler) -> float:
     """The queue goes first, for the others to fill in. Then those with the fewest rows to choose from."""
     if isinstance(sampler, Queue):
         return -1

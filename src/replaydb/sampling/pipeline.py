@@ -11,12 +11,13 @@ from replaydb._engine.reader import Reader
 from replaydb._engine.source import Ids, Name, Outdated, Source
 from replaydb.batch import Batch, set_chances
 from replaydb.errors import NotEnoughRows
+from replaydb.sampling import shortcuts
 from replaydb.sampling.choosing import choose
 from replaydb.sampling.request import Request
 from replaydb.sampling.samplers.by_mass import ByMass
 from replaydb.sampling.samplers.mixture import Mixture, components
 from replaydb.sampling.samplers.recent import Recent
-from replaydb.sampling.samplers.sampler import Sampler
+from replaydb.sampling.samplers.sampler import Sampler, draws_for_itself
 from replaydb.sampling.samplers.stored import sampler_of
 from replaydb.sampling.samplers.uniform import Uniform
 from replaydb.sampling.views import building
@@ -31,16 +32,10 @@ _UNIFORM = Uniform()
 
 def sample(source: Source, request: Request, default: Sampler | None = None) -> Batch:
     """`default` is the buffer's own sampler, unless that is just what its store remembers."""
-    shape, given = request.shape, default if request.sampler is None else request.sampler
-    if type(source) is Reader and not (shape.own or shape.hindsight):
-        # Short-cuts, which draw just what the rest would.
-        if given is None:
-            return source.sample(
-                shape.plan, request.shares, request.size, request.replace, request.beta, None
-            )
-        if type(given) is Recent and request.replace:
-            return source.sample(shape.plan, request.shares, request.size, True, request.beta, given._law())
-    sampler, reading = sampler_for(source, request, default), source.prepare(building.checked_plan(shape))
+    if type(source) is Reader and (draw := shortcuts.draw_for(source, request, default)):
+        return draw.batch(request.size, request.replace, request.beta)
+    sampler = sampler_for(source, request, default)
+    reading = source.prepare(building.checked_plan(request.shape))
     return attempt(source, lambda rng: _sample(source, request, sampler, reading, rng))
 
 
@@ -68,12 +63,12 @@ def attempt(source: Source, read: Callable[[Rng], T]) -> T:
 
 
 def _is_by_mass(sampler: Sampler) -> bool:
-    return isinstance(sampler, ByMass) and type(sampler).draw is Sampler.draw
+    return isinstance(sampler, ByMass) and not draws_for_itself(sampler)
 
 
 def _draw_by_mass(source: Source, request: Request, sampler: Any, reading: Reading, rng: Rng) -> Batch:
     rule, plan = sampler._rule(source, reading.rule, reading.even_rule), building.first_plan(request.shape)
-    beta = sampler.beta if request.beta is None or sampler.beta is None else request.beta
+    beta = None if rule.even else sampler.beta if request.beta is None else request.beta
     return source.draw(rule, request.shares, request.size, request.replace, beta, plan, rng)
 
 
@@ -84,10 +79,8 @@ def start(
     if _is_by_mass(sampler):
         return _draw_by_mass(source, request, sampler, reading, rng), None
     if type(source) is Reader and type(sampler) is Recent and request.replace:
-        plan, law = building.first_plan(request.shape), sampler._law()
-        return source.draw(
-            reading.even_rule, request.shares, request.size, True, request.beta, plan, rng, law
-        ), None
+        draw = source.recent_draw(building.first_plan(request.shape), request.shares, sampler._law())
+        return draw.batch(request.size, True, request.beta), None
     choice = choose(source, sampler, request, reading, rng)
     batch = source.read(choice.ids, building.first_plan(request.shape), rng)
     set_chances(batch, choice.probabilities, choice.weights)

@@ -15,7 +15,7 @@ from replaydb.sampling import pipeline
 from replaydb.sampling.request import Request
 from replaydb.sampling.samplers.sampler import Sampler
 from replaydb.sampling.views import building
-from replaydb.sampling.views.combining import Shape, shape_of
+from replaydb.sampling.views.combining import Shape
 from replaydb.sampling.views.view import Names, Views
 
 Mix = Literal["equal"] | Mapping[Any, float] | None
@@ -62,7 +62,7 @@ class Readable:
         self, ids: ArrayLike, *, fields: Names = None, view: Views = None, agent: Name | None = None
     ) -> Batch:
         """The rows with these ids, or a view at them. An evicted id is a `KeyError`."""
-        shape = shape_of(view, fields, agent)
+        shape = Shape(view, fields, agent)
         with self._source() as source:
             return pipeline.get(source, shape, as_ids(ids, source.id_ends))
 
@@ -86,7 +86,7 @@ class Readable:
 
     def count(self, view: Views = None, *, partition: Name | None = None, queued: bool = False) -> int:
         """How many rows could be drawn now: the valid starts, or those that `Queue` has yet to give."""
-        shape, partition = shape_of(view, None, None), checked_partition(partition)
+        shape, partition = Shape(view, None, None), checked_partition(partition)
         with self._source() as source:
             return pipeline.count(source, shape, partition, as_flag(queued, "queued"))
 
@@ -100,7 +100,7 @@ class Readable:
         agent: Name | None = None,
     ) -> Iterator[Batch]:
         """Every valid start once, shuffled; the last batch may be short. Evicted rows are left out."""
-        size, shape = as_count(batch_size, "batch_size"), shape_of(view, fields, agent)
+        size, shape = as_count(batch_size, "batch_size"), Shape(view, fields, agent)
         with self._source() as source:
             ids = pipeline.shuffled_starts(source, shape, checked_partition(partition))
         return self._batches(shape, ids, size)

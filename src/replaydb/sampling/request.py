@@ -7,7 +7,7 @@ from replaydb._engine.source import Shares
 from replaydb._kernels.table.streams import plain_name
 from replaydb._values import as_count, as_flag, as_real, as_shares
 from replaydb.sampling.samplers.sampler import Sampler, checked_sampler
-from replaydb.sampling.views.combining import shape_of
+from replaydb.sampling.views.combining import Shape
 
 _ONE_POOL, _EQUAL_SHARES = Shares(), Shares(equally=True)
 
@@ -21,7 +21,7 @@ class Request:
     ) -> None:  # fmt: skip
         self.size = as_count(batch_size, "batch_size")
         self.replace = replace is True or as_flag(replace, "replace")
-        self.shape = shape_of(view, fields, agent)
+        self.shape = Shape(view, fields, agent)
         self.shares = _ONE_POOL if partition is None and mix is None else _checked_shares(partition, mix)
         self.beta = None if beta is None else as_real(beta, "beta")
         self.sampler: Sampler | None = None if sampler is None else checked_sampler(sampler)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from replaydb._engine.source import Ids, Name, Shares, Source, Totals
 from replaydb._kernels.read.draw import Drawer, rows_needed
@@ -16,27 +17,37 @@ class Pool(NamedTuple):
     name: Name | None
     share: float
     totals: Totals
+    size: int  # Its rows in this batch.
 
 
-def pools_of(source: Source, shares: Shares, rule: StartRule, size: int, replace: bool) -> list[Pool]:
-    """Raises unless each has the rows that it may be asked for."""
-    pools = []
-    if shares.equally:
-        each = source.by_partition(rule)
-        usable = np.flatnonzero(each.drawable).tolist()
-        pools = [
-            Pool(each.names[k], 1 / len(usable), Totals(*(found[k].item() for found in each[1:])))
-            for k in usable
-        ]
-    if not pools:
-        names = shares.names or (None,)
-        pools = list(map(Pool, names, shares.fractions or (1.0,), source.totals(rule, names)))
-    for name, share, totals in pools:
-        if totals.drawable < (needed := rows_needed(share, size, replace)):
-            if name is not None:
-                _require_rows(source, name)
-            raise too_few(name, rule, totals.candidates, totals.drawable, needed)
-    return pools
+def allot(
+    source: Source, shares: Shares, rule: StartRule, size: int, replace: bool, rng: np.random.Generator
+) -> list[Pool]:
+    """The pools that get any of the batch. It raises unless all have the rows that they might need."""
+    if shares.equally and (each := source.by_partition(rule)).drawable.any():
+        usable = np.flatnonzero(each.drawable)
+
+        def pool(k: int, count: int) -> Pool:
+            totals = Totals(int(each.candidates[k]), int(each.drawable[k]), float(each.masses[k]))
+            return Pool(each.names[k], 1 / len(usable), totals, count)
+
+        _require(source, pool(usable[each.drawable[usable].argmin()], 0), rule, size, replace)
+        counts = split(np.full(len(usable), 1 / len(usable)), size, rng)
+        return list(map(pool, usable[counts > 0].tolist(), counts[counts > 0].tolist()))
+    names, fractions = shares.names or (None,), shares.fractions or (1.0,)
+    pools = list(
+        map(Pool, names, fractions, source.totals(rule, names), split(fractions, size, rng).tolist())
+    )
+    for each_pool in pools:
+        _require(source, each_pool, rule, size, replace)
+    return [each_pool for each_pool in pools if each_pool.size]
+
+
+def _require(source: Source, pool: Pool, rule: StartRule, size: int, replace: bool) -> None:
+    if pool.totals.drawable < (needed := rows_needed(pool.share, size, replace)):
+        if pool.name is not None:
+            _require_rows(source, pool.name)
+        raise too_few(pool.name, rule, pool.totals.candidates, pool.totals.drawable, needed)
 
 
 def _require_rows(source: Source, name: Name) -> None:
@@ -46,6 +57,6 @@ def _require_rows(source: Source, name: Name) -> None:
         raise no_partition(name, "empty" if name in each.names else "unknown", filled)
 
 
-def split(shares: list[float], size: int, rng: np.random.Generator) -> Ids:
+def split(shares: ArrayLike, size: int, rng: np.random.Generator) -> Ids:
     """Each gets the whole part of its share, and the fractions are drawn without bias."""
     return Drawer(rng).split(np.array(shares, np.float64), size)

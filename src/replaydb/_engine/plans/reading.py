@@ -35,14 +35,14 @@ class Reading:
             self._steps = _STEP_READERS[type(plan.steps)](plan.steps, selection, plan.returns)
         elif plan.returns is not None:
             self._returns = ReturnsReader(plan.returns, selection, selection.indexes)
-        self._flat = None if plan.steps or plan.returns or plan.goals else selection.flat
+        self.flat = None if plan.steps or plan.returns or plan.goals else selection.flat
 
     def read(
         self, stored: TableRows, ids: Ids, rng: np.random.Generator | None, check: bool
     ) -> tuple[Fields, Attributes | None]:
         """With goals, these are only what `finish` needs. `check`: the ids need not be valid starts."""
-        if self._flat is not None:
-            return gather_named(stored.table, self._flat, ids), None
+        if self.flat is not None:
+            return gather_named(stored.table, self.flat, ids), None
         if self._goals is None:
             return self._read(stored, stored, ids, check)
         assert rng is not None

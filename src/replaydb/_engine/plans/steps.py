@@ -110,23 +110,25 @@ class PicksReader:
     def __init__(self, picks: Picks, selection: Selection, returns: Returns | None) -> None:
         self._padding, offsets = picks.padding, dict(picks.offsets)
         known = {name for path in selection.schema.paths for name in _covering(path)}
-        known.update(name for path in selection.paths.values() for name in _covering(path))
         if unknown := [name for name in offsets if name not in known]:
             raise SchemaError(
                 f"Offsets names the unknown field {unknown[0]!r}; the buffer has {selection.schema.names}"
             )
 
         def names_of(index: int) -> list[str]:
-            return _covering(selection.schema.paths[index]) + _covering(selection.paths.get(index, ()))
+            return [name for name in _covering(selection.schema.paths[index]) if name in offsets]
 
         def name_of(index: int) -> str | None:
-            return max((name for name in names_of(index) if name in offsets), key=len, default=None)
+            return [None, *names_of(index)][-1]
 
         names = {index: name_of(index) for index in selection.indexes}
         # With returns, `discount` and `steps` go with the reward, even if that is not read.
-        reward = name_of(selection.require("NStep", "reward")[0]) if returns else None
+        reward = None
+        if returns:
+            selection.require("NStep", "reward")
+            reward = name_of(Selection(selection.layout, ("reward",), selection.agent).indexes[0])
         keys: dict[str | None, tuple[int, ...] | None] = dict([(None, None), *picks.offsets])
-        read = {name for index in names for name in names_of(index) if name in offsets}
+        read = {name for index in names for name in names_of(index)}
         used = [*names.values(), *read, *[reward] * bool(returns)]
         self._axes = {index: () if name is None else (len(offsets[name]),) for index, name in names.items()}
         self._groups = [

@@ -65,7 +65,7 @@ cdef int place_new_rows(Episodes index, Partition partition) except -1:
         else:
             place = Place(0, new_record(index, partition), 0, 0)
             if not word & BEGINS:
-                place.step = partition.streams.progress[word >> STEP_BITS].evicted
+                place.step = partition.streams.evicted[word >> STEP_BITS]
             index.records[place.episode].first_step = place.step
         index.places[row & index.mask] = place
         index.records[place.episode].last_step, index.records[place.episode].last_row = place.step, row

@@ -18,6 +18,7 @@ cdef class Links:
     cdef Link* ring
     cdef int64_t mask, end
     cdef bint one_stream
+    cdef int64_t last_gap  # The newest row, plus 1, that a gap parts from a live row of its stream.
 
 
 # Reads a partition's step words in order.

@@ -72,6 +72,8 @@ cdef Links links_of(Partition partition):
         if previous >= partition.first and not step & GAP and row - previous < <int64_t>1 << 31:
             link |= (row - previous) << 1
             links.ring[previous & links.mask].after = link
+        elif previous >= partition.first:
+            links.last_gap = row + 1
         links.ring[row & links.mask] = Link(0, link)
         newest[step >> STEP_BITS] = row + 1
         links.end = row + 1

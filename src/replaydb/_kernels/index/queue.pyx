@@ -4,7 +4,7 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t
 
 from replaydb._kernels.arrays cimport int64s, vector
-from replaydb._kernels.index.links cimport StepCursor, next_step
+from replaydb._kernels.index.links cimport Links, StepCursor, distance, links_of, next_step
 from replaydb._kernels.index.starts cimport Starts, is_start, starts_of
 from replaydb._kernels.native cimport STEP_BITS, row_of
 from replaydb._kernels.table.changes cimport note
@@ -38,12 +38,16 @@ def give(Table table not None, rule, cnp.ndarray ids):
         int64s(streams)[i] = stream_of(partition, row_ids[i])
         int64s(before)[i] = partition.streams.progress[int64s(streams)[i]].given
     for partition in starts:
-        forget_waiting(partition, rule)
+        starts[partition] = [own for other, own in partition.starts.items() if other.waiting]
+        note(partition.changes, partition.index)
     for i in range(count):
         partition = <Partition>holder(table, row_ids[i])
-        (<Starts>starts[partition]).set_drawn(row_ids[i] & (partition.slots - 1), True)
         if row_of(row_ids[i]) >= partition.streams.progress[int64s(streams)[i]].given:
+            if not pass_over(partition, starts[partition], int64s(streams)[i], row_of(row_ids[i])):
+                forget_waiting(partition, rule)
             move_to(partition, int64s(streams)[i], row_of(row_ids[i]) + 1)
+        else:
+            (<Starts>partition.starts[rule]).set_drawn(row_ids[i] & (partition.slots - 1), True)
     return before
 
 
@@ -63,6 +67,25 @@ def take_back(Table table not None, cnp.ndarray ids, cnp.ndarray before):
                 forget_waiting(partition, None)
             stream = stream_of(partition, int64s(ids)[i])
             move_to(partition, stream, max(min(int64s(before)[i], partition.streams.progress[stream].given), 0))
+
+
+cdef bint pass_over(Partition partition, list waiting, int64_t stream, int64_t row) except -1:
+    """Takes a stream's rows, from the queue's position up to `row`, out of every view's waiting ones.
+
+    Returns False if a gap may hide some of them from the links.
+    """
+    cdef Links links = links_of(partition)
+    cdef int64_t gap, lowest = max(partition.streams.progress[stream].given, partition.first)
+    cdef Starts starts
+    while row >= lowest:
+        for starts in waiting:
+            if starts.first <= row < starts.end:
+                starts.set_drawn(row & links.mask, True)
+        gap = distance(links.ring[row & links.mask].before, True)
+        if len(waiting) == 1 or gap == 0:
+            return len(waiting) == 1 or row == lowest or links.last_gap <= lowest
+        row -= gap
+    return True
 
 
 cdef int64_t stream_of(Partition partition, int64_t row_id) except -1:

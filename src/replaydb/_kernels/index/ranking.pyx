@@ -14,6 +14,8 @@ from replaydb._kernels.table.partition cimport Partition
 from replaydb._kernels.table.table cimport Table, id_of
 from replaydb._kernels.table.tree cimport FAN
 
+from replaydb._kernels.rule import ANY_ROW
+
 cnp.import_array()
 
 
@@ -125,3 +127,12 @@ def ranking_of(Table table not None, rule, Partition partition):
         k = first_since(changes, changes.entries[k].older, ranking.round)
     changes.round = ranking.round = changes.round + 1
     return ranking
+
+
+def drop_rankings(Table table not None, rule):
+    cdef Partition partition
+    if rule in table.pools or rule == ANY_ROW:
+        all_pools(table, rule).ranking = None
+    for partition in table.partitions:
+        if rule in partition.starts:
+            (<Starts>partition.starts[rule]).ranking = None

@@ -313,9 +313,13 @@ cdef Recency law_of(tuple recency) except *:
     return law
 
 
-def recent_masses(tuple recency, counts):
+def recent_masses(tuple recency, cnp.ndarray counts):
     cdef Recency law = law_of(recency)
-    return [recent_mass(law, count) for count in counts]
+    cdef cnp.ndarray masses = vector(cnp.PyArray_SIZE(counts), cnp.NPY_FLOAT64)
+    cdef Py_ssize_t i
+    for i in range(cnp.PyArray_SIZE(counts)):
+        doubles(masses)[i] = recent_mass(law, int64s(counts)[i])
+    return masses
 
 
 def recent_chances(tuple recency, int64_t count, cnp.ndarray ages):

@@ -19,8 +19,8 @@ cdef struct Stream:
 
 
 cdef struct Progress:
-    int64_t evicted  # Steps gone from the episode of its last evicted row. The next row has that number.
     int64_t given  # The queue gives none of its rows before this one.
+    int64_t saved_evicted  # What the journal has for `Streams.evicted`.
 
 
 @cython.final
@@ -31,6 +31,7 @@ cdef class Streams:
     cdef int64_t endings  # Rises when an episode ends with no row to show it.
     cdef Stream* states
     cdef Progress* progress
+    cdef int64_t* evicted  # Steps gone from the episode of its last evicted row. The next row has that number.
     cdef char* expected  # For each stream, its last row's small next_x values.
     cdef int* numbered  # Index + 1.
     cdef Py_ssize_t count, allocated, numbered_count, prune_at

@@ -56,6 +56,7 @@ cdef class Streams:
     def __dealloc__(self):
         free(self.states)
         free(self.progress)
+        free(self.evicted)
         free(self.expected)
         free(self.numbered)
 
@@ -76,7 +77,7 @@ cdef class Streams:
     def evicted_steps(self):
         """By index: how many steps the episode of each stream's oldest row has lost, unless that row begins it."""
         cdef Py_ssize_t i
-        return [self.progress[i].evicted for i in range(self.count)]
+        return [self.evicted[i] for i in range(self.count)]
 
     def end_all(self):
         for name in self.indexes:
@@ -88,15 +89,15 @@ cdef class Streams:
         return [
             (i, self.names[i], self.states[i].last, self.states[i].pending,
              self.digest(i).hex() if self.layout.has_pairs and not self.states[i].pending else "",
-             self.progress[i].evicted, self.progress[i].given)
+             self.evicted[i], self.progress[i].given)
             for i in range(self.count)
-            if everything or self.states[i].changed
+            if everything or self.states[i].changed or self.evicted[i] != self.progress[i].saved_evicted
         ]
 
     def mark_saved(self):
         cdef Py_ssize_t i
         for i in range(self.count):
-            self.states[i].changed = False
+            self.states[i].changed, self.progress[i].saved_evicted = False, self.evicted[i]
 
     def restore(
         self, Py_ssize_t index, name, int64_t last, int pending, bytes digest, int64_t evicted, int64_t given
@@ -115,7 +116,7 @@ cdef class Streams:
         if not pending and not self.layout.has_pairs:
             pending = BEGINS | CUT  # Nothing will show whether the environment was reset meanwhile.
         self.states[index] = Stream(last, pending, False, not pending)
-        self.progress[index] = Progress(evicted, given)
+        self.progress[index], self.evicted[index] = Progress(given, evicted), evicted
 
     cdef Py_ssize_t index_of(self, object name, int64_t first_live) except -1:
         if type(name) is not int and type(name) is not str:
@@ -139,6 +140,7 @@ cdef class Streams:
             if self.count == self.allocated:
                 grow(&self.states, self.allocated * sizeof(Stream), wanted * sizeof(Stream))
                 grow(&self.progress, self.allocated * sizeof(Progress), wanted * sizeof(Progress))
+                grow(&self.evicted, self.allocated * sizeof(int64_t), wanted * sizeof(int64_t))
                 grow(&self.expected, self.allocated * pair_bytes, wanted * pair_bytes)
                 self.allocated = wanted
             self.names.append(name)
@@ -147,7 +149,7 @@ cdef class Streams:
             index = self.count
             self.count += 1
         self.states[index] = Stream(-1, BEGINS | GAP, True, False)
-        self.progress[index] = Progress(0, 0)
+        self.progress[index], self.evicted[index] = Progress(0, 0), 0
         if name is not None:
             self._register(name, index)
         return index
@@ -220,15 +222,13 @@ cdef class Streams:
 
     cdef void count_evicted(self, const char* words, int64_t count) noexcept:
         """From the step words of rows that have just been evicted, which may be of an unverified file."""
-        cdef Progress* progress = self.progress
-        cdef Stream* states = self.states
+        cdef int64_t* evicted = self.evicted
         cdef int64_t i, word, stream, streams = self.count
         for i in range(count):
             word = load32(words + 4 * i)
             stream = word >> STEP_BITS
             if stream < streams:
-                progress[stream].evicted = (progress[stream].evicted & ((word & BEGINS) - 1)) + 1
-                states[stream].changed = True
+                evicted[stream] = (evicted[stream] & ((word & BEGINS) - 1)) + 1
 
     cdef void end_abandoned(self, int64_t first_live) noexcept:
         """Ends the longest idle of the open episodes that have no live row, so that `_prune` can take them."""

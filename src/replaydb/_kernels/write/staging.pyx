@@ -96,7 +96,7 @@ cdef void apply_mark(Streams streams, Py_ssize_t index, int64_t mark) noexcept:
     if mark & (BEGINS | GAP):
         state.pending = state.pending & ~CUT | BEGINS | (mark & GAP)
     elif mark & CONTINUES and state.last < 0:
-        state.pending, streams.progress[index].evicted = GAP, max(mark >> STEP_BITS, 0)
+        state.pending, streams.evicted[index] = GAP, max(mark >> STEP_BITS, 0)
 
 
 cdef inline int reserve(Table table, Partition partition, Py_ssize_t coming) except -1:

@@ -31,7 +31,7 @@ from replaydb.errors import StateError
 from replaydb.sampling import pipeline
 from replaydb.sampling.readable import Readable
 from replaydb.sampling.request import Request
-from replaydb.sampling.views.combining import Shape, shape_of
+from replaydb.sampling.views.combining import Shape
 from replaydb.sampling.views.view import Names, Views
 from replaydb.schema import Field
 
@@ -173,7 +173,7 @@ class Connection(Adder, Readable):
         self, ids: ArrayLike, *, fields: Names = None, view: Views = None, agent: Name | None = None
     ) -> Batch:
         if "get" in self._client.overridden:
-            shape = shape_of(view, fields, agent)
+            shape = Shape(view, fields, agent)
             if (batch := self._by_subclass("get", copied_ids(ids), shape)) is not None:
                 return batch
             fields = shape.plan.fields  # It may have been an iterator.

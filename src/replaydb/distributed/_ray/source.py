@@ -24,7 +24,7 @@ from replaydb.distributed._ray.link import Link
 from replaydb.distributed._ray.measuring import Measures
 from replaydb.distributed._ray.merging import Merged
 from replaydb.distributed._ray.orders import Sorting
-from replaydb.sampling.shares import pools_of, split
+from replaydb.sampling.shares import allot
 
 
 class ShardSource:
@@ -122,12 +122,12 @@ class ShardSource:
         self, rule: StartRule, shares: Shares, size: int, replace: bool, beta: float | None,
         plan: ReadPlan, rng: np.random.Generator,
     ) -> Batch:  # fmt: skip
-        reading, pools = self.prepare(plan), pools_of(self, shares, rule, size, replace)
+        reading, pools = self.prepare(plan), allot(self, shares, rule, size, replace, rng)
         extents = self._measures.extents(rule, [pool.name for pool in pools])
         masses = np.array([[extent.totals.mass for extent in own] for own in extents])
         draw, fractions = Draw(self._link.group, rule, pools, masses, rng), [pool.share for pool in pools]
         drawing = draw.with_replacement if replace else draw.without_replacement
-        parts, pool_of, within = drawing(split(fractions, size, rng), plan)
+        parts, pool_of, within = drawing(np.array([pool.size for pool in pools]), plan)
 
         order = rng.permutation(size)
         pool_of, within = pool_of[order], within[order]

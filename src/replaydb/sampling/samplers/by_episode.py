@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from replaydb._engine.source import Floats, Ids, Outdated
-from replaydb.sampling.samplers.sampler import ChoosingSampler
+from replaydb.sampling.samplers.sampler import ChoosingSampler, Sealed
 from replaydb.sampling.samplers.scope import Chosen, Scope
 
 __all__ = ["ByEpisode"]
 
 
 @dataclass(frozen=True)
-class ByEpisode(ChoosingSampler):
+class ByEpisode(ChoosingSampler, Sealed):
     """Draws an episode evenly, and then one of its valid starts. So a long episode counts as a short one."""
 
     def _choose(self, scope: Scope, size: int, rng: np.random.Generator) -> Chosen:

@@ -1,6 +1,6 @@
 """Runs a sampler's public `draw` on each partition, and checks what it returns."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -8,14 +8,12 @@ from replaydb._engine.plans.plan import NO_FIELD
 from replaydb._engine.source import Floats, Ids, Name, Outdated
 from replaydb._kernels.refusals import too_few
 from replaydb._values import as_option_array
-from replaydb.sampling.samplers.sampler import Chooser, ChoosingSampler, Sampler
+from replaydb.sampling.samplers.sampler import Chooser, ChoosingSampler, Sampler, draws_for_itself
 from replaydb.sampling.samplers.scope import Chosen, Rows, Scope, checked_positions
 
 
 def chooser_of(sampler: Sampler) -> Chooser:
-    if isinstance(sampler, ChoosingSampler) and type(sampler).draw is Sampler.draw:
-        return sampler
-    return ByPosition(sampler)
+    return ByPosition(sampler) if draws_for_itself(sampler) else cast(ChoosingSampler, sampler)
 
 
 class ByPosition:
@@ -43,7 +41,7 @@ class ByPosition:
             if len(names) == 1
             else scope.source.read(ids, NO_FIELD, None).partitions.tolist()
         )
-        index = {name: k for k, name in enumerate(names)}
+        index = dict(zip(names, range(len(names)), strict=True))
         if not index.keys() >= set(of_ids):  # Another process has begun a partition since they were counted.
             raise Outdated
         homes = np.array([index[name] for name in of_ids], np.int64)

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from replaydb._values import as_real, as_shares
-from replaydb.sampling.samplers.sampler import Sampler
+from replaydb.sampling.samplers.sampler import Sampler, Sealed
 
 __all__ = ["Mixture"]
 
 
 @dataclass(frozen=True)
-class Mixture(Sampler):
+class Mixture(Sampler, Sealed):
     """Gives each sampler its exact share of the batch, as in `Mixture({Recent(1000): 1, Uniform(): 3})`.
 
     `batch.probabilities` adds up every sampler's chance of drawing the row. A row's weight is by the sampler

@@ -6,14 +6,14 @@ import numpy as np
 
 from replaydb._engine.source import Ids
 from replaydb._kernels.read.draw import Drawer
-from replaydb.sampling.samplers.sampler import Sampler
+from replaydb.sampling.samplers.sampler import Sampler, Sealed
 from replaydb.sampling.samplers.scope import Scope
 
 __all__ = ["Queue"]
 
 
 @dataclass(frozen=True)
-class Queue(Sampler):
+class Queue(Sampler, Sealed):
     """Gives the oldest valid starts that it has not yet given, each once, or raises `NotEnoughRows`.
 
     Its position belongs to the buffer, and checkpoints save it. In a `Mixture`, the others fill in what it

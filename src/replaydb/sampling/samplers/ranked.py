@@ -9,7 +9,7 @@ import numpy as np
 from replaydb._engine.source import Floats, Ids
 from replaydb._values import as_real
 from replaydb.sampling.samplers.prioritized import require_priorities
-from replaydb.sampling.samplers.sampler import ChoosingSampler
+from replaydb.sampling.samplers.sampler import ChoosingSampler, Sealed
 from replaydb.sampling.samplers.scope import Chosen, Scope
 
 __all__ = ["Ranked"]
@@ -18,7 +18,7 @@ _SUMMED_RANKS = np.arange(1.0, 257.0)
 
 
 @dataclass(frozen=True)
-class Ranked(ChoosingSampler):
+class Ranked(ChoosingSampler, Sealed):
     """Draws with P ∝ rank^-alpha, where rank 1 has the highest priority, and of equals the highest id.
 
     The order never lags: it follows every add and update. `batch.weights` are as for `Prioritized`.

@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 
 from replaydb._kernels.read.draw import Drawer, recent_chances, recent_masses
 from replaydb._values import as_count, as_real
-from replaydb.sampling.samplers.sampler import Sampler
+from replaydb.sampling.samplers.sampler import Sampler, Sealed
 from replaydb.sampling.samplers.scope import Rows
 
 __all__ = ["Recent"]
 
 
 @dataclass(frozen=True)
-class Recent(Sampler):
+class Recent(Sampler, Sealed):
     """Draws evenly from each partition's newest `rows`; or with a chance that halves every `half_life` rows.
 
     With a view, both count valid starts.
@@ -40,6 +40,10 @@ class Recent(Sampler):
         """As the kernels take it."""
         return (self.rows or 0, 0.0) if self.half_life is None else (0, math.log(2) / self.half_life)
 
+    def _reach(self, size: int) -> int:
+        """The newest rows that `size` different ones come from. Older ones have a chance below 2^-64."""
+        return self.rows or size + int(min(64 * (self.half_life or 0), 1 << 62))
+
     def draw(self, rows: Rows, size: int, rng: np.random.Generator) -> tuple[Any, Any]:
         ages = Drawer(rng).ages(self._law(), len(rows), size)
         return len(rows) - 1 - ages, recent_chances(self._law(), len(rows), ages)
@@ -48,4 +52,4 @@ class Recent(Sampler):
         return recent_chances(self._law(), len(rows), len(rows) - 1 - np.asarray(positions, np.int64))
 
     def masses(self, counts: NDArray[np.int64]) -> Any:
-        return recent_masses(self._law(), counts)
+        return recent_masses(self._law(), np.array(counts, np.int64))

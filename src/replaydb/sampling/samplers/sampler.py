@@ -16,11 +16,8 @@ class Sampler:
 
     Subclass it and write `draw`. That runs in the process that samples, whatever kind of buffer it is.
 
-    Attributes:
-        beta: The exponent of `batch.weights`, unless the call gives one. None leaves them at 1.
+    `batch.weights` are 1, unless the call or the sampler has a `beta` for their exponent.
     """
-
-    beta: float | None = None
 
     def draw(self, rows: Rows, size: int, rng: np.random.Generator) -> tuple[ArrayLike, ArrayLike]:
         """Returns `size` positions in `rows`, drawn independently, and the chance that each had.
@@ -59,6 +56,20 @@ class ChoosingSampler(Sampler):
 
     def _chances_of(self, scope: Scope, ids: Ids) -> Floats | float:
         raise NotImplementedError
+
+
+class Sealed:
+    """For a built-in sampler. The engine draws for it, and would ignore a subclass's methods."""
+
+    def __init_subclass__(cls) -> None:
+        if Sealed not in cls.__bases__:
+            raise TypeError(f"{cls.__name__} cannot extend a built-in sampler: derive it from rdb.Sampler")
+
+
+def draws_for_itself(sampler: Sampler) -> bool:
+    """Whether its public `draw` has to be called. A subclass of `Prioritized` may have been given one."""
+    is_ours = isinstance(sampler, Sealed) or type(sampler).draw is Sampler.draw
+    return not (isinstance(sampler, ChoosingSampler) and is_ours)
 
 
 def checked_sampler(sampler: Any) -> Sampler:

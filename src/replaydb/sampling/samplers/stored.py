@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from replaydb._store.format.manifest import ChoiceRecord, Options, SamplerRecord
 from replaydb.sampling.samplers.by_episode import ByEpisode
-from replaydb.sampling.samplers.mixture import Mixture, components
+from replaydb.sampling.samplers.mixture import Mixture
 from replaydb.sampling.samplers.prioritized import Prioritized
 from replaydb.sampling.samplers.queue import Queue
 from replaydb.sampling.samplers.ranked import Ranked
 from replaydb.sampling.samplers.recent import Recent
-from replaydb.sampling.samplers.sampler import Sampler, checked_sampler
+from replaydb.sampling.samplers.sampler import Sampler, checked_sampler, draws_for_itself
 from replaydb.sampling.samplers.uniform import Uniform
 
 BUILT_IN: dict[str, type] = {
@@ -37,15 +37,24 @@ class NotStored(Sampler):
 def with_sampler(options: Options, sampler: Any) -> Options:
     if sampler is None:
         return options
-    parts = [part for part, _ in components(checked_sampler(sampler))]
+    parts = _all_in(checked_sampler(sampler))
     found = next((part for part in parts if isinstance(part, Prioritized)), None)
     if found is None and any(isinstance(part, Ranked) for part in parts):
         found = Prioritized()
-    is_plain = isinstance(sampler, Prioritized) and type(sampler).draw is Sampler.draw
+    is_plain = isinstance(sampler, Prioritized) and not draws_for_itself(sampler)
     return replace(
         options,
         sampler=None if found is None else SamplerRecord(found.alpha, found.beta, found.eps),
         choice=None if is_plain else _record_of(sampler),
+    )
+
+
+def _all_in(sampler: Sampler) -> list[Sampler]:
+    """Those with a share of 0 too, which a schedule may raise."""
+    return (
+        [each for part in sampler.shares for each in _all_in(part)]
+        if isinstance(sampler, Mixture)
+        else [sampler]
     )
 
 

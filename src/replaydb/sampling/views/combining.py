@@ -1,16 +1,11 @@
 """Turns `view=`, `fields=` and `agent=` into one plan, and what is left for the caller to run."""
 
-from functools import lru_cache
 from typing import Any
 
 from replaydb._engine.plans.plan import Goals, ReadPlan, Returns, Span
 from replaydb._engine.selection import checked_selection
-from replaydb.sampling.views.episodes import Episodes
 from replaydb.sampling.views.hindsight import Hindsight
-from replaydb.sampling.views.nstep import NStep
-from replaydb.sampling.views.offsets import Offsets
 from replaydb.sampling.views.view import PlannedView, View
-from replaydb.sampling.views.window import Window
 
 
 class Shape:
@@ -38,7 +33,9 @@ class Shape:
                 )
             if isinstance(each, PlannedView):
                 self._add(each, parts)
-            if type(each).build is not PlannedView.build and each is not building:
+            if type(each).build is not PlannedView.build and not (
+                each is building and isinstance(each, PlannedView)
+            ):
                 self.own += (each,)
         self.plan = plan = ReadPlan(fields, agent, **parts)
         if plan.goals and isinstance(plan.steps, Span) and plan.steps.cross_episodes:
@@ -74,17 +71,3 @@ _CLASHES = {
 
 def _role_of(part: object) -> str:
     return "returns" if type(part) is Returns else "goals" if type(part) is Goals else "steps"
-
-
-_NO_SHAPE = Shape(None, None, None)
-_PLAIN_VALUES = frozenset({type(None), Episodes, NStep, Offsets, Window})
-_kept_shape = lru_cache(256, typed=True)(Shape)
-
-
-def shape_of(view: Any, fields: Any, agent: Any) -> Shape:
-    """A training loop asks for the same few again and again."""
-    if type(view) not in _PLAIN_VALUES:
-        return Shape(view, fields, agent)
-    if fields is None and agent is None:
-        return _NO_SHAPE if view is None else _kept_shape(view, None, None)
-    return _kept_shape(view, *checked_selection(fields, agent))

@@ -19,7 +19,7 @@ class Offsets(PlannedView):
     of those steps. Other fields come from the drawn row. `batch.masks[name]` is true at real steps.
 
     Attributes:
-        offsets: By top-level or flat name. A dict's name covers its leaves.
+        offsets: By top-level or flat name, as stored. A dict's name covers its leaves.
         pad: Outside the episode, `"edge"` repeats the nearest real step and `"zero"` gives zeros. None draws
             only rows that have every step.
     """
