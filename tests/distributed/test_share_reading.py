@@ -455,3 +455,44 @@ def test_the_owner_may_close_in_the_middle_of_a_read():
         buf.extend(x=np.arange(4))
         with pytest.raises(DisconnectedError, match="has closed it"):
             conn.sample(2, view=evicting_once(buf, buf.close))
+
+
+def test_a_view_that_writes_through_the_owner_does_not_wait_for_its_own_read(monkeypatch):
+    monkeypatch.setattr(remote_source, "_PAUSE_SECONDS", (0, 3600))
+    with rdb.Buffer(4) as buf, buf.share().connect() as conn:
+        buf.extend(x=np.arange(4))
+        with pytest.raises(rdb.NotEnoughRows):
+            conn.sample(2, view=Calls(lambda: buf.extend(x=np.arange(4))))
+        assert buf.stats()["added"] == 12
+
+
+def test_an_epoch_leaves_out_rows_however_often_some_go(monkeypatch):
+    are_starts = remote_source.RemoteSource.are_starts
+
+    def overtaken(source, rule, ids):
+        found = are_starts(source, rule, ids)
+        if buf.stats()["added"] < 30:
+            buf.add(x=-1)
+        return found
+
+    monkeypatch.setattr(remote_source.RemoteSource, "are_starts", overtaken)
+    with rdb.Buffer(20) as buf, buf.share().connect() as conn:
+        buf.extend(x=np.arange(20))
+        assert sorted(next(conn.epoch(20, view=Later()))["x"]) == list(range(10, 20))
+
+
+@pytest.mark.parametrize("by_function", [False, True], ids=["view", "hindsight"])
+def test_the_queue_skips_no_row_when_a_loader_closes_in_the_middle_of_a_read(by_function):
+    with make() as buf, buf.share().connect() as conn:
+        fill(buf)
+        options = {"sampler": rdb.Queue(), "partition": "a"}
+        loader = buf.loader(2, prefetch=2, **options)
+        assert next(loader).ids.tolist() == [5, 6]
+
+        def reward(achieved, desired):
+            loader.close()
+            return distance(achieved, desired)
+
+        view = rdb.Hindsight(reward, ratio=1) if by_function else Calls(loader.close)
+        assert conn.sample(3, view=view, **options).ids.tolist() == [7, 8, 9]
+        assert conn.count(partition="a", queued=True) == 35

@@ -122,3 +122,25 @@ def test_a_lost_rows_id_cut_to_32_bits_does_not_reach_another_partition(run):
         old = conn.sample(4, partition="online").ids.astype(np.int32)
     with run() as (_, conn), pytest.raises(ValueError, match="fewer than 64 bits"):
         conn.update_priorities(old, 5.0)
+
+
+def test_the_steps_that_get_has_found_are_skipped_like_a_samples(run):
+    with run(2) as (buf, conn):
+        buf.checkpoint()
+        buf.extend(x=[0, 0])
+        old = conn.get([0], view=rdb.Window(4)).step_ids[0]
+    with run(3) as (_, conn):
+        assert updated(conn, old) == [0, 1]
+        conn.get(old[2:], view=rdb.Window(2))  # They are other rows now, and the caller cannot know.
+        assert updated(conn, old) == [0, 1]
+        assert updated(conn, conn.get([4], view=rdb.Window(1, before=2)).step_ids) == [2, 3, 4]
+
+
+def test_ids_are_remembered_though_the_caller_changes_its_array(run):
+    with run(2) as (buf, conn):
+        buf.checkpoint()
+        buf.extend(x=[0, 0])
+        ids = all_ids(conn)
+        old, ids[:] = ids.copy(), -1
+    with run(2) as (_, conn):
+        assert updated(conn, old) == [0, 1]

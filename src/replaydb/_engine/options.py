@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from replaydb._kernels.table.streams import plain_name
 from replaydb._kernels.table.table import UNLIMITED
 from replaydb._store.contents import Contents
-from replaydb._store.format.manifest import ChoiceRecord, Options, SamplerRecord, declared_records
+from replaydb._store.format.manifest import Options, SamplerRecord, declared_records
 from replaydb._values import as_count
 from replaydb.errors import CapacityError
 from replaydb.schema import Field, check_agrees, checked_declarations
@@ -79,24 +79,25 @@ def declarations(options: Options) -> dict[str, Field]:
     return {name: record.field() for name, record in options.declared.items()}
 
 
-def merged_choice(given: Options, stored: Options) -> ChoiceRecord | None:
-    return given.choice if given.choice or given.sampler else stored.choice
-
-
-def reconciled(contents: Contents, given: Options, keep_given: bool) -> Options:
-    """What was left out comes from the store. What was given must not drop rows or contradict fields."""
-    stored, table = contents.options, contents.table
-    options = replace(
+def merged(given: Options, stored: Options) -> Options:
+    """What was left out comes from the store."""
+    return replace(
         given,
         partition_capacity=stored.partition_capacity
         if given.partition_capacity is None
         else given.partition_capacity,
         sampler=given.sampler or stored.sampler,
-        choice=merged_choice(given, stored),
-        keep=given.keep if keep_given else stored.keep,
-        declared=stored.declared if table.layout or not given.declared else given.declared,
+        choice=given.choice if given.choice or given.sampler else stored.choice,
+        declared=given.declared or stored.declared,
     )
+
+
+def reconciled(contents: Contents, given: Options, keep_given: bool) -> Options:
+    """`merged`, where what was given must not drop rows or contradict fields."""
+    stored, table = contents.options, contents.table
+    options = replace(merged(given, stored), keep=given.keep if keep_given else stored.keep)
     if table.layout:
+        options = replace(options, declared=stored.declared)
         check_agrees(table.layout.plan.schema, declarations(given))
     if options.capacity and table.size > options.capacity:
         raise CapacityError(

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Set
 from typing import Any
 
+from replaydb._engine.source import Name
 from replaydb._kernels.table.streams import plain_name
 from replaydb._values import from_tensor
 
-Name = int | str
 Pair = tuple[Name, Name]  # A stream and its partition.
 
 

@@ -172,7 +172,7 @@ def test_any_sampler_can_be_the_default_of_every_handle(sharded, tmp_path):
         buf.extend(steps(0, 9), stream=np.arange(9) % 2, priority=9 - np.arange(9))
         assert set(copy_of(buf).sample(200)["obs"]) == {0, 7, 8}
         assert copy_of(buf).sampler == buf.sampler
-    assert sharded(None, tmp_path, shards=2).sampler == rdb.Prioritized()
+    assert sharded(None, tmp_path, shards=2).sampler == rdb.Mixture({rdb.Recent(2): 1, rdb.Ranked(50): 1})
     plain = sharded(None, shards=2, sampler=rdb.Recent(2))
     plain.extend(steps(0, 9))
     with pytest.raises(ValueError, match="needs priorities"):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
-from tests.distributed.sharded.support import copy_of, steps
+from tests.distributed.sharded.support import before_each, copy_of, steps
 
 LENGTHS = [2, 9, 5, 1, 4, 7]  # So each of three shards has another longest episode.
 FIELDS = {"cloud": rdb.Field(shape=(2, None)), "note": rdb.Field(dtype=object)}
@@ -187,3 +187,26 @@ def test_a_batch_pickled_by_release_1_0_0_loads():
     batch = pickle.loads(Path(__file__).with_name("batch-1.0.0.pickle").read_bytes())
     assert type(batch) is rdb.Batch
     assert (batch["x"].tolist(), batch.padded().partitions.tolist()) == ([0, 1, 2], ["a", "b", 7])
+
+
+def test_a_row_that_had_gone_already_is_not_waited_for_while_others_go(sharded, monkeypatch):
+    class Plain(rdb.View):
+        def build(self, source, ids, rng):
+            return source.get(ids)
+
+    buf = sharded(100, shards=2, seed=0)
+    ids = buf.extend(x=np.arange(2), partition="old")
+    buf.extend(x=np.arange(2))
+    batches = buf.epoch(2, view=Plain(), partition="old")
+    writer = copy_of(buf)
+
+    def evict():
+        if len(writer) == 4:
+            writer.resize(100, partition_capacity=1)
+        writer.add(x=9)
+        len(writer)
+
+    before_each(monkeypatch, "read", evict)
+    assert next(batches)["x"].tolist() == [1]
+    with pytest.raises(KeyError, match=f"id {ids[0]} is not in the buffer"):
+        buf.get(ids, view=Plain())

@@ -175,9 +175,9 @@ class Connection(Adder, Readable):
         if "get" in self._client.overridden:
             shape = Shape(view, fields, agent)
             if (batch := self._by_subclass("get", copied_ids(ids), shape)) is not None:
-                return batch
+                return self._run.note_steps(batch)
             fields = shape.plan.fields  # It may have been an iterator.
-        return super().get(ids, fields=fields, view=view, agent=agent)
+        return self._run.note_steps(super().get(ids, fields=fields, view=view, agent=agent))
 
     get.__doc__ = Readable.get.__doc__
 

@@ -78,10 +78,10 @@ class Owner:
     def is_backlogged(self) -> bool:
         return sum(session.ended and session.pending for session in self.sessions) >= _MOST_LEFT_WAITING
 
-    def begin_pause(self, holder: object, seconds: float) -> None:
+    def begin_pause(self, holder: object, seconds: float, thread: int | None) -> None:
         """Takes in what was published first, for the calls that waited for the last pause to end."""
         self.take_in_if_possible()
-        self.pause.begin(holder, seconds)
+        self.pause.begin(holder, seconds, thread)
         self.engine.limit.limiter = self.pacing
 
     def end_pause(self, holder: object) -> None:

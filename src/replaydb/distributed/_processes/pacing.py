@@ -26,9 +26,10 @@ class Pacing:
     def insert(self, write: Callable[[], Any]) -> Any:
         balance, held_back = self._balance, attempts(self._limit, "insert")
         while True:
-            self._pause.wait()
+            if not self._pause.is_for_this_thread:  # A view that writes would wait for itself.
+                self._pause.wait()
             with self._engine.lock:
-                if self._pause.is_on:
+                if self._pause.is_on and not self._pause.is_for_this_thread:
                     continue
                 if balance is None:
                     return write()

@@ -13,18 +13,24 @@ class Pause:
     def __init__(self) -> None:
         self.holder: object = None
         self._deadline, self._ended = 0.0, threading.Event()
+        self._reading_thread: int | None = None
 
     @property
     def is_on(self) -> bool:
         return self.holder is not None and time.monotonic() < self._deadline
 
-    def begin(self, holder: object, seconds: float) -> None:
+    @property
+    def is_for_this_thread(self) -> bool:
+        return self._reading_thread == threading.get_ident()
+
+    def begin(self, holder: object, seconds: float, thread: int | None) -> None:
+        """`thread` is the one that reads, if it is in the owner's own process."""
         self.end()
         self._deadline, self._ended = time.monotonic() + seconds, threading.Event()
-        self.holder = holder
+        self.holder, self._reading_thread = holder, thread
 
     def end(self) -> None:
-        self.holder = None
+        self.holder = self._reading_thread = None
         self._ended.set()
 
     def wait(self, caller: object = None) -> None:

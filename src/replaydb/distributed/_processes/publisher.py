@@ -1,4 +1,8 @@
-"""The slow paths of a connection's `add` and `extend`."""
+"""The slow paths of a connection's `add` and `extend`.
+
+A *lane* is a number that stands for a stream and its partition in the ring. A *note* is a record there that
+holds no rows: it names new lanes, or ends an episode.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,9 +12,10 @@ import numpy as np
 
 from replaydb._engine import opening
 from replaydb._engine.plans.plan import EVERY_FIELD
+from replaydb._engine.source import Name
 from replaydb._store.format.manifest import Options
 from replaydb.batch import Parts
-from replaydb.distributed._names import Name, Pair, names_of, paired
+from replaydb.distributed._names import Pair, names_of, paired
 from replaydb.distributed._processes.area import ATTENTION, HEAD, INSERTED, RING_BYTES, TAIL, Area
 from replaydb.distributed._processes.client import Client
 from replaydb.distributed._processes.outbox import Outbox

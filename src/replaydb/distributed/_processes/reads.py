@@ -46,7 +46,9 @@ class Reads:
                 pacing.uncount_sample(request.size)
                 raise
 
-    def begin(self, seconds: float, order: Order | None, lend: bool) -> tuple[Batch | None, Any]:
+    def begin(
+        self, seconds: float, thread: int | None, order: Order | None, lend: bool
+    ) -> tuple[Batch | None, Any]:
         """Keeps new rows out for up to `seconds`, and draws the order if there is one."""
         owner = self._owner
         while True:
@@ -54,7 +56,7 @@ class Reads:
                 if not seconds:
                     return self._begin(order, lend)
                 if not owner.pause.is_on or owner.pause.holder is self:
-                    owner.begin_pause(self, seconds)
+                    owner.begin_pause(self, seconds, thread)
                     try:
                         return self._begin(order, lend)
                     except BaseException:
@@ -81,14 +83,15 @@ class Reads:
 
     def end(self, mark: Mark, succeeded: bool, state: RandomState | None, paused: bool) -> None:
         """`state` is what has become of the one that was lent."""
+        found, drawn_rule, left = mark
         with self._engine.lock:
             if paused:
                 self._owner.end_pause(self)
             rng = self._engine.contents.drawer.generator
-            if random_state(rng) != mark[2]:
+            if random_state(rng) != left:
                 return
             if not succeeded:
-                state, self._engine.table.drawn_rule = mark[:2]
+                state, self._engine.table.drawn_rule = found, drawn_rule
             if state is not None:
                 set_random_state(rng, state)
 

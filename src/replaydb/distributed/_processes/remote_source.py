@@ -1,15 +1,16 @@
 """The `Source` of one of a connection's reads. Its calls go to the owner's `Reads`."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from replaydb._engine.plans.plan import ReadPlan
 from replaydb._engine.plans.reading import Reading
-from replaydb._engine.source import ByPartition, Floats, Ids, Name, Shares, Totals
+from replaydb._engine.source import ByPartition, Floats, Ids, Name, Outdated, Shares, Totals
 from replaydb._kernels.rule import StartRule
 from replaydb._store.format.manifest import SamplerRecord
 from replaydb.batch import Batch
@@ -17,7 +18,9 @@ from replaydb.distributed._processes.client import Client
 from replaydb.distributed._processes.messages import random_state, set_random_state
 from replaydb.errors import NotEnoughRows, StateError
 
-# For each attempt at a read: the longest that the owner may keep new rows out for it.
+T = TypeVar("T")
+
+# By how often a read has been overtaken: the longest that the owner may keep new rows out for it.
 _PAUSE_SECONDS = (0, 0.25, 0.5, 1, 2, 4, 8)
 
 
@@ -27,7 +30,7 @@ class RemoteSource:
     def __init__(self, client: Client, order: tuple[Any, ...] | None = None, lend: bool = True) -> None:
         """With an `order`, the owner starts each attempt by drawing it. `lend`: this side draws too."""
         self._client, self._order, self._lend = client, order, lend
-        self._pauses, self._paused = iter(_PAUSE_SECONDS), False
+        self._overtaken, self._paused = 0, False
         self._held: ExitStack  # Until the attempt ends.
         self._mark: Any = None  # Of the attempt under way.
         self._seen: Any = None  # What tells the owner whether rows have come or gone since that began.
@@ -55,17 +58,17 @@ class RemoteSource:
     def begin(self) -> tuple[np.random.Generator, Any]:
         if self._mark is not None:
             self._end(True)
-        seconds = next(self._pauses, None)
-        if seconds is None:
+        if self._overtaken >= len(_PAUSE_SECONDS):
             raise NotEnoughRows(
                 f"this read's rows kept being evicted or given to others, though writers waited up to "
                 f"{_PAUSE_SECONDS[-1]} s for it: raise the capacity, or make the view or sampler quicker"
             )
+        seconds = _PAUSE_SECONDS[self._overtaken]
         with ExitStack() as held:
             if seconds:  # The owner does not hold up this connection's other threads.
                 held.enter_context(self._client.lock)
             batch, (queued, self._mark, self._seen, state) = self._client.call_for_batch(
-                "begin", seconds, self._order, self._lend
+                "begin", seconds, threading.get_ident(), self._order, self._lend
             )
             self._paused, self._held = seconds > 0, held.pop_all()
         if batch is not None:
@@ -88,12 +91,23 @@ class RemoteSource:
         """The owner raises `Outdated` itself, in place of an error that new rows may have caused."""
         return False
 
+    def _counting_overtakes(self, call: Callable[..., T], *request: Any) -> T:
+        """Attempts would be the wrong count: an epoch makes a new one whenever it has left rows out."""
+        try:
+            return call(*request)
+        except Outdated:
+            self._overtaken += 1
+            raise
+
     def _ask(self, name: str, *arguments: Any) -> Any:
-        return self._client.call("ask" if self._mark is None else "ask_more", self._seen, name, arguments)
+        call = "ask" if self._mark is None else "ask_more"
+        return self._counting_overtakes(self._client.call, call, self._seen, name, arguments)
 
     def _ask_for_batch(self, name: str, rng: np.random.Generator | None, *arguments: Any) -> Batch:
         call, state = "fetch" if self._mark is None else "fetch_more", rng and random_state(rng)
-        batch, state = self._client.call_for_batch(call, self._seen, name, arguments, state)
+        batch, state = self._counting_overtakes(
+            self._client.call_for_batch, call, self._seen, name, arguments, state
+        )
         if rng is not None:
             set_random_state(rng, state)
         assert batch is not None
@@ -150,4 +164,4 @@ class RemoteSource:
         return np.asarray(self._ask("priorities", ids))
 
     def give(self, ids: Ids, rule: StartRule) -> None:
-        self._client.call("give", ids, rule)
+        self._counting_overtakes(self._client.call, "give", ids, rule)

@@ -15,11 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaydb._engine.engine import Engine
+from replaydb._engine.source import Ids
 from replaydb._kernels import ROW_BITS
 from replaydb._values import as_ids
 from replaydb.batch import Batch
-
-Ids = NDArray[np.int64]
 
 _KEPT_ARRAYS, _KEPT_RUNS = 256, 8
 
@@ -78,16 +77,17 @@ class Run:
 
     def __init__(self, lineage: Lineage, earlier: "list[Run]") -> None:
         self.lineage: Lineage = _extended(lineage, [run.lineage for run in earlier])
-        self._latest: deque[Ids] = deque(maxlen=_KEPT_ARRAYS)
+        # The caller's arrays, which it may change, and copies of them.
+        self._latest: deque[tuple[weakref.ref[Ids], Ids]] = deque(maxlen=_KEPT_ARRAYS)
         self._listed: weakref.WeakValueDictionary[int, Ids] = weakref.WeakValueDictionary()
         self._old_arrays: list[tuple[weakref.ref[Ids], Ids]] = []
         self._lost: set[int] = set()
         for run in earlier:
             ends, batches = _shared_ends(self.lineage, run.lineage), run._latest.copy()
-            for ids in (*batches, *run._listed.values()):
+            for array, ids in (*batches, *((weakref.ref(ids), ids) for ids in run._listed.values())):
                 if _beyond(ids, ends).any():
-                    self._old_arrays.append((weakref.ref(ids), ends))
-            for ids in batches:
+                    self._old_arrays.append((array, ends))
+            for _, ids in batches:
                 lost = _beyond(ids, ends)
                 self._lost.difference_update(ids[~lost].tolist())
                 self._lost.update(ids[lost].tolist())
@@ -96,10 +96,19 @@ class Run:
     def note(self, batch: Batch) -> Batch:
         for ids in (batch.ids, batch.step_ids):
             if ids is not None:
-                self._latest.append(ids)
-                if self._lost:
-                    self._lost.difference_update(ids.ravel().tolist())
+                self._remember(ids)
         return batch
+
+    def note_steps(self, batch: Batch) -> Batch:
+        """For a batch from `get`. Its ids are the caller's, and an old one vouches for no step near it."""
+        if batch.step_ids is not None and self._lost.isdisjoint(batch.ids.ravel().tolist()):
+            self._remember(batch.step_ids)
+        return batch
+
+    def _remember(self, ids: Ids) -> None:
+        self._latest.append((weakref.ref(ids), ids.copy()))
+        if self._lost:
+            self._lost.difference_update(ids.ravel().tolist())
 
     def listed(self, ids: Ids) -> Ids:
         """For ids that the owner has just listed. That array and its slices are never passed over."""

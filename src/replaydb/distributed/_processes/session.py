@@ -1,6 +1,7 @@
 """A *session* is what the owner does for one connection, in a thread of its own."""
 
 import logging
+import os
 import re
 import secrets
 from contextlib import closing
@@ -221,8 +222,9 @@ class Session(Inbox):
     def _on_uncount(self, rows: int) -> None:
         self._owner.pacing.uncount_sample(rows)
 
-    def _on_begin(self, seconds: float, order: Any, lend: bool, names_known: int) -> Any:
-        return self._with_batch(*self._reads.begin(seconds, order, lend), names_known)
+    def _on_begin(self, seconds: float, thread: int, order: Any, lend: bool, names_known: int) -> Any:
+        own_thread = thread if self._channel.pid == os.getpid() else None
+        return self._with_batch(*self._reads.begin(seconds, own_thread, order, lend), names_known)
 
     def _on_ask(self, seen: Any, name: str, arguments: Any) -> Any:
         return self._reads.ask(seen, name, arguments)

@@ -37,7 +37,9 @@ class Subclass:
         if isinstance(batch, Batch):
             return batch
         self.methods.pop(name, None)
-        self._warn(name, "only a Batch can be sent to them. Convert it in their processes")
+        self._warn(
+            name, "only a Batch can be sent to them, so this result is dropped. Convert it in their processes"
+        )
         return None
 
     def note_writer(self) -> None:

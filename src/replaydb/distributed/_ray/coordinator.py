@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from replaydb._engine import options as _options
-from replaydb._engine.options import merged_choice
 from replaydb._engine.saving.unsaved import MetaUse
 from replaydb._engine.source import Ids
 from replaydb._kernels.rule import StartRule
@@ -120,19 +119,9 @@ class Coordinator:
         raise self._store().no_such(self._given.checkpoint)
 
     def _adopt(self, record: CommitRecord) -> None:
-        """What was left out comes from the store."""
-        given, stored = self._given.options, record.options
         self._record, self._eras = record, list(record.eras)
-        self._options = replace(
-            given,
-            partition_capacity=stored.partition_capacity
-            if given.partition_capacity is None
-            else given.partition_capacity,
-            sampler=given.sampler or stored.sampler,
-            choice=merged_choice(given, stored),
-            declared=given.declared or stored.declared,
-            keep=None,  # The commit store remembers it.
-        )
+        # The commit store remembers `keep`.
+        self._options = replace(_options.merged(self._given.options, record.options), keep=None)
         _options.check_reserved(self._options)
 
     def _open(self, shards: Sequence[int]) -> None:

@@ -8,7 +8,7 @@ from replaydb._kernels.rule import StartRule
 from replaydb.distributed._ray.giving import Setbacks
 from replaydb.distributed._ray.ledger import Overview
 from replaydb.distributed._ray.link import Link
-from replaydb.distributed._ray.orders import Extent
+from replaydb.distributed._ray.sorted_lists import Extent
 
 Partitions = Sequence[Name | None]
 

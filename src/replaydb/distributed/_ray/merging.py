@@ -10,7 +10,7 @@ import numpy as np
 from replaydb._engine.source import Ids, Outdated
 from replaydb.distributed._ray.group import Group
 from replaydb.distributed._ray.ids import holders, positions_by_shard
-from replaydb.distributed._ray.orders import Extent, Keys, Sorting
+from replaydb.distributed._ray.sorted_lists import Extent, Keys, Sorting
 
 _WAYS = 32  # Pivots for each wanted position. So a round keeps about a thirtieth of the rows in question.
 _FEWEST_WAYS, _FEWEST_PIVOTS, _MOST_COUNTS = 4, 1024, 1 << 20

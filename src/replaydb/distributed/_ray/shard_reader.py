@@ -19,7 +19,7 @@ from replaydb.distributed._ray.capacity import Spans
 from replaydb.distributed._ray.drawing import Runners, arrival_times
 from replaydb.distributed._ray.giving import QueueMoves, Setbacks
 from replaydb.distributed._ray.ids import Numbering
-from replaydb.distributed._ray.orders import ByAge, ByPriority, Extent, Keys, Sorting
+from replaydb.distributed._ray.sorted_lists import ByAge, ByPriority, Extent, Keys, Sorting
 from replaydb.distributed._ray.times import TIME, WriteTimes
 
 Wanted = Sequence[tuple[Name | None, int]]  # Rows by partition; None is all partitions together.

@@ -23,7 +23,7 @@ from replaydb.distributed._ray.ledger import Overview
 from replaydb.distributed._ray.link import Link
 from replaydb.distributed._ray.measuring import Measures
 from replaydb.distributed._ray.merging import Merged
-from replaydb.distributed._ray.orders import Sorting
+from replaydb.distributed._ray.sorted_lists import Sorting
 from replaydb.sampling.shares import allot
 
 
@@ -36,6 +36,7 @@ class ShardSource:
         self._measures = Measures(link)
         self._read_from: list[Overview] | None = None
         self._missed_a_row, self._failures = False, 0
+        self._complaints: set[str] = set()  # Of missing rows, in any attempt. Each names its row.
 
     def __enter__(self) -> Self:
         self._link.check_open()
@@ -96,8 +97,10 @@ class ShardSource:
     def _ask_holders(self, method: str, calls: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
         try:
             return self._link.group.read(method, calls)
-        except (KeyError, MissingSteps):
-            self._missed_a_row = True
+        except (KeyError, MissingSteps) as error:
+            # If an earlier attempt lacked the same row, another will too, whatever else is evicted.
+            self._missed_a_row = str(error) not in self._complaints
+            self._complaints.add(str(error))
             raise
 
     def _overviews(self) -> list[Overview]:
