@@ -25,7 +25,7 @@ class Greedy(rdb.Sampler):
 
 
 @dataclass(frozen=True)
-class Newest(rdb.Recent):
+class Newest(rdb.Sampler):
     def draw(self, rows, size, rng):
         return np.full(size, len(rows) - 1), 1.0
 
@@ -100,7 +100,7 @@ BUILT_IN = [
     rdb.Queue(),
     rdb.Mixture({rdb.Queue(): 1, rdb.Mixture({rdb.Recent(5): 1, rdb.Ranked(): 2}): 3}),
 ]
-OWN = [Greedy(), Newest(1), rdb.Mixture({rdb.Queue(): 1, Greedy(): 1, rdb.Ranked(): 1, rdb.ByEpisode(): 1})]
+OWN = [Greedy(), Newest(), rdb.Mixture({rdb.Queue(): 1, Greedy(): 1, rdb.Ranked(): 1, rdb.ByEpisode(): 1})]
 VIEWS = [
     None,
     rdb.Window(3, before=1, stride=2),
