@@ -82,7 +82,7 @@ class Batch(Mapping[str, Any]):
         try:
             return self._fields[name]
         except KeyError:
-            flat = dict(_flattened(self._fields))
+            flat = dict(flattened(self._fields))
             if name in flat:
                 return flat[name]
             raise KeyError(f"the batch has no field {name!r}; it has {list(self._fields)}") from None
@@ -97,7 +97,7 @@ class Batch(Mapping[str, Any]):
     def __repr__(self) -> str:
         described = (
             f"{name}: list" if isinstance(value, list) else f"{name}: {value.dtype}{list(value.shape)}"
-            for name, value in _flattened(self._fields)
+            for name, value in flattened(self._fields)
             if isinstance(value, list) or hasattr(value, "dtype")
         )
         return f"<Batch of {self.ids.size} rows: {', '.join(described)}>"
@@ -230,11 +230,11 @@ def nested(items: list[Any], lead: tuple[int, ...]) -> Any:
     return np.fromiter(items, object, len(items)).reshape(lead).tolist()
 
 
-def _flattened(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in fields.items():
         yield prefix + key, value
         if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}/")
+            yield from flattened(value, f"{prefix}{key}/")
 
 
 def _mapped(fields: dict[str, Any], change: Callable[[str, Any], Any], prefix: str = "") -> dict[str, Any]:

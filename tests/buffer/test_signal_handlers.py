@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
-from replaydb._engine import reader
+from replaydb._engine import draws
 from replaydb._store.format import objects
 
 WAITING_FOR_THE_LOCK = """
@@ -73,8 +73,8 @@ def test_a_handler_cannot_evict_what_is_being_read(interrupted_read, handler):
 
 
 def test_a_handler_may_resize_the_trees_just_before_a_draw(monkeypatch):
-    buf, all_pools = rdb.Buffer(None, sampler=rdb.Prioritized(), seed=0), reader.all_pools
+    buf, all_pools = rdb.Buffer(None, sampler=rdb.Prioritized(), seed=0), draws.all_pools
     buf.extend(x=np.arange(300_000))
     buf.sample(1)
-    monkeypatch.setattr(reader, "all_pools", lambda *args: (all_pools(*args), buf.resize(10))[0])
+    monkeypatch.setattr(draws, "all_pools", lambda *args: (all_pools(*args), buf.resize(10))[0])
     assert set(buf.sample(500)["x"]) == set(range(299_990, 300_000))

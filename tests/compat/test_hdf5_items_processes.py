@@ -71,7 +71,7 @@ def test_a_signal_handler_can_dump_in_the_middle_of_any_call(during, exits, tmp_
     buffer = filled(tmp_path / "own", range(5))
     owner, step, arguments, wanted = {
         "save_data": (ItemStore, "_counts", [item(5)], [4, 5, 2, 3]),
-        "fetch_data": (Reader, "get", [[0]], [4, 1, 2, 3]),
+        "fetch_data": (Reader, "read", [[0]], [4, 1, 2, 3]),
         "dump": (os, "link", [], [4, 1, 2, 3]),
         "load": (ItemStore, "close", [tmp_path / "other"], [4, 1, 2, 9]),
     }[during]

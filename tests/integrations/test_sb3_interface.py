@@ -6,7 +6,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common import buffers
 
-from replaydb._engine.engine import Rows
+from replaydb import Buffer
 from replaydb.integrations.sb3 import ReplayBuffer
 from tests.integrations.sb3_helpers import BOX, adapter, assert_same_samples, fill, tensors
 
@@ -121,7 +121,7 @@ def test_chosen_steps_of_a_full_buffer_are_those_of_its_arrays(partitions, monke
         ours.open().extend(dict(ours.buffer.get(ours.buffer.ids()[:3])), partition="shown")
     steps, rewards = np.array([0, 5, -1, 2]), ours.rewards
     if partitions == 1:  # A batch must not cost a list of all rows.
-        monkeypatch.delattr(Rows, "ids")
+        monkeypatch.delattr(Buffer, "ids")
     np.random.seed(0)
     found = ours._get_samples(steps).rewards.numpy().ravel()
     np.random.seed(0)

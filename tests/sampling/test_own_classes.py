@@ -103,3 +103,44 @@ def test_arguments_that_were_met_before_are_still_checked_and_followed():
     buf.clear()
     with pytest.raises(rdb.NotEnoughRows, match="partition 1 is empty"):
         buf.sample(8, partition=1)
+
+
+def view_of(build):
+    return type("Mine", (rdb.View,), {"build": staticmethod(build)})()
+
+
+def test_rows_keep_their_goals_however_many_calls_read_them():
+    buf, step = rdb.Buffer(None, seed=0), np.arange(31.0)[:, None]
+    goals = [{"achieved_goal": own, "desired_goal": own * 0} for own in (step[:-1], step[1:])]
+    buf.extend(obs=goals[0], next_obs=goals[1], reward=np.zeros(30))
+    in_two = view_of(
+        lambda source, ids, rng: {**source.get(ids, fields="reward"), **source.get(ids, fields="obs")}
+    )
+    batch = buf.sample(50, view=[rdb.Hindsight(lambda achieved, desired: desired[:, 0], ratio=1), in_two])
+    assert batch["reward"].tolist() == batch["obs/desired_goal"][:, 0].tolist()
+    assert len(set(batch["reward"])) > 5
+
+
+def test_a_ragged_field_read_at_other_rows_is_still_padded():
+    buf = rdb.Buffer(None, fields={"cloud": rdb.Field(shape=(None,))})
+    buf.extend(cloud=[[1], [2, 2], [3, 3, 3]])
+    later = view_of(lambda source, ids, rng: {"goal": source.get(ids + 1)["cloud"]})
+    batch = buf.get([0, 1], view=later).padded()
+    assert (batch["goal"].tolist(), batch.lengths["goal"].tolist()) == ([[2, 2, 0], [3, 3, 3]], [2, 3])
+
+
+def test_a_batch_has_the_attributes_of_the_readings_that_it_is_made_of():
+    def build(source, ids, rng):
+        source.get(ids, view=rdb.NStep(9, 0))  # It is not used.
+        return {**source.get(ids, fields="obs"), **source.get(ids, fields="reward", view=rdb.NStep(2, 0.5))}
+
+    batch = filled().get([8], view=[rdb.Offsets({"obs": [2], "reward": [0, 1]}), view_of(build)])
+    assert {name: mask.tolist() for name, mask in batch.masks.items()} == {
+        "obs": [[False]],
+        "reward": [[True, True]],
+    }
+    assert (batch["reward"].tolist(), batch.steps.tolist()) == ([[1.5, 1]], [[2, 1]])
+
+
+def test_recent_draws_valid_starts_under_a_users_view():
+    assert set(filled().sample(99, sampler=rdb.Recent(3), view=[rdb.Window(4), Plus()]).ids) == {34, 35, 36}

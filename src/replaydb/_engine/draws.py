@@ -74,11 +74,13 @@ class Draw:
         else:
             pools = some_pools(context.filled(self._names), self._rule, self._fractions)
         beta = beta if beta is not None and self._has_weights else self._beta
-        names = context.known_names if len(context.known_names) == len(table.partitions) else context.names()
         mark = drawer.mark(table, replace)
         try:
             ids, chances, weights = drawer.draw(
                 table, pools, size, replace, beta, self._equally, self._recency
+            )
+            names = (
+                context.known_names if len(context.known_names) == len(table.partitions) else context.names()
             )
             if self._flat is not None:
                 return Batch(gather_named(table, self._flat, ids), ids, names, chances, weights)

@@ -128,9 +128,8 @@ class Reader:
         rule = reading.even_rule if stored is None and reading.rule is not ANY_ROW else reading.rule
         return Draw(self._context, reading, rule, shares, None, stored.beta if stored else None)
 
-    def recent_draw(self, plan: ReadPlan, shares: Shares, recency: Recency) -> Draw:
-        reading = self.prepare(plan)
-        return Draw(self._context, reading, reading.even_rule, shares, recency, None)
+    def recent_draw(self, rule: StartRule, plan: ReadPlan, shares: Shares, recency: Recency) -> Draw:
+        return Draw(self._context, self.prepare(plan), rule, shares, recency, None)
 
     def draw(
         self, rule: StartRule, shares: Shares, size: int, replace: bool, beta: float | None,

@@ -18,7 +18,7 @@ from replaydb.sampling.samplers.recent import Recent
 from replaydb.sampling.samplers.sampler import Sampler
 from replaydb.sampling.samplers.scope import Scope
 from replaydb.sampling.samplers.stored import BUILT_IN
-from replaydb.sampling.shares import Pool, allot, split
+from replaydb.sampling.shares import Allotment, allot, split
 
 _NO_IDS = np.empty(0, np.int64)
 Rng = np.random.Generator
@@ -181,7 +181,7 @@ class _Mixing:
         )
 
 
-def _odds(pool: Pool, part: _Part) -> Floats:
+def _odds(pool: Allotment, part: _Part) -> Floats:
     return np.maximum(pool.totals.candidates * part.chances, 1e-300)
 
 

@@ -79,7 +79,9 @@ def start(
     if _is_by_mass(sampler):
         return _draw_by_mass(source, request, sampler, reading, rng), None
     if type(source) is Reader and type(sampler) is Recent and request.replace:
-        draw = source.recent_draw(building.first_plan(request.shape), request.shares, sampler._law())
+        draw = source.recent_draw(
+            reading.even_rule, building.first_plan(request.shape), request.shares, sampler._law()
+        )
         return draw.batch(request.size, True, request.beta), None
     choice = choose(source, sampler, request, reading, rng)
     batch = source.read(choice.ids, building.first_plan(request.shape), rng)

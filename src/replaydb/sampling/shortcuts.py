@@ -26,7 +26,8 @@ def draw_for(reader: Reader, request: Request, default: Sampler | None) -> Draw 
     if sampler is None:
         return reader.stored_draw(shape.plan, request.shares)
     if type(sampler) is Recent and request.replace:
-        return reader.recent_draw(shape.plan, request.shares, sampler._law())
+        rule = reader.prepare(shape.plan).even_rule
+        return reader.recent_draw(rule, shape.plan, request.shares, sampler._law())
     return None
 
 

@@ -9,7 +9,7 @@ from replaydb._kernels.rule import ANY_ROW, StartRule
 Padding = Literal["zero", "edge"] | None  # None: every step must be there.
 
 
-class Span(Struct, frozen=True, tag=True):
+class Consecutive(Struct, frozen=True, tag=True):
     """Consecutive steps of every field. Those before the row are padded in any case."""
 
     length: int
@@ -68,7 +68,7 @@ class Goals(Struct, frozen=True):
 class ReadPlan(Struct, frozen=True):
     fields: tuple[str, ...] | None = None
     agent: int | str | None = None
-    steps: Span | Picks | ToTheEnd | None = None
+    steps: Consecutive | Picks | ToTheEnd | None = None
     returns: Returns | None = None
     goals: Goals | None = None
 

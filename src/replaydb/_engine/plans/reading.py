@@ -5,17 +5,21 @@ from typing import Any
 import numpy as np
 
 from replaydb._engine.plans.goals import GoalFunction, GoalReader
-from replaydb._engine.plans.plan import Picks, ReadPlan, Span, ToTheEnd
+from replaydb._engine.plans.plan import Consecutive, Picks, ReadPlan, ToTheEnd
 from replaydb._engine.plans.returns import Attributes, ReturnsReader
-from replaydb._engine.plans.rows import Ids, Rows, TableRows
-from replaydb._engine.plans.steps import PicksReader, SpanReader, ToTheEndReader, require_steps
+from replaydb._engine.plans.rows import Ids, RowAccess, TableRows
+from replaydb._engine.plans.steps import ConsecutiveReader, PicksReader, ToTheEndReader, require_steps
 from replaydb._engine.selection import Selection
 from replaydb._kernels.memory.layout import Layout
 from replaydb._kernels.read.gather import gather_named
 from replaydb.batch import Batch, Parts
 from replaydb.schema import Path
 
-_STEP_READERS: dict[type, Any] = {Span: SpanReader, Picks: PicksReader, ToTheEnd: ToTheEndReader}
+_STEP_READERS: dict[type, Any] = {
+    Consecutive: ConsecutiveReader,
+    Picks: PicksReader,
+    ToTheEnd: ToTheEndReader,
+}
 
 Fields = dict[str, Any]
 
@@ -29,7 +33,7 @@ class Reading:
             plan.goals or (plan.returns and plan.returns.n > 1) or (plan.steps and any(plan.steps.reach()))
         )
         self._goals = None if plan.goals is None else GoalReader(plan.goals, plan, selection)
-        self._steps: SpanReader | PicksReader | ToTheEndReader | None = None
+        self._steps: ConsecutiveReader | PicksReader | ToTheEndReader | None = None
         self._returns = None
         if plan.steps is not None:
             self._steps = _STEP_READERS[type(plan.steps)](plan.steps, selection, plan.returns)
@@ -53,7 +57,7 @@ class Reading:
         return self._goals.fetch(stored, ids, rng)
 
     def _read(
-        self, stored: Rows, for_values: Rows, ids: Ids, check: bool
+        self, stored: RowAccess, for_values: RowAccess, ids: Ids, check: bool
     ) -> tuple[Fields, Attributes | None]:
         selection = self.selection
         if self._steps is not None:

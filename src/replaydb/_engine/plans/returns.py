@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from replaydb._engine.plans.flags import endings, flag_columns
 from replaydb._engine.plans.plan import Returns
-from replaydb._engine.plans.rows import Ids, Rows, Values
+from replaydb._engine.plans.rows import Ids, RowAccess, Values
 from replaydb._engine.selection import Selection
 from replaydb._kernels.read.returns import discounted_sums, packed_returns
 from replaydb._store.format.plan import FLAG_NAMES
@@ -26,7 +26,7 @@ class ReturnsReader:
         self._n, self._gamma = returns.n, returns.gamma
         self._selection, self._sources = selection, _Sources(selection, indexes)
 
-    def read(self, stored: Rows, ids: Ids) -> tuple[Values, Attributes]:
+    def read(self, stored: RowAccess, ids: Ids) -> tuple[Values, Attributes]:
         """For flat, live ids. The values may be of more columns than were asked for."""
         sources, table = self._sources, stored.table
         if sources.packed_reward is not None and table is not None:
@@ -46,7 +46,7 @@ class ReturnsReader:
             {name: _joined([part[1][name] for part in parts], order) for name in parts[0][1]},
         )
 
-    def _read_steps(self, stored: Rows, ids: Ids, steps: int) -> tuple[Values, Attributes]:
+    def _read_steps(self, stored: RowAccess, ids: Ids, steps: int) -> tuple[Values, Attributes]:
         """Reads `steps` rewards for every id, padding those that have fewer."""
         sources, plan = self._sources, self._selection.plan
         step_ids, last_ids, lengths, _ = stored.follow(ids, steps, False, False)
@@ -66,7 +66,7 @@ class ReturnsReader:
         return discounted_sums(np.ascontiguousarray(rewards, dtype), self._gamma)
 
     def _per_agent(
-        self, stored: Rows, step_ids: Ids, lengths: Ids, rewards: Values, values: Values
+        self, stored: RowAccess, step_ids: Ids, lengths: Ids, rewards: Values, values: Values
     ) -> tuple[Ids, NDArray[np.bool_]]:
         """Fills in `values`. Returns each agent's number of steps, and whether it terminated."""
         sources, selection = self._sources, self._selection

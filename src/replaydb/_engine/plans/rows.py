@@ -18,7 +18,7 @@ Columns = dict[int, Column]
 Values = dict[int, Any]  # By column index: arrays of the ids' shape, or flat lists.
 
 
-class Rows(Protocol):
+class RowAccess(Protocol):
     """The calls are the kernels' of the same names."""
 
     @property

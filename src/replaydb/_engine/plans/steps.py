@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaydb._engine.plans.plan import Picks, Returns, Span, ToTheEnd
+from replaydb._engine.plans.plan import Consecutive, Picks, Returns, ToTheEnd
 from replaydb._engine.plans.returns import Attributes, ReturnsReader
-from replaydb._engine.plans.rows import Flags, Ids, Rows, Values
+from replaydb._engine.plans.rows import Flags, Ids, RowAccess, Values
 from replaydb._engine.selection import Lead, Selection
 from replaydb.errors import SchemaError
 
@@ -35,7 +35,7 @@ class ValueReader:
         self._columns = selection.columns_at(indexes)
         self._returns = None if returns is None else ReturnsReader(returns, selection, indexes)
 
-    def read(self, stored: Rows, ids: Ids) -> tuple[Values, Attributes]:
+    def read(self, stored: RowAccess, ids: Ids) -> tuple[Values, Attributes]:
         if self._returns is None:
             return stored.gather(self._columns, ids, True), {}
         real = ids >= 0
@@ -64,11 +64,11 @@ def require_steps(ids: Ids, real: Flags) -> None:
         raise MissingSteps(int(ids[~real.all(axis=1)][0]))
 
 
-class SpanReader:
-    def __init__(self, span: Span, selection: Selection, returns: Returns | None) -> None:
+class ConsecutiveReader:
+    def __init__(self, span: Consecutive, selection: Selection, returns: Returns | None) -> None:
         self._span, self._values = span, ValueReader(selection, selection.indexes, returns)
 
-    def read(self, stored: Rows, for_values: Rows, ids: Ids, check: bool) -> Read:
+    def read(self, stored: RowAccess, for_values: RowAccess, ids: Ids, check: bool) -> Read:
         span = self._span
         if span.before or span.padding == "edge":
             offsets = np.arange(-span.before, span.length)
@@ -89,7 +89,7 @@ class ToTheEndReader:
     def __init__(self, steps: ToTheEnd, selection: Selection, returns: Returns | None) -> None:
         self._most, self._values = steps.most, ValueReader(selection, selection.indexes, returns)
 
-    def read(self, stored: Rows, for_values: Rows, ids: Ids, check: bool) -> Read:
+    def read(self, stored: RowAccess, for_values: RowAccess, ids: Ids, check: bool) -> Read:
         longest = int(stored.count_steps(ids, self._most).max(initial=1))
         step_ids, _, _, first = stored.follow(ids, longest, False, True)
         values, attributes = self._values.read(for_values, step_ids)
@@ -141,7 +141,7 @@ class PicksReader:
             for key in dict.fromkeys(keys[name] for name in keys if name in used)
         ]
 
-    def read(self, stored: Rows, for_values: Rows, ids: Ids, check: bool) -> Read:
+    def read(self, stored: RowAccess, for_values: RowAccess, ids: Ids, check: bool) -> Read:
         values: Values = {}
         attributes: Attributes = {}
         masks, edge = {}, self._padding == "edge"

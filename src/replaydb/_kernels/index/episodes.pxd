@@ -18,11 +18,11 @@ cdef struct Record:
 
 
 @cython.final
-cdef class Episodes:
+cdef class EpisodeIndex:
     cdef Block place_block, record_block
     cdef Place* places
     cdef Record* records
     cdef int64_t mask, first, end, used, free
 
 
-cdef Episodes episodes_of(Partition partition)
+cdef EpisodeIndex episodes_of(Partition partition)

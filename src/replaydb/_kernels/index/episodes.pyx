@@ -17,15 +17,15 @@ cnp.import_array()
 
 
 @cython.final
-cdef class Episodes:
+cdef class EpisodeIndex:
     pass
 
 
-cdef Episodes episodes_of(Partition partition):
+cdef EpisodeIndex episodes_of(Partition partition):
     """The partition's index, up to date."""
-    cdef Episodes index = <Episodes>partition.episodes
+    cdef EpisodeIndex index = <EpisodeIndex>partition.episodes
     if index is None or index.end < partition.first:
-        index = Episodes.__new__(Episodes)
+        index = EpisodeIndex.__new__(EpisodeIndex)
         index.place_block = partition.arena.side_block(partition.slots * sizeof(Place))
         index.record_block = partition.arena.side_block(8 * sizeof(Record))
         index.places, index.records = <Place*>index.place_block.data, <Record*>index.record_block.data
@@ -39,7 +39,7 @@ cdef Episodes episodes_of(Partition partition):
     return index
 
 
-cdef void forget_evicted(Episodes index, int64_t first) noexcept:
+cdef void forget_evicted(EpisodeIndex index, int64_t first) noexcept:
     cdef int64_t row
     cdef const Place* place
     cdef Record* record
@@ -52,7 +52,7 @@ cdef void forget_evicted(Episodes index, int64_t first) noexcept:
     index.first = first
 
 
-cdef int place_new_rows(Episodes index, Partition partition) except -1:
+cdef int place_new_rows(EpisodeIndex index, Partition partition) except -1:
     cdef Links links = links_of(partition)
     cdef StepCursor cursor = StepCursor(NULL, 0)
     cdef int64_t row, word, gap
@@ -73,7 +73,7 @@ cdef int place_new_rows(Episodes index, Partition partition) except -1:
     return 0
 
 
-cdef inline Place place_after(Episodes index, int64_t previous, int64_t gap) noexcept:
+cdef inline Place place_after(EpisodeIndex index, int64_t previous, int64_t gap) noexcept:
     """Two equally long jumps in a row are joined into one."""
     cdef const Place* near = index.places + (previous & index.mask)
     cdef const Place* far = index.places + ((previous - near.jump_rows) & index.mask)
@@ -84,7 +84,7 @@ cdef inline Place place_after(Episodes index, int64_t previous, int64_t gap) noe
     return Place(near.step + 1, near.episode, gap, 1)
 
 
-cdef int64_t new_record(Episodes index, Partition partition) except -1:
+cdef int64_t new_record(EpisodeIndex index, Partition partition) except -1:
     cdef int64_t record = index.free
     cdef Block larger
     if record >= 0:
@@ -98,7 +98,7 @@ cdef int64_t new_record(Episodes index, Partition partition) except -1:
     return index.used - 1
 
 
-cdef int64_t row_at(Episodes index, Links links, const Record* record, int64_t step) noexcept:
+cdef int64_t row_at(EpisodeIndex index, Links links, const Record* record, int64_t step) noexcept:
     """The row of a live step."""
     cdef int64_t row = record.last_row, back = record.last_step - step
     cdef const Place* place = index.places + (row & index.mask)
@@ -128,7 +128,7 @@ def starts_in_episode(Table table not None, cnp.ndarray ids, rule, cnp.ndarray f
         raise ValueError("the fractions or the rule do not fit")
     cdef cnp.ndarray picked = vector(count, cnp.NPY_INT64), counts = vector(count, cnp.NPY_INT64)
     cdef Partition partition
-    cdef Episodes index
+    cdef EpisodeIndex index
     cdef Links links
     cdef const Record* record
     for i in range(count):
@@ -151,7 +151,7 @@ def places_of(Table table not None, cnp.ndarray ids):
     """Each row's step number, and how many steps follow it in its episode. Both are -1 for padding."""
     cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids)
     cdef cnp.ndarray numbers = vector(count, cnp.NPY_INT64), left = vector(count, cnp.NPY_INT64)
-    cdef Episodes index
+    cdef EpisodeIndex index
     cdef const Place* place
     for i in range(count):
         int64s(numbers)[i] = int64s(left)[i] = -1

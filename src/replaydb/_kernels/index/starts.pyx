@@ -8,7 +8,7 @@ each row and a tree over groups of rows, which is small enough to keep for hundr
 cimport cython
 from libc.math cimport pow
 
-from replaydb._kernels.index.episodes cimport Episodes, episodes_of
+from replaydb._kernels.index.episodes cimport EpisodeIndex, episodes_of
 from replaydb._kernels.index.links cimport Links, StepCursor, distance, links_of, next_step, widened
 from replaydb._kernels.native cimport BEGINS, ENDS, STEP_BITS, count_bits, lowest_bit
 from replaydb._kernels.table.partition cimport update_entry
@@ -107,7 +107,7 @@ cdef void forget_evicted(Starts starts, int64_t first) noexcept:
 
 cdef int take_new_rows(Starts starts, Partition partition) except -1:
     cdef Links links = links_of(partition)
-    cdef Episodes episodes = episodes_of(partition) if starts.stride > 1 or starts.one_per_episode else None
+    cdef EpisodeIndex episodes = episodes_of(partition) if starts.stride > 1 or starts.one_per_episode else None
     cdef int64_t row, stream, gap, mask = starts.slots - 1, length = starts.before + 1 + starts.after
     cdef bint cross = starts.cross_episodes
     cdef StepCursor cursor = StepCursor(NULL, 0)
@@ -144,7 +144,7 @@ cdef inline int64_t next_candidate(Starts starts, Links links, const Run* run) n
     return row
 
 
-cdef inline void admit(Starts starts, Episodes episodes, Run* run) noexcept:
+cdef inline void admit(Starts starts, EpisodeIndex episodes, Run* run) noexcept:
     cdef int64_t row = run.candidate, latest = run.latest - 1, mask = starts.slots - 1
     if starts.stride > 1 and episodes.places[row & mask].step % starts.stride:
         return

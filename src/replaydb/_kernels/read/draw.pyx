@@ -52,7 +52,7 @@ cdef class Drawer:
     ):
         """Returns ids, probabilities and weights; None for weights of 1, and a float for equal chances.
 
-        `beta` is None for a buffer without priorities. `equally` gives the same share to each pool that has
+        `beta` is None for no weights. `equally` gives the same share to each pool that has
         a row to draw. `recency` is the (newest, rate) of a `Recent` sampler, for even pools with replacement.
         """
         table.reading += 1  # The pools point into the partitions' trees.

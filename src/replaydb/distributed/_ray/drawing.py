@@ -12,7 +12,7 @@ from replaydb._engine.source import Floats, Ids, Outdated
 from replaydb._kernels.rule import StartRule
 from replaydb.batch import Parts
 from replaydb.distributed._ray.group import Group
-from replaydb.sampling.shares import Pool
+from replaydb.sampling.shares import Allotment
 
 
 class Drawn(NamedTuple):
@@ -38,7 +38,12 @@ def seeds_for(group: Group, rng: np.random.Generator) -> list[int]:
 
 class Draw:
     def __init__(
-        self, group: Group, rule: StartRule, pools: Sequence[Pool], masses: Floats, rng: np.random.Generator
+        self,
+        group: Group,
+        rule: StartRule,
+        pools: Sequence[Allotment],
+        masses: Floats,
+        rng: np.random.Generator,
     ) -> None:
         """`masses[pool, shard]` is how much of each pool each shard holds."""
         self._group, self._rule, self._rng = group, rule, rng

@@ -1,7 +1,7 @@
 """Reads rows in a shape: by its plan, and then through the functions and views that are the user's."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -11,7 +11,7 @@ from replaydb._engine.plans.plan import NO_FIELD, ReadPlan
 from replaydb._engine.source import Ids, Shares, Source
 from replaydb._kernels.rule import ANY_ROW_EVENLY
 from replaydb._values import as_count, as_ids, as_offsets
-from replaydb.batch import Batch, Parts, nested
+from replaydb.batch import Batch, Parts, Ragged, flattened, nested
 from replaydb.errors import SchemaError
 from replaydb.sampling.views.combining import Shape
 from replaydb.sampling.views.view import Names, View, Views
@@ -80,29 +80,38 @@ def _reshaped(batch: Batch, ids: Ids) -> Batch:
     return Parts(*map(reshape, parts[:5]), parts.ragged, reshape(parts.attributes)).batch()  # type: ignore[call-arg]
 
 
+class _Reading(NamedTuple):
+    batch: Batch
+    is_of_drawn_rows: bool
+    has_own_view: bool
+
+
 class _ViewSource:
     def __init__(self, source: Source, shape: Shape, ids: Ids, rng: Rng) -> None:
         self._source, self._agent, self._ids, self._rng = source, shape.plan.agent, ids, rng
-        self._building = shape.own[-1]
+        self.given_ids, self._building = ids.copy(), shape.own[-1]
         self._earlier: list[View] = [
             *(view for view in shape.planned if not any(view is own for own in shape.own[:-1])),
             *shape.own[:-1],
         ]
-        self.of_drawn_rows: Batch | None = None
+        self._earlier_are_random = shape.hindsight is not None or len(shape.own) > 1
+        self._seed: int | None = None
+        self.readings: list[_Reading] = []
 
     def get(self, ids: ArrayLike, *, fields: Names = None, view: Views = None) -> Batch:
-        more = (
-            [*view]
-            if isinstance(view, list | tuple)
-            else []
-            if view is None or view is self._building
-            else [view]
-        )
+        if view is None or view is self._building:
+            view = []
+        more = view if isinstance(view, list | tuple) else [view]
         shape = Shape([*self._earlier, *more], fields, self._agent, self._building)
-        row_ids = as_ids(ids, self._source.id_ends)
-        batch = read(self._source, shape, row_ids, self._rng)
-        if self.of_drawn_rows is None and not more and np.array_equal(row_ids, self._ids):
-            self.of_drawn_rows = batch
+        row_ids, rng = as_ids(ids, self._source.id_ends), self._rng
+        # With a view of its own, other rows that happen to be the same must not lend their attributes.
+        is_of_drawn_rows = (ids is self.given_ids or not more) and np.array_equal(row_ids, self._ids)
+        if is_of_drawn_rows and self._earlier_are_random:
+            # So that these rows have the same goals, however many calls read them.
+            self._seed = int(rng.integers(1 << 63)) if self._seed is None else self._seed
+            rng = np.random.default_rng(self._seed)
+        batch = read(self._source, shape, row_ids, rng)
+        self.readings.append(_Reading(batch, is_of_drawn_rows, bool(more)))
         return batch
 
     def steps(self, ids: ArrayLike, offsets: ArrayLike) -> Ids:
@@ -123,7 +132,7 @@ class _ViewSource:
 def _build(source: Source, shape: Shape, drawn: Batch, rng: Rng) -> Batch:
     """The batch has what the view's reading of the drawn rows had, such as `discount`."""
     view, reading = shape.own[-1], _ViewSource(source, shape, drawn.ids, rng)
-    built = view.build(reading, drawn.ids.copy(), rng)
+    built = view.build(reading, reading.given_ids, rng)
     if not isinstance(built, Mapping):
         raise TypeError(
             f"{type(view).__name__}.build must return a dict of fields, not {type(built).__name__}"
@@ -131,17 +140,29 @@ def _build(source: Source, shape: Shape, drawn: Batch, rng: Rng) -> Batch:
     fields = _checked(view, built, len(drawn.ids), "")
     if shape.plan.fields is not None:
         fields = _chosen(view, fields, shape.plan.fields)
-    inner = built if isinstance(built, Batch) else reading.of_drawn_rows
-    parts = Parts.of(drawn)._replace(fields=fields)
-    if inner is not None:
-        as_read, flat = Parts.of(inner), Batch(fields, drawn.ids)
-        ragged = {
-            name: kind for name, kind in (as_read.ragged or {}).items() if flat.get(name) is inner.get(name)
+    if isinstance(built, Batch):
+        reading.readings.append(_Reading(built, True, False))
+    ragged, attributes = _inherited(dict(flattened(fields)), reading.readings)
+    if "masks" in attributes and shape.plan.fields is not None:
+        attributes["masks"] = _masks_of(attributes["masks"], shape.plan.fields)
+    return Parts.of(drawn)._replace(fields=fields, ragged=ragged, attributes=attributes).batch()
+
+
+def _inherited(fields: dict[str, Any], readings: list[_Reading]) -> tuple[Ragged, dict[str, Any]]:
+    """Which fields are ragged ones as they were read, and what the readings of the drawn rows had."""
+    ragged: dict[str, Any] = {}
+    attributes: dict[str, Any] = {}
+    for batch, is_of_drawn_rows, has_own_view in readings:
+        parts = Parts.of(batch)
+        read_as = {id(value): name for name, value in flattened(parts.fields)}
+        kept = {name: read_as[id(value)] for name, value in fields.items() if id(value) in read_as}
+        ragged |= {
+            name: parts.ragged[was] for name, was in kept.items() if parts.ragged and was in parts.ragged
         }
-        parts = parts._replace(ragged=ragged, attributes=as_read.attributes)
-        if inner.masks is not None and shape.plan.fields is not None:
-            parts.attributes["masks"] = _masks_of(inner.masks, shape.plan.fields)
-    return parts.batch()
+        if is_of_drawn_rows and (kept or not has_own_view):
+            masks = attributes.get("masks", {}) | (batch.masks or {})
+            attributes |= parts.attributes | ({} if batch.masks is None else {"masks": masks})
+    return ragged, attributes
 
 
 def _masks_of(masks: dict[str, Any], fields: tuple[str, ...]) -> dict[str, Any]:

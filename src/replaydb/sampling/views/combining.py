@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from replaydb._engine.plans.plan import Goals, ReadPlan, Returns, Span
+from replaydb._engine.plans.plan import Consecutive, Goals, ReadPlan, Returns
 from replaydb._engine.selection import checked_selection
 from replaydb.sampling.views.hindsight import Hindsight
 from replaydb.sampling.views.view import PlannedView, View
@@ -38,7 +38,7 @@ class Shape:
             ):
                 self.own += (each,)
         self.plan = plan = ReadPlan(fields, agent, **parts)
-        if plan.goals and isinstance(plan.steps, Span) and plan.steps.cross_episodes:
+        if plan.goals and isinstance(plan.steps, Consecutive) and plan.steps.cross_episodes:
             raise ValueError(
                 "Hindsight cannot be combined with cross_episodes=True: a goal belongs to one episode"
             )

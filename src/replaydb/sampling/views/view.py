@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from replaydb._engine.plans.plan import Goals, Picks, Returns, Span, ToTheEnd
+from replaydb._engine.plans.plan import Consecutive, Goals, Picks, Returns, ToTheEnd
 from replaydb.batch import Batch
 
 __all__ = ["View", "ViewSource"]
@@ -53,7 +53,7 @@ class View:
 class PlannedView(View):
     """One that is a plan, which is carried out where the rows are."""
 
-    def _plan(self) -> Span | Picks | ToTheEnd | Returns | Goals:
+    def _plan(self) -> Consecutive | Picks | ToTheEnd | Returns | Goals:
         raise NotImplementedError
 
     def build(

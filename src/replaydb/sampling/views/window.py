@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
-from replaydb._engine.plans.plan import Span
+from replaydb._engine.plans.plan import Consecutive
 from replaydb._values import as_count, as_flag
 from replaydb.sampling.views.view import PlannedView
 
@@ -44,8 +44,8 @@ class Window(PlannedView):
             stride=as_count(self.stride, "stride"),
         )
 
-    def _plan(self) -> Span:
+    def _plan(self) -> Consecutive:
         padding: Literal["zero", "edge"] | None = (
             "edge" if self.pad == "edge" else "zero" if self.pad else None
         )
-        return Span(self.length, self.before, padding, self.cross_episodes, self.stride)
+        return Consecutive(self.length, self.before, padding, self.cross_episodes, self.stride)
