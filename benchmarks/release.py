@@ -1,7 +1,8 @@
 """The hot paths beside those of the last release, on 1M transitions.
 
-The release is built from this repository's history. Each version runs in processes of its own, and they take
-turns. Where memory happens to lie moves a process's times by a few percent, so each has several.
+The release is built from this repository's history. Each version runs in a process of its own, and they take
+short turns on one core. Where memory happens to lie moves a process's times by a few percent, so nine pairs
+of processes are run, and each row shows the pair with the median ratio.
 """
 
 from __future__ import annotations
@@ -9,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -82,6 +82,7 @@ def calls(count: int) -> dict[str, tuple[Callable[[], object], int]]:
 
 def serve(count: int, turn: float) -> None:
     """Prints the titles; then, for each title that it is sent, the seconds that one call takes."""
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     timed, repeats = calls(count), {}
     for title, (call, _) in timed.items():
         call()
@@ -121,23 +122,18 @@ def server(
 
 def run(bench: Bench) -> Iterator[Result]:
     folders = bench.select({"replaydb": Path(rdb.__file__).parent.parent, "release": built_release()})
-    figures: dict[str, dict[str, list[float]]] = {}
-    for _ in range(bench.size(7, 1)):
+    pairs: dict[str, list[dict[str, float]]] = {}
+    for _ in range(bench.size(9, 1)):
         with contextlib.ExitStack() as stack:
-            servers = {
-                name: stack.enter_context(
-                    server(folder, bench.size(1_000_000, 20_000), bench.size(0.02, 0.002))
-                )
-                for name, folder in folders.items()
-            }
+            size, turn = bench.size(1_000_000, 20_000), bench.size(0.004, 0.001)
+            servers = {name: stack.enter_context(server(folder, size, turn)) for name, folder in folders.items()}
             for title in next(iter(servers.values()))[0]:
                 trials = {name: functools.partial(ask, title) for name, (_, ask) in servers.items()}
-                for name, value in bench.medians(trials, rounds=9).items():
-                    figures.setdefault(title, {}).setdefault(name, []).append(value)
+                pairs.setdefault(title, []).append(bench.medians(trials, rounds=31))
         folders = dict(reversed(folders.items()))
-    for title, values in figures.items():
-        medians = {name: statistics.median(each) for name, each in values.items()}
-        yield Result(title, "s", medians, [Ratio(["release"], round(1 / ALLOWED_SLOWDOWN, 4))])
+    for title, each in pairs.items():
+        each.sort(key=lambda pair: pair.get("replaydb", 1) / pair.get("release", 1))
+        yield Result(title, "s", each[len(each) // 2], [Ratio(["release"], round(1 / ALLOWED_SLOWDOWN, 3))])
 
 
 if __name__ == "__main__":

@@ -104,7 +104,7 @@ cpdef list gather(Table table, list columns, cnp.ndarray ids, bint pad=False, bi
         strip = count if table.arena.has_files or count > MOST_IN_STRIPS or in_runs else STRIP
         while start < count:
             strip = min(strip, count - start)
-            locate(table, row_ids + start, strip, records + start, pad, check)
+            locate(table, row_ids + start, strip, records + start, pad, check, in_runs)
             if not copy_out(records + start, strip, packed, packed_count, table.arena.has_files, in_runs):
                 if heap_columns and table.arena.has_files:
                     read_ahead(records, count)
@@ -133,37 +133,34 @@ cdef cnp.ndarray allocate(Column column, cnp.ndarray ids):
 
 
 cdef int locate(
-    Table table, const int64_t* ids, Py_ssize_t count, Span* records, bint pad, bint check
+    Table table, const int64_t* ids, Py_ssize_t count, Span* records, bint pad, bint check, bint in_runs
 ) except -1:
-    cdef Py_ssize_t i, width = table.layout.width if table.layout is not None else 0
-    cdef int64_t offset, following = 0, left = 0  # The id after the last one found, and the live bytes from there.
+    cdef Py_ssize_t i = 0, width = table.layout.width if table.layout is not None else 0
+    cdef int64_t offset, stop
     cdef void* partition
     cdef const Extent* extent
-    cdef const char* record = NULL
-    for i in range(count):
-        if ids[i] == following and left > 0 and left >= width:
-            record, following, left = record + width, following + 1, left - width
-            records[i] = Span(record, width)
-            continue
-        if ids[i] == following - 1 and record != NULL:
-            records[i] = Span(record, width)
-            continue
-        if pad and ids[i] == -1:
-            records[i] = Span(NULL, 0)
-            continue
+    while i < count:
         partition = holder(table, ids[i])
         if partition == NULL:
-            raise no_row(ids[i])
+            if not (pad and ids[i] == -1):
+                raise no_row(ids[i])
+            records[i] = Span(NULL, 0)
+            i += 1
+            continue
         offset = row_of(ids[i]) * width
         extent = extent_of(<void*>(<Partition>partition).rows, offset, width)
-        following, left = ids[i] + 1, min(extent.end, (<Partition>partition).end * width) - offset - width
+        records[i] = Span(extent.data + (offset - extent.start), width)
+        if i < STRIP:
+            prefetch(records[i].data + width // 2)
+        i += 1
         if check and (<Partition>partition).rows.guarded:
             (<Partition>partition).rows.checked(offset, width)
-            left = 0
-        record = extent.data + (offset - extent.start)
-        records[i] = Span(record, width)
-        if i < STRIP:
-            prefetch(record + width // 2)
+        elif in_runs:
+            stop = min(extent.end, (<Partition>partition).end * width) - width
+            while i < count and (ids[i] == ids[i - 1] or (ids[i] == ids[i - 1] + 1 and offset + width <= stop)):
+                offset += (ids[i] - ids[i - 1]) * width
+                records[i] = Span(extent.data + (offset - extent.start), width)
+                i += 1
     return 0
 
 
