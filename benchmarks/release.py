@@ -126,7 +126,9 @@ def run(bench: Bench) -> Iterator[Result]:
     for _ in range(bench.size(9, 1)):
         with contextlib.ExitStack() as stack:
             size, turn = bench.size(1_000_000, 20_000), bench.size(0.004, 0.001)
-            servers = {name: stack.enter_context(server(folder, size, turn)) for name, folder in folders.items()}
+            servers = {
+                name: stack.enter_context(server(folder, size, turn)) for name, folder in folders.items()
+            }
             for title in next(iter(servers.values()))[0]:
                 trials = {name: functools.partial(ask, title) for name, (_, ask) in servers.items()}
                 pairs.setdefault(title, []).append(bench.medians(trials, rounds=31))

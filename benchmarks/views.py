@@ -3,7 +3,7 @@
 The vectors are 1M transitions in episodes of 20 to 120 steps. NumPy has an array per field, and has worked
 out every row's episode beforehand; for episodes it is the quicker of `take` and copying slices.
 
-REPLAYDB_PUSHT names Diffusion Policy's `pusht.zarr`, as a folder or a zip. Without it that row is left out.
+REPLAYDB_PUSHT names Diffusion Policy's `pusht.zarr`, as a folder or a zip. Without it those rows are left out.
 """
 
 from __future__ import annotations
@@ -22,9 +22,14 @@ from benchmarks.step_baselines import Steps
 
 
 def run(bench: Bench) -> Iterator[Result]:
-    yield from vectors(bench, uneven_episodes(bench.size(1_000_000, 20_000)))
+    rows = uneven_episodes(bench.size(1_000_000, 20_000))
+    yield from vectors(bench, rows, "165-byte rows")
     if path := os.environ.get("REPLAYDB_PUSHT"):
-        yield from push_t(bench, path)
+        rows = read_push_t(bench, path)
+        yield from vectors(
+            bench, {"obs": rows["state"], "action": rows["action"], "done": rows["done"]}, "Push-T's vectors"
+        )
+        yield from images(bench, rows)
 
 
 def uneven_episodes(count: int) -> Rows:
@@ -35,7 +40,7 @@ def uneven_episodes(count: int) -> Rows:
     return rows
 
 
-def vectors(bench: Bench, rows: Rows) -> Iterator[Result]:
+def vectors(bench: Bench, rows: Rows, name: str) -> Iterator[Result]:
     numpy, partial = Steps(rows), functools.partial
     offsets = {"obs": np.array([-1, 0]), "action": np.arange(16)}
     with rdb.Buffer(None, bench.path(), save_on_close=False) as ours:
@@ -45,7 +50,7 @@ def vectors(bench: Bench, rows: Rows) -> Iterator[Result]:
                 "replaydb": partial(ours.sample, count, view=rdb.Offsets(offsets)),
                 "numpy": partial(numpy.offsets, count, offsets),
             }
-            title = f"Offsets: {count} rows with 2 observations and 16 actions"
+            title = f"{name}: {count} with 2 observations and 16 actions"
             yield Result(title, "s", bench.per_call(calls), [Ratio(["numpy"], 2)])
         for count in (32, 128):
             calls = {
@@ -55,16 +60,20 @@ def vectors(bench: Bench, rows: Rows) -> Iterator[Result]:
             }
             values = bench.for_all().per_call(calls)
             values["numpy"] = min(values.pop("take"), values.pop("slices"))
-            yield Result(f"Episodes: {count}", "s", values, [Ratio(["numpy"], 2)])
+            yield Result(f"{name}: {count} episodes", "s", values, [Ratio(["numpy"], 2)])
 
 
-def push_t(bench: Bench, path: str) -> Iterator[Result]:
+def read_push_t(bench: Bench, path: str) -> Rows:
     import zarr
 
     group = zarr.open_group(path if os.path.isdir(path) else zarr.storage.ZipStore(path, mode="r"), mode="r")
     ends = group["meta/episode_ends"][:][: bench.size(None, 5)]
     rows = {name: group[f"data/{name}"][: ends[-1]] for name in ("img", "state", "action")}
     rows["done"] = np.isin(np.arange(ends[-1]), ends - 1)
+    return rows
+
+
+def images(bench: Bench, rows: Rows) -> Iterator[Result]:
     chunks = rdb.Offsets({"img": [-1, 0], "state": [-1, 0], "action": range(16)})
     for kind, compress in (("raw", False), ("compressed", True)):
         with rdb.Buffer(None, fields={"img": rdb.Field(compress=compress)}) as ours:

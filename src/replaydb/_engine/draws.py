@@ -68,12 +68,15 @@ class Draw:
 
     def batch(self, size: int, replace: bool, beta: float | None, drawer: Drawer | None = None) -> Batch:
         """Hold the lock. One that fails takes back the numbers that the draw used."""
-        table, context, drawer = self._table, self._context, drawer or self._contents.drawer
+        table, context = self._table, self._context
+        if drawer is None:
+            drawer = self._contents.drawer
         if self._names is None:
             pools = all_pools(table, self._rule)
         else:
             pools = some_pools(context.filled(self._names), self._rule, self._fractions)
-        beta = beta if beta is not None and self._has_weights else self._beta
+        if beta is None or not self._has_weights:
+            beta = self._beta
         mark = drawer.mark(table, replace)
         try:
             ids, chances, weights = drawer.draw(

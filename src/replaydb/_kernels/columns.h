@@ -1,4 +1,4 @@
-/* Loops over one column of a run of rows, for `extend` and for reading consecutive steps. */
+/* Loops over one column of a run of rows, for `extend` and for reading. */
 #pragma once
 #include <stddef.h>
 
@@ -59,6 +59,24 @@ static void rdb_collect(char *to, const char *from, ptrdiff_t stride, size_t siz
         for (; count; count--, to++, from += stride) *to = *from;
     } else {
         for (; count; count--, to += size, from += stride) rdb_copy(to, from, size);
+    }
+}
+
+/* The same from records that may lie anywhere. */
+RDB_ALSO_FOR_AVX2
+static void rdb_pick(char *to, const char *const *from, size_t offset, size_t size, size_t count) {
+    const char *const *end = from + count;
+    if (size >= 16) {
+        RDB_BY_CHUNKS(size, for (const size_t last = size - sizeof(chunk); from < end; from++, to += size) {
+            for (size_t k = 0; k < chunks; k++) ((chunk *)to)[k] = ((const chunk *)(*from + offset))[k];
+            *(chunk *)(to + last) = *(const chunk *)(*from + offset + last);
+        })
+    } else if (size == 4) {
+        for (; from < end; from++, to += 4) memcpy(to, *from + offset, 4);
+    } else if (size == 1) {
+        for (; from < end; from++, to++) *to = (*from)[offset];
+    } else {
+        for (; from < end; from++, to += size) rdb_copy(to, *from + offset, size);
     }
 }
 

@@ -35,6 +35,8 @@ def key_of(
     replace: Any, partition: Any, mix: Any, view: Any, agent: Any, fields: Any, sampler: Any
 ) -> object:
     """For a dict of draws; None for arguments that are not plain values."""
+    if partition is mix is agent is fields is sampler is None:
+        return (replace, view) if type(view) in _VALUES else None
     if fields is None and mix is None:
         types: tuple[type, ...] = (type(partition), type(view), type(agent), type(sampler))
     else:

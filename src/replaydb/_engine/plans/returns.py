@@ -11,6 +11,7 @@ from replaydb._engine.plans.flags import endings, flag_columns
 from replaydb._engine.plans.plan import Returns
 from replaydb._engine.plans.rows import Ids, RowAccess, Values
 from replaydb._engine.selection import Selection
+from replaydb._kernels.read.gather import gather_named
 from replaydb._kernels.read.returns import discounted_sums, packed_returns
 from replaydb._store.format.plan import FLAG_NAMES
 from replaydb.errors import SchemaError
@@ -32,7 +33,8 @@ class ReturnsReader:
         if sources.packed_reward is not None and table is not None:
             reward = self._selection.layout.columns[sources.packed_reward]
             last_ids, returns, discount, steps = packed_returns(table, reward, ids, self._n, self._gamma)
-            values = stored.gather(sources.current, ids) | stored.gather(sources.following, last_ids)
+            values = gather_named(table, sources.current, ids)
+            values |= gather_named(table, sources.following, last_ids)
             values[sources.packed_reward] = returns
             return values, {"discount": discount, "steps": steps}
         if self._n * len(ids) <= _STEPS_AT_ONCE:

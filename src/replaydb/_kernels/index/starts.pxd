@@ -2,6 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
 from replaydb._kernels.memory.arena cimport Block
+from replaydb._kernels.native cimport prefetch
 from replaydb._kernels.table.partition cimport Partition
 from replaydb._kernels.table.tree cimport Tree
 
@@ -47,3 +48,10 @@ cdef inline bint is_start(Starts starts, int64_t slot) noexcept:
 
 cdef inline int64_t* touch_entry(Starts starts, int64_t number) noexcept:
     return <int64_t*>starts.touched.data + (number & (starts.touched.size // 8 - 1))
+
+
+cdef inline void ask_for_group(Starts starts, int64_t group) noexcept:
+    """Prefetches what `slot_under` reads."""
+    prefetch(starts.valid.data + (group << starts.shift >> 3))
+    if starts.masses is not None:
+        prefetch(starts.masses.levels[0] + (group << starts.shift))

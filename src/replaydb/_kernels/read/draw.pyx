@@ -8,6 +8,7 @@ from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.math cimport ceil, fabs, floor, isfinite, pow, powf, round
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdlib cimport free
+from libc.string cimport memcpy
 from numpy.random cimport bitgen_t
 
 from replaydb._kernels.arrays cimport doubles, int64s, vector
@@ -19,7 +20,7 @@ from replaydb._kernels.index.ages cimport nth_oldest
 from replaydb._kernels.index.pools cimport Pool, Pools, leaf_under, pool_of
 from replaydb._kernels.table.table cimport Table
 from replaydb._kernels.table.tree cimport Descent, Tree, descend, root, set_leaf
-from replaydb._kernels.index.starts cimport Starts
+from replaydb._kernels.index.starts cimport Starts, ask_for_group
 
 from replaydb._kernels.refusals import too_few
 
@@ -158,9 +159,12 @@ cdef class Drawer:
         cdef int64_t total = pools.candidates
         cdef Py_ssize_t i
         cdef double position
-        cdef cnp.ndarray distinct = None if replace else self.generator.choice(total, size, replace=False)
-        for i in range(size):
-            ids[i] = self.below(total) if replace else int64s(distinct)[i]
+        if replace:
+            for i in range(size):
+                ids[i] = self.below(total)
+        else:
+            distinct = self.generator.choice(total, size, replace=False)
+            memcpy(ids, int64s(distinct), size * sizeof(int64_t))
         if pools.count == 1:
             for i in range(size):
                 ids[i] += pools.pools.first_id
@@ -184,7 +188,6 @@ cdef class Drawer:
         cdef double* chance = doubles(probabilities)
         cdef double target, mass, newest_mass = recent_mass(law, 1)
         cdef Py_ssize_t i, k = 0
-        cdef int64_t age
         cdef const Pool* pool
         for i in range(pools.count):
             masses[pools.leaves + i] = recent_mass(law, pools.pools[i].count)
@@ -197,12 +200,16 @@ cdef class Drawer:
                 target = self.fraction() * masses[1]
                 k = leaf_under(masses, pools.leaves, &target)
             pool, mass = pool_of(pools, k), masses[pools.leaves + k]
-            age = self.age(law, mass, pool.count)
+            ids[i] = self.age(law, mass, pool.count)
+            chosen[i], chance[i] = k, 1 / masses[1] if split == BY_MASS else pool.count / mass
+        for i in range(size):  # In a loop of their own, the exponentials do not wait for each other.
+            chance[i] *= mass_of_age(law, newest_mass, ids[i])
+        for i in range(size):
+            pool = pools.pools + chosen[i]
             if pool.starts == NULL:
-                ids[i] = pool.first_id + pool.count - 1 - age
+                ids[i] = pool.first_id + pool.count - 1 - ids[i]
             else:
-                ids[i] = nth_oldest(<Partition>pool.partition, <Starts>pool.starts, pool.count - 1 - age)
-            chance[i] = mass_of_age(law, newest_mass, age) * (1 / masses[1] if split == BY_MASS else pool.count / mass)
+                ids[i] = nth_oldest(<Partition>pool.partition, <Starts>pool.starts, pool.count - 1 - ids[i])
         if beta is not None:
             weights = importance_weights(probabilities, beta)
         for i in range(0 if split == BY_MASS else size):
@@ -268,6 +275,8 @@ cdef class Drawer:
             for i in range(size):
                 self.aim(descents + i, pools, chosen + i, allotted)
             descend(descents, size)
+            for i in range(size if pools.has_starts else 0):
+                ask_for_group(<Starts>pools.pools[chosen[i]].starts, descents[i].node)
             for i in range(size):
                 ids[i] = id_reached(pools.pools + chosen[i], descents + i)
         finally:

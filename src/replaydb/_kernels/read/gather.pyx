@@ -1,6 +1,7 @@
 """Copies rows out, into arrays that the caller owns."""
 
 cimport numpy as cnp
+from cpython.dict cimport PyDict_Values
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free, malloc
@@ -22,16 +23,20 @@ from replaydb._kernels.refusals import no_row
 cnp.import_array()
 
 cdef extern from "numpy/arrayobject.h":
-    object PyArray_Empty(int ndim, const cnp.npy_intp* shape, cnp.dtype dtype, int fortran)
+    object PyArray_NewFromDescr(
+        void* kind, cnp.dtype dtype, int ndim, const cnp.npy_intp* shape, void* strides, void* data, int flags, void* base
+    )
 
 cdef extern from "columns.h" nogil:
     void collect "rdb_collect" (char* target, const char* source, Py_ssize_t stride, size_t size, size_t count)
+    void pick "rdb_pick" (char* target, const char** records, size_t offset, size_t size, size_t count)
     void ask_for_bytes "rdb_ask_for" (const char* address, size_t size)
 
 cdef enum:
     RUN = 16  # Consecutive steps copied at a time.
     RUN_AHEAD = 48  # Steps between asking for one and copying it.
-    AHEAD = 8  # Rows between asking for a row and copying it.
+    AHEAD = 32  # Rows between asking for a row and copying it.
+    GROUP = 16  # Rows copied a column at a time.
     LONG_COPY = 1 << 20  # Bytes worth the cost of letting other threads run.
     STRIP = 256
     MOST_IN_STRIPS = 16384  # Strips are too short to release the GIL for.
@@ -53,8 +58,13 @@ cdef struct Copying:
 
 def gather_named(Table table not None, dict columns not None, cnp.ndarray ids, bint pad=False):
     """`gather`, from and to a dict."""
-    cdef list values = gather(table, list(columns.values()), ids, pad)
-    return {key: values[i] for i, key in enumerate(columns)}
+    cdef list values = gather(table, PyDict_Values(columns), ids, pad)
+    cdef dict named = columns.copy()  # Quicker than a dict that has to grow.
+    cdef Py_ssize_t i = 0
+    for key in columns:
+        named[key] = values[i]
+        i += 1
+    return named
 
 
 cpdef list gather(Table table, list columns, cnp.ndarray ids, bint pad=False, bint check=False):
@@ -129,7 +139,7 @@ cdef cnp.ndarray allocate(Column column, cnp.ndarray ids):
         memcpy(shape, cnp.PyArray_DIMS(ids), lead * sizeof(cnp.npy_intp))
     memcpy(shape + lead, column.shape, column.ndim * sizeof(cnp.npy_intp))
     Py_INCREF(column.dtype)  # NumPy takes this reference.
-    return PyArray_Empty(lead + column.ndim, shape, column.dtype, 0)
+    return PyArray_NewFromDescr(<void*>cnp.ndarray, column.dtype, lead + column.ndim, shape, NULL, NULL, 0, NULL)
 
 
 cdef int locate(
@@ -219,21 +229,25 @@ cdef inline void ask_for(const char* record, Py_ssize_t low, Py_ssize_t high) no
 
 cdef void copy_records(const Copying* copying, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     cdef Copying c = copying[0]  # Locals, which the stores below cannot alias.
-    cdef Py_ssize_t i, k, size
-    cdef const char* record
+    cdef Py_ssize_t i, k, size, count
+    cdef const char* group[GROUP]
     if c.in_runs:
         copy_runs(&c, start, stop)
         return
-    for i in range(start, stop):
-        if i + AHEAD < c.count:
-            ask_for(c.records[i + AHEAD].data, c.low, c.high)
-        record = c.records[i].data
+    while start < stop:
+        count = 0
+        while count < GROUP and start + count < stop and c.records[start + count].data != NULL:
+            group[count] = c.records[start + count].data
+            count += 1
+        for i in range(start + AHEAD, min(start + AHEAD + max(count, 1), c.count)):
+            ask_for(c.records[i].data, c.low, c.high)
         for k in range(c.output_count):
             size = c.outputs[k].size
-            if record == NULL:
-                memset(c.outputs[k].data + i * size, 0, size)
+            if count:
+                pick(c.outputs[k].data + start * size, group, c.outputs[k].offset, size, count)
             else:
-                copy(c.outputs[k].data + i * size, record + c.outputs[k].offset, size)
+                memset(c.outputs[k].data + start * size, 0, size)
+        start += max(count, 1)
 
 
 cdef inline bint are_runs(cnp.ndarray ids, const int64_t* row_ids) noexcept:
