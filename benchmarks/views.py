@@ -3,7 +3,7 @@
 The vectors are 1M transitions in episodes of 20 to 120 steps. NumPy has an array per field, and has worked
 out every row's episode beforehand; for episodes it is the quicker of `take` and copying slices.
 
-REPLAYDB_PUSHT names Diffusion Policy's `pusht.zarr`, as a folder or a zip. Without it those rows are left out.
+REPLAYDB_PUSHT names Diffusion Policy's `pusht.zarr`, as a folder or a zip. Without it, its rows are skipped.
 """
 
 from __future__ import annotations

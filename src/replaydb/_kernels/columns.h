@@ -53,6 +53,8 @@ static void rdb_collect(char *to, const char *from, ptrdiff_t stride, size_t siz
             to += size;
             from += stride;
         })
+    } else if (size == 8) {
+        for (; count; count--, to += 8, from += stride) memcpy(to, from, 8);
     } else if (size == 4) {
         for (; count; count--, to += 4, from += stride) memcpy(to, from, 4);
     } else if (size == 1) {

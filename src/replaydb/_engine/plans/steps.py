@@ -154,7 +154,7 @@ class PicksReader:
                 for name in names:
                     masks[name] = real if name is names[0] else real.copy()
             found, of_returns = reader.read(for_values, read_at)
-            values.update(found)
+            values |= found
             if has_reward:
                 attributes = of_returns
         attributes["masks"] = masks

@@ -33,8 +33,8 @@ cdef extern from "columns.h" nogil:
     void ask_for_bytes "rdb_ask_for" (const char* address, size_t size)
 
 cdef enum:
-    RUN = 16  # Consecutive steps copied at a time.
-    RUN_AHEAD = 48  # Steps between asking for one and copying it.
+    RUN = 32  # Consecutive steps copied at a time.
+    RUN_AHEAD = 80  # Steps between asking for one and copying it.
     AHEAD = 32  # Rows between asking for a row and copying it.
     GROUP = 16  # Rows copied a column at a time.
     LONG_COPY = 1 << 20  # Bytes worth the cost of letting other threads run.
@@ -48,12 +48,17 @@ cdef struct Output:
     Py_ssize_t offset, size
 
 
+# Consecutive rows, or one row again and again, or padding. Its span covers all its records.
+cdef struct Run:
+    Py_ssize_t start, count, stride
+
+
 cdef struct Copying:
     const Span* records
+    const Run* runs  # One for each span; or NULL, where each span is one row.
     const Output* outputs
     Py_ssize_t count, output_count
     Py_ssize_t low, high  # The part of a record to prefetch.
-    bint in_runs
 
 
 def gather_named(Table table not None, dict columns not None, cnp.ndarray ids, bint pad=False):
@@ -78,7 +83,6 @@ cpdef list gather(Table table, list columns, cnp.ndarray ids, bint pad=False, bi
     cdef Py_ssize_t count = cnp.PyArray_SIZE(ids), packed_count = 0, mutable_count = 0, start = 0, strip, k
     cdef Layout layout = table.layout
     cdef Column column
-    cdef bint in_runs
     cdef list results = [], heap_columns = None, heap_results = None
     if cnp.PyArray_NDIM(ids) > MAX_ID_DIMS:
         raise ValueError(f"ids may have at most {MAX_ID_DIMS} axes")
@@ -109,13 +113,15 @@ cpdef list gather(Table table, list columns, cnp.ndarray ids, bint pad=False, bi
 
         if count == 0:
             return results
+        if packed_count == len(columns) and not check and are_runs(ids, row_ids):
+            gather_runs(table, row_ids, count, records, packed, packed_count, pad)
+            return results
         # In strips, the searches overlap with the cache misses. A cold batch has to be known whole.
-        in_runs = are_runs(ids, row_ids)
-        strip = count if table.arena.has_files or count > MOST_IN_STRIPS or in_runs else STRIP
+        strip = count if table.arena.has_files or count > MOST_IN_STRIPS else STRIP
         while start < count:
             strip = min(strip, count - start)
-            locate(table, row_ids + start, strip, records + start, pad, check, in_runs)
-            if not copy_out(records + start, strip, packed, packed_count, table.arena.has_files, in_runs):
+            locate(table, row_ids + start, strip, records + start, pad, check)
+            if not copy_out(records + start, NULL, strip, packed, packed_count, table.arena.has_files):
                 if heap_columns and table.arena.has_files:
                     read_ahead(records, count)
             for k in range(packed_count):
@@ -125,7 +131,7 @@ cpdef list gather(Table table, list columns, cnp.ndarray ids, bint pad=False, bi
             read_heap_columns(table, heap_columns, heap_results, row_ids, records, count, check)
         if mutable_count:
             locate_mutable(table, row_ids, count, records)
-            copy_out(records, count, mutable, mutable_count, table.arena.has_files, in_runs)
+            copy_out(records, NULL, count, mutable, mutable_count, table.arena.has_files)
         return results
     finally:
         table.reading -= 1
@@ -143,34 +149,63 @@ cdef cnp.ndarray allocate(Column column, cnp.ndarray ids):
 
 
 cdef int locate(
-    Table table, const int64_t* ids, Py_ssize_t count, Span* records, bint pad, bint check, bint in_runs
+    Table table, const int64_t* ids, Py_ssize_t count, Span* records, bint pad, bint check
 ) except -1:
-    cdef Py_ssize_t i = 0, width = table.layout.width if table.layout is not None else 0
-    cdef int64_t offset, stop
+    cdef Py_ssize_t i, width = table.layout.width if table.layout is not None else 0
+    cdef int64_t offset
     cdef void* partition
     cdef const Extent* extent
-    while i < count:
+    for i in range(count):
         partition = holder(table, ids[i])
         if partition == NULL:
             if not (pad and ids[i] == -1):
                 raise no_row(ids[i])
             records[i] = Span(NULL, 0)
-            i += 1
             continue
         offset = row_of(ids[i]) * width
         extent = extent_of(<void*>(<Partition>partition).rows, offset, width)
+        if check and (<Partition>partition).rows.guarded:
+            (<Partition>partition).rows.checked(offset, width)
         records[i] = Span(extent.data + (offset - extent.start), width)
         if i < STRIP:
             prefetch(records[i].data + width // 2)
-        i += 1
-        if check and (<Partition>partition).rows.guarded:
-            (<Partition>partition).rows.checked(offset, width)
-        elif in_runs:
-            stop = min(extent.end, (<Partition>partition).end * width) - width
-            while i < count and (ids[i] == ids[i - 1] or (ids[i] == ids[i - 1] + 1 and offset + width <= stop)):
-                offset += (ids[i] - ids[i - 1]) * width
-                records[i] = Span(extent.data + (offset - extent.start), width)
-                i += 1
+    return 0
+
+
+cdef int gather_runs(
+    Table table, const int64_t* ids, Py_ssize_t count, Span* spans, const Output* outputs, Py_ssize_t output_count,
+    bint pad,
+) except -1:
+    """Finds each run of steps once, rather than each row."""
+    cdef Py_ssize_t i = 0, end, most, found = 0, width = table.layout.width if table.layout is not None else 0
+    cdef int64_t offset, step
+    cdef void* partition
+    cdef const Extent* extent
+    cdef Run* runs = <Run*>malloc(count * sizeof(Run))
+    if runs == NULL:
+        raise MemoryError
+    try:
+        while i < count:
+            partition, step, most = holder(table, ids[i]), 0, count - i
+            if partition != NULL:
+                offset = row_of(ids[i]) * width
+                extent = extent_of(<void*>(<Partition>partition).rows, offset, width)
+                if most > 1 and ids[i + 1] != ids[i]:
+                    step, most = 1, min(most, RUN, (<Partition>partition).end - row_of(ids[i]))
+                    if most * width > extent.end - offset:
+                        most = (extent.end - offset) // width
+            elif not (pad and ids[i] == -1):
+                raise no_row(ids[i])
+            end = 1
+            while end < most and ids[i + end] == ids[i] + end * step:
+                end += 1
+            runs[found], spans[found] = Run(i, end, step * width), Span(NULL, 0)
+            if partition != NULL:
+                spans[found] = Span(extent.data + (offset - extent.start), (1 + (end - 1) * step) * width)
+            i, found = i + end, found + 1
+        copy_out(spans, runs, found, outputs, output_count, table.arena.has_files)
+    finally:
+        free(runs)
     return 0
 
 
@@ -183,7 +218,8 @@ cdef void locate_mutable(Table table, const int64_t* ids, Py_ssize_t count, Span
 
 
 cdef bint copy_out(
-    const Span* records, Py_ssize_t count, const Output* outputs, Py_ssize_t output_count, bint may_be_cold, bint in_runs
+    const Span* records, const Run* runs, Py_ssize_t count, const Output* outputs, Py_ssize_t output_count,
+    bint may_be_cold,
 ) noexcept:
     """Returns whether there was anything to copy."""
     cdef Py_ssize_t k, low = 1 << 30, high = 0
@@ -191,9 +227,9 @@ cdef bint copy_out(
         low, high = min(low, outputs[k].offset), max(high, outputs[k].offset + outputs[k].size)
     if high <= low:
         return False
-    cdef Copying copying = Copying(records, outputs, count, output_count, low, min(high, low + 512), in_runs)
-    cdef Py_ssize_t done = 0
-    if count * (high - low) < LONG_COPY:
+    cdef Copying copying = Copying(records, runs, outputs, count, output_count, low, min(high, low + 512))
+    cdef Py_ssize_t done = 0, rows = count if runs == NULL else runs[count - 1].start + runs[count - 1].count
+    if rows * (high - low) < LONG_COPY:
         done = copy_while_warm(&copying, may_be_cold)
     else:
         with nogil:
@@ -208,7 +244,7 @@ cdef bint copy_out(
 cdef Py_ssize_t copy_while_warm(const Copying* copying, bint may_be_cold) noexcept nogil:
     cdef Py_ssize_t done = 0, stop
     cdef int64_t since = nanoseconds() if may_be_cold else 0
-    for stop in range(min(AHEAD, copying.count)):
+    for stop in range(min(AHEAD, copying.count) if copying.runs == NULL else 0):
         ask_for(copying.records[stop].data, copying.low, copying.high)
     while done < copying.count:
         stop = next_look(done, copying.count) if may_be_cold else copying.count
@@ -231,7 +267,7 @@ cdef void copy_records(const Copying* copying, Py_ssize_t start, Py_ssize_t stop
     cdef Copying c = copying[0]  # Locals, which the stores below cannot alias.
     cdef Py_ssize_t i, k, size, count
     cdef const char* group[GROUP]
-    if c.in_runs:
+    if c.runs != NULL:
         copy_runs(&c, start, stop)
         return
     while start < stop:
@@ -259,28 +295,33 @@ cdef inline bint are_runs(cnp.ndarray ids, const int64_t* row_ids) noexcept:
 
 
 cdef inline void copy_runs(const Copying* c, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
-    """A column at a time, for each run of records that follow each other, are the same, or are padding."""
-    cdef Py_ssize_t k, end, stride, asked = start + RUN_AHEAD if start else 0
-    cdef const Span* records = c.records
-    cdef const char* record
+    cdef Py_ssize_t i, k, asked = start
+    cdef const Run* run
     cdef const Output* output
-    while start < stop:
-        record, end, stride = records[start].data, start + 1, 0
-        if end < stop and records[end].data != record:
-            stride = records[start].size
-        while end < stop and (record == NULL or end < start + RUN):
-            if <size_t>records[end].data != <size_t>record + (end - start) * stride:
-                break
-            end += 1
-        while asked < min(end + RUN_AHEAD, c.count):
-            if records[asked].data != NULL:
-                ask_for_bytes(records[asked].data + c.low, c.high - c.low)
-                ask_for_bytes(records[asked].data + c.high - 1, 1)
+    for i in range(start, stop):
+        run = c.runs + i
+        while asked < c.count and c.runs[asked].start < run.start + RUN_AHEAD:
+            ask_for_run(c.records[asked], c.runs[asked].stride, c.low, c.high)
             asked += 1
         for k in range(c.output_count):
             output = c.outputs + k
-            if record == NULL:
-                memset(output.data + start * output.size, 0, (end - start) * output.size)
+            if c.records[i].data == NULL:
+                memset(output.data + run.start * output.size, 0, run.count * output.size)
             else:
-                collect(output.data + start * output.size, record + output.offset, stride, output.size, end - start)
-        start = end
+                collect(
+                    output.data + run.start * output.size, c.records[i].data + output.offset, run.stride,
+                    output.size, run.count,
+                )
+
+
+cdef inline void ask_for_run(Span span, Py_ssize_t stride, Py_ssize_t low, Py_ssize_t high) noexcept nogil:
+    cdef Py_ssize_t at = low
+    if stride > high - low + 64:  # Whole cache lines lie unused between the rows.
+        while at < span.size:
+            ask_for_bytes(span.data + at, high - low)
+            ask_for_bytes(span.data + at + high - low - 1, 1)
+            at += stride
+    elif span.size:
+        while at < (span.size if stride else high):
+            ask_for_bytes(span.data + at, 1)
+            at += 64
