@@ -289,7 +289,7 @@ cdef void copy_records(const Copying* copying, Py_ssize_t start, Py_ssize_t stop
 cdef inline bint are_runs(cnp.ndarray ids, const int64_t* row_ids) noexcept:
     """Whether the ids look like steps that are consecutive rows. It decides only how they are copied."""
     cdef int axes = cnp.PyArray_NDIM(ids)
-    if axes < 2 or cnp.PyArray_DIM(ids, axes - 1) < 4:
+    if axes < 2 or cnp.PyArray_DIM(ids, axes - 1) < 2:
         return False
     return row_ids[1] == -1 or <uint64_t>row_ids[1] - <uint64_t>row_ids[0] <= 1
 
