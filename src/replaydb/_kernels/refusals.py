@@ -1,9 +1,9 @@
-"""Says why a batch cannot be drawn or read."""
+"""Says why a batch cannot be drawn or read, or a row has no room."""
 
 from collections.abc import Sequence
 
 from replaydb._kernels.rule import ANY_ROW, StartRule
-from replaydb.errors import NotEnoughRows
+from replaydb.errors import CapacityError, NotEnoughRows
 
 
 def too_few(
@@ -53,3 +53,14 @@ def no_row(row_id: int) -> KeyError:
             "no row has id -1, which `steps` and `step_ids` give where there is no step: leave it out"
         )
     return KeyError(f"no row has id {row_id}: it was evicted, or never added")
+
+
+def too_heavy() -> ValueError:
+    return ValueError("the priorities are too large for this sampler's alpha")
+
+
+def no_room(partition: int | str, capacity: int | None) -> CapacityError:
+    return CapacityError(
+        f"no room for a row in partition {partition!r}: the partitions named in partition_capacity hold all "
+        f"{capacity:,} rows. Raise the capacity with resize()"
+    )

@@ -14,7 +14,7 @@ from numpy.random cimport bitgen_t
 from replaydb._kernels.arrays cimport doubles, int64s, vector
 from replaydb._kernels.memory.arena cimport grow
 from replaydb._kernels.native cimport multiply_high
-from replaydb._kernels.read.recency cimport Recency, falling_age, mass_of_age, recent_mass
+from replaydb._kernels.read.recency cimport Recency, falling_age, law_of, mass_of_age, recent_mass
 from replaydb._kernels.table.partition cimport Partition
 from replaydb._kernels.index.ages cimport nth_oldest
 from replaydb._kernels.index.pools cimport Pool, Pools, leaf_under, pool_of
@@ -22,7 +22,7 @@ from replaydb._kernels.table.table cimport Table
 from replaydb._kernels.table.tree cimport Descent, Tree, descend, root, set_leaf
 from replaydb._kernels.index.starts cimport Starts, ask_for_group
 
-from replaydb._kernels.refusals import too_few
+from replaydb._kernels.refusals import too_few, too_heavy
 
 cnp.import_array()
 
@@ -315,33 +315,6 @@ cdef class Drawer:
         return 0
 
 
-cdef Recency law_of(tuple recency) except *:
-    cdef Recency law = Recency(recency[0], recency[1])
-    if law.newest < 0 or (law.newest == 0 and not 1e-300 < law.rate < 1e300):
-        raise ValueError(f"{recency} is no law of recency")
-    return law
-
-
-def recent_masses(tuple recency, cnp.ndarray counts):
-    cdef Recency law = law_of(recency)
-    cdef cnp.ndarray masses = vector(cnp.PyArray_SIZE(counts), cnp.NPY_FLOAT64)
-    cdef Py_ssize_t i
-    for i in range(cnp.PyArray_SIZE(counts)):
-        doubles(masses)[i] = recent_mass(law, int64s(counts)[i])
-    return masses
-
-
-def recent_chances(tuple recency, int64_t count, cnp.ndarray ages):
-    """Of the rows with these ages, among this many."""
-    cdef Recency law = law_of(recency)
-    cdef cnp.ndarray chances = vector(cnp.PyArray_SIZE(ages), cnp.NPY_FLOAT64)
-    cdef double newest_mass = recent_mass(law, 1), mass = recent_mass(law, count)
-    cdef Py_ssize_t i
-    for i in range(cnp.PyArray_SIZE(ages)):
-        doubles(chances)[i] = mass_of_age(law, newest_mass, int64s(ages)[i]) / mass
-    return chances
-
-
 cdef inline Py_ssize_t nth_usable(Pools pools, double rank) noexcept:
     return leaf_under(pools.usable, pools.leaves, &rank)
 
@@ -369,7 +342,7 @@ cdef int require(Pools pools, Py_ssize_t size, Split split, bint replace) except
         partition = pools.partitions[0] if pools.count == 1 else None
         refuse(partition, pools.rule, pools.candidates, pools.drawable, needed)
     if not isfinite(pools.masses[1]):
-        raise ValueError("the priorities are too large for this sampler's alpha")
+        raise too_heavy()
     return 0
 
 

@@ -8,6 +8,9 @@ cdef struct Recency:
     double rate
 
 
+cdef Recency law_of(tuple recency) except *
+
+
 cdef inline double recent_mass(Recency law, int64_t count) noexcept:
     """Of a partition with this many rows."""
     return min(count, law.newest) if law.newest else -expm1(-law.rate * count)

@@ -14,7 +14,7 @@ from replaydb._kernels.memory.side cimport cell
 from replaydb._kernels.write.staging cimport stage, take_back, target
 from replaydb._kernels.table.table cimport id_of, item, mass_of
 
-from replaydb.errors import CapacityError
+from replaydb._kernels.refusals import no_room
 
 
 cdef int append_rows(
@@ -61,10 +61,7 @@ cdef int check_room(Table table, Py_ssize_t rows, const Placement* placement) ex
             left -= room[partition.name] > 0
             room[partition.name] -= 1
         elif left <= 0:
-            raise CapacityError(
-                f"no room for a row in partition {partition.name!r}: the partitions named in "
-                f"partition_capacity hold all {table.capacity:,} rows. Raise the capacity with resize()"
-            )
+            raise no_room(partition.name, table.capacity)
     return 0
 
 

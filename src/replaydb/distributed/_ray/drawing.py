@@ -9,6 +9,7 @@ import numpy as np
 from replaydb._engine.plans.plan import ReadPlan
 from replaydb._engine.plans.steps import MissingSteps
 from replaydb._engine.source import Floats, Ids, Outdated
+from replaydb._kernels.refusals import too_heavy
 from replaydb._kernels.rule import StartRule
 from replaydb.batch import Parts
 from replaydb.distributed._ray.group import Group
@@ -107,7 +108,7 @@ class Draw:
 
 def _odds(masses: Floats) -> Floats:
     if not math.isfinite(sum(masses.tolist())):
-        raise ValueError("the priorities are too large for this sampler's alpha")
+        raise too_heavy()
     odds: Floats = masses / masses.sum()
     return odds
 

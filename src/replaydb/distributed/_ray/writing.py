@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from replaydb._engine.source import Ids, Name
+from replaydb._kernels.refusals import no_room
 from replaydb._kernels.table.streams import plain_name
 from replaydb._kernels.write.writer import as_priorities
 from replaydb._values import as_flag, as_ids
@@ -20,7 +21,6 @@ from replaydb.distributed._ray.link import Link
 from replaydb.distributed._ray.routing import CopyRouter, Router
 from replaydb.distributed._ray.rows import taken
 from replaydb.distributed._ray.times import TIME
-from replaydb.errors import CapacityError
 
 
 class ShardWriter:
@@ -64,10 +64,7 @@ class ShardWriter:
         with link.ledgers.borrowed() as ledger:
             full = link.trim(ledger).limits.all_reserved and ledger.sizes == ledger.limits.reserved
         if full:
-            raise CapacityError(
-                f"there is no room for a row of partition {others[0]!r}: the partitions named in "
-                "partition_capacity fill the buffer. Raise the capacity with buf.resize()"
-            )
+            raise no_room(others[0], limits.capacity)
 
     def _send(
         self, columns: dict[str, Any], stream: Name | list[Name], partition: Name | list[Name], priority: Any

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaydb._kernels.read.draw import Drawer, recent_chances, recent_masses
+from replaydb._kernels.read.draw import Drawer
+from replaydb._kernels.read.recency import recent_chances, recent_masses
 from replaydb._values import as_count, as_real
 from replaydb.sampling.samplers.sampler import Sampler, Sealed
 from replaydb.sampling.samplers.scope import Rows
