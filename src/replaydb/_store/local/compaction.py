@@ -11,7 +11,9 @@ _SMALL_PIECE_BYTES = 16 << 10
 # Credit is the bytes that later checkpoints may spend on merging small files.
 _FLAT_CREDIT, _MOST_CREDIT = 96 << 10, 64 << 20
 _BYTES_PER_PIECE = 48
-_SLACK_BYTES_PER_LOG = 1024
+_UPKEEP_PER_PIECE, _MOST_UPKEEP = 60, 120 << 10  # That, and its share of its partition's records.
+# With many partitions, pieces are tiny and their tables large. Less slack would have them rewritten for ever.
+_SLACK_BYTES_PER_LOG = 5 << 10
 
 
 class Usage(NamedTuple):
@@ -28,7 +30,7 @@ def earn(credit: int, new_bytes: int) -> int:
 
 def charge(credit: int, pieces_written: int) -> int:
     """With many partitions, the bookkeeping for their pieces has a prior claim on the same allowance."""
-    return max(credit - min(pieces_written * _BYTES_PER_PIECE, _FLAT_CREDIT), 0)
+    return max(credit - min(pieces_written * _UPKEEP_PER_PIECE, _MOST_UPKEEP), 0)
 
 
 def sparsest(usages: list[Usage], new_bytes: int, data_bytes: int, logs: int) -> set[str]:
