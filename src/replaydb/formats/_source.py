@@ -2,8 +2,6 @@
 
 import inspect
 import os
-import sys
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -13,13 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb import _warnings
 from replaydb.errors import ReplayError
 from replaydb.schema import Field
 
 # Importers aim for blocks of about this size, so that memory stays flat.
 BLOCK_BYTES = 16 << 20
-
-_PACKAGE = str(Path(__file__).parents[1]) + os.sep
 
 
 class FormatError(ReplayError, ValueError):
@@ -85,13 +82,7 @@ def check_options(format: str, function: Callable[..., Any], positional: int, op
 
 
 def warn(message: str, category: type[SourceWarning] = SourceWarning) -> None:
-    """Warns at the line that called replaydb."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and (
-        frame.f_code.co_filename.startswith(_PACKAGE) or frame.f_globals.get("__name__") == "contextlib"
-    ):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    _warnings.warn(message, category)
 
 
 def warn_skipped(path: str | os.PathLike[str], reason: object) -> None:
