@@ -2,18 +2,20 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from replaydb import _tensors
+from replaydb._attrs import RowAttrs
 from replaydb._kernels import ROW_BITS
+from replaydb._values import conform
 
 __all__ = ["Batch"]
 
 # What a view may give. Each is None, an array or a dict of arrays, with a first axis of rows.
-VIEW_ATTRIBUTES = ("discount", "steps", "mask", "masks", "first", "step_ids", "lengths")
+VIEW_ATTRIBUTES = ("discount", "steps", "mask", "masks", "first", "step_ids", "lengths", "alive", "attrs")
 
 Ragged = Mapping[str, tuple[tuple[int | None, ...], np.dtype[Any]]]
 
@@ -44,6 +46,7 @@ class Batch(Mapping[str, Any]):
         masks: With `Offsets`: the same for each name.
         first: With `Window` or `Episodes`: true on the steps that begin an episode.
         step_ids: With `Window` or `Episodes`: every step's id, and -1 on padding.
+        alive: With several agents: false for one that is missing from the row, or has ended.
         lengths: After `padded()`: the true lengths of each ragged field, by flat name.
     """
 
@@ -54,7 +57,9 @@ class Batch(Mapping[str, Any]):
     masks: Any = None
     first: Any = None
     step_ids: Any = None
+    alive: Any = None
     lengths: dict[str, Any] | None = None
+    _attrs: dict[str, Any] | RowAttrs | None = None
     _partitions: NDArray[Any] | None = None  # Where the ids do not tell them.
 
     def __init__(
@@ -102,7 +107,7 @@ class Batch(Mapping[str, Any]):
         )
         return f"<Batch of {self.ids.size} rows: {', '.join(described)}>"
 
-    # Most training loops never read these three, so they are made on first use.
+    # Most training loops never read these, so they are made on first use.
 
     @property
     def partitions(self) -> NDArray[Any]:
@@ -125,19 +130,37 @@ class Batch(Mapping[str, Any]):
             self._probabilities = np.full(self.ids.shape, self._probabilities)
         return self._probabilities
 
-    def padded(self) -> "Batch":
-        """A batch whose ragged fields are zero-padded arrays, with their true lengths in `lengths`.
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """By name, the attrs of each row's episode. Where some lack one, floats are NaN and others None."""
+        if isinstance(self._attrs, RowAttrs):
+            self._attrs = self._attrs.columns()
+        return self._attrs or {}
 
-        Where several axes vary, the lengths have a last axis with one entry for each.
+    @attrs.setter
+    def attrs(self, attrs: dict[str, Any] | RowAttrs) -> None:
+        self._attrs = attrs
+
+    def padded(self, value: Any = 0, side: Literal["left", "right"] = "right") -> "Batch":
+        """A batch whose ragged fields are arrays, padded with `value`, with their true lengths in `lengths`.
+
+        `value` may be a dict by flat name, in which those left out get 0. Where several axes vary, the
+        lengths have a last axis with one entry for each.
         """
+        if not isinstance(side, str) or side not in ("left", "right"):
+            raise ValueError(f'side is "left" or "right", not {side!r}')
+        if isinstance(value, Mapping) and (unknown := value.keys() - (self._ragged or {}).keys()):
+            raise ValueError(f"{unknown.pop()!r} is not one of the ragged fields, {list(self._ragged or ())}")
         lengths = dict(self.lengths or {})
         lead = self.ids.shape if self.step_ids is None else self.step_ids.shape
 
-        def pad(name: str, value: Any) -> Any:
+        def pad(name: str, items: Any) -> Any:
             if not self._ragged or name not in self._ragged:
-                return value
-            value, lengths[name] = _padded(value, lead, *self._ragged[name])
-            return value
+                return items
+            shape, dtype = self._ragged[name]
+            fill = conform(value.get(name, 0) if isinstance(value, Mapping) else value, name, (), dtype)
+            items, lengths[name] = _padded(items, lead, shape, fill, side == "left")
+            return items
 
         batch = with_fields(self, _mapped(self._fields, pad), None)
         batch.lengths = lengths
@@ -169,6 +192,8 @@ class Parts(NamedTuple):
     @classmethod
     def of(cls, batch: Batch) -> "Parts":
         attributes = {name: value for name in VIEW_ATTRIBUTES if (value := getattr(batch, name)) is not None}
+        if batch._attrs is None:
+            del attributes["attrs"]
         partitions = tuple(batch._names) if batch._partitions is None else batch._partitions
         return cls(
             batch._fields,
@@ -213,7 +238,7 @@ def converted(batch: Batch, convert: Callable[[Any], Any]) -> Batch:
     def attribute(value: Any) -> Any:
         if isinstance(value, dict):
             return {name: attribute(child) for name, child in value.items()}
-        return convert(value) if isinstance(value, np.ndarray) else value
+        return convert(value) if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" else value
 
     result = with_fields(batch, _mapped(batch._fields, field), batch._ragged)
     set_chances(result, attribute(batch.probabilities), attribute(batch.weights))
@@ -247,7 +272,7 @@ def _mapped(fields: dict[str, Any], change: Callable[[str, Any], Any], prefix: s
 
 
 def _padded(
-    values: Any, lead: tuple[int, ...], shape: tuple[int | None, ...], dtype: np.dtype[Any]
+    values: Any, lead: tuple[int, ...], shape: tuple[int | None, ...], fill: NDArray[Any], on_left: bool
 ) -> tuple[NDArray[Any], NDArray[np.int64]]:
     items = [values]
     for _ in lead:
@@ -256,9 +281,10 @@ def _padded(
         lead, items = (*lead, len(items[0])), [item for group in items for item in group]
     shapes = np.array([item.shape for item in items], np.int64).reshape(len(items), len(shape))
     longest = [shapes[:, axis].max(initial=0) if n is None else n for axis, n in enumerate(shape)]
-    padded = np.zeros((len(items), *longest), dtype)
+    padded = np.full((len(items), *longest), fill)
     for row, item in zip(padded, items, strict=True):
-        row[tuple(map(slice, item.shape))] = item
+        starts = np.subtract(longest, item.shape) if on_left else [0] * item.ndim
+        row[tuple(slice(start, start + n) for start, n in zip(starts, item.shape, strict=True))] = item
     varying = [axis for axis, n in enumerate(shape) if n is None]
     lengths = shapes[:, varying].reshape(lead if len(varying) == 1 else (*lead, len(varying)))
     return padded.reshape(*lead, *longest), lengths

@@ -14,7 +14,6 @@ from replaydb._engine.engine import Engine
 from replaydb._kernels import BEGINS, STEP_BITS
 from replaydb._kernels.table.partition import Partition
 from replaydb._store.disk.layout import IDENTITY
-from replaydb._store.format import objects
 from replaydb._store.format.manifest import Manifest
 from replaydb._store.local import loading
 from replaydb._store.local.inventory import Inventory
@@ -167,7 +166,7 @@ def _write(found: Salvage, path: Path) -> None:
             if found.has_stream_names and kept.any():
                 _copy_queue_position(partition, engine.table.by_name[partition.name], kept, words)
         transfer.adopt_settings(source, engine)
-        target.checkpoint(found.meta and objects.decode(found.meta))
+        engine.checkpoints.write(found.meta, False)
 
 
 def _copy_queue_position(
@@ -175,8 +174,6 @@ def _copy_queue_position(
 ) -> None:
     """Row k of `copy` is the k-th that was kept."""
     rows, streams = np.flatnonzero(kept) + source.first, words[kept] >> STEP_BITS
-    positions = [given for *_, given in source.streams.unsaved(True)]
-    for index, name, last, pending, digest, evicted, _ in copy.streams.unsaved(True):
-        given = int(np.searchsorted(rows, positions[streams[last]]))
-        copy.streams.restore(index, name, last, pending, bytes.fromhex(digest), evicted, given)
-    copy.streams.end_all()  # They have ended already, but `restore` took them for saved.
+    positions = source.streams.given()
+    for index in np.unique(streams).tolist():
+        copy.streams.set_given(source.streams.names[index], int(np.searchsorted(rows, positions[index])))

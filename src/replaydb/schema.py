@@ -1,5 +1,6 @@
 """Fields: what users declare, and how the first row settles the rest."""
 
+import copy
 import dataclasses
 import math
 import operator
@@ -8,7 +9,8 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from replaydb._values import as_array, as_flag, as_rows, is_python_number, number_dtype
+from replaydb._store.format import objects
+from replaydb._values import as_array, as_flag, as_rows, conform, is_python_number, number_dtype
 from replaydb.errors import SchemaError
 
 __all__ = ["Field"]
@@ -26,7 +28,7 @@ Path: TypeAlias = tuple[str, ...]
 Tree: TypeAlias = dict[str, "int | Tree"]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Field:
     """What the first row cannot tell about a field.
 
@@ -38,6 +40,7 @@ class Field:
         stack_size: How many frames are joined along that axis, if not one per index.
         compress: Lossless. `True` favours speed, and `"small"` size.
         shared: It has no agent axis, so `agent=` leaves it whole.
+        default: The value of a row that leaves the field out. One number stands for every element.
     """
 
     shape: tuple[int | None, ...] | None = None
@@ -47,6 +50,7 @@ class Field:
     stack_size: int | None = None
     compress: bool | Literal["small"] = False
     shared: bool = False
+    default: Any = ...
 
     def __post_init__(self) -> None:
         try:
@@ -78,14 +82,60 @@ class Field:
             raise SchemaError("a field with dtype=object has no shape")
         if self.stack_axis is not None and (is_object(self) or is_ragged(self)):
             raise SchemaError("stack_axis needs a fixed shape, not a ragged or object field")
+        if has_default(self):
+            self._set("default", _own_default(self))
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
 
+    def _identity(self) -> tuple[Any, ...]:
+        values = (getattr(self, f.name) for f in dataclasses.fields(self) if f.name != "default")
+        return *values, objects.encode(self.default, "a default") if has_default(self) else None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Field) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
     def __repr__(self) -> str:
-        given = [(f.name, getattr(self, f.name)) for f in dataclasses.fields(self)]
-        shown = [(k, str(v) if k == "dtype" else v) for k, v in given if v is not None and v is not False]
-        return f"Field({', '.join(f'{name}={value!r}' for name, value in shown)})"
+        shown = {name: str(value) if name == "dtype" else value for name, value in _given(self).items()}
+        return f"Field({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+
+
+def _given(field: Field) -> dict[str, Any]:
+    """The keywords that say something."""
+    values = {f.name: getattr(field, f.name) for f in dataclasses.fields(field)}
+    return {
+        name: value
+        for name, value in values.items()
+        if (has_default(field) if name == "default" else value is not None and value is not False)
+    }
+
+
+def has_default(field: Field) -> bool:
+    return field.default is not ...
+
+
+def _own_default(field: Field) -> Any:
+    """A copy, as it would be read back from a store."""
+    default = field.default
+    if not is_object(field) and not isinstance(default, int | float):
+        default = as_array(default, "default")
+    return objects.decode(objects.encode(default, "a default"))
+
+
+def default_of(name: str, field: Field) -> Any:
+    """A resolved field's default, as one row's value."""
+    if is_object(field):
+        return field.default
+    array, shape = as_array(field.default, name), field.shape or ()
+    try:
+        if array.ndim == 0 and not is_ragged(field):
+            return np.broadcast_to(conform(array, name, (), field.dtype), [n or 0 for n in shape])
+        return conform(field.default, name, shape, field.dtype)
+    except SchemaError as error:
+        raise SchemaError(f"the default does not fit: {error}") from None
 
 
 def _as_index(value: Any, name: str) -> int:
@@ -126,7 +176,8 @@ class Schema:
     """A buffer's resolved fields, in order, and how they nest."""
 
     def __init__(self, tree: Tree, fields: list[Field]) -> None:
-        found = list(leaves(tree))
+        # A field that was added to a dict later has a later position than those that follow the dict.
+        found = sorted(leaves(tree), key=lambda leaf: leaf[1] if isinstance(leaf[1], int) else -1)
         if [index for _, index in found] != list(range(len(fields))):
             raise SchemaError("the fields do not match their nesting")
         if not 0 < len(fields) <= MAX_FIELDS:
@@ -147,6 +198,20 @@ class Schema:
     def under(self, key: str) -> list[int]:
         """The positions of a top-level field's leaves."""
         return [index for index, path in enumerate(self.paths) if path[0] == key]
+
+    def with_fields(self, added: Mapping[Path, Field]) -> "Schema":
+        tree = copy.deepcopy(self.tree)
+        for index, path in enumerate(added, len(self.fields)):
+            node = tree
+            for key in path[:-1]:
+                child = node.setdefault(key, {})
+                if not isinstance(child, dict):
+                    raise SchemaError(f"field {'/'.join(path)!r} cannot be added: {key!r} is not a dict")
+                node = child
+            if path[-1] in node:
+                raise SchemaError(f"field {'/'.join(path)!r} cannot be added: there is one of that name")
+            node[path[-1]] = index
+        return Schema(tree, [*self.fields, *added.values()])
 
 
 def leaves(tree: Mapping[str, Any], prefix: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -180,6 +245,8 @@ def _resolved(name: str, field: Field) -> Field:
             f"field {name!r} has shape {field.shape}, but a value may have at most {MAX_AXES} axes and "
             f"{MAX_VALUE_BYTES >> 30} GiB. For many rows at once, use extend()"
         )
+    if has_default(field):
+        default_of(name, field)
     if field.stack_axis is None:
         return field
     if not -len(field.shape) <= field.stack_axis < len(field.shape):
@@ -222,15 +289,26 @@ def infer(row: Mapping[str, Any], declared: Mapping[str, Field], many: bool) -> 
     examples: list[tuple[Path, Field, Any]] = []
     seen: set[str | None] = set()
     tree = _collect(row, (), declared, examples, seen)
-    if absent := [name for name in declared if name not in seen]:
-        raise SchemaError(f"missing field {absent[0]!r}: it is declared, but the first row has {list(row)}")
+    absent = {name: field for name, field in declared.items() if name not in seen}
+    if needed := [name for name, field in absent.items() if not has_default(field)]:
+        raise SchemaError(f"missing field {needed[0]!r}: it is declared, but the first row has {list(row)}")
     if many and examples:
         lengths = {"/".join(path): len(as_rows(value, "/".join(path))) for path, _, value in examples}
         if not any(lengths.values()):
             return None
         if not all(lengths.values()):
             raise SchemaError(f"the fields have different numbers of rows: {lengths}")
-    return Schema(tree, [_completed(path, field, value, many) for path, field, value in examples])
+    given = Schema(tree, [_completed(path, field, value, many) for path, field, value in examples])
+    return given.with_fields({path_of(name): from_default(name, field) for name, field in absent.items()})
+
+
+def path_of(name: str) -> Path:
+    return tuple(name.split("/"))
+
+
+def from_default(name: str, field: Field) -> Field:
+    """With the shape and dtype of its default, where it has none of its own."""
+    return _completed(path_of(name), field, field.default, False)
 
 
 def _collect(
@@ -274,6 +352,15 @@ def _completed(path: Path, field: Field, value: Any, many: bool) -> Field:
     )
 
 
+def are_alike(name: str, field: Field, other: Field) -> bool:
+    """Equal, but for how their defaults are written."""
+
+    def spelled_out(field: Field) -> Field:
+        return dataclasses.replace(field, default=default_of(name, field)) if has_default(field) else field
+
+    return spelled_out(field) == spelled_out(other)
+
+
 def check_agrees(schema: Schema, declared: Mapping[str, Field]) -> None:
     """Declarations given on reopening must not contradict the store's."""
     seen = {"/".join(path[:depth]) for path in schema.paths for depth in range(1, len(path) + 1)}
@@ -282,8 +369,7 @@ def check_agrees(schema: Schema, declared: Mapping[str, Field]) -> None:
         if source is None:
             continue
         seen.add(source)
-        given = {key: value for key, value in vars(field).items() if value is not None and value is not False}
-        if _resolved(name, dataclasses.replace(stored, **given)) != stored:
+        if not are_alike(name, _resolved(name, dataclasses.replace(stored, **_given(field))), stored):
             raise SchemaError(
                 f"field {name!r} is declared as {field}, but the store has {stored}. "
                 "Leave the declaration out, or merge() this store into a new one"

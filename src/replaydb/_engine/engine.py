@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
-from replaydb._engine import options
+from replaydb._engine import columns, options
 from replaydb._engine.episodes import Episode, episodes_of, live_ids
 from replaydb._engine.layouts import Layouts
 from replaydb._engine.limiter import Limiter
@@ -36,7 +36,8 @@ class Engine(Writer):
         save_on_close: bool | None = None,
     ) -> None:
         self.contents, self.table, self.lock = contents, contents.table, contents.table.lock
-        self.reader, self.layouts = Reader(contents), Layouts(contents)
+        self.reader = Reader(contents)
+        self.layouts = Layouts(contents, self.reader.forget_readings)
         self.checkpoints = Checkpoints(contents, backing, readonly, save_on_close)
         self.limit: Limit[Limiter] = Limit()
         Writer.__init__(self, self.table, self.layouts.infer, self.checkpoints.make_room, self.limit)
@@ -91,7 +92,14 @@ class Engine(Writer):
             }
         return counts | self.checkpoints.stats()
 
-    def end_episode(self, stream: Name = 0, partition: Name = 0, *, gap: bool = False) -> None:
+    def end_episode(
+        self,
+        stream: Name = 0,
+        partition: Name = 0,
+        *,
+        gap: bool = False,
+        attrs: Mapping[str, Any] | None = None,
+    ) -> None:
         stream, partition = plain_name(stream, "stream"), plain_name(partition, "partition")
         gap = as_flag(gap, "gap")
         with self.lock:
@@ -112,11 +120,11 @@ class Engine(Writer):
         self._make_room_to_update()
         with self.lock:
             self.table.check_writable()
-            columns = (
+            by_name = (
                 {column.name: column for column in self.table.layout.columns} if self.table.layout else {}
             )
             return update.update_fields(
-                self.table, ids, {columns[name]: value for name, value in values.items()}
+                self.table, ids, {by_name[name]: value for name, value in values.items()}
             )
 
     def _make_room_to_update(self) -> None:
@@ -133,11 +141,32 @@ class Engine(Writer):
             self.table.check_writable()
             return update.update_priorities(self.table, row_ids, values)
 
-    def clear(self) -> None:
+    def add_field(self, name: str, default: Any) -> None:
+        field = columns.added_field(name, default)
         with self.lock:
             self.table.check_writable()
-            self.table.clear()
+            columns.add_field(self.contents, self.layouts, name, field)
             self.checkpoints.ahead.forget()
+
+    def make_mutable(self, name: str) -> None:
+        with self.lock:
+            self.table.check_writable()
+            columns.make_mutable(self.contents, self.layouts, name)
+
+    def annotate(self, episode: Any, attrs: Mapping[str, Any]) -> None:
+        raise NotImplementedError
+
+    def remove(self, rows: Any) -> int:
+        raise NotImplementedError
+
+    def clear(self, partition: Name | None = None) -> int:
+        partition = options.checked_partition(partition)
+        with self.lock:
+            self.table.check_writable()
+            before = self.table.size
+            self.table.clear(self.reader.chosen(partition))
+            self.checkpoints.ahead.forget()
+            return before - self.table.size
 
     def resize(self, capacity: float | None, partition_capacity: int | Mapping[Name, int] | None) -> None:
         given = options.checked_options(capacity, None, None, partition_capacity, None)

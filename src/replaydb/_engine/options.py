@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from replaydb._kernels.table.streams import plain_name
 from replaydb._kernels.table.table import UNLIMITED
 from replaydb._store.contents import Contents
-from replaydb._store.format.manifest import Options, SamplerRecord, declared_records
+from replaydb._store.format.fields import declared_records
+from replaydb._store.format.manifest import Options, SamplerRecord
 from replaydb._values import as_count
 from replaydb.errors import CapacityError
 from replaydb.schema import Field, check_agrees, checked_declarations
@@ -41,7 +42,7 @@ def checked_partition(name: Any) -> int | str | None:
 
 def checked_options(
     capacity: Any, fields: Any = None, sampler: SamplerRecord | None = None, partition_capacity: Any = None,
-    keep: Any = Stored.STORED,
+    keep: Any = Stored.STORED, *, roles: Any = None, evict: Any = None, evict_by: Any = None,
 ) -> Options:  # fmt: skip
     limits: int | list[tuple[int | str, int]] | None
     if isinstance(partition_capacity, Mapping):
@@ -60,9 +61,20 @@ def checked_options(
         sampler=sampler,
         keep=DEFAULT_KEEP if keep is Stored.STORED else checked_limit(keep, "keep"),
         declared=declared_records(checked_declarations(fields)),
+        roles=None if roles is None else dict(roles),
+        evict=_one_of(evict, "evict", "oldest", "reservoir", "lowest_priority"),
+        evict_by=_one_of(evict_by, "evict_by", "row", "episode"),
     )
     check_reserved(options)
     return options
+
+
+def _one_of(value: Any, name: str, *choices: str) -> Any:
+    if value is None or value is Stored.STORED:
+        return None
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} is one of {', '.join(map(repr, choices))}, not {value!r}")
+    return str(value)
 
 
 def check_reserved(options: Options) -> None:
@@ -89,6 +101,9 @@ def merged(given: Options, stored: Options) -> Options:
         sampler=given.sampler or stored.sampler,
         choice=given.choice if given.choice or given.sampler else stored.choice,
         declared=given.declared or stored.declared,
+        roles=stored.roles if given.roles is None else given.roles,
+        evict=given.evict or stored.evict,
+        evict_by=given.evict_by or stored.evict_by,
     )
 
 

@@ -44,6 +44,7 @@ class Reader:
         self._context = Context(contents)
         self._rows = self._context.rows
         self._readings: dict[ReadPlan, Reading] = {}
+        self.draws: dict[object, Draw] = {}  # For the buffer's short-cuts.
         self._ranked_rules: dict[StartRule, None] = {}  # The latest last.
         self._is_tentative = False
 
@@ -73,6 +74,11 @@ class Reader:
         if reading.is_multi_step:
             self._context.warn_of_many_cuts()
         return reading
+
+    def forget_readings(self) -> None:
+        """For when the fields change."""
+        self._readings.clear()
+        self.draws.clear()
 
     def names(self) -> tuple[Name, ...]:
         return self._context.names()

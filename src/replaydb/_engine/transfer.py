@@ -14,7 +14,7 @@ from replaydb._kernels import BEGINS, CONTINUES, GAP, STEP_BITS
 from replaydb._kernels.table.partition import Partition
 from replaydb._kernels.table.table import MAX_PARTITIONS
 from replaydb._kernels.write.writer import extend_marked
-from replaydb._store.format.manifest import declared_records
+from replaydb._store.format.fields import declared_records
 from replaydb.errors import CapacityError, SchemaError
 from replaydb.schema import Field, Schema, declaration_for, is_object, is_ragged, value_bytes
 
@@ -128,7 +128,7 @@ def copy_subset(source: Engine, target: Engine, rows: int) -> None:
     target.contents.store_id = contents.store_id
 
 
-def merge(target: Engine, source: Engine) -> None:
+def merge(target: Engine, source: Engine, into: Any = None) -> None:
     """Hold both locks."""
     if source.table.layout is None or not len(source):
         return

@@ -26,7 +26,7 @@ def converted_updates(
             raise SchemaError(f"unknown field {name!r}; the buffer has {list(fields)}")
         if not fields[name].mutable:
             raise SchemaError(
-                f"field {name!r} is not mutable. To change it later, declare "
+                f"field {name!r} is not mutable. Call buf.make_mutable({name!r}), or declare "
                 f"fields={{{name!r}: rdb.Field(mutable=True)}} when the buffer is created"
             )
         column = layout.columns[layout.plan.schema.names.index(name)]

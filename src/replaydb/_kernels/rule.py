@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class StartRule(NamedTuple):
-    """A view sets the first five items, and a sampler the rest. The default lets every row through."""
+    """A read sets the first five items and the last, and a sampler the rest. The default bars no row."""
 
     after: int = 0  # Steps that must follow the row.
     before: int = 0  # Live steps that must come before it.
@@ -17,11 +17,14 @@ class StartRule(NamedTuple):
     even: bool = False  # All have a mass of 1, whatever their priorities.
     exponent: tuple[float, float] | None = None  # The alpha and eps for masses, if not the buffer's.
 
+    # If any: one of these (column, byte, mask) must have a bit set in the row. Those bits never change.
+    present: tuple[tuple[int, int, int], ...] = ()
+
     def of_view(self) -> "StartRule":
-        return StartRule(*self[:5])
+        return StartRule(*self[:5], present=self.present)
 
     def evenly(self, *, one_per_episode: bool = False, waiting: bool = False) -> "StartRule":
-        return StartRule(*self[:5], one_per_episode, waiting, True)
+        return StartRule(*self[:5], one_per_episode, waiting, True, None, self.present)
 
 
 ANY_ROW = StartRule()

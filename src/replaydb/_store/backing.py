@@ -41,7 +41,7 @@ class Saved(NamedTuple):
     def of(cls, manifest: Manifest | None, meta: bytes | None, version: int) -> "Saved":
         if manifest is None:
             return cls(None, None, version, 0)
-        return cls(written(manifest, meta), meta, version, sum(p.end for p in manifest.state.partitions))
+        return cls(written(manifest, meta), meta, version, sum(p.added for p in manifest.state.partitions))
 
 
 class Backing:

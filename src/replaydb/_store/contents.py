@@ -12,16 +12,9 @@ from replaydb._kernels.memory.log import Log
 from replaydb._kernels.read.draw import Drawer
 from replaydb._kernels.table.table import UNLIMITED, Table
 from replaydb._store import tuning
-from replaydb._store.format.logs import HEAP, ROWS, STEPS, log_number
-from replaydb._store.format.manifest import (
-    FieldRecord,
-    LayoutRecord,
-    Options,
-    PartitionRecord,
-    RandomState,
-    State,
-)
-from replaydb._store.format.plan import Plan
+from replaydb._store.format.fields import layout_record
+from replaydb._store.format.logs import HEAP, JOURNALS, ROWS, STEPS, log_number
+from replaydb._store.format.manifest import Options, PartitionRecord, RandomState, State
 from replaydb._store.journal import Journals, side_width
 
 
@@ -34,16 +27,6 @@ class Snapshot:
     version: int
     data_bytes: int
     copied_to: Sequence[Path] = ()  # The files that hold its logs, once a `save` has written them.
-
-
-def layout_record(plan: Plan) -> LayoutRecord:
-    return LayoutRecord(
-        tree=plan.tree,
-        fields=[FieldRecord.of(field) for field in plan.schema.fields],
-        row_bytes=plan.width,
-        offsets=[column.offset for column in plan.columns],
-        in_heap=[column.in_heap for column in plan.columns],
-    )
 
 
 class Contents:
@@ -108,6 +91,7 @@ class Contents:
     def _snapshot(self) -> Snapshot:
         table, data_bytes = self.table, self.data_bytes()
         self.journals.record(data_bytes)
+        spans = {kind: (log.start, log.end) for kind, log in self.journals.logs.items()}
         state = State(
             store=self.store_id,
             options=self.options,
@@ -116,13 +100,15 @@ class Contents:
                 PartitionRecord(p.name, p.first, p.end, p.slots, p.heap.log.start, p.heap.log.end)
                 for p in table.partitions
             ],
-            journals=[(log.start, log.end) for log in self.journals.logs.values()],
+            journals=[spans[kind] for kind in JOURNALS],
+            logs={kind: span for kind, span in spans.items() if kind not in JOURNALS},
             random=self.random_state,
             episodes=table.episodes,
             cuts=table.cuts,
         )
         if table.prioritized:
             state.drawn_rule = table.drawn_rule and table.drawn_rule[:5]
+            state.drawn_present = table.drawn_rule.present if table.drawn_rule else ()
             state.window_priority = table.window_priority
         return Snapshot(state, self.frozen_logs(), table.version, data_bytes)
 

@@ -21,8 +21,8 @@ from replaydb._kernels.table import entries
 from replaydb._kernels.table.partition import Partition
 from replaydb._kernels.table.table import Table
 from replaydb._store import tuning
-from replaydb._store.format.logs import JOURNALS, MUTABLE, PRIORITIES, STREAMS, spans_of
-from replaydb._store.format.manifest import Count
+from replaydb._store.format.fields import Count
+from replaydb._store.format.logs import JOURNALS, MUTABLE, PRIORITIES, STREAMS, log_number, spans_of
 from replaydb._store.format.segment import Segment
 from replaydb.errors import CorruptionError
 
@@ -35,11 +35,11 @@ _SLACK_BYTES_PER_PARTITION = 256
 _SMALLEST_ROUND_BYTES = 16 << 10
 _STRETCHES = 16  # The places at which a journal may be cut.
 
-_SIDE_JOURNALS = (PRIORITIES, MUTABLE)
 _Rows = range | NDArray[np.int64]
 _Columns = list[tuple[Partition, SideColumn]]
 _Row = Annotated[int, msgspec.Meta(ge=-1, le=1 << 46)]
 _Flags = Annotated[int, msgspec.Meta(ge=0, le=255)]
+_Hex = Annotated[str, msgspec.Meta(pattern=r"\A([0-9a-f]{2})*\Z")]
 _Digest = Annotated[str, msgspec.Meta(pattern=r"\A([0-9a-f]{16})?\Z")]
 
 
@@ -52,6 +52,7 @@ class _StreamRecord(msgspec.Struct, array_like=True, gc=False):
     # Format 1 lacks these.
     evicted: Count = 0
     given: Count = 0
+    carried: _Hex = ""
 
 
 _encode_streams = msgspec.json.Encoder().encode
@@ -59,7 +60,7 @@ _decode_streams = msgspec.json.Decoder(list[_StreamRecord]).decode
 
 
 def _side_column(partition: Partition, kind: int) -> SideColumn | None:
-    return partition.priorities if kind == PRIORITIES else partition.mutable
+    return partition.priorities if kind == PRIORITIES else partition.groups[kind // 8]
 
 
 def side_width(table: Table) -> int:
@@ -68,22 +69,39 @@ def side_width(table: Table) -> int:
 
 
 class Journals:
-    def __init__(self, table: Table, ranges: list[tuple[int, int]] | None = None) -> None:
+    def __init__(self, table: Table, spans: dict[int, tuple[int, int]] | None = None) -> None:
         self._table = table
-        ranges = ranges or [(0, 0)] * len(JOURNALS)
-        self.logs = {kind: Log(table.arena, *span) for kind, span in zip(JOURNALS, ranges, strict=True)}
+        spans = spans or dict.fromkeys(JOURNALS, (0, 0))
+        self.logs = {kind: Log(table.arena, *span) for kind, span in spans.items()}
         self._saved_in: list[Path] | None = None
         self._users = 0
         table.journals = list(self.logs.values())
+
+    def log(self, kind: int) -> Log:
+        """It is begun if need be."""
+        if kind not in self.logs:
+            self.logs[kind] = Log(self._table.arena)
+            self._table.journals = list(self.logs.values())
+        return self.logs[kind]
+
+    def side_kinds(self) -> list[int]:
+        """The journals that hold a value for each row."""
+        groups = len(self._table.layout.group_widths) if self._table.layout else 1
+        return [PRIORITIES, *(log_number(group, MUTABLE) for group in range(groups))]
+
+    def _side_logs(self) -> dict[int, Log]:
+        return {kind: self.logs[kind] for kind in self.side_kinds() if kind in self.logs}
+
+    def _columns(self, kind: int) -> list[SideColumn | None]:
+        return [_side_column(partition, kind) for partition in self._table.partitions]
 
     def record(self, data_bytes: int) -> None:
         """Appends what has changed. Being interrupted does no harm: an entry may be repeated."""
         self._recall()
         self._record_streams()
-        for kind in _SIDE_JOURNALS:
-            columns = [(p, column) for p in self._table.partitions if (column := _side_column(p, kind))]
-            self._record_changes(self.logs[kind], columns)
-            if columns:
+        for kind in self.side_kinds():
+            if columns := [(p, column) for p in self._table.partitions if (column := _side_column(p, kind))]:
+                self._record_changes(self.log(kind), columns)
                 self._trim(kind, columns, data_bytes)
 
     @contextmanager
@@ -99,7 +117,7 @@ class Journals:
         """For a buffer with no store of its own: frees the journals, which a copy has in these files."""
         if self._users:
             return
-        sides = [self.logs[kind] for kind in _SIDE_JOURNALS]
+        sides = self._side_logs().values()
         if self._saved_in is not None or sum(log.end - log.start for log in sides) > tuning.JOURNAL_BYTES:
             self._saved_in = list(saved_in)
             for log in sides:
@@ -107,7 +125,7 @@ class Journals:
 
     def _recall(self) -> None:
         """Maps what was released. Where those files have gone or changed, `_trim` starts afresh."""
-        sides = {kind: self.logs[kind] for kind in _SIDE_JOURNALS}
+        sides = self._side_logs()
         spans = spans_of(sides)
         while self._saved_in:
             with suppress(CorruptionError, OSError):
@@ -134,9 +152,9 @@ class Journals:
             column.mark_saved(partition.end)
 
     def _trim(self, kind: int, columns: _Columns, data_bytes: int) -> None:
-        """Holds the dead bytes of both journals together to half of the buffer's data."""
+        """Holds the dead bytes of these journals together to half of the buffer's data."""
         log, table, width = self.logs[kind], self._table, columns[0][1].width
-        whole = _ENTRY.size * len(columns) + width * table.size
+        whole = _ENTRY.size * len(columns) + width * sum(p.end - p.first for p, _ in columns)
         dead = min((_GROWTH - 1) * whole, data_bytes * width // (2 * side_width(table)))
         dead += _SLACK_BYTES + _SLACK_BYTES_PER_PARTITION * len(columns)
         cut, rows = log.end, [range(partition.first, partition.end) for partition, _ in columns]
@@ -154,7 +172,7 @@ class Journals:
     def _cheapest_cut(self, kind: int, width: int, whole: int, dead: int) -> tuple[int, NDArray[np.bool_]]:
         """Where a cut costs the least for the room that it makes, and which rows it leaves with no entry."""
         log, partitions = self.logs[kind], self._table.partitions
-        starts, last, counts = entries.last_stretches(log, partitions, kind == PRIORITIES, _STRETCHES)
+        starts, last, counts = entries.last_stretches(log, partitions, self._columns(kind), _STRETCHES)
         cuts, orphans = np.array([*starts[1:], log.end]), np.cumsum(counts)
         costs = np.minimum(orphans * (width + 4) + np.minimum(orphans, len(partitions)) * _ENTRY.size, whole)
         rooms = whole + dead - (log.end - cuts) - costs
@@ -165,7 +183,7 @@ class Journals:
         """Applies a journal to the table's restored partitions."""
         log, partitions = self.logs[kind], self._table.partitions
         if kind != STREAMS:
-            entries.replay(log, partitions, kind == PRIORITIES)
+            entries.replay(log, partitions, self._columns(kind))
             for partition in partitions:
                 if column := _side_column(partition, kind):
                     column.mark_saved(partition.end)
@@ -185,7 +203,7 @@ class Journals:
         Where an entry's header is lost, it goes on at the next piece, which always begins with one.
         """
         log = self.logs[kind]
-        known = [np.zeros(len(partition), bool) for partition in self._table.partitions]
+        known = [np.zeros(partition.end - partition.first, bool) for partition in self._table.partitions]
         holes, at = log.gaps(), log.start
 
         def intact(start: int, end: int) -> list[tuple[int, int]]:
@@ -280,7 +298,16 @@ def _apply(kind: int, entry: _Entry, payload: memoryview) -> None:
             last, digest = min(saved.last, partition.end - 1), bytes.fromhex(saved.digest)
             # Counting on from an absurd number must not give one that the next reader refuses.
             evicted, given = min(saved.evicted, 1 << ROW_BITS), min(saved.given, partition.end)
-            partition.streams.restore(saved.index, saved.name, last, saved.pending, digest, evicted, given)
+            partition.streams.restore(
+                saved.index,
+                saved.name,
+                last,
+                saved.pending,
+                digest,
+                evicted,
+                given,
+                bytes.fromhex(saved.carried),
+            )
     elif column := _side_column(partition, kind):
         split = 4 * (len(payload) // (column.width + 4)) if entry.listed else 0
         offsets = payload[:split] if entry.listed else None

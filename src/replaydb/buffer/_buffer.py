@@ -1,19 +1,18 @@
 """`Buffer` and `open`: the public face of an engine."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from replaydb._engine import opening, transfer
-from replaydb._engine.draws import Draw
 from replaydb._engine.engine import Engine
 from replaydb._engine.episodes import Episode
-from replaydb._engine.options import Stored, checked_options
+from replaydb._engine.options import Stored, checked_options, checked_partition
 from replaydb._engine.reader import Reader
 from replaydb._engine.source import Name
 from replaydb._engine.subsets import save_subset
@@ -55,6 +54,10 @@ class Buffer(Writer, Readable):
         verify: Check every byte on opening.
         mirror: An fsspec URL to which checkpoints are uploaded, and from which an empty `path` resumes.
         checkpoint: The number of a checkpoint to go on from, instead of the newest. It must exist.
+        roles: Which field means what, as `{"terminated": "dead"}`, where its name does not tell.
+        evict: Which row a full buffer loses: the `"oldest"`, as a new buffer does; one at random, so that it
+            is a `"reservoir"` of all that were ever added; or that with the `"lowest_priority"`.
+        evict_by: `"row"`, as a new buffer does, or `"episode"` to evict whole episodes.
     """
 
     def __init__(
@@ -71,9 +74,15 @@ class Buffer(Writer, Readable):
         verify: bool = True,
         mirror: PathLike | None = None,
         checkpoint: int | None = None,
+        roles: Mapping[str, Any] | None = None,
+        evict: Literal["oldest", "reservoir", "lowest_priority"] | Stored = Stored.STORED,
+        evict_by: Literal["row", "episode"] | Stored = Stored.STORED,
     ) -> None:
+        options = checked_options(
+            capacity, fields, None, partition_capacity, keep, roles=roles, evict=evict, evict_by=evict_by
+        )
         engine = opening.create(
-            with_sampler(checked_options(capacity, fields, None, partition_capacity, keep), sampler),
+            with_sampler(options, sampler),
             path,
             seed=seed,
             keep_given=keep is not Stored.STORED,
@@ -87,7 +96,7 @@ class Buffer(Writer, Readable):
     def _hold(self, engine: Engine, sampler: Sampler | None) -> None:
         """The native `add` and `extend` write to the engine's table themselves."""
         Writer.__init__(self, engine.table, engine.layouts.infer, engine.checkpoints.make_room, engine.limit)
-        self._draws: dict[object, Draw] = {}
+        self._draws = engine.reader.draws
         self._engine, self._reader, self._lock = engine, engine.reader, engine.lock
         self._default_sampler, self._limit = default_of(engine.contents.options, sampler), engine.limit
 
@@ -102,7 +111,10 @@ class Buffer(Writer, Readable):
         parts += [
             *described[:12],
             *["..."] * (len(described) > 12),
+            *engine.layouts.described_roles(),
             *["prioritized"] * engine.table.prioritized,
+            *[f"evict={self.evict}"] * (self.evict != "oldest"),
+            *[f"evict_by={self.evict_by}"] * (self.evict_by != "row"),
         ]
         parts.append(f"at {engine.checkpoints.location}" if self.path else "in memory")
         parts += ["read-only"] * self.readonly + ["closed"] * self.closed
@@ -143,6 +155,19 @@ class Buffer(Writer, Readable):
         return self._engine.fields
 
     @property
+    def roles(self) -> dict[str, Any]:
+        """Which field has each role, whether it was declared or recognised by its name."""
+        return self._engine.layouts.roles
+
+    @property
+    def evict(self) -> str:
+        return self._engine.contents.options.evict or "oldest"
+
+    @property
+    def evict_by(self) -> str:
+        return self._engine.contents.options.evict_by or "row"
+
+    @property
     def partitions(self) -> dict[Name, int]:
         """How many rows each partition holds, in order of first use. Empty ones are left out."""
         return self._engine.partitions
@@ -165,13 +190,24 @@ class Buffer(Writer, Readable):
 
     # Changing rows.
 
-    def end_episode(self, stream: Name = 0, partition: Name = 0, *, gap: bool = False) -> None:
+    def end_episode(
+        self,
+        stream: Name = 0,
+        partition: Name = 0,
+        *,
+        gap: bool = False,
+        attrs: Mapping[str, Any] | None = None,
+    ) -> None:
         """Cuts the stream's episode without marking it terminated.
 
         `gap=True` also says that steps are missing, so that not even `Window(cross_episodes=True)` joins the
-        stream's next row to its last.
+        stream's next row to its last. `attrs` go to the episode of that last row, even if its flags ended it.
         """
-        self._engine.end_episode(stream, partition, gap=gap)
+        self._engine.end_episode(stream, partition, gap=gap, attrs=attrs)
+
+    def annotate(self, episode: Episode | ArrayLike, /, **attrs: Any) -> None:
+        """Stores values once for an episode, given as an `Episode` or by any of its ids. Other attrs stay."""
+        self._engine.annotate(episode, attrs)
 
     def update(self, ids: ArrayLike, **fields: Any) -> int:
         """Rewrites mutable fields. Skips evicted ids and padding, and returns how many it changed.
@@ -185,9 +221,24 @@ class Buffer(Writer, Readable):
         """Skips evicted ids, and returns how many it changed. For a repeated id the last value wins."""
         return self._engine.update_priorities(ids, priorities)
 
-    def clear(self) -> None:
-        """Evicts every row, and what loaders drew ahead. The fields stay, and ids are not reused."""
-        self._engine.clear()
+    def add_field(self, name: str, default: ArrayLike) -> None:
+        """Adds a mutable field with the default's shape and dtype. Rows hold the default until it is updated.
+
+        Later rows may leave it out. Asking again for the same field does nothing.
+        """
+        self._engine.add_field(name, default)
+
+    def make_mutable(self, name: str) -> None:
+        """Lets `update` change a field, or every field in a dict."""
+        self._engine.make_mutable(name)
+
+    def remove(self, rows: Episode | Iterable[Episode] | ArrayLike, /) -> int:
+        """Removes episodes, or the rows with these ids, and returns how many rows went. Skips those gone."""
+        return self._engine.remove(rows)
+
+    def clear(self, partition: Name | None = None) -> int:
+        """Removes every row, or a partition's, and returns how many. Fields stay, and ids are not reused."""
+        return self._engine.clear(partition)
 
     def resize(
         self, capacity: float | None, *, partition_capacity: int | Mapping[Name, int] | None = None
@@ -195,8 +246,9 @@ class Buffer(Writer, Readable):
         """Changes the capacity, and the partitions' if given, evicting as a full buffer would."""
         self._engine.resize(capacity, partition_capacity)
 
-    def merge(self, other: "Buffer | PathLike") -> None:
-        """Appends a buffer's or a store's rows, under the same partition names, in episodes of their own."""
+    def merge(self, other: "Buffer | PathLike", *, partition: Name | None = None) -> None:
+        """Appends a buffer's or a store's rows, in episodes of their own, to one partition or to theirs."""
+        partition = checked_partition(partition)
         if other is self:
             raise ValueError("a buffer cannot be merged into itself")
         with ExitStack() as stack:
@@ -205,7 +257,7 @@ class Buffer(Writer, Readable):
             for buffer in sorted((self, other), key=id):  # One order, so that two merges cannot deadlock.
                 stack.enter_context(buffer._lock)
             self._engine.table.check_writable()
-            transfer.merge(self._engine, other._engine)
+            transfer.merge(self._engine, other._engine, partition)
 
     # Reading. `Readable` has the rest.
 

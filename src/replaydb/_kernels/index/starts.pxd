@@ -13,6 +13,7 @@ cdef class Starts:
     cdef int64_t after, before, stride
     cdef bint cross_episodes, whole_episodes, one_per_episode, waiting, has_exponent
     cdef double alpha, eps
+    cdef list present
 
     cdef Block valid  # A bit for each slot that is a start.
     cdef Block weighty  # A byte for each group: how many of its starts have a mass above 0.

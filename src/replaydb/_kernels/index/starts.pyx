@@ -10,8 +10,9 @@ from libc.math cimport pow
 
 from replaydb._kernels.index.episodes cimport EpisodeIndex, episodes_of
 from replaydb._kernels.index.links cimport Links, StepCursor, distance, links_of, next_step, widened
+from replaydb._kernels.memory.layout cimport Column, is_read_from_heap
 from replaydb._kernels.native cimport BEGINS, ENDS, STEP_BITS, count_bits, lowest_bit
-from replaydb._kernels.table.partition cimport update_entry
+from replaydb._kernels.table.partition cimport mutable_cell, update_entry
 from replaydb._kernels.table.tree cimport FAN, child_under, max_of, new_tree, set_leaf, set_peak_leaf, sum_of
 
 cdef enum:
@@ -75,6 +76,7 @@ cdef Starts new_starts(Partition partition, object rule):
     starts.one_per_episode, starts.waiting = rule.one_per_episode, rule.waiting
     if rule.exponent is not None:
         starts.has_exponent, (starts.alpha, starts.eps) = True, rule.exponent
+    starts.present = [checked_bits(partition, *bits) for bits in rule.present] or None
     serials += 1
     starts.slots, starts.updates, starts.serial = partition.slots, partition.updates, serials
     starts.first = starts.end = partition.first
@@ -91,6 +93,28 @@ cdef Starts new_starts(Partition partition, object rule):
         if partition.updated is None:
             partition.updated = partition.arena.side_block(8 * max(partition.slots // 16, 1))
     return starts
+
+
+def checked_bits(Partition partition, Py_ssize_t index, Py_ssize_t byte, int mask):
+    cdef Column column = partition.layout.columns[index]
+    if is_read_from_heap(column) or not 0 <= byte < column.size:
+        raise ValueError(f"field {column.name!r} has no byte {byte} to look at")
+    return column, byte, mask
+
+
+cdef int is_present(Starts starts, Partition partition, int64_t row) except -1:
+    cdef Column column
+    cdef Py_ssize_t byte, width = partition.layout.width
+    cdef int mask
+    cdef const char* value
+    for column, byte, mask in starts.present:
+        if column.mutable_offset >= 0:
+            value = mutable_cell(partition, column, row)
+        else:
+            value = partition.rows.checked(row * width, width) + column.offset
+        if value[byte] & mask:
+            return True
+    return False
 
 
 cdef void forget_evicted(Starts starts, int64_t first) noexcept:
@@ -129,7 +153,8 @@ cdef int take_new_rows(Starts starts, Partition partition) except -1:
             continue
         run.candidate = next_candidate(starts, links, run)
         if not starts.waiting or run.candidate >= partition.streams.progress[stream].given:
-            admit(starts, episodes, run)
+            if starts.present is None or is_present(starts, partition, run.candidate):
+                admit(starts, episodes, run)
         run.oldest, run.count = run.oldest + distance(links.ring[run.oldest & mask].after, cross), length - 1
     return 0
 
@@ -177,12 +202,14 @@ cdef int take_ended_episodes(Starts starts, Partition partition) except -1:
     return 0
 
 
-cdef inline void end_episode(Starts starts, Partition partition, int64_t stream) noexcept:
+cdef inline int end_episode(Starts starts, Partition partition, int64_t stream) except -1:
     cdef Run* run = <Run*>starts.runs.data + stream
     cdef int64_t oldest = max(starts.first, partition.streams.progress[stream].given if starts.waiting else 0)
     if run.count and run.oldest >= oldest:
-        mark(starts, run.oldest, True)
+        if starts.present is None or is_present(starts, partition, run.oldest):
+            mark(starts, run.oldest, True)
     run.count = 0
+    return 0
 
 
 cdef void take_new_priorities(Starts starts, Partition partition) noexcept:

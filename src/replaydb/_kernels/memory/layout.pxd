@@ -20,6 +20,7 @@ cdef class Column:
     cdef int index, ndim, ragged_dims
     cdef cnp.npy_intp shape[MAX_DIMS]  # -1 where ragged.
     cdef Py_ssize_t size  # Bytes in a fixed value.
+    cdef readonly int group  # Which of a partition's mutable records has it.
     cdef Py_ssize_t offset  # In the row record, of the value or of its heap references; or -1.
     cdef Py_ssize_t mutable_offset  # In the mutable record, of the value or of its heap offset; or -1.
     cdef bint in_heap, is_next, is_paired
@@ -27,7 +28,7 @@ cdef class Column:
     cdef int compress, family  # Columns of one family (x and next_x) share frames; -1 for none.
     cdef Py_ssize_t frames, frame_size, outer  # A value is `outer` runs of `frames` interleaved parts.
     cdef Py_ssize_t pixel_size  # The distance at which bytes resemble each other.
-    cdef object convert, decode
+    cdef object convert, decode, defaults
 
 
 @cython.final
@@ -35,6 +36,7 @@ cdef class Node:
     cdef str name
     cdef dict positions
     cdef list children, seen_keys, seen_children
+    cdef bint has_defaults  # Somewhere below it.
 
 
 cdef struct Copy:
@@ -64,7 +66,10 @@ cdef struct Value:
 cdef class Layout:
     cdef readonly object plan
     cdef readonly list columns
-    cdef readonly Py_ssize_t width, mutable_width
+    cdef readonly Py_ssize_t width
+    cdef readonly Py_ssize_t mutable_width  # Of all the groups together.
+    cdef readonly Py_ssize_t carried_bytes  # What each stream keeps from one row to the next.
+    cdef readonly list group_widths
     cdef readonly bint has_pairs
     cdef Node root
     cdef list heap_current, heap_following, mutable_columns, casts
@@ -80,6 +85,11 @@ cdef class Layout:
 
 cdef inline Py_ssize_t align8(Py_ssize_t size) noexcept nogil:
     return (size + 7) & ~7
+
+
+cdef inline bint is_read_from_heap(Column column) noexcept:
+    """A large value that has been made mutable is read from its group's record."""
+    return column.in_heap and (column.kind != FIXED or column.mutable_offset < 0)
 
 
 cdef inline bint is_termination(int raised) noexcept:

@@ -4,8 +4,13 @@ from typing import Any
 class Column:
     name: str
     quick: bool
+    group: int
     def __init__(
-        self, spec: object, convert: Callable[[Any, bool], Any], decode: Callable[[bytes], Any]
+        self,
+        spec: object,
+        convert: Callable[[Any, bool], Any],
+        decode: Callable[[bytes], Any],
+        defaults: Callable[[int | None], Any] | None,
     ) -> None: ...
 
 class Layout:
@@ -13,5 +18,7 @@ class Layout:
     columns: list[Column]
     width: int
     mutable_width: int
+    carried_bytes: int
+    group_widths: list[int]
     has_pairs: bool
     def __init__(self, plan: object, columns: list[Column]) -> None: ...

@@ -10,7 +10,8 @@ cnp.import_array()
 
 @cython.final
 cdef class Column:
-    def __cinit__(self, spec, convert, decode):
+    def __cinit__(self, spec, convert, decode, defaults):
+        """`defaults(rows)` stands for the field in a call that leaves it out. None if none may."""
         self.name, self.index, self.dtype = spec.name, spec.index, spec.dtype
         self.ndim = len(spec.shape)
         if self.ndim > MAX_DIMS:
@@ -23,7 +24,7 @@ cdef class Column:
         self.in_heap, self.is_next, self.is_paired = spec.in_heap, spec.is_next, spec.partner >= 0
         self.compress, self.family, self.pixel_size = spec.compress, spec.family, spec.pixel_size
         self.frames, self.frame_size, self.outer = spec.frames, spec.size // spec.frames, spec.outer
-        self.convert, self.decode = convert, decode
+        self.convert, self.decode, self.defaults, self.group = convert, decode, defaults, spec.group
 
 
 @cython.final
@@ -38,6 +39,10 @@ cdef class Node:
             for key, child in tree.items()
         ]
         self.seen_keys, self.seen_children = list(tree), list(self.children)
+        self.has_defaults = any([
+            (<Node>child).has_defaults if type(child) is Node else (<Column>child).defaults is not None
+            for child in self.children
+        ])
 
 
 @cython.final
@@ -46,7 +51,8 @@ cdef class Layout:
         cdef Column column
         self.plan, self.columns = plan, columns
         self.root = Node(plan.tree, columns, "")
-        self.width, self.mutable_width = plan.width, plan.mutable_width
+        self.width, self.group_widths, self.mutable_width = plan.width, plan.group_widths, sum(plan.group_widths)
+        self.carried_bytes = plan.carried_bytes
         self.heap_current, self.heap_following, self.mutable_columns = [], [], []
         grow(&self.copies, 0, len(columns) * sizeof(Copy))
         grow(&self.pairs, 0, len(columns) * sizeof(Pair))

@@ -73,6 +73,15 @@ cdef class SideColumn:
         ring = np.frombuffer(self.values, f"V{self.width}")
         return ring.take(rows % self.slots).view(np.uint8)
 
+    def fill(self, bytes record not None, int64_t first, int64_t end):
+        """Gives these rows one value, of which the journal need not hear."""
+        cdef int64_t row
+        if len(record) != self.width:
+            raise ValueError("the value does not fit the column")
+        for row in range(first, end if any(record) else first):  # Zeros would only take up pages.
+            copy(cell(self, row), record, self.width)
+        self.saved_end = end
+
     def mark_saved(self, int64_t end):
         if self.any_changed:
             memset(self.changed.data, 0, self.changed.size)

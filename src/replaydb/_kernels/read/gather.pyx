@@ -9,13 +9,13 @@ from libc.string cimport memcpy, memset
 
 from replaydb._kernels.arrays cimport int64s
 from replaydb._kernels.read.heap_reader cimport read_heap_columns
-from replaydb._kernels.memory.layout cimport FIXED, MAX_DIMS, Column, Layout
+from replaydb._kernels.memory.layout cimport FIXED, MAX_DIMS, Column, Layout, is_read_from_heap
 from replaydb._kernels.memory.log cimport Extent, extent_of
 from replaydb._kernels.memory.arena cimport Span, ask_disk_for, next_look, read_ahead, waited_for_disk
 from replaydb._kernels.native cimport copy, prefetch, row_of
 from replaydb._platform.clock cimport nanoseconds
-from replaydb._kernels.table.partition cimport Partition
-from replaydb._kernels.memory.side cimport cell
+from replaydb._kernels.table.partition cimport Partition, group_of
+from replaydb._kernels.memory.side cimport SideColumn, cell
 from replaydb._kernels.table.table cimport Table, holder
 
 from replaydb._kernels.refusals import no_row
@@ -46,6 +46,7 @@ cdef enum:
 cdef struct Output:
     char* data
     Py_ssize_t offset, size
+    int group
 
 
 # Consecutive rows, or one row again and again, or padding. Its span covers all its records.
@@ -98,17 +99,19 @@ cpdef list gather(Table table, list columns, cnp.ndarray ids, bint pad=False, bi
                 raise ValueError("the column is not one of this table's")
             result = allocate(column, ids) if column.kind == FIXED else [None] * count
             results.append(result)
-            if column.in_heap:
+            if is_read_from_heap(column):
                 if heap_columns is None:
                     heap_columns, heap_results = [], []
                 heap_columns.append(column)
                 heap_results.append(result)
                 check |= column.compress or column.kind != FIXED
             elif column.mutable_offset >= 0:
-                mutable[mutable_count] = Output(cnp.PyArray_BYTES(result), column.mutable_offset, column.size)
+                mutable[mutable_count] = Output(
+                    cnp.PyArray_BYTES(result), column.mutable_offset, column.size, column.group
+                )
                 mutable_count += 1
             else:
-                packed[packed_count] = Output(cnp.PyArray_BYTES(result), column.offset, column.size)
+                packed[packed_count] = Output(cnp.PyArray_BYTES(result), column.offset, column.size, 0)
                 packed_count += 1
 
         if count == 0:
@@ -130,8 +133,7 @@ cpdef list gather(Table table, list columns, cnp.ndarray ids, bint pad=False, bi
         if heap_columns:
             read_heap_columns(table, heap_columns, heap_results, row_ids, records, count, check)
         if mutable_count:
-            locate_mutable(table, row_ids, count, records)
-            copy_out(records, NULL, count, mutable, mutable_count, table.arena.has_files)
+            gather_mutable(table, row_ids, count, records, mutable, mutable_count)
         return results
     finally:
         table.reading -= 1
@@ -209,12 +211,22 @@ cdef int gather_runs(
     return 0
 
 
-cdef void locate_mutable(Table table, const int64_t* ids, Py_ssize_t count, Span* records) noexcept:
-    cdef Py_ssize_t i
-    for i in range(count):
-        if records[i].data != NULL:
-            records[i].data = cell((<Partition>holder(table, ids[i])).mutable, row_of(ids[i]))
-            records[i].size = table.layout.mutable_width
+cdef void gather_mutable(
+    Table table, const int64_t* ids, Py_ssize_t count, Span* records, const Output* outputs, Py_ssize_t output_count
+) noexcept:
+    """Neighbouring outputs of one group are copied together."""
+    cdef Py_ssize_t i, start = 0, stop
+    cdef void* group
+    while start < output_count:
+        stop = start + 1
+        while stop < output_count and outputs[stop].group == outputs[start].group:
+            stop += 1
+        for i in range(count):
+            if records[i].data != NULL:
+                group = group_of(<Partition>holder(table, ids[i]), outputs[start].group)
+                records[i] = Span(cell(<SideColumn>group, row_of(ids[i])), (<SideColumn>group).width)
+        copy_out(records, NULL, count, outputs + start, stop - start, table.arena.has_files)
+        start = stop
 
 
 cdef bint copy_out(

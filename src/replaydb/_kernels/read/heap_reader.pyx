@@ -33,8 +33,7 @@ from replaydb._kernels.memory.layout cimport FIXED, MAX_DIMS, OBJECT, Column, al
 from replaydb._kernels.memory.log cimport Log, find
 from replaydb._kernels.memory.arena cimport grow, read_ahead
 from replaydb._kernels.native cimport load32, load64, prefetch, row_of
-from replaydb._kernels.table.partition cimport Partition
-from replaydb._kernels.memory.side cimport cell
+from replaydb._kernels.table.partition cimport Partition, mutable_cell
 from replaydb._kernels.table.table cimport holder
 
 from replaydb._kernels.codecs.inflate import inflate_all
@@ -164,7 +163,7 @@ cdef class Reading:
                 for frame in range(column.frames):
                     blob.log = <void*>partition.heap.log
                     if column.mutable_offset >= 0:
-                        blob.offset = load64(cell(partition.mutable, row_of(ids[i])) + column.mutable_offset)
+                        blob.offset = load64(mutable_cell(partition, column, row_of(ids[i])))
                     else:
                         blob.offset = load64(record) + 8 * <int64_t>load32(record + column.offset + 4 * frame)
                     blob.frame_size = column.frame_size if column.kind == FIXED else -1

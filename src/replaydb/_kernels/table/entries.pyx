@@ -27,7 +27,7 @@ cdef struct Entry:
     int64_t base, count, end
 
 
-cdef int read_entry(Entry* entry, Log log, int64_t at, list partitions, bint priorities) except -1:
+cdef int read_entry(Entry* entry, Log log, int64_t at, list partitions, list columns) except -1:
     log.checked(at, 1)
     cdef const Extent* extent = search(log.extents, log.count, at)
     cdef int64_t left = extent.end - at - HEADER
@@ -42,7 +42,7 @@ cdef int read_entry(Entry* entry, Log log, int64_t at, list partitions, bint pri
         raise CorruptionError("a journal is damaged: an entry runs past its end")
     cdef const char* payload = log.checked(at, HEADER + size) + HEADER
     cdef Partition partition = <Partition?>partitions[load32(header)]
-    cdef SideColumn column = partition.priorities if priorities else partition.mutable
+    cdef SideColumn column = columns[load32(header)]
     entry[0] = Entry(<void*>partition, NULL, NULL, payload, base, 0, at + HEADER + size)
     if listed:
         entry.offsets = payload
@@ -52,12 +52,12 @@ cdef int read_entry(Entry* entry, Log log, int64_t at, list partitions, bint pri
     return 0
 
 
-def replay(Log log not None, list partitions not None, bint priorities):
-    """Gives each live row the value of its last entry."""
+def replay(Log log not None, list partitions not None, list columns not None):
+    """Gives each live row the value of its last entry. `columns` has each partition's, or None."""
     cdef Entry entry
     cdef int64_t at = log.start
     while at < log.end:
-        read_entry(&entry, log, at, partitions, priorities)
+        read_entry(&entry, log, at, partitions, columns)
         if entry.column != NULL:
             (<SideColumn>entry.column).set_rows(
                 entry.base, entry.offsets, entry.values, entry.count,
@@ -66,15 +66,17 @@ def replay(Log log not None, list partitions not None, bint priorities):
         at = entry.end
 
 
-def last_stretches(Log log not None, list partitions not None, bint priorities, int stretches):
+def last_stretches(Log log not None, list partitions not None, list columns not None, int stretches):
     """Cuts the journal, between entries, into about equal stretches, and finds each row's last entry.
 
-    Returns where each stretch starts; for each live row of each partition in turn, the stretch of its last
+    Returns where each stretch starts; for each row of each column in turn, the stretch of its last
     entry, or 0 if it has none; and how many rows each stretch thus has.
     """
     if not 0 < stretches < 256:
         raise ValueError("a stretch is numbered by a byte")
-    cdef cnp.ndarray firsts = np.cumsum([0, *map(len, partitions)], dtype=np.int64)
+    cdef cnp.ndarray firsts = np.cumsum(
+        [0, *[own.end - own.first if column else 0 for own, column in zip(partitions, columns)]], dtype=np.int64
+    )
     cdef cnp.ndarray found = np.zeros(int64s(firsts)[len(partitions)], np.uint8)
     cdef cnp.ndarray counts = np.zeros(stretches, np.int64)
     cdef int64_t* totals = int64s(counts)
@@ -89,7 +91,7 @@ def last_stretches(Log log not None, list partitions not None, bint priorities, 
         if at - log.start >= (stretch + 1) * step:
             starts.append(at)
             stretch += 1
-        read_entry(&entry, log, at, partitions, priorities)
+        read_entry(&entry, log, at, partitions, columns)
         partition = <Partition>entry.partition
         if partition.index >= cnp.PyArray_SIZE(firsts) - 1:
             raise ValueError("the partitions are not a table's")

@@ -15,6 +15,7 @@ class Partition:
     steps: Log
     heap: Heap
     streams: Streams
-    mutable: SideColumn | None
+    groups: list[SideColumn | None]
     priorities: SideColumn | None
     def __len__(self) -> int: ...
+    def new_group(self, width: int) -> SideColumn: ...

@@ -17,11 +17,17 @@ cdef class Partition:
         self.rows, self.steps, self.heap = Log(arena), Log(arena), Heap(Log(arena), layout.families)
         self.streams, self.starts = Streams(layout, changes, index), {}
         self.slots = FAN
-        if layout.mutable_width:
-            self.mutable = new_side_column(arena, layout.mutable_width, 1)
+        self.groups = [new_side_column(arena, width, 1) if width else None for width in layout.group_widths]
+        self.ring_slots = layout.mutable_width > 0
 
     def __len__(self):
         return self.end - self.first
+
+    def new_group(self, Py_ssize_t width):
+        """Zeros, for `Table.change_layout`."""
+        if width < 1:
+            raise ValueError("a group has no bytes")
+        return new_side_column(self.arena, width, self.ring_slots or max(self.end - self.first, 1))
 
     cdef int set_slots(self, int64_t slots) except -1:
         """Resizes the priorities and indexes. The size decides the trees' shape, so checkpoints record it."""
@@ -42,9 +48,12 @@ cdef class Partition:
         self.forget_starts()
         return 0
 
-    cdef int set_mutable_slots(self, int64_t slots) except -1:
-        """Mutable values can be wide, so their ring is not held to powers of two."""
-        self.mutable = self.mutable.resized(self.arena, slots, self.first, self.end)
+    cdef int set_ring_slots(self, int64_t slots) except -1:
+        """Mutable values can be wide, so their rings are not held to powers of two."""
+        self.groups = [
+            group and (<SideColumn>group).resized(self.arena, slots, self.first, self.end) for group in self.groups
+        ]
+        self.ring_slots = slots
         return 0
 
     cdef void forget_starts(self) noexcept:
@@ -100,13 +109,13 @@ cdef class Partition:
         cdef int64_t size = self.end - self.first, slots = self.slots
         while slots > 512 and size < slots // 4:
             slots //= 2
-        cdef bint mutable_is_loose = self.mutable is not None and self.mutable.slots > size * 7 // 4 + 2
-        if slots != self.slots or mutable_is_loose:
+        cdef bint rings_are_loose = self.ring_slots > size * 7 // 4 + 2
+        if slots != self.slots or rings_are_loose:
             try:
                 if slots != self.slots:
                     self.set_slots(slots)
-                if mutable_is_loose:
-                    self.set_mutable_slots(size * 5 // 4 + 1)
+                if rings_are_loose:
+                    self.set_ring_slots(size * 5 // 4 + 1)
             except (MemoryError, OSError):
                 pass  # The larger rings serve as well.
 

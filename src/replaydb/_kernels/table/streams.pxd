@@ -33,6 +33,7 @@ cdef class Streams:
     cdef Progress* progress
     cdef int64_t* evicted  # Steps gone from the episode of its last evicted row. The next row has that number.
     cdef char* expected  # For each stream, its last row's small next_x values.
+    cdef char* carried  # For each stream, the layout's `carried_bytes`. They begin as zeros.
     cdef int* numbered  # Index + 1.
     cdef Py_ssize_t count, allocated, numbered_count, prune_at
     cdef readonly list names
@@ -44,6 +45,9 @@ cdef class Streams:
     cdef Py_ssize_t _create(self, object name) except -1
     cdef int _register(self, object name, Py_ssize_t index) except -1
     cdef int _prune(self, int64_t first_live) except -1
+    cdef int make_room_for(self, Layout layout) except -1
+    cdef void change_layout(self, Layout layout, bint compares_alike) noexcept
+    cdef tuple _saved(self, Py_ssize_t index)
     cdef bytes digest(self, Py_ssize_t index)
     cdef list new_memos(self, Py_ssize_t index)
     cdef int raise_floor(self, Heap heap) except -1

@@ -8,6 +8,7 @@ cimport cython
 from cpython.buffer cimport PyBUF_READ
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdlib cimport free
+from libc.string cimport memcpy, memmove, memset
 
 from replaydb._kernels.memory.layout cimport Column
 from replaydb._kernels.memory.arena cimport grow
@@ -58,6 +59,7 @@ cdef class Streams:
         free(self.progress)
         free(self.evicted)
         free(self.expected)
+        free(self.carried)
         free(self.numbered)
 
     def __len__(self):
@@ -84,15 +86,34 @@ cdef class Streams:
             self.end(name, True)
 
     def unsaved(self, bint everything):
-        """(index, name, last row, pending flags, digest in hex, evicted steps, queue's row) for the journal."""
+        """For the journal, as `_saved` gives them."""
         cdef Py_ssize_t i
         return [
-            (i, self.names[i], self.states[i].last, self.states[i].pending,
-             self.digest(i).hex() if self.layout.has_pairs and not self.states[i].pending else "",
-             self.evicted[i], self.progress[i].given)
+            self._saved(i)
             for i in range(self.count)
             if everything or self.states[i].changed or self.evicted[i] != self.progress[i].saved_evicted
         ]
+
+    cdef tuple _saved(self, Py_ssize_t i):
+        """Index, name, last row, pending flags, digest, evicted steps and queue's row; then any carried bytes."""
+        cdef Py_ssize_t size = self.layout.carried_bytes
+        cdef tuple saved = (
+            i, self.names[i], self.states[i].last, self.states[i].pending,
+            self.digest(i).hex() if self.layout.has_pairs and not self.states[i].pending else "",
+            self.evicted[i], self.progress[i].given,
+        )
+        if size:
+            saved += ((self.carried + i * size)[:size].hex(),)
+        return saved
+
+    def given(self):
+        """By index: the row before which the queue gives none of a stream's."""
+        cdef Py_ssize_t i
+        return [self.progress[i].given for i in range(self.count)]
+
+    def set_given(self, name, int64_t row):
+        cdef Py_ssize_t index = self.indexes[name]
+        self.progress[index].given, self.states[index].changed = row, True
 
     def mark_saved(self):
         cdef Py_ssize_t i
@@ -100,7 +121,8 @@ cdef class Streams:
             self.states[i].changed, self.progress[i].saved_evicted = False, self.evicted[i]
 
     def restore(
-        self, Py_ssize_t index, name, int64_t last, int pending, bytes digest, int64_t evicted, int64_t given
+        self, Py_ssize_t index, name, int64_t last, int pending, bytes digest, int64_t evicted, int64_t given,
+        bytes carried not None,
     ):
         if not 0 <= index <= self.count:
             raise CorruptionError(f"the journal names stream {index} of {self.count}")
@@ -117,6 +139,10 @@ cdef class Streams:
             pending = BEGINS | CUT  # Nothing will show whether the environment was reset meanwhile.
         self.states[index] = Stream(last, pending, False, not pending)
         self.progress[index], self.evicted[index] = Progress(given, evicted), evicted
+        cdef Py_ssize_t size = self.layout.carried_bytes
+        if size:
+            carried = carried.ljust(size, b"\0")
+            memcpy(self.carried + index * size, <char*>carried, size)
 
     cdef Py_ssize_t index_of(self, object name, int64_t first_live) except -1:
         if type(name) is not int and type(name) is not str:
@@ -131,6 +157,7 @@ cdef class Streams:
 
     cdef Py_ssize_t _create(self, object name) except -1:
         cdef Py_ssize_t index, wanted = max(1, 2 * self.allocated), pair_bytes = self.layout.pair_bytes
+        cdef Py_ssize_t carried_bytes = self.layout.carried_bytes
         if self.unused:
             index = self.unused.pop()
             self.names[index] = name
@@ -142,6 +169,7 @@ cdef class Streams:
                 grow(&self.progress, self.allocated * sizeof(Progress), wanted * sizeof(Progress))
                 grow(&self.evicted, self.allocated * sizeof(int64_t), wanted * sizeof(int64_t))
                 grow(&self.expected, self.allocated * pair_bytes, wanted * pair_bytes)
+                grow(&self.carried, self.allocated * carried_bytes, wanted * carried_bytes)
                 self.allocated = wanted
             self.names.append(name)
             self.memos.append(None)
@@ -150,6 +178,7 @@ cdef class Streams:
             self.count += 1
         self.states[index] = Stream(-1, BEGINS | GAP, True, False)
         self.progress[index], self.evicted[index] = Progress(0, 0), 0
+        memset(self.carried + index * carried_bytes, 0, carried_bytes)
         if name is not None:
             self._register(name, index)
         return index
@@ -180,6 +209,28 @@ cdef class Streams:
         if len(self.unused) < self.count // 4:
             self.prune_at = 2 * self.count
         return 0
+
+    cdef int make_room_for(self, Layout layout) except -1:
+        cdef Py_ssize_t pair_bytes = self.layout.pair_bytes, carried_bytes = self.layout.carried_bytes
+        grow(&self.expected, self.allocated * pair_bytes, self.allocated * max(pair_bytes, layout.pair_bytes))
+        grow(
+            &self.carried, self.allocated * carried_bytes, self.allocated * max(carried_bytes, layout.carried_bytes)
+        )
+        return 0
+
+    cdef void change_layout(self, Layout layout, bint compares_alike) noexcept:
+        """After `make_room_for`. Carried bytes keep their positions, unless there are now fewer."""
+        cdef Py_ssize_t i, old = self.layout.carried_bytes, new = layout.carried_bytes
+        cdef Py_ssize_t kept = old if old <= new else 0
+        for i in range(self.count - 1, -1, -1):
+            memmove(self.carried + i * new, self.carried + i * old, kept)
+            memset(self.carried + i * new + kept, 0, new - kept)
+            self.states[i].changed |= old != new
+            if not compares_alike and not self.states[i].pending:
+                self.states[i] = Stream(self.states[i].last, BEGINS | CUT, True, False)
+                self.memos[i] = None
+                self.endings += 1
+        self.layout = layout
 
     cdef bytes digest(self, Py_ssize_t index):
         """Of the stream's latest paired values. It stands in for them in checkpoints."""

@@ -7,7 +7,7 @@ from replaydb._kernels.memory.layout cimport Layout
 from replaydb._kernels.lock cimport Lock
 from replaydb._kernels.memory.arena cimport Arena
 from replaydb._kernels.native cimport ROW_BITS, row_of
-from replaydb._kernels.table.partition cimport Partition
+from replaydb._kernels.table.partition cimport Partition, item
 
 
 @cython.final
@@ -64,7 +64,3 @@ cdef inline void* holder(Table table, int64_t row_id) noexcept:
     if (<Partition>partition).first <= row < (<Partition>partition).end:
         return partition
     return NULL
-
-
-cdef extern from "Python.h":
-    void* item "PyList_GET_ITEM" (object items, Py_ssize_t index)

@@ -9,7 +9,7 @@ from replaydb._kernels.memory.arena cimport grow
 from replaydb._kernels.memory.packing cimport is_stranded, pack_logs, packing_is_due
 from replaydb._kernels.table.partition cimport evict_oldest
 from replaydb._kernels.table.heap cimport Heap
-from replaydb._kernels.memory.side cimport cell, new_side_column
+from replaydb._kernels.memory.side cimport SideColumn, cell, new_side_column
 from replaydb._kernels.table.streams cimport checked_name
 from replaydb._kernels.table.tree cimport FAN, new_tree
 
@@ -39,6 +39,30 @@ cdef class Table:
             raise ValueError("the fields are fixed once there are rows")
         self.layout = layout
 
+    def change_layout(self, Layout layout not None, list new_groups not None):
+        """For a table with rows, whose records stay as they are. `new_groups` has a list for each partition."""
+        cdef Partition partition
+        cdef Layout old = self.layout
+        self.check_not_reading()
+        if old is None or not layout.plan.keeps_records_of(old.plan) or len(new_groups) != len(self.partitions):
+            raise ValueError("the new layout would move stored bytes")
+        cdef list groups = [partition.groups + new for partition, new in zip(self.partitions, new_groups)]
+        for partition, own in zip(self.partitions, groups):
+            sizes = [((<SideColumn?>group).width, (<SideColumn>group).slots) if group else None for group in own]
+            slots = partition.ring_slots or max(partition.end - partition.first, 1)
+            if sizes != [(width, slots) if width else None for width in layout.group_widths]:
+                raise ValueError("the groups do not fit the new layout")
+            partition.streams.make_room_for(layout)
+        cdef bint compares_alike = layout.plan.compares_like(old.plan)
+        for partition, own in zip(self.partitions, groups):
+            partition.layout, partition.groups = layout, own
+            if layout.mutable_width:
+                partition.ring_slots = partition.ring_slots or max(partition.end - partition.first, 1)
+            partition.streams.change_layout(layout, compares_alike)
+            partition.forget_starts()
+        self.layout = layout
+        self.version += 1
+
     def set_limits(self, int64_t capacity, int64_t default_limit, dict limits not None):
         """Evicts what no longer fits. The limits by name must not add up to more than the capacity."""
         cdef Partition partition
@@ -55,11 +79,11 @@ cdef class Table:
         if self.size > capacity:
             self.evict(self.size - capacity)
 
-    def clear(self):
+    def clear(self, list partitions not None):
         cdef Partition partition
         self.check_not_reading()
         self.window_priority = None
-        for partition in self.partitions:
+        for partition in partitions:
             partition.streams.end_all()
             self.evict(len(partition), partition)
 
@@ -80,8 +104,8 @@ cdef class Table:
             slots //= 2
         cdef Partition partition = self.partition_named(name)
         partition.set_slots(slots)
-        if partition.mutable is not None:
-            partition.set_mutable_slots(max(end - first, 1))
+        if partition.ring_slots:
+            partition.set_ring_slots(max(end - first, 1))
         partition.first, partition.end, partition.released_end = first, end, end
         partition.rows = Log(self.arena, first * width, end * width)
         partition.steps = Log(self.arena, first * 4, end * 4)
@@ -188,8 +212,8 @@ cdef class Table:
                 logs += (partition.rows, partition.steps, partition.heap.log)
                 if self.layout.families:
                     partition.drop_idle_frames(self.version, self.size)
-                if partition.mutable is not None and is_stranded(partition.mutable.values):
-                    partition.set_mutable_slots(partition.mutable.slots)
+                if any([group and is_stranded((<SideColumn>group).values) for group in partition.groups]):
+                    partition.set_ring_slots(partition.ring_slots)
                 if partition.priorities is not None and is_stranded(partition.priorities.values):
                     partition.set_slots(partition.slots)
             pack_logs(self.arena, logs)

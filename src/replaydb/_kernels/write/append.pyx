@@ -4,15 +4,14 @@ Staging writes bytes past the ends of the logs, where nobody looks, and can fail
 moves the ends and sets the side columns, and cannot.
 """
 
-from replaydb._kernels.memory.layout cimport Column, Value
+from replaydb._kernels.memory.layout cimport FIXED, Column, Value
 from replaydb._kernels.memory.log cimport find
 from replaydb._kernels.native cimport copy, load32, load64, store64
 from replaydb._kernels.memory.packing cimport packing_is_due
-from replaydb._kernels.table.partition cimport Partition, evict_oldest
+from replaydb._kernels.table.partition cimport Partition, evict_oldest, item, mutable_cell
 from replaydb._kernels.index.pools cimport find_highest
-from replaydb._kernels.memory.side cimport cell
 from replaydb._kernels.write.staging cimport stage, take_back, target
-from replaydb._kernels.table.table cimport id_of, item, mass_of
+from replaydb._kernels.table.table cimport id_of, mass_of
 
 from replaydb._kernels.refusals import no_room
 
@@ -128,14 +127,13 @@ cdef inline void commit_alone(Table table, Partition partition, Py_ssize_t rows,
 
 
 cdef void set_mutable(Partition partition, const Value* values, Py_ssize_t i) noexcept:
-    cdef char* mutable = cell(partition.mutable, partition.end)
+    cdef char* mutable
     cdef const char* record
     cdef Column column
     for column in partition.layout.mutable_columns:
-        if column.in_heap:
+        mutable = mutable_cell(partition, column, partition.end)
+        if column.kind != FIXED:
             record = find(partition.rows, partition.end * partition.layout.width, partition.layout.width)
-            store64(
-                mutable + column.mutable_offset, load64(record) + 8 * <int64_t>load32(record + column.offset)
-            )
+            store64(mutable, load64(record) + 8 * <int64_t>load32(record + column.offset))
         else:
-            copy(mutable + column.mutable_offset, values[column.index].data + i * column.size, column.size)
+            copy(mutable, values[column.index].data + i * column.size, column.size)

@@ -18,6 +18,7 @@ cdef struct Intake:
     Py_ssize_t columns
     Py_ssize_t rows  # How many each field holds; -1 until the first is seen.
     bint many
+    bint lacks_fields  # They may have defaults.
     Value few_values[FEW_COLUMNS]
     Scalar few_scalars[FEW_COLUMNS]
 
@@ -27,3 +28,4 @@ cdef void close_intake(Intake* intake) noexcept
 cdef int take_item(Intake* intake, Node node, Py_ssize_t position, object key, object value) except -1
 cdef int take_dict(Intake* intake, Node node, object row) except -1
 cdef int refuse_missing(Node node, object given) except -1
+cdef int take_defaults(Intake* intake, Node root) except -1

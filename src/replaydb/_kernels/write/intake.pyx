@@ -43,6 +43,7 @@ cdef int open_intake(Intake* intake, Layout layout, bint many) except -1:
         grow(&values, 0, columns * (sizeof(Value) + sizeof(Scalar)))
         intake.values, intake.scalars = values, <Scalar*>(values + columns)
     intake.columns, intake.many, intake.rows = columns, many, -1 if many else 1
+    intake.lacks_fields = False
     for i in range(columns):
         intake.values[i].owner = NULL
     return 0
@@ -92,13 +93,36 @@ cdef int take_dict(Intake* intake, Node node, object row) except -1:
         take_item(intake, node, taken, <object>key, <object>value)
         taken += 1
     if taken != len(node.children):
-        refuse_missing(node, row)
+        if not node.has_defaults:
+            refuse_missing(node, row)
+        intake.lacks_fields = True
+    if intake.lacks_fields and not node.name:
+        take_defaults(intake, node)
+    return 0
+
+
+cdef int take_defaults(Intake* intake, Node node) except -1:
+    """Once the call's own values have been taken, and have told how many rows there are."""
+    cdef Column column
+    for child in node.children:
+        if type(child) is Node:
+            take_defaults(intake, <Node>child)
+        elif intake.values[(<Column>child).index].owner == NULL:
+            column = <Column>child
+            if column.defaults is None or intake.rows < 0:
+                raise missing_fields(repr(column.name))
+            take_value(intake, column, column.defaults(intake.rows if intake.many else None))
     return 0
 
 
 cdef int refuse_missing(Node node, object given) except -1:
-    missing = ", ".join([repr(node.name + name) for name in node.positions if name not in given])
-    raise SchemaError(f"missing field {missing}: every row needs all the fields of the first")
+    raise missing_fields(", ".join([repr(node.name + name) for name in node.positions if name not in given]))
+
+
+cdef object missing_fields(str names):
+    return SchemaError(
+        f"missing field {names}: every row needs all the fields of the first, unless it has a Field(default=)"
+    )
 
 
 cdef inline int take_value(Intake* intake, Column column, object value) except -1:

@@ -1,8 +1,8 @@
 from libc.stdint cimport int64_t
 
 from replaydb._kernels.write.intake cimport Intake
-from replaydb._kernels.table.partition cimport Partition
-from replaydb._kernels.table.table cimport Table, item
+from replaydb._kernels.table.partition cimport Partition, item
+from replaydb._kernels.table.table cimport Table
 
 
 # Where a call's rows go. Each array has one entry per row, or is NULL where one value serves all.

@@ -97,6 +97,8 @@ cdef void apply_mark(Streams streams, Py_ssize_t index, int64_t mark) noexcept:
         state.pending = state.pending & ~CUT | BEGINS | (mark & GAP)
     elif mark & CONTINUES and state.last < 0:
         state.pending, streams.evicted[index] = GAP, max(mark >> STEP_BITS, 0)
+    elif mark & CONTINUES and not state.pending:
+        state.pending = GAP
 
 
 cdef inline int reserve(Table table, Partition partition, Py_ssize_t coming) except -1:
@@ -107,9 +109,9 @@ cdef inline int reserve(Table table, Partition partition, Py_ssize_t coming) exc
         slots *= 2
     if slots != partition.slots:
         partition.set_slots(slots)
-    if partition.mutable is not None and partition.mutable.slots < min(needed, table.capacity):
-        needed = max(needed, partition.mutable.slots * 3 // 2)
-        partition.set_mutable_slots(min(needed, partition.limit, table.capacity))
+    if 0 < partition.ring_slots < min(needed, table.capacity):
+        needed = max(needed, partition.ring_slots * 3 // 2)
+        partition.set_ring_slots(min(needed, partition.limit, table.capacity))
     return 0
 
 

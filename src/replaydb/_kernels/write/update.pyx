@@ -4,11 +4,11 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t
 
 from replaydb._kernels.arrays cimport doubles, int64s, vector
-from replaydb._kernels.memory.layout cimport Column
+from replaydb._kernels.memory.layout cimport FIXED, Column
 from replaydb._kernels.native cimport copy, prefetch, row_of, store64
-from replaydb._kernels.table.partition cimport Partition
+from replaydb._kernels.table.partition cimport Partition, group_of, mutable_cell
 from replaydb._kernels.index.pools cimport set_window_priority
-from replaydb._kernels.memory.side cimport cell, note_change
+from replaydb._kernels.memory.side cimport SideColumn, cell, note_change
 from replaydb._kernels.table.table cimport Table, holder, mass_of
 from replaydb._kernels.table.tree cimport FAN
 
@@ -90,8 +90,8 @@ def update_fields(Table table not None, cnp.ndarray ids, dict values not None):
     for column, value in values.items():
         if column not in table.layout.mutable_columns or len(value) != count:
             raise ValueError(f"field {column.name!r} needs {count} values, and to be mutable")
-        array = store_in_heaps(table, column, row_ids, value) if column.in_heap else value
-        size = 8 if column.in_heap else column.size
+        array = store_in_heaps(table, column, row_ids, value) if column.kind != FIXED else value
+        size = 8 if column.kind != FIXED else column.size
         if not cnp.PyArray_ISCARRAY_RO(array) or array.nbytes != count * size:
             raise ValueError(f"field {column.name!r} was given the wrong number of bytes")
         staged.append((column, array))
@@ -99,13 +99,13 @@ def update_fields(Table table not None, cnp.ndarray ids, dict values not None):
         found = holder(table, row_ids[i])
         if found == NULL:
             continue
-        target = cell((<Partition>found).mutable, row_of(row_ids[i]))
         for column, array in staged:
-            if column.in_heap:
-                store64(target + column.mutable_offset, (<int64_t*>cnp.PyArray_DATA(array))[i])
+            target = mutable_cell(<Partition>found, column, row_of(row_ids[i]))
+            if column.kind != FIXED:
+                store64(target, (<int64_t*>cnp.PyArray_DATA(array))[i])
             else:
-                copy(target + column.mutable_offset, cnp.PyArray_BYTES(array) + i * column.size, column.size)
-        note_change((<Partition>found).mutable, row_of(row_ids[i]))
+                copy(target, cnp.PyArray_BYTES(array) + i * column.size, column.size)
+            note_change(<SideColumn>group_of(<Partition>found, column.group), row_of(row_ids[i]))
         changed += 1
     table.version += changed
     return changed

@@ -11,7 +11,7 @@ from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t
 
 from replaydb._kernels.write.append cimport append_rows
-from replaydb._kernels.write.intake cimport Intake, close_intake, open_intake, refuse_missing, take_dict, take_item
+from replaydb._kernels.write.intake cimport Intake, close_intake, open_intake, refuse_missing, take_defaults, take_dict, take_item
 from replaydb._kernels.memory.layout cimport Layout
 from replaydb._kernels.write.staging cimport Placement
 from replaydb._kernels.table.streams cimport checked_name
@@ -147,11 +147,16 @@ cdef object write(
                 if not option_of(keywords[i]):
                     take_item(&intake, layout.root, taken, keywords[i], <object>values[i])
                     taken += 1
-            if taken != len(layout.root.children):
-                refuse_missing(layout.root, joined(row, values, keywords))
-        return place(table, layout, &intake, stream, partition, priority, marks)
+            if taken != len(layout.root.children) or intake.lacks_fields:
+                if not layout.root.has_defaults:
+                    refuse_missing(layout.root, joined(row, values, keywords))
+                take_defaults(&intake, layout.root)
+        written = place(table, layout, &intake, stream, partition, priority, marks)
     finally:
         close_intake(&intake)
+    if written is None:
+        return write(writer, row, values, keywords, stream, partition, priority, marks, many)
+    return written
 
 
 cdef dict joined(object row, PyObject** values, tuple keywords):
@@ -188,6 +193,7 @@ cdef object write_first(Writer writer, dict row, stream, partition, priority, ma
 
 
 cdef object place(Table table, Layout layout, Intake* intake, stream, partition, priority, marks):
+    """Returns the id or ids; or None, having done nothing, if another thread has changed the fields."""
     cdef Placement placement = Placement(NULL, 0, NULL, NULL, -1, NULL)
     cdef cnp.ndarray ids = None, streams, partitions = None, priorities, marked
     cdef list stream_names = None, partition_names = None
@@ -222,7 +228,7 @@ cdef object place(Table table, Layout layout, Intake* intake, stream, partition,
     known = len(table.partitions)
     try:
         if layout is not table.layout:
-            raise SchemaError("another thread's first row, which set the fields, failed: add this row again")
+            return None
         if partitions is not None:
             index_partitions(table, <int64_t*>placement.partitions, intake.rows, partition_names)
         elif intake.rows:

@@ -1,7 +1,7 @@
 """The JSON files of a store: its identity, and a manifest for each checkpoint."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -10,49 +10,20 @@ from msgspec import Meta, Struct
 from xxhash import xxh3_64_hexdigest
 
 from replaydb._store.disk import files
+from replaydb._store.format.fields import FIELD_FEATURES, Count, FieldRecord, LayoutRecord
 from replaydb.errors import CapacityError, CorruptionError, StoreError
-from replaydb.schema import Field
 
 FORMAT = 2
 MAX_BYTES = 128 << 20
+ATTRS_LOG = 11
 
-Count = Annotated[int, Meta(ge=0, le=1 << 61)]
 Positive = Annotated[int, Meta(ge=1, le=(1 << 46) - 1)]
 _Steps = Annotated[int, Meta(ge=0, lt=1 << 62)]
+_LogNumber = Annotated[int, Meta(ge=8, lt=1 << 16)]
 Real = Annotated[float, Meta(ge=0)]
 Token = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 SegmentName = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}-[0-9]{1,19}\Z")]
 Hex128 = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
-
-
-class FieldRecord(Struct, omit_defaults=True):
-    shape: list[Count | None] | None = None
-    dtype: Annotated[str, Meta(pattern=r"\A[a-z]+[0-9]*\Z")] | None = None
-    mutable: bool = False
-    stack_axis: int | None = None
-    stack_size: Count | None = None
-    compress: bool | Literal["small"] = False
-    shared: bool = False
-
-    @classmethod
-    def of(cls, field: Field) -> "FieldRecord":
-        shape = None if field.shape is None else list(field.shape)
-        dtype = None if field.dtype is None else field.dtype.name
-        return cls(
-            shape, dtype, field.mutable, field.stack_axis, field.stack_size, field.compress, field.shared
-        )
-
-    def field(self) -> Field:
-        return Field(**msgspec.structs.asdict(self))
-
-
-class LayoutRecord(Struct):
-    tree: dict[str, Any]
-    fields: list[FieldRecord]
-    # These follow from the fields. They are here for readers other than replaydb.
-    row_bytes: Count
-    offsets: list[int]
-    in_heap: list[bool]
 
 
 class SamplerRecord(Struct, frozen=True):
@@ -79,15 +50,36 @@ class Options(Struct, frozen=True, omit_defaults=True):
     keep: Positive | None
     declared: dict[str, FieldRecord]
     choice: ChoiceRecord | None = None
+    roles: dict[str, Any] | None = None  # As they were declared.
+    # In a store, None is the default. In arguments, it is left to the store.
+    evict: Literal["oldest", "reservoir", "lowest_priority"] | None = None
+    evict_by: Literal["row", "episode"] | None = None
 
 
-class PartitionRecord(Struct, array_like=True, gc=False):
+class CurationRecord(Struct, array_like=True, gc=False):
+    """Of a partition whose rows have origins."""
+
+    added: Count  # The number of its next row.
+    holes: Count
+    hole_bytes: Count
+
+
+class PartitionRecord(Struct, array_like=True, gc=False, omit_defaults=True):
     name: int | str
     first: Count
     end: Count
     slots: Count
     heap_start: Count
     heap_end: Count
+    curation: CurationRecord | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.end - self.first - (self.curation.holes if self.curation else 0)
+
+    @property
+    def added(self) -> int:
+        return self.curation.added if self.curation else self.end
 
 
 class RandomState(Struct):
@@ -112,11 +104,14 @@ class State(Struct, omit_defaults=True):
     cuts: Count
     # With priorities: the last draw's valid starts, and the priority that the last update left for new rows.
     drawn_rule: tuple[_Steps, _Steps, bool, Annotated[int, Meta(ge=1, lt=1 << 62)], bool] | None = None
+    drawn_present: tuple[tuple[Count, Count, Count], ...] = ()
     window_priority: Real | None = None
+    logs: dict[_LogNumber, tuple[Count, Count]] = {}  # The live bytes of further journals.
+    lottery: Annotated[int, Meta(ge=0)] | None = None  # What a reservoir mixes with each id.
 
     @property
     def rows(self) -> int:
-        return sum(partition.end - partition.first for partition in self.partitions)
+        return sum(partition.rows for partition in self.partitions)
 
 
 class _File(Struct, kw_only=True, omit_defaults=True):
@@ -140,6 +135,7 @@ class Manifest(_File):
     # The first and last of each run of checkpoints that were never pinned, or have been unpinned. A mirror
     # tells by this whether a pinned checkpoint that the store lacks was let go, or lost.
     released: list[tuple[Count, Count]] = []
+    meta_features: list[str] = []  # Those that its meta uses.
 
     def segment_names(self) -> list[str]:
         """Those with log pieces; not the meta's."""
@@ -158,7 +154,34 @@ class Identity(_File):
         return cls(manifest.state.store, manifest.state.options, format=manifest.format)
 
 
-FEATURES: dict[str, Callable[[Manifest | Identity], bool]] = {}
+_Uses = Callable[[Manifest | Identity], bool]
+
+
+def _options(file: Manifest | Identity) -> Options:
+    return file.state.options if isinstance(file, Manifest) else file.options
+
+
+def _of_fields(uses: Callable[[LayoutRecord | None, Iterable[FieldRecord]], bool]) -> _Uses:
+    return lambda file: uses(
+        file.state.layout if isinstance(file, Manifest) else None, _options(file).declared.values()
+    )
+
+
+def _of_checkpoints(uses: Callable[[Manifest], object]) -> _Uses:
+    return lambda file: isinstance(file, Manifest) and bool(uses(file))
+
+
+FEATURES: dict[str, _Uses] = {
+    **{name: _of_fields(uses) for name, uses in FIELD_FEATURES.items()},
+    "roles": lambda file: bool(_options(file).roles),
+    "origins": _of_checkpoints(lambda file: any(each.curation for each in file.state.partitions)),
+    "evict:reservoir": lambda file: _options(file).evict == "reservoir",
+    "evict:lowest_priority": lambda file: _options(file).evict == "lowest_priority",
+    "evict:episode": lambda file: _options(file).evict_by == "episode",
+    "attrs": _of_checkpoints(lambda file: ATTRS_LOG in file.state.logs),
+    "tracked": _of_checkpoints(lambda file: "tracked" in file.meta_features),
+    "tensors": _of_checkpoints(lambda file: "tensors" in file.meta_features),
+}
 """The names that this version knows in `requires`, each with whether a file uses that feature.
 
 The list is worked out whenever a file is written, so no path that copies a manifest can lose it.
@@ -172,10 +195,6 @@ def listed(names: Iterable[str]) -> dict[str, list[int]]:
         token, _, number = name.partition("-")
         numbers.setdefault(token, []).append(int(number))
     return {token: [b - a for a, b in itertools.pairwise([0, *sorted(ns)])] for token, ns in numbers.items()}
-
-
-def declared_records(declared: Mapping[str, Field]) -> dict[str, FieldRecord]:
-    return {name: FieldRecord.of(field) for name, field in declared.items()}
 
 
 class _Version(Struct):

@@ -2,12 +2,14 @@
 
 Small fixed fields are packed into one record per row, so that a sampled row costs few cache misses.
 Large, stacked, compressed and variable values go to the heap, and the record holds references to them.
-Mutable fields have a record of their own.
+Mutable fields have a record of their own. So has each *group* of fields that were added or made mutable
+later, which therefore moves nothing.
 """
 
 import math
 import struct
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +19,18 @@ from replaydb._kernels.memory.layout import Column, Layout
 from replaydb._store.format import objects
 from replaydb._values import as_rows, conform
 from replaydb.errors import SchemaError
-from replaydb.schema import MAX_VALUE_BYTES, Field, Schema, current_of, is_object, is_ragged, value_bytes
+from replaydb.schema import (
+    MAX_VALUE_BYTES,
+    Field,
+    Path,
+    Schema,
+    current_of,
+    default_of,
+    has_default,
+    is_object,
+    is_ragged,
+    value_bytes,
+)
 
 FLAG_NAMES = ("terminated", "truncated", "done")
 # `done` counts as termination only where there is no `terminated` field. These mirror staging.pxd.
@@ -38,12 +51,20 @@ class ColumnPlan:
     is_next: bool = False
     in_heap: bool = False
     offset: int = -1
+    group: int = 0
     mutable_offset: int = -1
     compress: int = 0
     family: int = -1
     frames: int = 1
     outer: int = 1
     pixel_size: int = 1
+
+
+class Group(NamedTuple):
+    """Mutable fields that a filled buffer gained in one call."""
+
+    fields: list[int]
+    were_stored: bool  # They were made mutable, and rows go on holding them as they were added.
 
 
 class FlagCell(NamedTuple):
@@ -74,8 +95,9 @@ def _comparison(current: ColumnPlan, following: ColumnPlan) -> Comparison:
 
 
 class Plan:
-    def __init__(self, schema: Schema) -> None:
-        self.schema, self.tree = schema, schema.tree
+    def __init__(self, schema: Schema, groups: Sequence[Group] = ()) -> None:
+        self.schema, self.tree, self.groups = schema, schema.tree, list(groups)
+        self._placed = _as_placed(schema, groups)
         self.columns = [
             ColumnPlan(name, index, field.dtype, field.shape or (), value_bytes(field))
             for index, (name, field) in enumerate(schema.by_name().items())
@@ -84,8 +106,47 @@ class Plan:
         self._choose_storage()
         # Partners in the heap are compared as their frames are shared.
         self.comparisons = [_comparison(a, b) for a, b in pairs if not (b.is_next and b.in_heap)]
-        self.width, self.mutable_width = self._assign_offsets()
+        self.width, self.group_widths = self._assign_offsets()
         self.agents, self.flags = self._flag_cells()
+        self.carried_bytes = 0
+
+    def with_fields(self, added: Mapping[Path, Field]) -> "Plan":
+        """They are mutable, and have fixed shapes and defaults."""
+        schema = self.schema.with_fields(added)
+        group = Group(list(range(len(self.columns), len(schema.fields))), False)
+        return Plan(schema, [*self.groups, group])
+
+    def with_mutable(self, indexes: Sequence[int]) -> "Plan":
+        fields = [replace(f, mutable=f.mutable or k in indexes) for k, f in enumerate(self.schema.fields)]
+        return Plan(Schema(self.tree, fields), [*self.groups, Group(list(indexes), True)])
+
+    def keeps_records_of(self, earlier: "Plan") -> bool:
+        """Whether rows that were stored under that plan can be read, and followed, under this one."""
+
+        def placement(column: ColumnPlan) -> tuple[Any, ...]:
+            return column.dtype, column.shape, column.offset, column.in_heap, column.family, column.frames
+
+        count = len(earlier.columns)
+        return (
+            self.width == earlier.width
+            and list(map(placement, self.columns[:count])) == list(map(placement, earlier.columns))
+            and all(column.offset < 0 for column in self.columns[count:])
+        )
+
+    def compares_like(self, earlier: "Plan") -> bool:
+        """Whether a stream's last row under that plan can tell if its next one goes on from it."""
+        partners = [(c.partner, c.is_next) for c in self.columns[: len(earlier.columns)]]
+        return self.comparisons == earlier.comparisons and partners == [
+            (c.partner, c.is_next) for c in earlier.columns
+        ]
+
+    def default_record(self, group: int) -> bytes | None:
+        """What an added group holds for the rows that came before it."""
+        if group == 0 or self.groups[group - 1].were_stored:
+            return None
+        names, fields = self.schema.names, self.schema.fields
+        record = b"".join(default_of(names[k], fields[k]).tobytes() for k in self.groups[group - 1].fields)
+        return record.ljust(self.group_widths[group], b"\0")
 
     def _pair(self) -> list[tuple[ColumnPlan, ColumnPlan]]:
         """The (x, next_x) whose difference cuts an episode. Those stored alike also become partners."""
@@ -96,7 +157,7 @@ class Plan:
             if path is None or path not in positions or current_of(path) is not None:
                 continue
             current = self.columns[positions[path]]
-            a, b = self.schema.fields[current.index], self.schema.fields[following.index]
+            a, b = self._placed[current.index], self._placed[following.index]
             if a.shape != b.shape or a.mutable or b.mutable:
                 continue
             if (a.dtype, a.stack_axis, a.stack_size) == (b.dtype, b.stack_axis, b.stack_size):
@@ -106,7 +167,7 @@ class Plan:
         return pairs
 
     def _choose_storage(self) -> None:
-        for column, field in zip(self.columns, self.schema.fields, strict=True):
+        for column, field in zip(self.columns, self._placed, strict=True):
             compress = field.compress or (column.partner >= 0 and self.schema.fields[column.partner].compress)
             shares = column.partner >= 0 or field.stack_axis is not None or bool(compress)
             least = _SHARED_BYTES if shares else _LARGE_BYTES
@@ -129,17 +190,30 @@ class Plan:
         for column in self.columns:
             column.family = families.index(column.family) if column.family >= 0 else -1
 
-    def _assign_offsets(self) -> tuple[int, int]:
-        width, mutable_width = 8 * any(column.in_heap for column in self.columns), 0
-        for column, field in zip(self.columns, self.schema.fields, strict=True):
+    def _assign_offsets(self) -> tuple[int, list[int]]:
+        """Returns the size of the row record, and of each group's. Group 0 has the first mutable fields."""
+        width, widths = 8 * any(column.in_heap for column in self.columns), [0]
+        added = {index for group in self.groups if not group.were_stored for index in group.fields}
+
+        def join_last_group(column: ColumnPlan) -> None:
+            column.group, column.mutable_offset = len(widths) - 1, widths[-1]
+            widths[-1] += 8 if column.in_heap and not column.size else column.size
+
+        for column, field in zip(self.columns, self._placed, strict=True):
+            if column.index in added:
+                continue
             mutable = field.mutable and (column.in_heap or column.size > 0)
             if column.in_heap or not mutable:
                 column.offset = width
                 width += 4 * column.frames if column.in_heap else column.size
             if mutable:
-                column.mutable_offset = mutable_width
-                mutable_width += 8 if column.in_heap else column.size
-        return max(width, 1), mutable_width
+                join_last_group(column)
+        for group in self.groups:
+            widths.append(0)
+            for index in group.fields:
+                join_last_group(self.columns[index])
+            widths[-1] = max(widths[-1], 1)
+        return max(width, 1), widths
 
     def _flag_cells(self) -> tuple[list[tuple[str, ...]], list[FlagCell]]:
         """The agents (by key under the flag, or by position) and their flags. A lone flag serves all."""
@@ -166,10 +240,42 @@ class Plan:
 
     def compile(self) -> Layout:
         columns = [
-            Column(column, partial(convert, column.name, field), objects.decode)
+            Column(
+                column,
+                partial(convert, column.name, field),
+                objects.decode,
+                partial(_defaults, default_of(column.name, field), field) if has_default(field) else None,
+            )
             for column, field in zip(self.columns, self.schema.fields, strict=True)
         ]
         return Layout(self, columns)
+
+
+def _as_placed(schema: Schema, groups: Sequence[Group]) -> list[Field]:
+    """The fields, as mutable as they were when their bytes were given a place."""
+    fields, listed = list(schema.fields), [index for group in groups for index in group.fields]
+    if len(set(listed)) < len(listed) or not all(0 <= k < len(fields) and fields[k].mutable for k in listed):
+        raise SchemaError("the groups do not match the fields")
+    for group in groups:
+        for index in group.fields:
+            field = fields[index]
+            if group.were_stored:
+                fields[index] = replace(field, mutable=False)
+            elif is_object(field) or is_ragged(field) or not has_default(field):
+                raise SchemaError(
+                    f"field {schema.names[index]!r} cannot be added to rows that are already stored: it "
+                    "needs a default of numbers or bools, with a fixed shape"
+                )
+    return fields
+
+
+def _defaults(default: Any, field: Field, rows: int | None) -> Any:
+    """What stands for a field that `add` left out or, given a number of rows, `extend`."""
+    if rows is None:
+        return default
+    if is_object(field) or is_ragged(field):
+        return [default] * rows
+    return np.broadcast_to(default, (rows, *default.shape))
 
 
 def convert(name: str, field: Field, value: Any, many: bool) -> Any:

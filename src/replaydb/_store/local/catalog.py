@@ -11,7 +11,7 @@ from replaydb._kernels.memory.pieces import tally
 from replaydb._store import tuning
 from replaydb._store.contents import Snapshot
 from replaydb._store.format import manifest
-from replaydb._store.format.logs import JOURNALS, META, spans_of
+from replaydb._store.format.logs import META, is_journal, spans_of
 from replaydb._store.format.manifest import Manifest
 from replaydb._store.format.segment import Content, Ints, Segment, run_bytes
 from replaydb._store.local import compaction
@@ -160,7 +160,7 @@ class Catalog:
         holes = self._holes(spans, np.flatnonzero(held[:, 0] != reached - spans[:, 0]))
         ends = reached.tolist()
         for number, log in logs.items():  # Journals first: they are the most use in a file cut short.
-            new = [] if journals_only and number not in JOURNALS else [(ends[number], log.end)]
+            new = [] if journals_only and not is_journal(number) else [(ends[number], log.end)]
             for start, end in (*holes.get(number, ()), *new):
                 if start < end:
                     yield Content(number, start, log.read(start, end))
@@ -186,7 +186,7 @@ class Catalog:
         if len(self.segments) > tuning.MAX_SEGMENTS // 2:
             limit = tuning.MAX_SEGMENT_BYTES
         missing = list(self._missing(logs, spans, journals_only))
-        self.unmapped_journal_bytes += sum(content.size for content in missing if content.log in JOURNALS)
+        self.unmapped_journal_bytes += sum(content.size for content in missing if is_journal(content.log))
         for run in _runs(missing, limit):
             size, segment = run_bytes(run), self._open
             if segment is None or segment.size + size > segment.room:
@@ -197,7 +197,8 @@ class Catalog:
 
 
 def _of_journals(table: Ints) -> Ints:
-    return table[(table[:, 0] >= JOURNALS[0]) & (table[:, 0] <= JOURNALS[-1])]
+    chosen: Ints = table[is_journal(table[:, 0])]
+    return chosen
 
 
 def _runs(contents: list[Content], limit: int) -> Iterator[list[Content]]:

@@ -9,17 +9,16 @@ import numpy as np
 
 from replaydb._kernels.memory.pieces import tally
 from replaydb._kernels.rule import StartRule
-from replaydb._store.contents import Contents, layout_record
+from replaydb._store.contents import Contents
 from replaydb._store.disk.layout import IDENTITY
 from replaydb._store.format import logs
+from replaydb._store.format.fields import plan_of
 from replaydb._store.format.manifest import Manifest, State
-from replaydb._store.format.plan import Plan
 from replaydb._store.format.segment import Segment
 from replaydb._store.journal import Journals
 from replaydb._store.local.inventory import Inventory
 from replaydb._store.local.kept import Summary
 from replaydb.errors import CorruptionError
-from replaydb.schema import Schema
 
 _READER_ATTEMPTS = 100
 
@@ -85,15 +84,20 @@ def load_checkpoint(directory: Inventory, manifest: Manifest, verify: bool, scra
     check_coverage(manifest.state, segments, where)
     contents = restore(manifest.state, scratch, where)
     place(contents, segments, verify, where)
-    for kind in logs.JOURNALS:
+    finish(contents, manifest.state, where)
+    return Loaded(contents, manifest, meta, segments)
+
+
+def finish(contents: Contents, state: State, where: object) -> None:
+    """For what `restore` has given, once its logs have their bytes."""
+    for kind in contents.journals.logs:
         contents.journals.replay(kind)
     try:
-        contents.configure(manifest.state.options)
-        if manifest.state.window_priority is not None:
-            contents.table.check_priority(manifest.state.window_priority)
+        contents.configure(state.options)
+        if state.window_priority is not None:
+            contents.table.check_priority(state.window_priority)
     except ValueError as error:
         raise CorruptionError(f"{where} is damaged: {error}") from None
-    return Loaded(contents, manifest, meta, segments)
 
 
 def read_meta(directory: Inventory, manifest: Manifest | Summary) -> bytes | None:
@@ -123,40 +127,44 @@ def _lacks_bytes(where: Path) -> CorruptionError:
     return CorruptionError(f"{where} is damaged: it needs bytes that its segments do not hold")
 
 
-def restore(state: State, scratch: Path | str, where: Path) -> Contents:
+def restore(state: State, scratch: Path | str, where: object) -> Contents:
     """Everything but the logs' bytes, and what the journals hold."""
     contents = Contents(state.options, state.store, scratch)
     table, options = contents.table, state.options
     try:
         for record in options.declared.values():
             record.field()
+        spans, defaults = logs.journal_spans(state), []
         if state.layout is not None:
-            plan = Plan(Schema(state.layout.tree, [record.field() for record in state.layout.fields]))
-            if layout_record(plan) != state.layout:
-                raise ValueError("its offsets do not follow from its fields")
-            start, end = state.journals[logs.JOURNALS.index(logs.MUTABLE)]
-            if plan.mutable_width * state.rows > end - start:
-                raise ValueError("its journal is too short for its mutable fields")
+            plan = plan_of(state.layout)
+            defaults = [plan.default_record(group) for group in range(len(plan.group_widths))]
+            for group, width in enumerate(plan.group_widths):
+                start, end = spans.get(logs.log_number(group, logs.MUTABLE), (0, 0))
+                if defaults[group] is None and width * state.rows > end - start:
+                    raise ValueError("its journal is too short for its mutable fields")
             table.set_layout(plan.compile())
         if (state.layout is None) != (not state.partitions):
             raise ValueError("it has rows without fields, or fields without rows")
         limits = dict(options.partition_capacity) if isinstance(options.partition_capacity, list) else {}
         default = options.partition_capacity if isinstance(options.partition_capacity, int) else None
         for saved in state.partitions:
-            if saved.end - saved.first > (limits.get(saved.name, default) or saved.end):
+            if saved.rows > (limits.get(saved.name, default) or saved.end):
                 raise ValueError(f"partition {saved.name!r} is over its capacity")
-            table.restore(
+            partition = table.restore(
                 saved.name, saved.first, saved.end, saved.slots, saved.heap_start, saved.heap_end,
                 options.sampler is not None,
             )  # fmt: skip
+            for column, values in zip(partition.groups, defaults, strict=True):
+                if column and values:
+                    column.fill(values, saved.first, saved.end)
         if options.capacity and max(state.rows, sum(limits.values())) > options.capacity:
             raise ValueError("it is over its capacity")
-        contents.journals = Journals(table, state.journals)
+        contents.journals = Journals(table, spans)
     except (ValueError, CorruptionError) as error:
         raise CorruptionError(f"{where} is damaged: {error}") from None
     contents.random_state = state.random
     table.episodes, table.cuts = state.episodes, state.cuts
-    table.drawn_rule = state.drawn_rule and StartRule(*state.drawn_rule)
+    table.drawn_rule = state.drawn_rule and StartRule(*state.drawn_rule, present=state.drawn_present)
     table.window_priority = state.window_priority
     return contents
 

@@ -111,7 +111,7 @@ def salvage(inspection: Inspection, manifest: Manifest) -> Salvage:
 
     width = manifest.state.layout.row_bytes if manifest.state.layout else 1
     found.kept = [_covered(p.rows, width) for p in contents.table.partitions]
-    for kind in logs.JOURNALS:
+    for kind in contents.journals.logs:
         _replay(found, kind, [piece.start for s in segments for piece in s.pieces if piece.log == kind])
     contents.configure(manifest.state.options)
     try:
@@ -151,14 +151,15 @@ def _replay(found: Salvage, kind: int, piece_starts: list[int]) -> None:
         except CorruptionError:
             if kind != logs.STREAMS:  # The rows can do without that one.
                 raise
-    found.notes.append(_JOURNAL_NOTES[kind])
+    found.notes.append(_JOURNAL_NOTES[kind % 8])
     if kind == logs.STREAMS:
         found.has_stream_names = False
         return None
-    known = journals.replay_around_holes(kind, piece_starts)
+    known, layout = journals.replay_around_holes(kind, piece_starts), found.contents.table.layout
     for partition, kept, valued in zip(found.contents.table.partitions, found.kept, known, strict=True):
-        if kind == logs.MUTABLE:
-            kept &= valued
+        if kind % 8 == logs.MUTABLE:
+            if layout is None or layout.plan.default_record(kind // 8) is None:
+                kept &= valued
         elif partition.priorities:
             lost = np.flatnonzero(~valued).astype("<u4")
             partition.priorities.restore(

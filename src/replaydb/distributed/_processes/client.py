@@ -7,14 +7,13 @@ import msgspec
 from replaydb._engine.reader import Reader
 from replaydb._engine.source import Name
 from replaydb._store.contents import Contents
-from replaydb._store.format.manifest import LayoutRecord, Options
-from replaydb._store.format.plan import Plan
+from replaydb._store.format.fields import LayoutRecord, plan_of
+from replaydb._store.format.manifest import Options
 from replaydb.batch import Batch
 from replaydb.distributed._processes import messages
 from replaydb.distributed._processes.channel import Channel
 from replaydb.distributed._processes.rate_limit import RateLimit
 from replaydb.errors import StateError
-from replaydb.schema import Schema
 
 _FORKED = (
     "this connection belongs to the process that made it, and cannot be used in a forked child. Call "
@@ -82,5 +81,4 @@ class Client:
     def _adopt_layout(self, described: dict[str, Any]) -> None:
         if described["layout"] is not None and self.table.layout is None:
             record = msgspec.json.decode(described["layout"], type=LayoutRecord)
-            schema = Schema(record.tree, [field.field() for field in record.fields])
-            self.table.set_layout(Plan(schema).compile())
+            self.table.set_layout(plan_of(record).compile())

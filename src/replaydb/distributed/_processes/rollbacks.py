@@ -39,7 +39,7 @@ def lineage_of(engine: Engine) -> Lineage:
     writer, manifest = backing.directory.next_history()[-1][0], backing.opened_at
     if manifest is None or not manifest.history:
         return Lineage(store, writer, {})
-    ends = [index << ROW_BITS | saved.end for index, saved in enumerate(manifest.state.partitions)]
+    ends = [index << ROW_BITS | saved.added for index, saved in enumerate(manifest.state.partitions)]
     return Lineage(store, writer, {manifest.history[-1][0]: np.array(ends, np.int64)})
 
 

@@ -15,7 +15,7 @@ from replaydb._engine.engine import Engine
 from replaydb._kernels.write.writer import extend_marked
 from replaydb._platform.lines import Line
 from replaydb._platform.processes import private
-from replaydb._store.contents import layout_record
+from replaydb._store.format.fields import layout_record
 from replaydb.batch import Batch
 from replaydb.distributed._processes import messages
 from replaydb.distributed._processes.area import ATTENTION, Area

@@ -1,0 +1,53 @@
+"""Turns episodes' attrs, a dict for each, into a column for each name."""
+
+import copy
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from operator import methodcaller
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Attrs = Mapping[str, Any]
+
+_NUMBERS = frozenset({bool, int, float, complex})
+_UNCHANGING = _NUMBERS | {type(None), str, bytes}
+
+
+class RowAttrs(NamedTuple):
+    """A batch's, until they are first used."""
+
+    names: tuple[str, ...]
+    each: Sequence[Attrs]  # For each row.
+    shape: tuple[int, ...]
+
+    def columns(self) -> dict[str, Any]:
+        found = columns(self.names, self.each)
+        return {name: column.reshape(self.shape + column.shape[1:]) for name, column in found.items()}
+
+
+def columns(names: Iterable[str], each: Sequence[Attrs]) -> dict[str, NDArray[Any]]:
+    return {name: column(list(map(methodcaller("get", name), each))) for name in names}
+
+
+def column(values: list[Any]) -> NDArray[Any]:
+    """Numbers of one shape make an ordinary array, with NaN for missing floats. Others stay objects."""
+    kinds = set(map(type, values))
+    are_numbers = all(issubclass(kind, (*_NUMBERS, np.number, np.bool_, np.ndarray)) for kind in kinds)
+    if values and are_numbers and (np.ndarray not in kinds or len(set(map(np.shape, values))) == 1):
+        array = np.array(values)
+        mixes_ints = array.dtype.kind == "f" and any(issubclass(kind, int | np.integer) for kind in kinds)
+        if array.dtype.kind in "biufc" and not (mixes_ints and np.nanmax(np.abs(array)) >= 2.0**53):
+            return array
+    present = kinds - {type(None)}
+    if present and all(issubclass(kind, float | np.floating) for kind in present):
+        return np.array([math.nan if value is None else value for value in values], np.result_type(*present))
+    return np.fromiter(values if kinds <= _UNCHANGING else map(copy.deepcopy, values), object, len(values))
+
+
+def own_copy(attrs: Attrs) -> dict[str, Any]:
+    """One that a user may change."""
+    return {
+        name: value if type(value) in _UNCHANGING else copy.deepcopy(value) for name, value in attrs.items()
+    }

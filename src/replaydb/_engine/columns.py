@@ -1,0 +1,66 @@
+"""Gives a filled buffer a new mutable field, or makes one of its fields mutable, without rewriting rows."""
+
+from dataclasses import replace
+from typing import Any
+
+from msgspec import structs
+
+from replaydb import schema
+from replaydb._engine.layouts import Layouts
+from replaydb._engine.options import declarations
+from replaydb._store.contents import Contents
+from replaydb._store.format.fields import declared_records
+from replaydb._values import as_array
+from replaydb.errors import SchemaError
+from replaydb.schema import Field
+
+
+def added_field(name: Any, default: Any) -> Field:
+    """What `add_field` makes of its arguments."""
+    _check_name(name)
+    array = as_array(default, name)
+    field = schema.from_default(name, Field(mutable=True, default=default))
+    if array.size > 1 and array.tobytes() == array.flat[0].tobytes() * array.size:
+        return replace(field, default=array.flat[0])  # Every manifest holds it.
+    return field
+
+
+def add_field(contents: Contents, layouts: Layouts, name: str, field: Field) -> None:
+    """Hold the lock. A field that is already so stays as it is, so that a resumed program may ask again."""
+    layout = contents.table.layout
+    if layout is None:
+        declared = declarations(contents.options).get(name, field)
+        if declared != field:
+            raise SchemaError(f"field {name!r} cannot be added: it is declared as {declared}")
+        _declare(contents, name, field)
+    elif (existing := layout.plan.schema.by_name().get(name)) is None:
+        layouts.change(layout.plan.with_fields({schema.path_of(name): field}))
+    elif not schema.are_alike(name, existing, field):
+        raise SchemaError(f"field {name!r} cannot be added as {field}: the buffer has it as {existing}")
+
+
+def make_mutable(contents: Contents, layouts: Layouts, name: Any) -> None:
+    """Hold the lock. A dict's name covers its leaves."""
+    _check_name(name)
+    layout = contents.table.layout
+    if layout is None:
+        _declare(contents, name, replace(declarations(contents.options).get(name, Field()), mutable=True))
+        return
+    names, fields = layout.plan.schema.names, layout.plan.schema.fields
+    covered = [index for index, own in enumerate(names) if f"{own}/".startswith(f"{name}/")]
+    if not covered:
+        raise SchemaError(f"unknown field {name!r}; the buffer has {names}")
+    if fixed := [index for index in covered if not fields[index].mutable]:
+        layouts.change(layout.plan.with_mutable(fixed))
+
+
+def _check_name(name: Any) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"a field is named by a str, such as 'score' or 'obs/latent', not by {name!r}")
+    schema.checked_declarations({name: Field()})
+
+
+def _declare(contents: Contents, name: str, field: Field) -> None:
+    declared = contents.options.declared | declared_records({name: field})
+    contents.options = structs.replace(contents.options, declared=declared)
+    contents.table.version += 1
