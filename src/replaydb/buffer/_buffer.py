@@ -1,7 +1,6 @@
 """`Buffer` and `open`: the public face of an engine."""
 
 from collections.abc import Iterable, Mapping
-from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -14,14 +13,15 @@ from replaydb._engine.engine import Engine
 from replaydb._engine.episodes import Episode
 from replaydb._engine.options import Stored, checked_options, checked_partition
 from replaydb._engine.reader import Reader
+from replaydb._engine.saving.pickling import Pickled, unpickled
 from replaydb._engine.source import Name
-from replaydb._engine.subsets import save_subset
 from replaydb._kernels.write.writer import Writer
-from replaydb._store.local.checkpoint import Checkpoint, encode_meta
-from replaydb._store.remote.urls import PathLike, local_path, remote_url
-from replaydb._values import as_count, as_flag, as_real, as_seconds
+from replaydb._store.remote.urls import PathLike
+from replaydb._values import as_real
 from replaydb.batch import Batch
 from replaydb.buffer._loader import Loader
+from replaydb.buffer._saving import Saving
+from replaydb.buffer._selecting import LocalReadable
 from replaydb.sampling import pipeline, shortcuts
 from replaydb.sampling.readable import Mix, Readable
 from replaydb.sampling.request import Request
@@ -33,8 +33,10 @@ from replaydb.schema import Field
 if TYPE_CHECKING:
     from replaydb.distributed import Handle, RateLimit
 
+_ENGINE_PARTS = frozenset({"_draws", "_engine", "_limit", "_lock", "_reader"})  # What `_hold` makes anew.
 
-class Buffer(Writer, Readable):
+
+class Buffer(Writer, LocalReadable, Saving):
     """A replay buffer. With a `path`, the same line both starts a run and resumes it.
 
     Every call is safe from several threads, and one that raises changes nothing.
@@ -122,10 +124,13 @@ class Buffer(Writer, Readable):
 
     def __reduce__(self) -> tuple[Any, ...]:
         checkpoints = self._engine.checkpoints
-        if not self.readonly or self.path is None:
+        if self.path is None:
+            rows = type(self), checkpoints.pickled(), checkpoints.imported_meta
+            return _unpickle, rows, _without_engine(self.__getstate__())
+        if not self.readonly:
             raise TypeError(
-                "a writable Buffer cannot be pickled or copied. Use buf.share() for other processes, and "
-                "buf.checkpoint() or buf.save(path) to keep it"
+                "a writable Buffer with a path cannot be pickled or copied. Use buf.share() for other "
+                "processes, and buf.checkpoint() or buf.save(path) to keep it"
             )
         return _reopen, (self.path, checkpoints.latest and checkpoints.latest.number, checkpoints.url)
 
@@ -345,79 +350,6 @@ class Buffer(Writer, Readable):
             subclass = Subclass(type(self).__name__, replaced)
             return share(self._engine, self._default_sampler, subclass, rate_limit)
 
-    # Saving.
-
-    @property
-    def meta(self) -> Any:
-        """The meta of the checkpoint that was loaded or written last; `{}` if there is none.
-
-        A run that reads it is taken to resume from it: see `close`.
-        """
-        return self._engine.checkpoints.meta_to_resume()
-
-    @property
-    def checkpoints(self) -> list[Checkpoint]:
-        """The kept checkpoints, oldest first."""
-        return self._engine.checkpoints.kept()
-
-    def checkpoint(self, meta: Any = None, *, pin: bool = False) -> Checkpoint:
-        """Saves rows, episodes, priorities, random state and `meta` in one commit, durable on return.
-
-        `meta` is plain data, arrays included. A pinned checkpoint is outside `keep` until `unpin`.
-        """
-        return self._engine.checkpoints.write(encode_meta(meta), as_flag(pin, "pin"))
-
-    def checkpoint_async(self, meta: Any = None, *, pin: bool = False) -> Future[Checkpoint]:
-        """Like `checkpoint`, of the state as of this call, but written while training goes on.
-
-        A failure is raised by the future and, if nobody asked it, by the next checkpoint or `close`.
-        """
-        return self._engine.checkpoints.begin(encode_meta(meta), as_flag(pin, "pin"))
-
-    def unpin(self, number: int) -> None:
-        """Lets `keep` apply to a pinned checkpoint again."""
-        self._engine.checkpoints.unpin(as_count(number, "a checkpoint's number"))
-
-    def wait_for_mirror(self, timeout: float | None = None) -> None:
-        """Blocks until the mirror has every checkpoint asked for so far. Other threads may go on meanwhile.
-
-        Raises `RemoteError` if the upload fails, and `TimeoutError` after `timeout` seconds.
-        """
-        self._engine.checkpoints.wait_for_mirror(as_seconds(timeout, "timeout"))
-
-    def save(
-        self,
-        path: PathLike,
-        *,
-        rows: int | None = None,
-        meta: Any = None,
-        overwrite: bool = False,
-        pin: bool = False,
-    ) -> Checkpoint:
-        """Adds a self-contained copy to the store at `path` as a checkpoint, writing only what it lacks.
-
-        Args:
-            rows: Save a random subset of this many rows, or all if there are fewer.
-            meta: By default, this buffer's `meta` if no row has changed since that was saved.
-            overwrite: Allow `path` to hold another buffer's store, whose checkpoints then age out.
-        """
-        target = remote_url(path) or local_path(path)
-        overwrite, pin = as_flag(overwrite, "overwrite"), as_flag(pin, "pin")
-        if rows is None:
-            return self._engine.checkpoints.copy_to(target, meta, overwrite, pin)
-        return save_subset(self._engine, target, as_count(rows, "rows", 0), meta, overwrite, pin)
-
-    def close(self, *, save: bool | None = None) -> None:
-        """Finishes checkpoints in flight, saves unsaved changes as `save_on_close` says, and frees the store.
-
-        By default it leaves out, with a logged warning, changes that would not match `meta`: if the latest
-        checkpoint has meta, or if the run read `meta` before them and then sampled or met an exception.
-        `save=True` saves them, and the random state of a run that only sampled.
-
-        If that last checkpoint fails, the buffer stays open: make room and close again, or pass `save=False`.
-        """
-        self._engine.checkpoints.close(None if save is None else as_flag(save, "save"))
-
     def __enter__(self) -> Self:
         with self._lock:
             return self
@@ -456,6 +388,23 @@ def open(
     engine = opening.reopen(path, checkpoint=checkpoint, readonly=readonly, verify=verify, mirror=mirror)
     buffer = Buffer.__new__(Buffer)
     buffer._hold(engine, None)
+    return buffer
+
+
+def _without_engine(state: Any) -> Any:
+    """What `__getstate__` gave. With slots, that is a pair of dicts."""
+    if type(state) is tuple:
+        return tuple(map(_without_engine, state))
+    if type(state) is dict:
+        return {name: value for name, value in state.items() if name not in _ENGINE_PARTS}
+    return state
+
+
+def _unpickle(kind: type[Buffer], data: Pickled, imported_meta: Any) -> Buffer:
+    """Pickles name this function."""
+    buffer = Buffer.__new__(kind)
+    buffer._hold(Engine(unpickled(data)), None)
+    buffer._engine.checkpoints.imported_meta = imported_meta
     return buffer
 
 

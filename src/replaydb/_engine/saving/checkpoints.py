@@ -2,12 +2,15 @@
 
 import sys
 import threading
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
 from replaydb._engine.saving.ahead import DrawnAhead
+from replaydb._engine.saving.pickling import Pickled, pickled
+from replaydb._engine.saving.tracker import Tracker
 from replaydb._engine.saving.unclosed import Watch
 from replaydb._engine.saving.unsaved import Unsaved
 from replaydb._store.backing import Backing
@@ -41,6 +44,7 @@ class Checkpoints:
         self.publishers: Publishers | None = None
         self.url: str | None = None  # Where it was opened from, if `path` is only a temporary copy.
         self.imported_meta: Any = {}  # What an import into memory learnt about its source.
+        self._tracker = Tracker()
         self.copying = threading.RLock()
         self._copier, self._remote_copier = Copier(), RemoteCopier()
         self._unsaved: Unsaved | None = None
@@ -74,6 +78,45 @@ class Checkpoints:
         if self._unsaved is not None:
             self._unsaved.note_meta_read()
         return self.meta
+
+    @property
+    def _saved_meta(self) -> bytes | None:
+        return self.backing.saved.meta if self.backing else encode_meta(self.imported_meta)
+
+    def _rows_changed(self) -> bool:
+        return self.backing is not None and self.backing.saved.version != self._table.version
+
+    def _meta_once_written(self) -> bytes | None:
+        with self._lock:
+            backing = self.backing
+        if backing is not None:
+            backing.wait()
+        return self._saved_meta
+
+    def track(self, objects: Mapping[str, Any]) -> bool:
+        resumed = self._tracker.track(objects, self._meta_once_written())
+        self._note_tracking()
+        return resumed
+
+    def untrack(self, names: Iterable[str]) -> None:
+        self._tracker.untrack(names, self._meta_once_written())
+        self._note_tracking()
+
+    def _note_tracking(self) -> None:
+        if self._unsaved is not None:
+            self._unsaved.follow(self._tracker)
+
+    def restore(self, template: Any) -> Any:
+        restored = self._tracker.restore(template, self._meta_once_written())
+        if self._unsaved is not None:
+            self._unsaved.note_meta_read()
+        return restored
+
+    def encode(self, meta: Any) -> bytes | None:
+        """What `write` and `begin` take: `meta`, with the tracked objects as they are now."""
+        with self._lock:
+            saved, changed = self._writable_backing().saved.meta, self._rows_changed()
+        return self._tracker.encode(meta, saved, rows_changed=changed)
 
     def kept(self) -> list[Checkpoint]:
         return self.backing.kept() if self.backing else []
@@ -147,15 +190,15 @@ class Checkpoints:
 
     def copy_to(self, target: Path | str, meta: Any, overwrite: bool, pin: bool) -> Checkpoint:
         """`Buffer.save` of all the rows. A str is a URL."""
-        encoded, to_mirror = encode_meta(meta), self.is_mirror(target)
+        to_mirror = self.is_mirror(target)
         with self.copying:
             self.take_in_published()
             with self._lock:
-                saved = self.backing and self.backing.saved
-                if meta is None and saved and saved.version == self._table.version:
-                    encoded = saved.meta
-                elif meta is None and not saved:
-                    encoded = encode_meta(self.imported_meta)
+                saved, changed = self._saved_meta, self._rows_changed()
+                if meta is None and not changed:
+                    encoded = self._tracker.encode_again(saved, rows_changed=False)
+                else:
+                    encoded = self._tracker.encode(meta, saved, rows_changed=changed)
                 is_own = to_mirror or (target == self.path and not self.readonly)
                 snapshot = None if is_own else self._snapshot()
             if snapshot is None:
@@ -170,6 +213,11 @@ class Checkpoints:
             finally:
                 snapshot.logs.clear()
                 self._release_journals(snapshot)
+
+    def pickled(self) -> Pickled:
+        with self.copying, self._lock:
+            self.take_in_published()
+            return pickled(self._snapshot())
 
     def _release_journals(self, copied: Snapshot) -> None:
         """After a copy, which has put the priorities and mutable values in the journals."""

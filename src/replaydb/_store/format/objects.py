@@ -5,7 +5,7 @@ first element is one of the tags below.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -17,8 +17,19 @@ from replaydb.errors import CorruptionError, ReplayError, SchemaError
 
 MAX_DEPTH = 64
 
-_LIST, _TUPLE, _DICT, _ARRAY, _SCALAR, _BIG_INT, _OBJECT_ARRAY, _COMPLEX = range(8)
+_LIST, _TUPLE, _DICT, _ARRAY, _SCALAR, _BIG_INT, _OBJECT_ARRAY, _COMPLEX, _EXTRA = range(9)
 _PLAIN_KINDS = "biufcSUmM"
+
+
+class Extra:
+    """A kind of value that only a checkpoint's meta may hold."""
+
+    def parts(self) -> list[Any]:
+        """Storable values, from which the `extra` of `decode` makes it again."""
+        raise NotImplementedError
+
+
+_MakeExtra = Callable[[list[Any]], Any] | None
 
 
 def encode(value: Any, name: str) -> bytes:
@@ -28,9 +39,9 @@ def encode(value: Any, name: str) -> bytes:
         raise SchemaError(f"{name} cannot be stored: {error}") from None
 
 
-def decode(data: bytes | memoryview) -> Any:
+def decode(data: bytes | memoryview, extra: _MakeExtra = None) -> Any:
     try:
-        return _untagged(msgspec.msgpack.decode(data))
+        return _untagged(msgspec.msgpack.decode(data), extra)
     except ReplayError:  # From a signal handler, and not about these bytes.
         raise
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError, SyntaxError) as error:
@@ -64,6 +75,8 @@ def _tagged(value: Any, name: str, depth: int) -> Any:
             tag = _SCALAR if isinstance(value, np.generic) else _ARRAY
             return [tag, array.dtype.str, array.shape, array.ravel().view(np.uint8).data]
         raise SchemaError(f"{name} contains an array of dtype {array.dtype}: convert it, as with tolist()")
+    if isinstance(value, Extra):
+        return [_EXTRA, *(_tagged(part, name, depth + 1) for part in value.parts())]
     raise SchemaError(
         f"{name} contains a {type(value).__name__}, which cannot be stored without pickle. Use None, bool, "
         "int, float, str, bytes, arrays, and lists, tuples and dicts of them"
@@ -96,7 +109,7 @@ def _check_keys(tagged: list[Any], name: str) -> None:
         raise SchemaError(f"{name} contains a dict with keys that would be equal when read back: rename one")
 
 
-def _untagged(node: Any) -> Any:
+def _untagged(node: Any, extra: _MakeExtra = None) -> Any:
     if node is None or type(node) in (bool, int, float, str, bytes):
         return node
     if type(node) is not list:
@@ -120,7 +133,9 @@ def _untagged(node: Any) -> Any:
         if not all(type(n) is int for n in shape) or math.prod(shape) != len(items):
             raise ValueError("an array's shape does not match its items")
         return np.fromiter(map(_untagged, items), object, len(items)).reshape(shape)
-    items = [_untagged(part) for part in parts]
+    items = [_untagged(part, extra) for part in parts]
+    if tag == _EXTRA and extra is not None:
+        return extra(items)
     if tag == _DICT:
         return dict(zip(items[::2], items[1::2], strict=True))
     return {_LIST: list, _TUPLE: tuple}[tag](items)

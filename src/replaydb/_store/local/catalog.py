@@ -10,7 +10,7 @@ from replaydb._kernels.memory.log import Log
 from replaydb._kernels.memory.pieces import tally
 from replaydb._store import tuning
 from replaydb._store.contents import Snapshot
-from replaydb._store.format import manifest
+from replaydb._store.format import manifest, parcel
 from replaydb._store.format.logs import META, is_journal, spans_of
 from replaydb._store.format.manifest import Manifest
 from replaydb._store.format.segment import Content, Ints, Segment, run_bytes
@@ -61,6 +61,7 @@ class Catalog:
                 meta=None if meta is None else self._write_meta(meta),
                 merge_credit=self.merge_credit,
                 history=directory.next_history(),
+                meta_features=parcel.features_of(meta),
             )
             directory.publish(new)
             directory.retire(snapshot.state.options.keep)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
-from replaydb._store.format import objects
+from replaydb._store.format import objects, parcel
 from replaydb._store.format.manifest import Manifest
 from replaydb._store.local.inventory import Inventory, NoSuchCheckpointError
 from replaydb._store.local.kept import Summary
@@ -33,8 +33,12 @@ class Checkpoint:
     @cached_property
     def meta(self) -> Any:
         """What was passed to `checkpoint`, or `{}`."""
-        encoded = encoded_meta(self)
-        return {} if encoded is None else objects.decode(encoded)
+        return parcel.plain_meta(encoded_meta(self))
+
+    @cached_property
+    def tracked(self) -> list[str]:
+        """The names under which it holds the state of tracked objects."""
+        return list(parcel.parts_of(encoded_meta(self)).tracked)
 
 
 def encoded_meta(checkpoint: Checkpoint) -> bytes | None:
@@ -70,6 +74,5 @@ def _read_kept_meta(directory: Inventory, manifest: Summary) -> bytes | None:
 
 
 def encode_meta(meta: Any) -> bytes | None:
-    if meta is None or (isinstance(meta, dict) and not meta):
-        return None
-    return objects.encode(meta, "meta")
+    """For plain data. A user's meta goes through a `Tracker`, which keeps what tensors were."""
+    return None if parcel.is_no_meta(meta) else objects.encode(meta, "meta")
