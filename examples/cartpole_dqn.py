@@ -8,7 +8,6 @@ happens next, so a resumed run ends with exactly the weights of one that was nev
 
 import argparse
 import itertools
-import json
 
 import gymnasium as gym
 import numpy as np
@@ -30,7 +29,7 @@ MIRROR = np.float32([[-1], [1]])  # By action: left, right.
 
 
 def new_agent(rng):
-    """The network, its slowly moving target and Adam's state, as plain data that a checkpoint can hold."""
+    """The network, its slowly moving target and Adam's state, as a dict that the buffer can track."""
     weights = []
     for inputs, outputs in itertools.pairwise(LAYER_SIZES):
         weights.append(rng.normal(0, inputs**-0.5, (inputs, outputs)).astype(np.float32))
@@ -109,21 +108,17 @@ class Run:
         self.obs, _ = self.env.reset(seed=seed)
         self.step = self.episode_step = 0
 
-    def state(self):
+    def state_dict(self):
         return {
             "step": self.step,
             "episode_step": self.episode_step,
-            "agent": self.agent,
             "obs": self.obs,
             "cart": self.env.state,
-            # As text, because the generators hold 128-bit integers.
-            "generators": json.dumps([self.rng.bit_generator.state, self.env.np_random.bit_generator.state]),
         }
 
-    def restore(self, state):
+    def load_state_dict(self, state):
         self.step, self.episode_step = state["step"], state["episode_step"]
-        self.agent, self.obs, self.env.state = state["agent"], state["obs"], state["cart"]
-        self.rng.bit_generator.state, self.env.np_random.bit_generator.state = json.loads(state["generators"])
+        self.obs, self.env.state = state["obs"], state["cart"]
 
     def act(self, epsilon):
         """Takes one step in the environment, and returns it as a row."""
@@ -151,8 +146,7 @@ class Run:
 def train(path, steps, seed, checkpoint_every):
     run = Run(seed)
     with rdb.Buffer(100_000, path, seed=seed) as buf:  # This line both starts and resumes.
-        if buf.meta:
-            run.restore(buf.meta)
+        if buf.track(agent=run.agent, run=run, rng=run.rng, env_rng=run.env.np_random):
             print(f"Resuming at step {run.step:,} with {len(buf):,} rows", flush=True)
 
         bar = tqdm(range(run.step, steps), initial=run.step, total=steps, unit="step", disable=None)
@@ -165,7 +159,7 @@ def train(path, steps, seed, checkpoint_every):
             if step >= WARM_UP_STEPS and step % TRAIN_EVERY == 0:
                 learn(run.agent, buf.sample(BATCH_SIZE, view=RETURNS), LEARNING_RATE * (1 - progress))
             if run.step % checkpoint_every == 0 or run.step == steps:
-                buf.checkpoint(meta=run.state())  # The buffer and the agent, in one atomic commit.
+                buf.checkpoint({"step": run.step})  # The buffer and the agent, in one atomic commit.
     return run.agent["weights"]
 
 

@@ -61,8 +61,10 @@ def run_and_kill(store, args):
 
 
 def final_weights(store):
+    agent = {}
     with rdb.open(store, readonly=True) as buf:
-        return buf.meta["agent"]["weights"]
+        buf.track(agent=agent)
+    return agent["weights"]
 
 
 def digest(weights):

@@ -41,8 +41,10 @@ def test_a_finished_cartpole_run_is_not_trained_again(tmp_path):
     assert again.stdout == "Resuming at step 1,100 with 1,100 rows\n" + first.stdout
     with rdb.open(tmp_path / "store", readonly=True) as buf:
         assert len(buf) == 1_100
-        assert buf.meta["agent"]["updates"] == 50
-        assert all(np.isfinite(array).all() for array in buf.meta["agent"]["weights"])
+        agent = {}
+        assert buf.track(agent=agent)
+        assert agent["updates"] == 50
+        assert all(np.isfinite(array).all() for array in agent["weights"])
 
 
 def test_cartpole_refuses_a_folder_that_is_not_a_store_without_a_traceback(tmp_path):
