@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from replaydb._engine import transfer
 from replaydb._engine.engine import Engine
-from replaydb._kernels import BEGINS, STEP_BITS
+from replaydb._kernels import STEP_BITS
 from replaydb._kernels.table.partition import Partition
 from replaydb._store.disk.layout import IDENTITY
 from replaydb._store.format.manifest import Manifest
@@ -103,8 +103,7 @@ def repair(
 ) -> Repair:
     """Writes a new store from the checkpoint with the most intact rows; of equals, the newest.
 
-    The rows get new ids. No view joins steps across a row that was lost. What is left of an episode after
-    a row that was lost or evicted is an episode of its own.
+    The rows get new ids. A row that was lost leaves a hole in its episode, as if it had been removed.
     """
     if urls.remote_url(dest):
         raise StoreError("repair writes a local directory: check that, and then save it to a URL")
@@ -120,19 +119,12 @@ def _repair(directory: Inventory, target: Path, progress: Progress | None) -> Re
         best = _best_salvage(Inspection(directory, progress))
         _write(best, staging)
     notes = best.notes
-    if headless := sum(map(_count_headless, best.contents.table.partitions, best.words, best.kept)):
-        notes.append(f"{headless:,} episode(s) now begin part-way, and count their steps from there")
     if best.manifest.number < directory.highest:
         notes = [
             f"checkpoint {directory.highest} is damaged, so what came after {best.manifest.number} is lost",
             *notes,
         ]
     return Repair(best.manifest.number, best.rows, best.manifest.state.rows - best.rows, notes)
-
-
-def _count_headless(partition: Partition, words: NDArray[np.uint32], kept: NDArray[np.bool_]) -> int:
-    """The rows that begin an episode in the copy, and did not before."""
-    return int(np.count_nonzero(transfer.marks_of(partition, words, kept) & ~words[kept] & BEGINS))
 
 
 def _best_salvage(inspection: Inspection) -> Salvage:

@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
+from replaydb._attrs import RowAttrs
 from replaydb._engine.plans.reading import Reading
 from replaydb._engine.plans.rows import TableRows
 from replaydb._engine.source import Name, Shares
+from replaydb._kernels.index.origins import to_episodes, to_ids
 from replaydb._kernels.index.pools import all_pools, some_pools
 from replaydb._kernels.read.draw import Drawer
 from replaydb._kernels.read.gather import gather_named
@@ -39,6 +43,16 @@ class Context:
             state = "empty" if name in self.table.by_name else "unknown"
             raise no_partition(name, state, [each.name for each in self.table.partitions if each])
         return partitions  # type: ignore[return-value]
+
+    def for_users(self, batch: Batch) -> Batch:
+        """A batch that was read at places of a curated table gets its ids and attrs."""
+        table, attrs, places = self.table, self.contents.journals.attrs, batch.ids
+        if attrs.names:
+            batch.attrs = RowAttrs(attrs.names, attrs.of(to_episodes(table, places)), places.shape)
+        batch.ids = to_ids(table, places)
+        if batch.step_ids is not None:
+            batch.step_ids = to_ids(table, np.ascontiguousarray(batch.step_ids))
+        return batch
 
     def warn_of_many_cuts(self) -> None:
         """For a view of several steps."""
@@ -86,11 +100,13 @@ class Draw:
                 context.known_names if len(context.known_names) == len(table.partitions) else context.names()
             )
             if self._flat is not None:
-                return Batch(gather_named(table, self._flat, ids), ids, names, chances, weights)
-            if table.cuts and self._reading.is_multi_step:
-                context.warn_of_many_cuts()
-            fields, attributes = self._reading.read(context.rows, ids, drawer.generator, False)
-            return Batch(fields, ids, names, chances, weights, self._ragged, attributes)
+                batch = Batch(gather_named(table, self._flat, ids), ids, names, chances, weights)
+            else:
+                if table.cuts and self._reading.is_multi_step:
+                    context.warn_of_many_cuts()
+                fields, attributes = self._reading.read(context.rows, ids, drawer.generator, False)
+                batch = Batch(fields, ids, names, chances, weights, self._ragged, attributes)
+            return context.for_users(batch) if table.is_curated else batch
         except BaseException:
             drawer.undo(table, mark)
             raise

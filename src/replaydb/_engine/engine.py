@@ -7,8 +7,8 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
-from replaydb._engine import columns, options
-from replaydb._engine.episodes import Episode, episodes_of, live_ids
+from replaydb._engine import columns, curation, options
+from replaydb._engine.episodes import Episode, ids_of
 from replaydb._engine.layouts import Layouts
 from replaydb._engine.limiter import Limiter
 from replaydb._engine.reader import Reader
@@ -18,8 +18,10 @@ from replaydb._engine.updates import converted_updates
 from replaydb._kernels.table.streams import plain_name
 from replaydb._kernels.write import update
 from replaydb._kernels.write.writer import Limit, Writer, as_priorities
+from replaydb._store.attrs import checked_attrs
 from replaydb._store.backing import Backing
 from replaydb._store.contents import Contents
+from replaydb._store.origins import live_ids
 from replaydb._values import as_flag, as_ids
 from replaydb.schema import Field, Schema
 
@@ -66,9 +68,7 @@ class Engine(Writer):
             return np.concatenate([np.empty(0, np.int64), *map(live_ids, chosen)])
 
     def episodes(self, partition: Name | None = None) -> list[Episode]:
-        with self.lock:
-            chosen = self.reader.chosen(options.checked_partition(partition))
-            return [episode for found in chosen for episode in episodes_of(found)]
+        return self.reader.episodes(options.checked_partition(partition)).listed()
 
     def priorities(self, ids: ArrayLike) -> Floats:
         with self.lock:
@@ -101,9 +101,11 @@ class Engine(Writer):
         attrs: Mapping[str, Any] | None = None,
     ) -> None:
         stream, partition = plain_name(stream, "stream"), plain_name(partition, "partition")
-        gap = as_flag(gap, "gap")
+        gap, attrs = as_flag(gap, "gap"), None if attrs is None else checked_attrs(attrs)
         with self.lock:
             self.table.check_writable()
+            if attrs:
+                curation.annotate_latest(self.contents, stream, partition, attrs)
             for found in self.reader.chosen(partition):
                 self.table.version += found.streams.end(stream, gap)
 
@@ -113,7 +115,7 @@ class Engine(Writer):
         with self.lock:
             self.table.check_writable()
             converted = converted_updates(self.table.layout, row_ids.shape, fields)
-            return update.update_fields(self.table, row_ids, converted)
+            return update.update_fields(self.table, self.reader.places_or_padding(row_ids), converted)
 
     def update_converted(self, ids: Ids, values: Mapping[str, Any]) -> int:
         """For what `converted_updates` has given in another process, by column name."""
@@ -124,7 +126,9 @@ class Engine(Writer):
                 {column.name: column for column in self.table.layout.columns} if self.table.layout else {}
             )
             return update.update_fields(
-                self.table, ids, {by_name[name]: value for name, value in values.items()}
+                self.table,
+                self.reader.places_or_padding(ids),
+                {by_name[name]: value for name, value in values.items()},
             )
 
     def _make_room_to_update(self) -> None:
@@ -139,7 +143,7 @@ class Engine(Writer):
             values = values if values.ndim else np.full(row_ids.shape, values)
         with self.lock:
             self.table.check_writable()
-            return update.update_priorities(self.table, row_ids, values)
+            return update.update_priorities(self.table, self.reader.places_or_padding(row_ids), values)
 
     def add_field(self, name: str, default: Any) -> None:
         field = columns.added_field(name, default)
@@ -154,10 +158,19 @@ class Engine(Writer):
             columns.make_mutable(self.contents, self.layouts, name)
 
     def annotate(self, episode: Any, attrs: Mapping[str, Any]) -> None:
-        raise NotImplementedError
+        ids, attrs = ids_of(episode, self.reader.id_ends), checked_attrs(attrs)
+        with self.lock:
+            self.table.check_writable()
+            curation.annotate(self.contents, ids, attrs)
 
     def remove(self, rows: Any) -> int:
-        raise NotImplementedError
+        ids = ids_of(rows, self.reader.id_ends)
+        with self.lock:
+            self.table.check_writable()
+            count = curation.remove(self.contents, ids)
+            if count:
+                self.checkpoints.ahead.forget()
+            return count
 
     def clear(self, partition: Name | None = None) -> int:
         partition = options.checked_partition(partition)
@@ -165,6 +178,7 @@ class Engine(Writer):
             self.table.check_writable()
             before = self.table.size
             self.table.clear(self.reader.chosen(partition))
+            self.contents.journals.attrs.prune()
             self.checkpoints.ahead.forget()
             return before - self.table.size
 

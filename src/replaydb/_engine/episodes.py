@@ -1,16 +1,24 @@
-"""Groups a partition's live rows by stream and episode."""
+"""Episodes as users see them: one by one, or as columns."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from replaydb._kernels import BEGINS, ENDS, ROW_BITS, STEP_BITS, TERMINATED
+from replaydb import _attrs
+from replaydb._kernels import ENDS, STEP_BITS, TERMINATED
+from replaydb._kernels.index.listing import GOES_ON, LOST_ROWS, list_episodes
 from replaydb._kernels.table.partition import Partition
+from replaydb._store.attrs import EpisodeAttrs
+from replaydb._values import as_ids
 from replaydb.errors import CorruptionError
 
 __all__ = ["Episode"]
+
+_Ints = NDArray[np.int64]
+_Flags = NDArray[np.bool_]
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +29,9 @@ class Episode:
         ids: In step order.
         finished: Its last row's flags end it. An episode that was cut, or is still going, is not finished.
         terminated: It finished by termination, and not by truncation.
+        ended: It has ended in any way: by its flags, by a cut or by `end_episode`.
+        complete: It has ended, and has lost no row.
+        attrs: What `annotate` has stored for it.
     """
 
     ids: NDArray[np.int64]
@@ -28,39 +39,95 @@ class Episode:
     stream: int | str
     finished: bool
     terminated: bool
+    ended: bool = False
+    complete: bool = False
+    attrs: dict[str, Any] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.ids)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first release's pickles lack the last three."""
+        vars(self).update({"ended": state["finished"], "attrs": {}} | state)
 
-def live_ids(partition: Partition) -> NDArray[np.int64]:
-    base = partition.index << ROW_BITS
-    return np.arange(base + partition.first, base + partition.end, dtype=np.int64)
+
+class EpisodeColumns(NamedTuple):
+    """Episodes by partition, and then by first row. Names are int64 if all are ints, and else objects."""
+
+    ids: _Ints  # Every live row's, episode by episode.
+    lengths: _Ints
+    partitions: NDArray[Any]
+    streams: NDArray[Any]
+    finished: _Flags
+    terminated: _Flags
+    ended: _Flags
+    complete: _Flags
+    attrs: Sequence[Mapping[str, Any]] | None  # None in a buffer that has none. They must not be changed.
+    attr_names: tuple[str, ...] = ()
+
+    def listed(self) -> list[Episode]:
+        ends = np.cumsum(self.lengths).tolist()
+        ids = map(self.ids.__getitem__, map(slice, [0, *ends], ends))
+        columns = [column.tolist() for column in self[2:8]]  # type: ignore[union-attr]
+        attrs = [] if self.attrs is None else [map(_attrs.own_copy, self.attrs)]
+        return list(map(Episode, ids, *columns, *attrs))
+
+    def attr_columns(self) -> dict[str, NDArray[Any]]:
+        return _attrs.columns(self.attr_names, self.attrs or ())
+
+
+def episodes_of(partitions: Sequence[Partition], attrs: EpisodeAttrs) -> EpisodeColumns:
+    found = [list_episodes(partition) for partition in partitions]
+    lengths, _, flags, keys = _joined([own for _, own in found], np.empty((0, 4), np.int64)).T
+    names = _names([partition.name for partition in partitions]).repeat([len(own) for _, own in found])
+    streams = [
+        _stream_names(partition, own[:, 1]) for partition, (_, own) in zip(partitions, found, strict=True)
+    ]
+    return EpisodeColumns(
+        _joined([ids for ids, _ in found], np.empty(0, np.int64)),
+        lengths.copy(),
+        names,
+        _joined(streams, np.empty(0, np.int64)),
+        finished=flags & ENDS != 0,
+        terminated=flags & TERMINATED != 0,
+        ended=flags & GOES_ON == 0,
+        complete=flags & (GOES_ON | LOST_ROWS) == 0,
+        attrs=attrs.of(keys) if attrs.names else None,
+        attr_names=attrs.names,
+    )
+
+
+def _joined(parts: list[NDArray[Any]], empty: NDArray[Any]) -> NDArray[Any]:
+    return parts[0] if len(parts) == 1 else np.concatenate([empty, *parts])
+
+
+def _names(names: Sequence[int | str]) -> NDArray[Any]:
+    return np.array(names, np.int64 if set(map(type, names)) <= {int} else object)
+
+
+def _stream_names(partition: Partition, indexes: _Ints) -> NDArray[Any]:
+    return _names(partition.streams.names).take(indexes) if len(indexes) else indexes
+
+
+def ids_of(rows: Any, id_ends: Callable[[], Iterable[int]]) -> _Ints:
+    """Flat ids, for an `Episode`, for ids of any shape, or for several of either."""
+    if isinstance(rows, Episode):
+        return as_ids(rows.ids, id_ends).ravel()
+    if (
+        isinstance(rows, Iterable)
+        and not hasattr(rows, "shape")
+        and not isinstance(rows, str | bytes | range)
+    ):
+        rows = list(rows)
+        if any(isinstance(each, Episode | np.ndarray) for each in rows):
+            return np.concatenate([ids_of(each, id_ends) for each in rows])
+    return as_ids(rows, id_ends).ravel()
 
 
 def step_words(partition: Partition) -> NDArray[np.uint32]:
-    """For each live row, `stream index << STEP_BITS | flags`."""
+    """For each place, `stream index << STEP_BITS | flags`."""
     views = partition.steps.read(partition.steps.start, partition.steps.end)
     words = np.frombuffer(b"".join(views), "<u4")
     if len(words) and words.max() >> STEP_BITS >= len(partition.streams.names):
         raise CorruptionError("the store is damaged: a row names an unknown stream")
     return words
-
-
-def episodes_of(partition: Partition) -> Iterator[Episode]:
-    """In order of their first rows."""
-    if not len(partition):
-        return
-    words = step_words(partition)
-    order = np.argsort(words >> STEP_BITS, kind="stable")
-    words, ids = words[order], live_ids(partition)[order]
-    streams = words >> STEP_BITS
-    begins = np.r_[True, streams[1:] != streams[:-1]] | (words & BEGINS != 0)
-    starts = np.flatnonzero(begins)
-    ends = np.r_[starts[1:], len(words)]
-    for k in np.argsort(ids[starts]):
-        last = int(words[ends[k] - 1])
-        stream = partition.streams.names[last >> STEP_BITS]
-        yield Episode(
-            ids[starts[k] : ends[k]], partition.name, stream, bool(last & ENDS), bool(last & TERMINATED)
-        )

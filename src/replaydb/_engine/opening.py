@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from replaydb._engine import options
 from replaydb._engine.engine import Engine
 from replaydb._store.contents import Contents
-from replaydb._store.format.manifest import Identity, Options
+from replaydb._store.format.manifest import DEFAULT_PRIORITIES, ChoiceRecord, Identity, Options
 from replaydb._store.local.loading import Loaded
 from replaydb._store.opening import copy_to_read, open_store
 from replaydb._store.remote.urls import PathLike, local_path, remote_url
@@ -33,19 +35,19 @@ def create(
             raise ValueError("a mirror copies a local store: pass a path too, or use buf.save(url)")
         if number is not None:
             raise ValueError("a buffer without a path has no checkpoints: pass the store's path too")
-        fresh.configure(given)
+        fresh.configure(_completed(given))
         return Engine(fresh)
 
     def apply_arguments(loaded: Loaded) -> None:
         contents = loaded.contents
-        merged = options.reconciled(contents, given, keep_given)
-        if merged != contents.options:
-            contents.configure(merged, sampler_changed=merged.sampler != contents.options.sampler)
-            contents.table.version += 1
+        merged = _completed(options.reconciled(contents, given, keep_given))
+        contents.table.version += merged != contents.options
         if loaded.manifest is None:
-            contents.drawer = fresh.drawer
+            contents.drawer, contents.lottery = fresh.drawer, None
+        if merged != contents.options or loaded.manifest is None:
+            contents.configure(merged, sampler_changed=merged.sampler != contents.options.sampler)
 
-    new = Identity(fresh.store_id, given) if number is None else None
+    new = Identity(fresh.store_id, _completed(given)) if number is None else None
     opened = open_store(
         local_path(path), number, verify, writable=True, mirror=mirror, create=new, adjust=apply_arguments
     )
@@ -70,6 +72,13 @@ def reopen(
     )
     engine.checkpoints.url = remote_url(path)
     return engine
+
+
+def _completed(given: Options) -> Options:
+    """Eviction by priority has them kept, whatever the sampler."""
+    if given.evict != "lowest_priority" or given.sampler is not None:
+        return given
+    return replace(given, sampler=DEFAULT_PRIORITIES, choice=given.choice or ChoiceRecord("Uniform"))
 
 
 def _checked_number(checkpoint: Any) -> int | None:

@@ -1,6 +1,9 @@
-"""Measures, draws and reads one table's rows. It is the `Source` that every other one ends at."""
+"""Measures, draws and reads one table's rows. It is the `Source` that every other one ends at.
 
-from collections.abc import Iterator, Sequence
+Its calls take and give ids. The kernels and the plans below it know rows by their places.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -8,17 +11,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaydb._engine.draws import Context, Draw, Recency
+from replaydb._engine.episodes import EpisodeColumns, episodes_of
 from replaydb._engine.plans.plan import EVERY_FIELD, ReadPlan
 from replaydb._engine.plans.reading import Reading
+from replaydb._engine.plans.steps import MissingSteps
 from replaydb._engine.source import ByPartition, Floats, Ids, Name, Outdated, Shares, Totals
 from replaydb._kernels import ROW_BITS
 from replaydb._kernels.index import ages, queue
-from replaydb._kernels.index.episodes import places_of, starts_in_episode
+from replaydb._kernels.index.origins import first_place_from, number_at, to_ids, to_places
 from replaydb._kernels.index.pools import Pools, all_pools, some_pools
 from replaydb._kernels.index.ranking import Ranking, drop_rankings, ranking_of
+from replaydb._kernels.index.within import places_of, starts_in_episode
 from replaydb._kernels.read.draw import Drawer
 from replaydb._kernels.read.gather import gather
-from replaydb._kernels.refusals import too_few
+from replaydb._kernels.refusals import no_row, too_few
 from replaydb._kernels.rule import ANY_ROW, StartRule
 from replaydb._kernels.table.partition import Partition
 from replaydb._kernels.write.update import read_priorities
@@ -91,7 +97,25 @@ class Reader:
 
     def id_ends(self) -> list[int]:
         with self._lock:
-            return [partition.index << ROW_BITS | partition.end for partition in self._table.partitions]
+            return [partition.index << ROW_BITS | partition.added for partition in self._table.partitions]
+
+    def _places(self, ids: Ids) -> Ids:
+        return to_places(self._table, ids, True) if self._table.is_curated else ids
+
+    def places_or_padding(self, ids: Ids) -> Ids:
+        """For kernels that pass over what is not live. Hold the lock."""
+        return to_places(self._table, ids, False) if self._table.is_curated else ids
+
+    def _ids(self, places: Ids) -> Ids:
+        return to_ids(self._table, places) if self._table.is_curated else places
+
+    def stamp(self) -> tuple[int, int]:
+        with self._lock:
+            return self._table.version - self._table.rewrites, self._table.version
+
+    def episodes(self, partition: Name | None) -> EpisodeColumns:
+        with self._lock:
+            return episodes_of(self.chosen(partition), self._contents.journals.attrs)
 
     def begin(self) -> tuple[np.random.Generator, Any]:
         drawer = self._contents.drawer
@@ -153,7 +177,7 @@ class Reader:
                 ages.ids_at(found, rule, np.arange(some_pools([found], rule).totals()[0]))
                 for found in self.chosen(partition)
             ]
-            return np.concatenate([np.empty(0, np.int64), *each])
+            return self._ids(np.concatenate([np.empty(0, np.int64), *each]))
 
     def are_starts(self, rule: StartRule, ids: Ids) -> NDArray[np.bool_]:
         return self.ages(rule, ids) >= 0
@@ -162,23 +186,23 @@ class Reader:
         with self._lock:
             if partition not in self._table.by_name:
                 raise IndexError(f"partition {partition!r} has no rows")
-            return ages.ids_at(self._table.by_name[partition], rule, positions)
+            return self._ids(ages.ids_at(self._table.by_name[partition], rule, positions))
 
     def ages(self, rule: StartRule, ids: Ids) -> Ids:
         with self._lock:
-            return ages.positions_of(self._table, rule, ids)
+            return ages.positions_of(self._table, rule, self.places_or_padding(ids))
 
     def highest(self, rule: StartRule, partition: Name | None, positions: Ids) -> Ids:
         with self._lock:
             self._table.drawn_rule = None if rule == ANY_ROW else rule
-            return self.ranking(rule, partition).ids(positions)
+            return self._ids(self.ranking(rule, partition).ids(positions))
 
     def ranks(self, rule: StartRule, partition: Name | None, ids: Ids) -> Ids:
         with self._lock:
-            return self.ranking(rule, partition).count_before(self.priorities(ids), ids)
+            return self.ranking(rule, partition).count_before(self.priorities(ids), self._places(ids))
 
     def ranking(self, rule: StartRule, partition: Name | None) -> Ranking:
-        """Hold the lock."""
+        """Of places. Hold the lock."""
         if partition is not None and partition not in self._table.by_name:
             return Ranking()
         self._ranked_rules[rule] = self._ranked_rules.pop(rule, None)
@@ -189,30 +213,39 @@ class Reader:
 
     def in_episode(self, ids: Ids, rule: StartRule, fractions: Floats) -> tuple[Ids, Ids]:
         with self._lock:
-            return starts_in_episode(self._table, ids, rule, fractions)
+            found, counts = starts_in_episode(self._table, self._places(ids), rule, fractions)
+            return self._ids(found), counts
 
     def steps(self, ids: Ids, offsets: Ids) -> Ids:
         with self._lock:
-            return self._rows.walk(ids, offsets, False, False)[0]
+            return self._ids(self._rows.walk(self._places(ids), offsets, False, False)[0])
 
     def places(self, ids: Ids) -> tuple[Ids, Ids]:
         with self._lock:
-            return places_of(self._table, ids)
+            return places_of(self._table, self._places(ids))
 
     def give(self, ids: Ids, rule: StartRule) -> Receipt:
         with self._lock:
-            before = queue.give(self._table, rule, ids)
+            before = queue.give(self._table, rule, self.places_or_padding(ids))
             if before is None:
                 raise Outdated
-            return ids, before
+            return ids, self._each_in_partition(number_at, ids, before)
 
     def take_back(self, receipt: Receipt) -> None:
         with self._lock:
-            queue.take_back(self._table, *receipt)
+            before = self._each_in_partition(first_place_from, *receipt)
+            queue.take_back(self._table, self.places_or_padding(receipt[0]), before)
+
+    def _each_in_partition(self, convert: Callable[[Partition, int], int], ids: Ids, rows: Ids) -> Ids:
+        """A receipt holds row numbers, since places may change before it is used."""
+        if not self._table.is_curated:
+            return rows
+        partitions = map(self._table.partitions.__getitem__, (ids >> ROW_BITS).tolist())
+        return np.array(list(map(convert, partitions, rows.tolist())), np.int64)
 
     def priorities(self, ids: Ids) -> Floats:
         with self._lock:
-            return read_priorities(self._table, ids)
+            return read_priorities(self._table, self._places(ids))
 
     def read(self, ids: Ids, plan: ReadPlan, rng: np.random.Generator | None) -> Batch:
         with self._lock:
@@ -221,13 +254,17 @@ class Reader:
                 return Batch({}, ids)
             reading = self._readings.get(plan) or self.prepare(plan)
             if plan.steps is not None and ids.size and ids.min() < 0:
-                gather(self._table, [], ids)  # Or -1 would be taken for padding.
-            fields, attributes = reading.read(self._rows, ids, rng, True)
-            chance = 1 / max(self._table.size, 1)
-            return Batch(fields, ids, self.names(), chance, None, reading.selection.ragged, attributes)
+                raise no_row(int(ids.min()))  # Or -1 would be taken for padding.
+            places, chance = self._places(ids), 1 / max(self._table.size, 1)
+            try:
+                fields, attributes = reading.read(self._rows, places, rng, True)
+            except MissingSteps as error:
+                raise MissingSteps(int(self._ids(np.array(error.row_id)))) from None
+            batch = Batch(fields, places, self.names(), chance, None, reading.selection.ragged, attributes)
+            return self._context.for_users(batch) if self._table.is_curated else batch
 
-    def read_checked(self, ids: Ids) -> dict[str, Any]:
+    def read_checked(self, places: Ids) -> dict[str, Any]:
         """Every field, with blocks that `verify=False` left unchecked verified first. Hold the lock."""
         selection = self.prepare(EVERY_FIELD).selection
-        values = gather(self._table, list(selection.columns.values()), ids, False, True)
-        return selection.assemble(dict(zip(selection.indexes, values, strict=True)), ids.shape)
+        values = gather(self._table, list(selection.columns.values()), places, False, True)
+        return selection.assemble(dict(zip(selection.indexes, values, strict=True)), places.shape)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb._engine.episodes import EpisodeColumns
 from replaydb._engine.plans.plan import ReadPlan
 from replaydb._engine.plans.reading import Reading
 from replaydb._kernels.rule import StartRule
@@ -77,6 +78,11 @@ class Source(Protocol):
         """Zeros for a partition that does not exist."""
 
     def by_partition(self, rule: StartRule) -> ByPartition: ...
+
+    def stamp(self) -> tuple[int, int]:
+        """The first changes when rows come or go, or an episode ends. The second also with their values."""
+
+    def episodes(self, partition: Name | None) -> EpisodeColumns: ...
 
     # Finding rows.
 

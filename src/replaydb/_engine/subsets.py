@@ -25,5 +25,5 @@ def save_subset(
         options = checked_options(None, sampler=source.contents.options.sampler)
         subset = opening.create(options, staging, save_on_close=False)
         stack.callback(subset.checkpoints.close, False)
-        transfer.copy_subset(source, subset, rows)
+        transfer.copy_subset(source, subset, transfer.random_ids(source, rows))
         return subset.checkpoints.copy_to(target, meta, overwrite, pin)

@@ -1,22 +1,28 @@
 """Copies rows between buffers, with their episodes' boundaries."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from replaydb._engine.curation import set_attrs
 from replaydb._engine.engine import Engine
-from replaydb._engine.episodes import live_ids, step_words
+from replaydb._engine.episodes import step_words
 from replaydb._engine.options import declarations
-from replaydb._kernels import BEGINS, CONTINUES, GAP, STEP_BITS
+from replaydb._engine.source import Ids, Name
+from replaydb._kernels import BEGINS, CONTINUES, GAP, LOSES_NEXT, ROW_BITS, STEP_BITS
+from replaydb._kernels.index.origins import to_places
 from replaydb._kernels.table.partition import Partition
 from replaydb._kernels.table.table import MAX_PARTITIONS
+from replaydb._kernels.write.update import read_priorities
 from replaydb._kernels.write.writer import extend_marked
 from replaydb._store.format.fields import declared_records
+from replaydb._store.origins import Origins, origins_of
 from replaydb.errors import CapacityError, SchemaError
-from replaydb.schema import Field, Schema, declaration_for, is_object, is_ragged, value_bytes
+from replaydb.schema import Field, Schema, declaration_for, has_default, is_object, is_ragged, value_bytes
 
 _BATCH_BYTES = 16 << 20
 _VARIABLE_BATCH_ROWS = 256
@@ -30,21 +36,31 @@ def batch_rows(schema: Schema) -> int:
     )
 
 
-def marks_of(partition: Partition, words: NDArray[np.uint32], kept: NDArray[np.bool_]) -> NDArray[np.int64]:
-    """The kept rows' marks. One whose stream's previous row is not kept begins an episode, after a gap.
+def marks_of(words: NDArray[np.uint32], origins: Origins, kept: NDArray[np.bool_]) -> NDArray[np.int64]:
+    """For each kept row: what a copy must be told, to give it the same episode and step number.
 
-    An episode that has only lost its first rows to eviction stays as it is, step numbers and all.
+    Where a stream has lost no more than its oldest rows, the marks need no origins in the copy.
     """
-    streams = words >> STEP_BITS
-    order = np.argsort(streams, kind="stable")
-    is_oldest, follows = np.ones(len(words), bool), np.zeros(len(words), bool)
-    is_oldest[order[1:]] = streams[order[1:]] != streams[order[:-1]]
-    follows[order[1:]] = ~is_oldest[order[1:]] & kept[order[:-1]]
-    marks = np.where(follows, words & (BEGINS | GAP), BEGINS | GAP).astype(np.int64)
-    evicted = np.array(partition.streams.evicted_steps(), np.int64)
-    headless = is_oldest & (words & BEGINS == 0) & (streams < len(evicted))
-    marks[headless] = evicted[streams[headless]] << STEP_BITS | CONTINUES
+    order = np.argsort(words >> STEP_BITS, kind="stable")
+    at = np.flatnonzero(kept[order])  # Of the kept rows, stream by stream.
+    own, before, after = order[at], order[at - 1], order[(at + 1) % len(order)]
+    streams, episodes = words >> STEP_BITS, origins.episodes
+    is_first = np.diff(streams[own], prepend=-1) != 0
+    follows = ~is_first & kept[before] & (words[own] & GAP == 0)
+    goes_on = ~is_first & (episodes[own] == np.roll(episodes[own], 1))
+    begins = words[own] & BEGINS != 0
+    resumes = origins.steps[own] << STEP_BITS | CONTINUES | np.where(goes_on | is_first, 0, BEGINS)
+    loses_next = (at + 1 < len(order)) & (episodes[after] == episodes[own]) & ~kept[after]
+    marks = np.empty(len(words), np.int64)
+    marks[own] = np.where(follows, BEGINS * begins, np.where(begins, BEGINS | GAP, resumes))
+    marks[own] |= LOSES_NEXT * (loses_next | origins.loses_next[own])
     return marks[kept]
+
+
+def _need_origins(marks: NDArray[np.int64], streams: NDArray[Any]) -> bool:
+    resumes = marks & CONTINUES != 0
+    resumes[np.unique(streams, return_index=True)[1]] = False
+    return bool(resumes.any() or (marks & LOSES_NEXT).any())
 
 
 def copy_rows(
@@ -54,34 +70,51 @@ def copy_rows(
     kept: NDArray[np.bool_] | None = None,
     stream_prefix: str | None = None,
     words: NDArray[np.uint32] | None = None,
+    into: Name | None = None,
 ) -> None:
-    """Appends a partition's rows, or those `kept`. Hold the source's lock."""
+    """Appends a partition's rows, or those at the places `kept`, with their attrs. Hold the source's lock."""
     words = step_words(partition) if words is None else words
-    kept = np.ones(len(words), bool) if kept is None else kept
-    ids, marks, streams = (
-        live_ids(partition)[kept],
-        marks_of(partition, words, kept),
-        words[kept] >> STEP_BITS,
-    )
+    origins, into = origins_of(partition, words), partition.name if into is None else into
+    kept = ~origins.is_hole if kept is None else kept & ~origins.is_hole
+    if not kept.any():
+        return
+    base = partition.index << ROW_BITS
+    places, streams = base + partition.first + np.flatnonzero(kept), words[kept] >> STEP_BITS
+    marks, ids = marks_of(words, origins, kept), np.empty_like(places)
     names: Any = {
         index: partition.streams.names[index] if stream_prefix is None else f"{stream_prefix}{index}"
         for index in np.unique(streams).tolist()
     }
+    attrs = _attrs_by_first_row(source, partition, origins.episodes[kept])
     step = batch_rows(source.table.layout.plan.schema) if source.table.layout else 1
-    for start in range(0, len(ids), step):
-        part = slice(start, start + step)
-        extend_marked(
-            target,
-            source.reader.read_checked(ids[part]),
-            stream=[names[index] for index in streams[part].tolist()],
-            partition=partition.name,
-            priority=source.priorities(ids[part])
-            if source.table.prioritized and target.table.prioritized
-            else None,
-            marks=marks[part],
-        )
+    has_priorities, curates = source.table.prioritized and target.table.prioritized, target.table.curates
+    target.table.curates |= bool(attrs) or _need_origins(marks, streams)
+    try:
+        for part in (slice(start, start + step) for start in range(0, len(places), step)):
+            ids[part] = extend_marked(
+                target,
+                source.reader.read_checked(places[part]),
+                stream=[names[index] for index in streams[part].tolist()],
+                partition=into,
+                priority=read_priorities(source.table, places[part]) if has_priorities else None,
+                marks=marks[part],
+            )
+    finally:
+        target.table.curates = curates
+    if attrs:  # An episode's key is the id of its first row.
+        set_attrs(target.contents, {int(ids[first]): own for first, own in attrs.items()})
     for name in names.values():
-        target.end_episode(name, partition.name, gap=True)
+        target.end_episode(name, into, gap=True)
+
+
+def _attrs_by_first_row(source: Engine, partition: Partition, keys: Ids) -> dict[int, Mapping[str, Any]]:
+    """By position among the rows whose episodes have these keys."""
+    attrs = source.contents.journals.attrs
+    if partition.origins is None or not attrs.names:
+        return {}
+    distinct, firsts = np.unique(keys, return_index=True)
+    found = zip(firsts.tolist(), attrs.of(partition.index << ROW_BITS | distinct), strict=True)
+    return {first: own for first, own in found if own}
 
 
 def fields_to_hold(source: Engine, target: Engine) -> dict[str, Field]:
@@ -110,43 +143,51 @@ def adopt_fields(source: Engine, target: Engine) -> None:
 
 def adopt_settings(source: Engine, target: Engine) -> None:
     """The capacities, `keep` and the random state. The samplers already agree."""
+    target.contents.lottery = source.contents.lottery
     target.contents.configure(source.contents.options, sampler_changed=False)
     target.contents.random_state = source.contents.random_state
 
 
-def copy_subset(source: Engine, target: Engine, rows: int) -> None:
-    """Fills an empty buffer with a random subset, and makes it a copy in every other way."""
-    contents = source.contents
-    generator = np.random.Generator(contents.drawer.generator.bit_generator.jumped())  # type: ignore[attr-defined]
-    kept = np.zeros(len(source), bool)
-    kept[generator.choice(len(source), min(rows, len(source)), replace=False, shuffle=False)] = True
+def random_ids(source: Engine, rows: int) -> Ids:
+    """The buffer's random state decides them, and stays as it is."""
+    generator = np.random.Generator(source.contents.drawer.generator.bit_generator.jumped())  # type: ignore[attr-defined]
+    return source.ids()[generator.choice(len(source), min(rows, len(source)), replace=False, shuffle=False)]
+
+
+def copy_subset(source: Engine, target: Engine, kept: Ids) -> None:
+    """Fills an empty buffer with the live rows among these ids, and makes it a copy in every other way."""
+    places = np.sort(to_places(source.table, kept, False))
     adopt_fields(source, target)
     for partition in source.table.partitions:
-        own, kept = kept[: len(partition)], kept[len(partition) :]
-        copy_rows(source, target, partition, own)
+        first, span = partition.index << ROW_BITS | partition.first, partition.end - partition.first
+        mask = np.zeros(span, bool)
+        mask[places[slice(*places.searchsorted([first, first + span]))] - first] = True
+        copy_rows(source, target, partition, mask)
     adopt_settings(source, target)
-    target.contents.store_id = contents.store_id
+    target.contents.store_id = source.contents.store_id
 
 
-def merge(target: Engine, source: Engine, into: Any = None) -> None:
+def merge(target: Engine, source: Engine, into: Name | None = None) -> None:
     """Hold both locks."""
     if source.table.layout is None or not len(source):
         return
-    _check_fits(target, source)
+    _check_fits(target, source, source.partitions if into is None else {into: len(source)})
     options = target.contents.options
     adopt_fields(source, target)
     # Streams of their own keep the rows apart from the target's episodes, past and future.
     prefix = f"merged-{target.contents.rows_added()}-"
     try:
         for partition in source.table.partitions:
-            copy_rows(source, target, partition, stream_prefix=prefix)
+            own = prefix if into is None else f"{prefix}{partition.index}-"
+            copy_rows(source, target, partition, stream_prefix=own, into=into)
     finally:
         target.contents.options = options
 
 
-def _check_fits(target: Engine, source: Engine) -> None:
+def _check_fits(target: Engine, source: Engine, coming: Mapping[Name, int]) -> None:
     """Everything that could stop the merge halfway, but for a full disk."""
     ours, theirs = fields_to_hold(source, target), source.fields
+    ours = {name: field for name, field in ours.items() if name in theirs or not has_default(field)}
     if ours.keys() != theirs.keys():
         raise SchemaError(f"cannot merge rows with fields {list(theirs)} into a buffer with {list(ours)}")
     for name, field in ours.items():
@@ -164,13 +205,13 @@ def _check_fits(target: Engine, source: Engine) -> None:
             )
     if source.table.prioritized and target.table.prioritized:
         target.table.check_priority(source.table.highest_priority())
-    if len(target.table.by_name.keys() | source.partitions.keys()) > MAX_PARTITIONS:
+    if len(target.table.by_name.keys() | coming.keys()) > MAX_PARTITIONS:
         raise CapacityError(f"a buffer may have at most {MAX_PARTITIONS:,} partitions")
     for log in source.contents.logs().values():
         log.read(log.start, log.end)  # Checks what `verify=False` left unchecked.
     limits = target.partition_capacity
     if isinstance(limits, dict) and sum(limits.values()) == target.contents.options.capacity:
-        held, coming = target.partitions, source.partitions
+        held = target.partitions
         fills = all(held.get(name, 0) + coming.get(name, 0) >= limit for name, limit in limits.items())
         if fills and (homeless := [name for name in coming if name not in limits]):
             raise CapacityError(

@@ -26,6 +26,8 @@ cdef enum:
 
     # A mark is BEGINS or GAP; or, on a new stream's first row, `steps that its episode has lost << STEP_BITS | this`.
     CONTINUES = 4
+    # Where rows have origins, CONTINUES gives any row's step number: in a new episode if it comes with BEGINS.
+    LOSES_NEXT = 8  # The step after it will not come.
 
 
 cdef inline int64_t row_of(int64_t row_id) noexcept nogil:

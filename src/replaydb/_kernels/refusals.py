@@ -52,7 +52,7 @@ def no_row(row_id: int) -> KeyError:
         return KeyError(
             "no row has id -1, which `steps` and `step_ids` give where there is no step: leave it out"
         )
-    return KeyError(f"no row has id {row_id}: it was evicted, or never added")
+    return KeyError(f"no row has id {row_id}: it was evicted or removed, or never added")
 
 
 def too_heavy() -> ValueError:

@@ -10,12 +10,14 @@ import numpy as np
 from replaydb._kernels.memory.arena import Arena
 from replaydb._kernels.memory.log import Log
 from replaydb._kernels.read.draw import Drawer
+from replaydb._kernels.table.partition import Partition
 from replaydb._kernels.table.table import UNLIMITED, Table
+from replaydb._kernels.write.eviction import Eviction, forget_victims
 from replaydb._store import tuning
 from replaydb._store.format.fields import layout_record
-from replaydb._store.format.logs import HEAP, JOURNALS, ROWS, STEPS, log_number
-from replaydb._store.format.manifest import Options, PartitionRecord, RandomState, State
-from replaydb._store.journal import Journals, side_width
+from replaydb._store.format.logs import HEAP, JOURNALS, ROWS, STEP_BYTES, STEPS, log_number
+from replaydb._store.format.manifest import CurationRecord, Options, PartitionRecord, RandomState, State
+from replaydb._store.journal import ORIGIN_BYTES, Journals, side_width
 
 
 @dataclass
@@ -27,6 +29,11 @@ class Snapshot:
     version: int
     data_bytes: int
     copied_to: Sequence[Path] = ()  # The files that hold its logs, once a `save` has written them.
+
+
+def _partition_record(p: Partition) -> PartitionRecord:
+    curation = p.origins and CurationRecord(p.added, p.holes, p.hole_bytes)
+    return PartitionRecord(p.name, p.first, p.end, p.slots, p.heap.log.start, p.heap.log.end, curation)
 
 
 class Contents:
@@ -42,6 +49,7 @@ class Contents:
         )
         self.journals = Journals(self.table)
         self.options = options
+        self.lottery: int | None = None  # A reservoir's own, so that sampling does not change what it keeps.
         self.reseed(None)
 
     def reseed(self, seed: object) -> None:
@@ -56,12 +64,24 @@ class Contents:
         limits = options.partition_capacity
         if options.sampler and sampler_changed:
             self.table.set_sampler(options.sampler.alpha, options.sampler.eps)
+        self._set_eviction(options)
         self.table.set_limits(
             options.capacity or UNLIMITED,
             limits if isinstance(limits, int) else UNLIMITED,
             dict(limits) if isinstance(limits, list) else {},
         )
         self.options = options
+
+    def _set_eviction(self, options: Options) -> None:
+        table, order, by_episode = self.table, options.evict or "oldest", options.evict_by == "episode"
+        if order == "reservoir" and self.lottery is None:
+            self.lottery = int(self.drawer.generator.bit_generator.jumped(7).random_raw())  # type: ignore[attr-defined]
+        table.curates = order != "oldest" or by_episode
+        if table.curates:
+            table.eviction = Eviction(table, order, by_episode, (self.lottery or 0) % (1 << 64))
+        elif table.eviction is not None:
+            forget_victims(table)
+            table.eviction = None
 
     def logs(self) -> dict[int, Log]:
         logs = dict(self.journals.logs)
@@ -73,13 +93,19 @@ class Contents:
 
     def rows_added(self) -> int:
         """Since the first, evicted ones included."""
-        return sum(partition.end for partition in self.table.partitions)
+        return sum(partition.added for partition in self.table.partitions)
 
     def data_bytes(self) -> int:
-        """The live rows as they are stored, with their priorities and mutable values."""
+        """The live rows as they are stored, with their priorities, mutable values and origins."""
         table = self.table
         logs = (log for p in table.partitions for log in (p.rows, p.steps, p.heap.log))
-        return sum(log.end - log.start for log in logs) + side_width(table) * table.size
+        size = sum(log.end - log.start for log in logs) + side_width(table) * table.size
+        for p in table.partitions if table.is_curated else ():
+            heap = p.heap.log.end - p.heap.log.start
+            in_holes = p.hole_bytes or heap * p.holes // max(p.end - p.first, 1)
+            size += ORIGIN_BYTES * len(p) * bool(p.origins) - min(in_holes, heap)
+            size -= p.holes * (table.layout.width + STEP_BYTES) if table.layout else 0
+        return size
 
     def frozen_logs(self) -> dict[int, Log]:
         return {number: log.freeze() for number, log in self.logs().items() if log.start < log.end}
@@ -96,15 +122,13 @@ class Contents:
             store=self.store_id,
             options=self.options,
             layout=layout_record(table.layout.plan) if table.layout else None,
-            partitions=[
-                PartitionRecord(p.name, p.first, p.end, p.slots, p.heap.log.start, p.heap.log.end)
-                for p in table.partitions
-            ],
+            partitions=list(map(_partition_record, table.partitions)),
             journals=[spans[kind] for kind in JOURNALS],
             logs={kind: span for kind, span in spans.items() if kind not in JOURNALS},
             random=self.random_state,
             episodes=table.episodes,
             cuts=table.cuts,
+            lottery=self.lottery,
         )
         if table.prioritized:
             state.drawn_rule = table.drawn_rule and table.drawn_rule[:5]

@@ -1,4 +1,4 @@
-"""What can change (streams, priorities, mutable fields) as append-only logs, in which the last entry wins.
+"""What can change (streams, priorities, mutable fields, origins) as append-only logs: the last entry wins.
 
 A checkpoint appends what changed. Once a journal is much larger than what it describes, its oldest part is
 dropped, and the values that only that part had are appended again.
@@ -7,6 +7,7 @@ dropped, and the values that only that part had are appended again.
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -21,13 +22,25 @@ from replaydb._kernels.table import entries
 from replaydb._kernels.table.partition import Partition
 from replaydb._kernels.table.table import Table
 from replaydb._store import tuning
+from replaydb._store.attrs import EpisodeAttrs
 from replaydb._store.format.fields import Count
-from replaydb._store.format.logs import JOURNALS, MUTABLE, PRIORITIES, STREAMS, log_number, spans_of
+from replaydb._store.format.logs import (
+    ATTRS,
+    JOURNALS,
+    MUTABLE,
+    ORIGINS,
+    PRIORITIES,
+    STREAMS,
+    log_number,
+    spans_of,
+)
 from replaydb._store.format.segment import Segment
+from replaydb._store.origins import episode_keys
 from replaydb.errors import CorruptionError
 
 _ENTRY = struct.Struct("<IIQQ")  # Partition, whether row offsets are listed, base row, payload bytes.
 _ENTRY_BYTES = 4 << 20
+ORIGIN_BYTES = 24
 _STREAM_BYTES = 64  # About one stream's entry, but for a name that is a string.
 # Restarting at 5 times the state's size adds a quarter to what is written.
 _GROWTH, _SLACK_BYTES = 5, 64 << 10
@@ -53,6 +66,7 @@ class _StreamRecord(msgspec.Struct, array_like=True, gc=False):
     evicted: Count = 0
     given: Count = 0
     carried: _Hex = ""
+    course: tuple[_Row, Annotated[int, msgspec.Meta(ge=0, le=1 << 56)], bool] = (-1, 0, False)
 
 
 _encode_streams = msgspec.json.Encoder().encode
@@ -60,7 +74,9 @@ _decode_streams = msgspec.json.Decoder(list[_StreamRecord]).decode
 
 
 def _side_column(partition: Partition, kind: int) -> SideColumn | None:
-    return partition.priorities if kind == PRIORITIES else partition.groups[kind // 8]
+    if kind in (PRIORITIES, ORIGINS):
+        return partition.priorities if kind == PRIORITIES else partition.origins
+    return partition.groups[kind // 8]
 
 
 def side_width(table: Table) -> int:
@@ -73,6 +89,7 @@ class Journals:
         self._table = table
         spans = spans or dict.fromkeys(JOURNALS, (0, 0))
         self.logs = {kind: Log(table.arena, *span) for kind, span in spans.items()}
+        self.attrs = EpisodeAttrs(partial(episode_keys, table))
         self._saved_in: list[Path] | None = None
         self._users = 0
         table.journals = list(self.logs.values())
@@ -87,7 +104,7 @@ class Journals:
     def side_kinds(self) -> list[int]:
         """The journals that hold a value for each row."""
         groups = len(self._table.layout.group_widths) if self._table.layout else 1
-        return [PRIORITIES, *(log_number(group, MUTABLE) for group in range(groups))]
+        return [PRIORITIES, ORIGINS, *(log_number(group, MUTABLE) for group in range(groups))]
 
     def _side_logs(self) -> dict[int, Log]:
         return {kind: self.logs[kind] for kind in self.side_kinds() if kind in self.logs}
@@ -99,6 +116,9 @@ class Journals:
         """Appends what has changed. Being interrupted does no harm: an entry may be repeated."""
         self._recall()
         self._record_streams()
+        if self.attrs.names:
+            self.attrs.prune_if_due(self._table.size)
+            self.attrs.record(self.log(ATTRS))
         for kind in self.side_kinds():
             if columns := [(p, column) for p in self._table.partitions if (column := _side_column(p, kind))]:
                 self._record_changes(self.log(kind), columns)
@@ -155,7 +175,10 @@ class Journals:
         """Holds the dead bytes of these journals together to half of the buffer's data."""
         log, table, width = self.logs[kind], self._table, columns[0][1].width
         whole = _ENTRY.size * len(columns) + width * sum(p.end - p.first for p, _ in columns)
-        dead = min((_GROWTH - 1) * whole, data_bytes * width // (2 * side_width(table)))
+        dead = min(
+            (_GROWTH - 1) * whole,
+            data_bytes * width // (2 * (side_width(table) + ORIGIN_BYTES * table.is_curated)),
+        )
         dead += _SLACK_BYTES + _SLACK_BYTES_PER_PARTITION * len(columns)
         cut, rows = log.end, [range(partition.first, partition.end) for partition, _ in columns]
         orphans: Sequence[_Rows] = rows
@@ -182,6 +205,9 @@ class Journals:
     def replay(self, kind: int) -> None:
         """Applies a journal to the table's restored partitions."""
         log, partitions = self.logs[kind], self._table.partitions
+        if kind == ATTRS:
+            self.attrs.replay(log)
+            return
         if kind != STREAMS:
             entries.replay(log, partitions, self._columns(kind))
             for partition in partitions:
@@ -307,6 +333,7 @@ def _apply(kind: int, entry: _Entry, payload: memoryview) -> None:
                 evicted,
                 given,
                 bytes.fromhex(saved.carried),
+                saved.course,
             )
     elif column := _side_column(partition, kind):
         split = 4 * (len(payload) // (column.width + 4)) if entry.listed else 0

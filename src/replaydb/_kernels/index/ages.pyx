@@ -16,10 +16,10 @@ cnp.import_array()
 
 
 cdef Starts even_starts(Partition partition, rule):
-    """None where every row is one."""
+    """None where every place is one."""
     if not rule.even:
         raise ValueError("positions need an even rule")
-    return None if rule == ANY_ROW_EVENLY else starts_of(partition, rule)
+    return None if rule == ANY_ROW_EVENLY and not partition.holes else starts_of(partition, rule)
 
 
 cdef int64_t starts_below(Starts starts, int64_t slot) noexcept:

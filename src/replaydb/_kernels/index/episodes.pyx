@@ -5,15 +5,13 @@ skew-binary numbers (Myers, 1983), so a few of them reach any earlier step.
 """
 
 cimport cython
-cimport numpy as cnp
 from libc.string cimport memcpy
 
-from replaydb._kernels.arrays cimport doubles, int64s, vector
-from replaydb._kernels.index.links cimport Links, StepCursor, distance, linked_holder, links_of, next_step
-from replaydb._kernels.native cimport BEGINS, STEP_BITS, row_of
-from replaydb._kernels.table.table cimport Table, id_of
+from replaydb._kernels.index.links cimport StepCursor, distance, links_of, next_step, widened
+from replaydb._kernels.native cimport BEGINS, STEP_BITS
+from replaydb._kernels.table.partition cimport ORIGIN_BITS, is_hole, origin_at
 
-cnp.import_array()
+cdef uint32_t NO_EPISODE = 0xFFFFFFFF
 
 
 @cython.final
@@ -41,15 +39,31 @@ cdef EpisodeIndex episodes_of(Partition partition):
 
 cdef void forget_evicted(EpisodeIndex index, int64_t first) noexcept:
     cdef int64_t row
-    cdef const Place* place
-    cdef Record* record
     for row in range(index.first, first):
-        place = index.places + (row & index.mask)
-        record = index.records + place.episode
-        record.first_step = place.step + 1
-        if record.last_row == row:  # Free records are chained through `last_row`.
-            record.last_row, index.free = index.free, place.episode
+        let_go(index, row)
     index.first = first
+
+
+cdef inline void let_go(EpisodeIndex index, int64_t row) noexcept:
+    cdef Place* place = index.places + (row & index.mask)
+    if place.episode == NO_EPISODE:
+        return
+    cdef Record* record = index.records + place.episode
+    record.first_step = place.step + 1
+    if record.last_row == row:  # Free records are chained through `previous_row`.
+        record.last_row, record.previous_row, index.free = -1, index.free, place.episode
+    place.episode = NO_EPISODE
+
+
+cdef void forget_row(Partition partition, int64_t row, bint with_its_episode) noexcept:
+    """For one that becomes a hole. If that breaks an episode in two, the index is made afresh."""
+    cdef EpisodeIndex index = <EpisodeIndex>partition.episodes
+    if index is None or row >= index.end:
+        return
+    if with_its_episode:
+        let_go(index, row)
+    else:
+        partition.episodes = None
 
 
 cdef int place_new_rows(EpisodeIndex index, Partition partition) except -1:
@@ -57,20 +71,40 @@ cdef int place_new_rows(EpisodeIndex index, Partition partition) except -1:
     cdef StepCursor cursor = StepCursor(NULL, 0)
     cdef int64_t row, word, gap
     cdef Place place
+    if partition.origins is not None:
+        index.newest = widened(partition, index.newest, sizeof(int64_t))
     for row in range(index.end, partition.end):
         word = next_step(partition, &cursor, row)
+        if is_hole(partition, row):
+            index.places[row & index.mask].episode, index.end = NO_EPISODE, row + 1
+            continue
         gap = distance(links.ring[row & index.mask].before, False)
         if gap and row - gap >= partition.first:
             place = place_after(index, row - gap, gap)
         else:
             place = Place(0, new_record(index, partition), 0, 0)
-            if not word & BEGINS:
+            if partition.origins is not None:
+                place.step = origin_at(partition, row).step >> ORIGIN_BITS
+            elif not word & BEGINS:
                 place.step = partition.streams.evicted[word >> STEP_BITS]
-            index.records[place.episode].first_step = place.step
+            index.records[place.episode] = Record(place.step, 0, 0, -1, -1)
+            if partition.origins is not None:
+                join_parts(index, partition, (<int64_t*>index.newest.data)[word >> STEP_BITS] - 1, row, place.episode)
+        if partition.origins is not None:
+            (<int64_t*>index.newest.data)[word >> STEP_BITS] = row + 1
         index.places[row & index.mask] = place
         index.records[place.episode].last_step, index.records[place.episode].last_row = place.step, row
         index.end = row + 1
     return 0
+
+
+cdef inline void join_parts(
+    EpisodeIndex index, Partition partition, int64_t previous, int64_t row, uint32_t record
+) noexcept:
+    if previous >= partition.first and not is_hole(partition, previous):
+        if origin_at(partition, previous).episode == origin_at(partition, row).episode:
+            index.records[index.places[previous & index.mask].episode].next_row = row
+            index.records[record].previous_row = previous
 
 
 cdef inline Place place_after(EpisodeIndex index, int64_t previous, int64_t gap) noexcept:
@@ -88,7 +122,7 @@ cdef int64_t new_record(EpisodeIndex index, Partition partition) except -1:
     cdef int64_t record = index.free
     cdef Block larger
     if record >= 0:
-        index.free = index.records[record].last_row
+        index.free = index.records[record].previous_row
         return record
     if (index.used + 1) * <Py_ssize_t>sizeof(Record) > index.record_block.size:
         larger = partition.arena.side_block(2 * index.used * sizeof(Record))
@@ -114,49 +148,3 @@ cdef int64_t row_at(EpisodeIndex index, Links links, const Record* record, int64
         else:
             row, back = row - distance(links.ring[row & index.mask].before, False), back - 1
     return row
-
-
-def starts_in_episode(Table table not None, cnp.ndarray ids, rule, cnp.ndarray fractions):
-    """For each id: the valid start that lies a fraction of the way through its episode's, and their number.
-
-    The start is -1 in an episode that has none.
-    """
-    cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids)
-    cdef int64_t after = rule.after, before = rule.before, stride = rule.stride, low, high, row, n
-    cdef bint cross = rule.cross_episodes
-    if cnp.PyArray_SIZE(fractions) != count or min(after, before, stride - 1) < 0 or (cross and before):
-        raise ValueError("the fractions or the rule do not fit")
-    cdef cnp.ndarray picked = vector(count, cnp.NPY_INT64), counts = vector(count, cnp.NPY_INT64)
-    cdef Partition partition
-    cdef EpisodeIndex index
-    cdef Links links
-    cdef const Record* record
-    for i in range(count):
-        partition = linked_holder(table, int64s(ids)[i])
-        index, links = episodes_of(partition), <Links>partition.links
-        record = index.records + index.places[row_of(int64s(ids)[i]) & index.mask].episode
-        low, high = (record.first_step + before + stride - 1) // stride, record.last_step - after
-        row = record.last_row
-        while cross and high < record.last_step and distance(links.ring[row & index.mask].after, True):
-            row, high = row + distance(links.ring[row & index.mask].after, True), high + 1
-        n = int64s(counts)[i] = max(high // stride - low + 1, 0) if high >= 0 else 0
-        int64s(picked)[i] = -1
-        if n:
-            low += min(<int64_t>(doubles(fractions)[i] * n), n - 1) if 0 <= doubles(fractions)[i] < 1 else n - 1
-            int64s(picked)[i] = id_of(partition, row_at(index, links, record, low * stride))
-    return picked, counts
-
-
-def places_of(Table table not None, cnp.ndarray ids):
-    """Each row's step number, and how many steps follow it in its episode. Both are -1 for padding."""
-    cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids)
-    cdef cnp.ndarray numbers = vector(count, cnp.NPY_INT64), left = vector(count, cnp.NPY_INT64)
-    cdef EpisodeIndex index
-    cdef const Place* place
-    for i in range(count):
-        int64s(numbers)[i] = int64s(left)[i] = -1
-        if int64s(ids)[i] != -1:
-            index = episodes_of(linked_holder(table, int64s(ids)[i]))
-            place = index.places + (int64s(ids)[i] & index.mask)
-            int64s(numbers)[i], int64s(left)[i] = place.step, index.records[place.episode].last_step - place.step
-    return numbers, left

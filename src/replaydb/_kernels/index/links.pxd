@@ -30,6 +30,8 @@ cdef struct StepCursor:
 cdef Links links_of(Partition partition)
 cdef Partition linked_holder(Table table, int64_t row_id)
 cdef int64_t next_step(Partition partition, StepCursor* cursor, int64_t row) except -1
+cdef void cut_out(Partition partition, int64_t row) noexcept
+cdef int64_t steps_left(Links links, int64_t at, int64_t most) noexcept
 cdef Block widened(Partition partition, Block per_stream, Py_ssize_t width)
 
 

@@ -11,6 +11,7 @@ from libc.string cimport memcpy, memset
 from replaydb._kernels.arrays cimport doubles, int64s, matrix, vector
 from replaydb._kernels.memory.log cimport Extent, search
 from replaydb._kernels.native cimport BEGINS, GAP, STEP_BITS, load32, row_of
+from replaydb._kernels.table.partition cimport is_hole
 from replaydb._kernels.table.table cimport holder
 
 from replaydb._kernels.refusals import no_row
@@ -69,6 +70,8 @@ cdef Links links_of(Partition partition):
     for row in range(max(links.end, partition.first), partition.end):
         step = next_step(partition, &cursor, row)
         previous, link = newest[step >> STEP_BITS] - 1, step & BEGINS
+        if partition.holes and previous >= partition.first and (is_hole(partition, previous) or is_hole(partition, row)):
+            step |= GAP
         if previous >= partition.first and not step & GAP and row - previous < <int64_t>1 << 31:
             link |= (row - previous) << 1
             links.ring[previous & links.mask].after = link
@@ -79,6 +82,20 @@ cdef Links links_of(Partition partition):
         links.end = row + 1
     links.end = partition.end
     return links
+
+
+cdef void cut_out(Partition partition, int64_t row) noexcept:
+    """For a row that becomes a hole."""
+    cdef Links links = <Links>partition.links
+    if links is None or row >= links.end:
+        return
+    cdef Link* link = links.ring + (row & links.mask)
+    cdef int64_t previous = row - distance(link.before, True), following = row + distance(link.after, True)
+    if partition.first <= previous < row:
+        links.ring[previous & links.mask].after = 0
+    links.ring[following & links.mask].before &= 1
+    links.last_gap = max(links.last_gap, following + 1)
+    link[0] = Link(0, link.before & 1)
 
 
 cdef Partition linked_holder(Table table, int64_t row_id):

@@ -12,6 +12,7 @@ cdef struct Pool:
     void* tree  # NULL where the rows are also equally likely.
     int64_t first_id, count, drawable, draw
     double share
+    bint has_holes
 
 
 @cython.final
@@ -29,6 +30,7 @@ cdef class Pools:
     cdef double* usable
     cdef double* peaks
     cdef int64_t candidates, drawable, draw
+    cdef Py_ssize_t with_holes  # How many of the pools.
     cdef int64_t measured, peaked  # The round of changes that `masses` and `peaks` have yet to see.
 
     cdef int resize(self) except -1

@@ -10,7 +10,7 @@ from libc.stdlib cimport free
 from replaydb._kernels.arrays cimport doubles, int64s, vector
 from replaydb._kernels.table.changes cimport first_since
 from replaydb._kernels.memory.arena cimport grow
-from replaydb._kernels.table.partition cimport Partition
+from replaydb._kernels.table.partition cimport Partition, live_rows
 from replaydb._kernels.table.table cimport id_of, mass_of
 from replaydb._kernels.table.tree cimport Tree, root
 from replaydb._kernels.index.starts cimport KEPT_RULES, Starts, starts_of
@@ -49,6 +49,7 @@ cdef class Pools:
             leaves *= 2
         if leaves != self.leaves:
             self.leaves = self.count = self.candidates = self.drawable = self.measured = self.peaked = 0
+            self.with_holes = 0
             grow(&self.pools, 0, leaves * sizeof(Pool))
             grow(&self.masses, 0, 6 * leaves * sizeof(double))
             self.usable, self.peaks, self.leaves = self.masses + 2 * leaves, self.masses + 4 * leaves, leaves
@@ -61,11 +62,13 @@ cdef class Pools:
         cdef Starts starts = starts_of(partition, self.rule) if self.has_starts else None
         cdef Tree tree = starts.tree if self.has_starts else None if self.is_even else partition.masses
         cdef Pool* pool = self.pools + k
-        cdef int64_t count = partition.end - partition.first, drawable = count
+        cdef int64_t count = live_rows(partition), drawable = count
         if starts is not None:
             count, drawable = starts.count, starts.drawable
         elif tree is not None:
             drawable = tree.positive
+        self.with_holes += (partition.holes > 0) - pool.has_holes
+        pool.has_holes = partition.holes > 0
         self.candidates += count - pool.count
         self.drawable += drawable - pool.drawable
         set_sum(self.usable, self.leaves + k, drawable > 0)

@@ -41,6 +41,7 @@ cdef enum:
 
 
 cdef Starts starts_of(Partition partition, object rule)
+cdef void take_out(Starts starts, Partition partition, int64_t row, int64_t stream, bint with_its_episode) noexcept
 
 
 cdef inline bint is_start(Starts starts, int64_t slot) noexcept:

@@ -11,8 +11,8 @@ from libc.math cimport pow
 from replaydb._kernels.index.episodes cimport EpisodeIndex, episodes_of
 from replaydb._kernels.index.links cimport Links, StepCursor, distance, links_of, next_step, widened
 from replaydb._kernels.memory.layout cimport Column, is_read_from_heap
-from replaydb._kernels.native cimport BEGINS, ENDS, STEP_BITS, count_bits, lowest_bit
-from replaydb._kernels.table.partition cimport mutable_cell, update_entry
+from replaydb._kernels.native cimport BEGINS, ENDS, GAP, STEP_BITS, count_bits, lowest_bit
+from replaydb._kernels.table.partition cimport NEXT_LOST, ORIGIN_BITS, is_hole, mutable_cell, origin_at, update_entry
 from replaydb._kernels.table.tree cimport FAN, child_under, max_of, new_tree, set_leaf, set_peak_leaf, sum_of
 
 cdef enum:
@@ -131,13 +131,17 @@ cdef void forget_evicted(Starts starts, int64_t first) noexcept:
 
 cdef int take_new_rows(Starts starts, Partition partition) except -1:
     cdef Links links = links_of(partition)
-    cdef EpisodeIndex episodes = episodes_of(partition) if starts.stride > 1 or starts.one_per_episode else None
+    cdef EpisodeIndex episodes = None
+    if partition.origins is None and (starts.stride > 1 or starts.one_per_episode):
+        episodes = episodes_of(partition)
     cdef int64_t row, stream, gap, mask = starts.slots - 1, length = starts.before + 1 + starts.after
     cdef bint cross = starts.cross_episodes
     cdef StepCursor cursor = StepCursor(NULL, 0)
     cdef Run* run
     for row in range(starts.end, partition.end):
         stream = next_step(partition, &cursor, row) >> STEP_BITS
+        if is_hole(partition, row):
+            continue
         run = <Run*>starts.runs.data + stream
         gap = distance(links.ring[row & mask].before, cross)
         if gap and run.count and run.oldest >= partition.first:
@@ -154,7 +158,7 @@ cdef int take_new_rows(Starts starts, Partition partition) except -1:
         run.candidate = next_candidate(starts, links, run)
         if not starts.waiting or run.candidate >= partition.streams.progress[stream].given:
             if starts.present is None or is_present(starts, partition, run.candidate):
-                admit(starts, episodes, run)
+                admit(starts, partition, episodes, run)
         run.oldest, run.count = run.oldest + distance(links.ring[run.oldest & mask].after, cross), length - 1
     return 0
 
@@ -169,12 +173,22 @@ cdef inline int64_t next_candidate(Starts starts, Links links, const Run* run) n
     return row
 
 
-cdef inline void admit(Starts starts, EpisodeIndex episodes, Run* run) noexcept:
+cdef inline int64_t step_of(Partition partition, EpisodeIndex episodes, int64_t row) noexcept:
+    if episodes is None:
+        return origin_at(partition, row).step >> ORIGIN_BITS
+    return episodes.places[row & episodes.mask].step
+
+
+cdef inline int64_t episode_of(Partition partition, EpisodeIndex episodes, int64_t row) noexcept:
+    return origin_at(partition, row).episode if episodes is None else episodes.places[row & episodes.mask].episode
+
+
+cdef inline void admit(Starts starts, Partition partition, EpisodeIndex episodes, Run* run) noexcept:
     cdef int64_t row = run.candidate, latest = run.latest - 1, mask = starts.slots - 1
-    if starts.stride > 1 and episodes.places[row & mask].step % starts.stride:
+    if starts.stride > 1 and step_of(partition, episodes, row) % starts.stride:
         return
     if starts.one_per_episode and latest >= starts.first:
-        if episodes.places[latest & mask].episode == episodes.places[row & mask].episode:
+        if episode_of(partition, episodes, latest) == episode_of(partition, episodes, row):
             mark(starts, latest, False)
     if starts.before:
         (<int64_t*>starts.dependents.data)[run.oldest & mask] = row - run.oldest
@@ -183,33 +197,79 @@ cdef inline void admit(Starts starts, EpisodeIndex episodes, Run* run) noexcept:
 
 
 cdef int take_ended_episodes(Starts starts, Partition partition) except -1:
-    """A stream's run is its open episode, if that began with a live row."""
+    """A stream's run is its open episode, if that began with a live row and has lost none. `candidate` is its last."""
     cdef Run* runs = <Run*>starts.runs.data
     cdef StepCursor cursor = StepCursor(NULL, 0)
     cdef int64_t row, word, stream
+    cdef bint is_curated = partition.origins is not None
+    if is_curated:
+        links_of(partition)  # `take_out` follows them.
     for row in range(starts.end, partition.end):
         word = next_step(partition, &cursor, row)
         stream = word >> STEP_BITS
-        if word & BEGINS:
+        if word & BEGINS or (is_curated and has_moved_on(partition, runs + stream, origin_at(partition, row).episode)):
             end_episode(starts, partition, stream)
-            runs[stream].oldest, runs[stream].count = row, 1
+            runs[stream].oldest, runs[stream].count = row, word & BEGINS
+        elif word & GAP:
+            runs[stream].count = 0
+        runs[stream].candidate = row
+        if is_hole(partition, row):
+            runs[stream].count = 0
         if word & ENDS:
             end_episode(starts, partition, stream)
     if starts.endings != partition.streams.endings:
         for stream in range(partition.streams.count):
-            if partition.streams.states[stream].pending & BEGINS:
+            if partition.streams.states[stream].pending & BEGINS or (
+                is_curated and has_moved_on(partition, runs + stream, partition.streams.courses[stream].episode)
+            ):
                 end_episode(starts, partition, stream)
     return 0
+
+
+cdef inline bint has_moved_on(Partition partition, const Run* run, int64_t episode) noexcept:
+    """Whether its stream is in another episode. The row that began that may have been given no place."""
+    return run.count and run.oldest >= partition.first and origin_at(partition, run.oldest).episode != episode
 
 
 cdef inline int end_episode(Starts starts, Partition partition, int64_t stream) except -1:
     cdef Run* run = <Run*>starts.runs.data + stream
     cdef int64_t oldest = max(starts.first, partition.streams.progress[stream].given if starts.waiting else 0)
     if run.count and run.oldest >= oldest:
-        if starts.present is None or is_present(starts, partition, run.oldest):
-            mark(starts, run.oldest, True)
+        if partition.origins is None or not origin_at(partition, run.candidate).step & NEXT_LOST:
+            if starts.present is None or is_present(starts, partition, run.oldest):
+                mark(starts, run.oldest, True)
     run.count = 0
     return 0
+
+
+cdef void take_out(Starts starts, Partition partition, int64_t row, int64_t stream, bint with_its_episode) noexcept:
+    """Unmarks a row that becomes a hole, and the starts that need it. Its links must still be there."""
+    if row >= starts.end:
+        return
+    cdef bint is_alone = with_its_episode and not starts.cross_episodes  # No start that stays can need it.
+    if starts.one_per_episode and not is_alone:
+        starts.end = -1  # It is made afresh.
+        return
+    cdef Links links = <Links>partition.links
+    cdef Run* run = <Run*>starts.runs.data + stream
+    cdef int64_t gap, at = row
+    mark(starts, row, False)
+    for _ in range(0 if is_alone else partition.slots if starts.whole_episodes else starts.after):
+        gap = distance(links.ring[at & links.mask].before, starts.cross_episodes)
+        if gap == 0 or at - gap < partition.first:
+            break
+        at -= gap
+        mark(starts, at, False)
+    if at == run.oldest or not starts.whole_episodes:
+        run.count = 0
+    at = row
+    for _ in range(0 if is_alone else starts.before):
+        gap = distance(links.ring[at & links.mask].after, starts.cross_episodes)
+        if gap == 0 or at + gap >= starts.end:
+            break
+        at += gap
+        mark(starts, at, False)
+    move_on(starts, -1)
 
 
 cdef void take_new_priorities(Starts starts, Partition partition) noexcept:

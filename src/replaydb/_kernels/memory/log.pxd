@@ -32,6 +32,7 @@ cdef class Log:
     cdef int open_block(self, Py_ssize_t needed) except -1
     cdef void free_evicted(self) noexcept
     cdef void truncate(self, int64_t end) noexcept
+    cdef void give_back(self, int64_t end) noexcept
     cdef const char* checked(self, int64_t offset, int64_t size) except NULL
     cdef const Extent* look_up(self, int64_t offset, int64_t size) except NULL
     cdef int _make_room(self, Py_ssize_t more) except -1

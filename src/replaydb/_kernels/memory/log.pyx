@@ -144,6 +144,9 @@ cdef class Log:
             held += self.extents[i].end - max(self.extents[i].start, self.start)
         cdef Block block = self.arena.log_block(held, needed)
         self._make_room(1)
+        if self.count and self.extents[self.count - 1].start == self.end:  # All of it was given back.
+            self.count -= 1
+            Py_XDECREF(self.extents[self.count].region)
         Py_XINCREF(<PyObject*>block)
         self.extents[self.count] = Extent(self.end, self.end, block.data, <PyObject*>block)
         self.count += 1
@@ -170,6 +173,24 @@ cdef class Log:
         if self.count:
             self.extents[self.count - 1].end = min(end, self.extents[self.count - 1].end)
         self.end, self.room = end, 0
+
+    cdef void give_back(self, int64_t end) noexcept:
+        """`truncate`, after which the same room is used again."""
+        if end >= self.end:
+            return
+        cdef Py_ssize_t kept = self.count
+        while kept and self.extents[kept - 1].start > end:
+            kept -= 1
+        if kept == 0 or type(<object>self.extents[kept - 1].region) is not Block:
+            self.truncate(end)
+            return
+        while self.count > kept:
+            self.count -= 1
+            Py_XDECREF(self.extents[self.count].region)
+        cdef Extent* last = self.extents + kept - 1
+        self.end = last.end = end
+        self.tail = last.data + (end - last.start)
+        self.room = (<Block>last.region).data + (<Block>last.region).size - self.tail
 
     cdef const char* checked(self, int64_t offset, int64_t size) except NULL:
         """Like `find`, but raises, and first checks blocks that opening left unchecked."""

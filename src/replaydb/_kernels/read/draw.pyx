@@ -13,16 +13,17 @@ from numpy.random cimport bitgen_t
 
 from replaydb._kernels.arrays cimport doubles, int64s, vector
 from replaydb._kernels.memory.arena cimport grow
-from replaydb._kernels.native cimport multiply_high
+from replaydb._kernels.native cimport ROW_BITS, multiply_high, prefetch, row_of
 from replaydb._kernels.read.recency cimport Recency, falling_age, law_of, mass_of_age, recent_mass
-from replaydb._kernels.table.partition cimport Partition
-from replaydb._kernels.index.ages cimport nth_oldest
+from replaydb._kernels.table.partition cimport Partition, is_hole, item, origin_at
+from replaydb._kernels.index.ages cimport even_starts, nth_oldest
 from replaydb._kernels.index.pools cimport Pool, Pools, leaf_under, pool_of
 from replaydb._kernels.table.table cimport Table
 from replaydb._kernels.table.tree cimport Descent, Tree, descend, root, set_leaf
 from replaydb._kernels.index.starts cimport Starts, ask_for_group
 
 from replaydb._kernels.refusals import too_few, too_heavy
+from replaydb._kernels.rule import ANY_ROW_EVENLY
 
 cnp.import_array()
 
@@ -59,7 +60,7 @@ cdef class Drawer:
         table.reading += 1  # The pools point into the partitions' trees.
         try:
             pools.catch_up()
-            drawn = self.draw_from(pools, size, replace, beta, equally, recency)
+            drawn = self.draw_from(table, pools, size, replace, beta, equally, recency)
         finally:
             table.reading -= 1
         if not pools.is_even:
@@ -100,7 +101,9 @@ cdef class Drawer:
         self.allot(doubles(shares), cnp.PyArray_SIZE(shares), int64s(chosen), size)
         return np.bincount(chosen, minlength=len(shares))
 
-    cdef tuple draw_from(self, Pools pools, Py_ssize_t size, bint replace, object beta, bint equally, tuple recency):
+    cdef tuple draw_from(
+        self, Table table, Pools pools, Py_ssize_t size, bint replace, object beta, bint equally, tuple recency
+    ):
         cdef Split split = EQUALLY if equally and pools.drawable else BY_MASS
         if pools.shares is not None:
             split = BY_SHARE
@@ -114,6 +117,8 @@ cdef class Drawer:
             raise ValueError("recent rows are drawn evenly by age, with replacement")
         if split == BY_MASS and is_even and recency is None:
             self.uniform(pools, int64s(ids), size, replace)
+            if pools.with_holes:
+                self.avoid_holes(table, int64s(ids), size, replace)
             return ids, 1 / pools.masses[1], None
         chosen = vector(size, cnp.NPY_INT64)
         if split == BY_SHARE:
@@ -125,6 +130,8 @@ cdef class Drawer:
             return (ids, *self.recent(pools, law_of(recency), int64s(chosen), int64s(ids), size, split, beta))
         if is_even:
             self.uniform_within(pools.pools, chosen, ids, replace)
+            if pools.with_holes:
+                self.avoid_holes(table, int64s(ids), size, replace)
         elif replace:
             self.weighted(pools, int64s(chosen), int64s(ids), size, split != BY_MASS)
         else:
@@ -175,6 +182,30 @@ cdef class Drawer:
             ids[i] += <int64_t>position
         return 0
 
+    cdef int avoid_holes(self, Table table, int64_t* ids, Py_ssize_t size, bint replace) except -1:
+        """For ids that were drawn as if each partition's rows had its first places.
+
+        With replacement, one that hits a hole is drawn again among the places that those left out. There are as
+        many live rows there as there are holes here, so every row has the same chance.
+        """
+        cdef Py_ssize_t i
+        cdef Partition partition
+        cdef int64_t place
+        for i in range(size):
+            partition = <Partition>item(table.partitions, ids[i] >> ROW_BITS)
+            if partition.holes:
+                prefetch(origin_at(partition, row_of(ids[i])))
+        for i in range(size):
+            partition = <Partition>item(table.partitions, ids[i] >> ROW_BITS)
+            place = row_of(ids[i])
+            if partition.holes and not replace:
+                ids[i] = nth_oldest(partition, even_starts(partition, ANY_ROW_EVENLY), place - partition.first)
+                continue
+            while is_hole(partition, place):
+                place = partition.end - 1 - self.below(partition.holes)
+            ids[i] += place - row_of(ids[i])
+        return 0
+
     cdef inline int64_t age(self, Recency law, double mass, int64_t count) noexcept:
         return self.below(<uint64_t>mass) if law.newest else falling_age(law, mass, count, self.fraction())
 
@@ -206,7 +237,10 @@ cdef class Drawer:
             chance[i] *= mass_of_age(law, newest_mass, ids[i])
         for i in range(size):
             pool = pools.pools + chosen[i]
-            if pool.starts == NULL:
+            if pool.starts == NULL and pool.has_holes:
+                starts = even_starts(<Partition>pool.partition, ANY_ROW_EVENLY)
+                ids[i] = nth_oldest(<Partition>pool.partition, starts, pool.count - 1 - ids[i])
+            elif pool.starts == NULL:
                 ids[i] = pool.first_id + pool.count - 1 - ids[i]
             else:
                 ids[i] = nth_oldest(<Partition>pool.partition, <Starts>pool.starts, pool.count - 1 - ids[i])

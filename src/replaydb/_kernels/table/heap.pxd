@@ -34,6 +34,7 @@ cdef class Heap:
     cdef readonly Log log
     cdef readonly int64_t floor  # No new row refers to anything below this.
     cdef list keys
+    cdef const char* refused  # NULL; or for each of a call's rows, whether its values are only to be compared.
     # Time passes in generations. This one began at the mark, and the one before it at the horizon.
     # What lies below the horizon is stored again if a stream still needs it.
     cdef int64_t horizon, horizon_row, mark, mark_row

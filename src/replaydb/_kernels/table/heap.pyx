@@ -96,11 +96,13 @@ cdef class Heap:
         cdef const char* data = value.data + row * value.size
         cdef Py_ssize_t size = column.frame_size
         cdef bytes kept
+        cdef bint is_stored = self.refused == NULL or not self.refused[row]
         if column.kind != FIXED:
             kept = <bytes?>(<list>value.owner)[row]
             data, size = kept, len(kept)
         if column.family < 0:
-            store32(record + column.offset, (self.store_once(column, data, size) - self.floor) // 8)
+            if is_stored:
+                store32(record + column.offset, (self.store_once(column, data, size) - self.floor) // 8)
             return True
         if column.outer > 1:
             kept = PyBytes_FromStringAndSize(NULL, column.size)
@@ -129,7 +131,7 @@ cdef class Heap:
                 slot.size, slot.stored.oldest, slot.used = size, -1, memo.turn + 1
             fresh[position] = found
             slot = memo.slots + found
-            if slot.stored.oldest < self.floor:
+            if is_stored and slot.stored.oldest < self.floor:
                 if column.compress:
                     previous = memo.slots[memo.held[position]].data if memo.turn else NULL
                     store_compressed(

@@ -17,5 +17,9 @@ class Partition:
     streams: Streams
     groups: list[SideColumn | None]
     priorities: SideColumn | None
+    origins: SideColumn | None
+    holes: int
+    hole_bytes: int
+    added: int
     def __len__(self) -> int: ...
     def new_group(self, width: int) -> SideColumn: ...

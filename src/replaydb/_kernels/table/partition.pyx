@@ -1,4 +1,8 @@
-"""A partition: the live rows `first` to `end` of its logs, and the side columns that go with them."""
+"""A partition: the *places* `first` to `end` of its logs, and the side columns that go with them.
+
+The kernels know a row by its place. That is also its number, and so its id, until rows leave out of order. From
+then on the partition is *curated*: each place has an origin, which may say that it is a hole.
+"""
 
 cimport cython
 
@@ -21,7 +25,12 @@ cdef class Partition:
         self.ring_slots = layout.mutable_width > 0
 
     def __len__(self):
-        return self.end - self.first
+        return live_rows(self)
+
+    @property
+    def added(self):
+        """The number of its next row."""
+        return self.end if self.origins is None else self.numbered
 
     def new_group(self, Py_ssize_t width):
         """Zeros, for `Table.change_layout`."""
@@ -44,16 +53,17 @@ cdef class Partition:
             peaks.rebuild()
             masses.rebuild()
         self.priorities, self.masses, self.peaks = priorities, masses, peaks
-        self.slots, self.links, self.episodes = slots, None, None
+        self.slots, self.links, self.episodes, self.victims = slots, None, None, None
         self.forget_starts()
         return 0
 
     cdef int set_ring_slots(self, int64_t slots) except -1:
         """Mutable values can be wide, so their rings are not held to powers of two."""
-        self.groups = [
-            group and (<SideColumn>group).resized(self.arena, slots, self.first, self.end) for group in self.groups
+        *self.groups, self.origins = [
+            ring and (<SideColumn>ring).resized(self.arena, slots, self.first, self.end)
+            for ring in (*self.groups, self.origins)
         ]
-        self.ring_slots = slots
+        self.ring_slots, self.lap = slots, self.first - self.first % slots
         return 0
 
     cdef void forget_starts(self) noexcept:
@@ -76,8 +86,8 @@ cdef class Partition:
         cdef const char* record
         cdef int64_t floor = self.heap.floor
         note(self.changes, self.index)
-        if self.staged == 0:
-            self._shrink_rings()
+        if self.staged == 0 and self.victims is None:  # Eviction needs that index until its call ends.
+            self.shrink_rings()
         drop_before(self.rows, self.first * self.layout.width)
         self._count_evicted_steps()
         drop_before(self.steps, self.first * 4)
@@ -105,7 +115,7 @@ cdef class Partition:
                 self.streams.count_evicted(extent.data + (at - extent.start), (stop - at) >> 2)
                 at = stop
 
-    cdef void _shrink_rings(self) noexcept:
+    cdef void shrink_rings(self) noexcept:
         cdef int64_t size = self.end - self.first, slots = self.slots
         while slots > 512 and size < slots // 4:
             slots //= 2

@@ -23,6 +23,14 @@ cdef struct Progress:
     int64_t saved_evicted  # What the journal has for `Streams.evicted`.
 
 
+# Where a stream stands in a partition whose rows have origins. Staging does not touch this.
+cdef struct Course:
+    int64_t episode, steps  # The key of its latest episode, or -1; and the number of that one's next step.
+    int64_t placed  # Its newest row that was given a place, or -1.
+    int64_t open_row  # For eviction by episodes: the newest live row of an episode that goes on, or -1.
+    bint lost  # Rows have come since `placed`, and have no place.
+
+
 @cython.final
 cdef class Streams:
     cdef Layout layout
@@ -31,6 +39,9 @@ cdef class Streams:
     cdef int64_t endings  # Rises when an episode ends with no row to show it.
     cdef Stream* states
     cdef Progress* progress
+    cdef Course* courses
+    cdef bint has_courses
+    cdef Py_ssize_t last_ended  # By the latest of the `endings`, or -1.
     cdef int64_t* evicted  # Steps gone from the episode of its last evicted row. The next row has that number.
     cdef char* expected  # For each stream, its last row's small next_x values.
     cdef char* carried  # For each stream, the layout's `carried_bytes`. They begin as zeros.

@@ -57,6 +57,7 @@ cdef class Streams:
     def __dealloc__(self):
         free(self.states)
         free(self.progress)
+        free(self.courses)
         free(self.evicted)
         free(self.expected)
         free(self.carried)
@@ -72,9 +73,22 @@ cdef class Streams:
             self.states[index].pending = BEGINS | (GAP if gap else self.states[index].pending & GAP)
             self.states[index].changed = True
             self.memos[index] = None
-            self.endings += 1
+            self.endings, self.last_ended = self.endings + 1, index
             note(self.changes, self.partition)
         return index >= 0
+
+    def has_rows(self, name):
+        """Or has had."""
+        cdef Py_ssize_t index = self.indexes.get(name, -1)
+        return index >= 0 and (self.states[index].last >= 0 or self.courses[index].episode >= 0)
+
+    def latest_episode(self, name):
+        """Its key, or -1 if it has ended and no row of it was there to be given an origin."""
+        return self.courses[<Py_ssize_t>self.indexes[name]].episode
+
+    def latest_episodes(self):
+        cdef Py_ssize_t i
+        return [self.courses[i].episode for i in range(self.count)]
 
     def evicted_steps(self):
         """By index: how many steps the episode of each stream's oldest row has lost, unless that row begins it."""
@@ -95,15 +109,17 @@ cdef class Streams:
         ]
 
     cdef tuple _saved(self, Py_ssize_t i):
-        """Index, name, last row, pending flags, digest, evicted steps and queue's row; then any carried bytes."""
+        """Index, name, last row, pending flags, digest, evicted steps and queue's row; then what it carries, and its course."""
         cdef Py_ssize_t size = self.layout.carried_bytes
         cdef tuple saved = (
             i, self.names[i], self.states[i].last, self.states[i].pending,
             self.digest(i).hex() if self.layout.has_pairs and not self.states[i].pending else "",
             self.evicted[i], self.progress[i].given,
         )
-        if size:
+        if size or self.has_courses:
             saved += ((self.carried + i * size)[:size].hex(),)
+        if self.has_courses:
+            saved += ((self.courses[i].episode, self.courses[i].steps, self.courses[i].lost),)
         return saved
 
     def given(self):
@@ -122,7 +138,7 @@ cdef class Streams:
 
     def restore(
         self, Py_ssize_t index, name, int64_t last, int pending, bytes digest, int64_t evicted, int64_t given,
-        bytes carried not None,
+        bytes carried not None, tuple course not None,
     ):
         if not 0 <= index <= self.count:
             raise CorruptionError(f"the journal names stream {index} of {self.count}")
@@ -139,6 +155,7 @@ cdef class Streams:
             pending = BEGINS | CUT  # Nothing will show whether the environment was reset meanwhile.
         self.states[index] = Stream(last, pending, False, not pending)
         self.progress[index], self.evicted[index] = Progress(given, evicted), evicted
+        self.courses[index] = Course(course[0], course[1], last, -1, course[2])
         cdef Py_ssize_t size = self.layout.carried_bytes
         if size:
             carried = carried.ljust(size, b"\0")
@@ -167,6 +184,7 @@ cdef class Streams:
             if self.count == self.allocated:
                 grow(&self.states, self.allocated * sizeof(Stream), wanted * sizeof(Stream))
                 grow(&self.progress, self.allocated * sizeof(Progress), wanted * sizeof(Progress))
+                grow(&self.courses, self.allocated * sizeof(Course), wanted * sizeof(Course))
                 grow(&self.evicted, self.allocated * sizeof(int64_t), wanted * sizeof(int64_t))
                 grow(&self.expected, self.allocated * pair_bytes, wanted * pair_bytes)
                 grow(&self.carried, self.allocated * carried_bytes, wanted * carried_bytes)
@@ -178,6 +196,7 @@ cdef class Streams:
             self.count += 1
         self.states[index] = Stream(-1, BEGINS | GAP, True, False)
         self.progress[index], self.evicted[index] = Progress(0, 0), 0
+        self.courses[index] = Course(-1, 0, -1, -1, False)
         memset(self.carried + index * carried_bytes, 0, carried_bytes)
         if name is not None:
             self._register(name, index)
@@ -229,7 +248,7 @@ cdef class Streams:
             if not compares_alike and not self.states[i].pending:
                 self.states[i] = Stream(self.states[i].last, BEGINS | CUT, True, False)
                 self.memos[i] = None
-                self.endings += 1
+                self.endings, self.last_ended = self.endings + 1, -1
         self.layout = layout
 
     cdef bytes digest(self, Py_ssize_t index):
@@ -302,6 +321,6 @@ cdef class Streams:
         for i in range(self.count):
             if self.states[i].last >= row:
                 self.states[i] = Stream(row - 1, BEGINS | GAP, True, False)
-                self.endings += 1
+                self.endings, self.last_ended = self.endings + 1, -1
                 note(self.changes, self.partition)
                 self.memos[i] = None

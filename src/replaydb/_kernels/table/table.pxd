@@ -19,6 +19,11 @@ cdef class Table:
     cdef readonly dict by_name
     cdef readonly int64_t size, capacity
     cdef public int64_t version, episodes, cuts
+    cdef readonly int64_t rewrites  # The part of `version` that changed no more than values and priorities.
+    cdef public object eviction  # None where the oldest row goes.
+    cdef public bint curates  # Partitions are curated as they are written to.
+    cdef public bint is_curated  # Some partition is.
+    cdef list untidy  # Partitions that may be due a sweep.
     cdef public str write_refusal
     cdef readonly bint prioritized
     cdef readonly int reading  # Reads in progress, which hold pointers into the logs.
@@ -55,8 +60,14 @@ cdef inline int64_t id_of(Partition partition, int64_t row) noexcept:
     return <int64_t>partition.index << ROW_BITS | row
 
 
+cdef inline void note_untidy(Table table, Partition partition) noexcept:
+    if not partition.is_untidy:
+        partition.is_untidy = True
+        table.untidy.append(partition)
+
+
 cdef inline void* holder(Table table, int64_t row_id) noexcept:
-    """The partition (borrowed) in which an id is live, or NULL."""
+    """The partition (borrowed) that has a place, or NULL."""
     cdef int64_t index = row_id >> ROW_BITS, row = row_of(row_id)
     if not 0 <= index < len(table.partitions):
         return NULL

@@ -1,3 +1,5 @@
+from typing import Any
+
 from replaydb._kernels.lock import Lock
 from replaydb._kernels.memory.arena import Arena
 from replaydb._kernels.memory.layout import Layout
@@ -18,6 +20,10 @@ class Table:
     size: int
     capacity: int
     version: int
+    rewrites: int
+    eviction: Any
+    curates: bool
+    is_curated: bool
     episodes: int
     cuts: int
     write_refusal: str | None
@@ -40,6 +46,7 @@ class Table:
         heap_start: int,
         heap_end: int,
         priorities: bool,
+        curation: object,
     ) -> Partition: ...
     def evict(self, count: int, partition: Partition | None = None) -> None: ...
     def clear(self, partitions: list[Partition]) -> None: ...

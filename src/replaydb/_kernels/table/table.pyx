@@ -7,7 +7,7 @@ from libc.stdlib cimport free
 from replaydb._kernels.memory.log cimport Log
 from replaydb._kernels.memory.arena cimport grow
 from replaydb._kernels.memory.packing cimport is_stranded, pack_logs, packing_is_due
-from replaydb._kernels.table.partition cimport evict_oldest
+from replaydb._kernels.table.partition cimport Origin, evict_oldest, is_hole, live_rows
 from replaydb._kernels.table.heap cimport Heap
 from replaydb._kernels.memory.side cimport SideColumn, cell, new_side_column
 from replaydb._kernels.table.streams cimport checked_name
@@ -29,6 +29,7 @@ cdef class Table:
         self.lock, self.arena = Lock(), arena
         self.partitions, self.by_name, self.limits = [], {}, {}
         self.journals, self.changes, self.pools = [], Changes(), {}
+        self.untidy = []
         self.capacity = self.default_limit = UNLIMITED
 
     def __dealloc__(self):
@@ -74,6 +75,9 @@ cdef class Table:
         self.reserved = sum(limits.values()) if capacity < UNLIMITED else 0
         for partition in self.partitions:
             self._set_limit(partition)
+        if self.eviction is not None:
+            self.eviction.trim(self)
+        for partition in self.partitions:
             if len(partition) > partition.limit:
                 self.evict(len(partition) - partition.limit, partition)
         if self.size > capacity:
@@ -93,7 +97,9 @@ cdef class Table:
         for partition in self.partitions:
             self._build_trees(partition)
 
-    def restore(self, name, int64_t first, int64_t end, int64_t slots, heap_start, heap_end, bint priorities):
+    def restore(
+        self, name, int64_t first, int64_t end, int64_t slots, heap_start, heap_end, bint priorities, curation
+    ):
         """Adds a saved partition, whose logs and side columns the caller then fills."""
         cdef int64_t width = self.layout.width
         if not (0 <= first <= end <= min(UNLIMITED, (1 << 61) // width)) or name in self.by_name:
@@ -104,15 +110,22 @@ cdef class Table:
             slots //= 2
         cdef Partition partition = self.partition_named(name)
         partition.set_slots(slots)
-        if partition.ring_slots:
+        partition.first = partition.end = first
+        if curation is not None:
+            if curation.added > UNLIMITED or curation.holes > end - first:
+                raise CorruptionError(f"partition {name!r} cannot have {curation.holes} holes")
+            partition.origins = new_side_column(self.arena, sizeof(Origin), 1)
+            partition.numbered, partition.holes, partition.hole_bytes = curation.added, curation.holes, curation.hole_bytes
+            self.is_curated = partition.streams.has_courses = True
+        if partition.ring_slots or curation is not None:
             partition.set_ring_slots(max(end - first, 1))
-        partition.first, partition.end, partition.released_end = first, end, end
+        partition.end = partition.released_end = end
         partition.rows = Log(self.arena, first * width, end * width)
         partition.steps = Log(self.arena, first * 4, end * 4)
         partition.heap = Heap(Log(self.arena, heap_start, heap_end), self.layout.families)
         if priorities:
             partition.priorities = new_side_column(self.arena, sizeof(double), slots)
-        self.size += end - first
+        self.size += live_rows(partition)
         self.rank(partition)
         return partition
 
@@ -124,6 +137,7 @@ cdef class Table:
             victim = self.largest() if partition is None else partition
             if victim is None or victim.first == victim.end:
                 break
+            victim.victims = None
             self.evict_from(victim)
             self.version += 1
         self.highest_known = False
@@ -135,7 +149,7 @@ cdef class Table:
     def close(self):
         """Frees the rows. Only the counts remain."""
         if not self.reading:
-            self.partitions, self.by_name, self.pools = [], {}, {}
+            self.partitions, self.by_name, self.pools, self.untidy = [], {}, {}, []
 
     def highest_priority(self):
         cdef Partition partition
@@ -186,7 +200,7 @@ cdef class Table:
 
     cdef void rank(self, Partition partition) noexcept:
         cdef Py_ssize_t node = self.rank_leaves + partition.index
-        cdef int64_t size = 0 if partition.exempt else partition.end - partition.first
+        cdef int64_t size = 0 if partition.exempt else live_rows(partition)
         self.ranks[node] = size << INDEX_BITS | ((1 << INDEX_BITS) - 1 - partition.index) if size else 0
         while node > 1:
             self.ranks[node >> 1] = max(self.ranks[node], self.ranks[node ^ 1])
@@ -202,6 +216,8 @@ cdef class Table:
         evict_oldest(partition)
         self.size -= 1
         self.rank(partition)
+        if partition.holes:
+            note_untidy(self, partition)
 
     cdef void pack(self) noexcept:
         """Moves what is live out of blocks that are mostly not. Nothing may be staged, or being read."""
@@ -212,7 +228,7 @@ cdef class Table:
                 logs += (partition.rows, partition.steps, partition.heap.log)
                 if self.layout.families:
                     partition.drop_idle_frames(self.version, self.size)
-                if any([group and is_stranded((<SideColumn>group).values) for group in partition.groups]):
+                if any([ring and is_stranded((<SideColumn>ring).values) for ring in (*partition.groups, partition.origins)]):
                     partition.set_ring_slots(partition.ring_slots)
                 if partition.priorities is not None and is_stranded(partition.priorities.values):
                     partition.set_slots(partition.slots)
@@ -246,6 +262,9 @@ cdef class Table:
         partition.peaks = new_tree(self.arena, partition.slots, partition.priorities.values, True)
         partition.masses = new_tree(self.arena, partition.slots, None, False)
         for row in range(partition.first, partition.end):
+            if is_hole(partition, row):
+                (<double*>cell(partition.priorities, row))[0] = 0
+                continue
             priority = (<double*>cell(partition.priorities, row))[0]
             if priority != previous or row == partition.first:
                 self.check_priority(priority)

@@ -4,14 +4,13 @@ Staging writes bytes past the ends of the logs, where nobody looks, and can fail
 moves the ends and sets the side columns, and cannot.
 """
 
-from replaydb._kernels.memory.layout cimport FIXED, Column, Value
-from replaydb._kernels.memory.log cimport find
-from replaydb._kernels.native cimport copy, load32, load64, store64
-from replaydb._kernels.memory.packing cimport packing_is_due
-from replaydb._kernels.table.partition cimport Partition, evict_oldest, item, mutable_cell
 from replaydb._kernels.index.pools cimport find_highest
-from replaydb._kernels.write.staging cimport stage, take_back, target
+from replaydb._kernels.memory.packing cimport packing_is_due
+from replaydb._kernels.table.partition cimport Partition, item
 from replaydb._kernels.table.table cimport id_of, mass_of
+from replaydb._kernels.write.curated cimport commit_curated, prepare, stop_refusing
+from replaydb._kernels.write.entering cimport evict_oldest_for, set_mutable
+from replaydb._kernels.write.staging cimport stage, take_back, target
 
 from replaydb._kernels.refusals import no_room
 
@@ -20,18 +19,28 @@ cdef int append_rows(
     Table table, Intake* intake, const Placement* placement, object stream, list stream_names, int64_t* ids
 ) except -1:
     cdef int64_t episodes = table.episodes, cuts = table.cuts
+    cdef bint is_curated = table.is_curated or table.curates
+    cdef bytes refused = None
     table.check_not_reading()
     if table.reserved >= table.capacity and not all_exempt(table, intake.rows, placement):
         check_room(table, intake.rows, placement)
     if table.prioritized and not placement.priorities and placement.priority < 0:
         find_highest(table)
     try:
+        if is_curated:
+            refused = prepare(table, intake.rows, placement)
         stage(table, intake, placement, stream, stream_names)
     except BaseException:
         table.episodes, table.cuts = episodes, cuts
         for partition in table.partitions:
             take_back(partition)
         raise
+    finally:
+        if refused is not None:
+            stop_refusing(table, intake.rows, placement)
+    if is_curated:
+        commit_curated(table, intake, placement, refused, ids)
+        return 0
     commit(table, intake, placement, ids)
     if packing_is_due(table.arena):
         table.pack()
@@ -66,7 +75,7 @@ cdef int check_room(Table table, Py_ssize_t rows, const Placement* placement) ex
 
 cdef void commit(Table table, Intake* intake, const Placement* placement, int64_t* ids) noexcept:
     cdef Py_ssize_t i
-    cdef Partition partition = None, victim
+    cdef Partition partition = None
     cdef int64_t size
     cdef bint alone = len(table.partitions) == 1, has_mutable = table.layout.mutable_width
     cdef double priority = placement.priority, mass = table.highest_mass
@@ -83,18 +92,7 @@ cdef void commit(Table table, Intake* intake, const Placement* placement, int64_
         if i == 0 or placement.partitions:
             partition = <Partition>target(table, placement, i)
         size = partition.end - partition.first
-        if size >= partition.limit or (alone and size >= table.capacity):
-            evict_oldest(partition)
-        elif table.size < table.capacity:
-            table.size += 1
-        else:
-            victim = table.largest()
-            if not partition.exempt and size >= victim.end - victim.first:
-                evict_oldest(partition)
-            else:
-                table.evict_from(victim)
-                victim.release()
-                table.size += 1
+        evict_oldest_for(table, partition, alone)
         if table.prioritized:
             if placement.priorities:
                 priority = placement.priorities[i]
@@ -124,16 +122,3 @@ cdef inline void commit_alone(Table table, Partition partition, Py_ssize_t rows,
         table.rank(partition)
     partition.release()
     table.version += rows
-
-
-cdef void set_mutable(Partition partition, const Value* values, Py_ssize_t i) noexcept:
-    cdef char* mutable
-    cdef const char* record
-    cdef Column column
-    for column in partition.layout.mutable_columns:
-        mutable = mutable_cell(partition, column, partition.end)
-        if column.kind != FIXED:
-            record = find(partition.rows, partition.end * partition.layout.width, partition.layout.width)
-            store64(mutable, load64(record) + 8 * <int64_t>load32(record + column.offset))
-        else:
-            copy(mutable, values[column.index].data + i * column.size, column.size)

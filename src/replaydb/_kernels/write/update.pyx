@@ -8,6 +8,7 @@ from replaydb._kernels.memory.layout cimport FIXED, Column
 from replaydb._kernels.native cimport copy, prefetch, row_of, store64
 from replaydb._kernels.table.partition cimport Partition, group_of, mutable_cell
 from replaydb._kernels.index.pools cimport set_window_priority
+from replaydb._kernels.index.victims cimport Victims
 from replaydb._kernels.memory.side cimport SideColumn, cell, note_change
 from replaydb._kernels.table.table cimport Table, holder, mass_of
 from replaydb._kernels.table.tree cimport FAN
@@ -46,11 +47,13 @@ def update_priorities(Table table not None, cnp.ndarray ids, cnp.ndarray priorit
             row = row_of(row_ids[i])
             (<Partition>found).set_priority(row, values[i], mass_of(table, values[i]))
             note_change((<Partition>found).priorities, row)
+            if (<Partition>found).victims is not None:
+                (<Victims>(<Partition>found).victims).rescore(<Partition>found, row)
             changed += 1
     table.highest_known = False
     if changed:
         set_window_priority(table)
-    table.version += changed
+    table.version, table.rewrites = table.version + changed, table.rewrites + changed
     return changed
 
 
@@ -66,16 +69,6 @@ def read_priorities(Table table not None, cnp.ndarray ids):
             raise no_row(row_ids[i])
         doubles(result)[i] = (<double*>cell((<Partition>found).priorities, row_of(row_ids[i])))[0]
     return result.reshape((<object>ids).shape)
-
-
-def live_ids(Table table not None, cnp.ndarray ids):
-    cdef const int64_t* row_ids = int64s(ids)
-    cdef cnp.ndarray live = vector(cnp.PyArray_SIZE(ids), cnp.NPY_INT64)
-    cdef Py_ssize_t i, count = 0
-    for i in range(cnp.PyArray_SIZE(ids)):
-        int64s(live)[count] = row_ids[i]
-        count += holder(table, row_ids[i]) != NULL
-    return live[:count]
 
 
 def update_fields(Table table not None, cnp.ndarray ids, dict values not None):
@@ -107,7 +100,7 @@ def update_fields(Table table not None, cnp.ndarray ids, dict values not None):
                 copy(target, cnp.PyArray_BYTES(array) + i * column.size, column.size)
             note_change(<SideColumn>group_of(<Partition>found, column.group), row_of(row_ids[i]))
         changed += 1
-    table.version += changed
+    table.version, table.rewrites = table.version + changed, table.rewrites + changed
     return changed
 
 

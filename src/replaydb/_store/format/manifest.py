@@ -32,6 +32,9 @@ class SamplerRecord(Struct, frozen=True):
     eps: Real
 
 
+DEFAULT_PRIORITIES = SamplerRecord(alpha=0.6, beta=0.4, eps=1e-6)
+
+
 class ChoiceRecord(Struct, frozen=True, omit_defaults=True):
     """A default sampler that is neither uniform nor plainly prioritized."""
 

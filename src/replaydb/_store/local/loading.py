@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from replaydb._kernels.index.origins import check_origins
 from replaydb._kernels.memory.pieces import tally
 from replaydb._kernels.rule import StartRule
 from replaydb._store.contents import Contents
@@ -15,7 +16,7 @@ from replaydb._store.format import logs
 from replaydb._store.format.fields import plan_of
 from replaydb._store.format.manifest import Manifest, State
 from replaydb._store.format.segment import Segment
-from replaydb._store.journal import Journals
+from replaydb._store.journal import ORIGIN_BYTES, Journals
 from replaydb._store.local.inventory import Inventory
 from replaydb._store.local.kept import Summary
 from replaydb.errors import CorruptionError
@@ -93,10 +94,12 @@ def finish(contents: Contents, state: State, where: object) -> None:
     for kind in contents.journals.logs:
         contents.journals.replay(kind)
     try:
+        for partition in contents.table.partitions:
+            check_origins(partition)
         contents.configure(state.options)
         if state.window_priority is not None:
             contents.table.check_priority(state.window_priority)
-    except ValueError as error:
+    except (ValueError, CorruptionError) as error:
         raise CorruptionError(f"{where} is damaged: {error}") from None
 
 
@@ -143,6 +146,9 @@ def restore(state: State, scratch: Path | str, where: object) -> Contents:
                 if defaults[group] is None and width * state.rows > end - start:
                     raise ValueError("its journal is too short for its mutable fields")
             table.set_layout(plan.compile())
+        start, end = spans.get(logs.ORIGINS, (0, 0))
+        if ORIGIN_BYTES * sum(p.end - p.first for p in state.partitions if p.curation) > end - start:
+            raise ValueError("its journal is too short for its origins")
         if (state.layout is None) != (not state.partitions):
             raise ValueError("it has rows without fields, or fields without rows")
         limits = dict(options.partition_capacity) if isinstance(options.partition_capacity, list) else {}
@@ -152,7 +158,7 @@ def restore(state: State, scratch: Path | str, where: object) -> Contents:
                 raise ValueError(f"partition {saved.name!r} is over its capacity")
             partition = table.restore(
                 saved.name, saved.first, saved.end, saved.slots, saved.heap_start, saved.heap_end,
-                options.sampler is not None,
+                options.sampler is not None, saved.curation,
             )  # fmt: skip
             for column, values in zip(partition.groups, defaults, strict=True):
                 if column and values:
@@ -162,7 +168,7 @@ def restore(state: State, scratch: Path | str, where: object) -> Contents:
         contents.journals = Journals(table, spans)
     except (ValueError, CorruptionError) as error:
         raise CorruptionError(f"{where} is damaged: {error}") from None
-    contents.random_state = state.random
+    contents.random_state, contents.lottery = state.random, state.lottery
     table.episodes, table.cuts = state.episodes, state.cuts
     table.drawn_rule = state.drawn_rule and StartRule(*state.drawn_rule, present=state.drawn_present)
     table.window_priority = state.window_priority

@@ -1,7 +1,9 @@
 """Finds what is intact in a damaged store, block by block."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,12 +14,14 @@ from replaydb._kernels.memory.log import Log
 from replaydb._kernels.memory.pieces import block_bytes
 from replaydb._kernels.read.gather import gather
 from replaydb._kernels.table.partition import Partition
+from replaydb._store.attrs import EpisodeAttrs
 from replaydb._store.contents import Contents
 from replaydb._store.format import logs
 from replaydb._store.format.manifest import Manifest
 from replaydb._store.format.segment import Piece, Segment
 from replaydb._store.local import loading
 from replaydb._store.local.inventory import Inventory
+from replaydb._store.origins import stored_origins
 from replaydb.errors import CorruptionError
 
 Progress = Callable[[int, int], object]
@@ -94,6 +98,8 @@ _JOURNAL_NOTES = {
     logs.STREAMS: "the streams' names were lost, so they are numbered afresh, and a Queue starts over",
     logs.PRIORITIES: "some priorities were lost: those rows have an earlier one, or 1",
     logs.MUTABLE: "some mutable values were lost: those rows hold earlier ones, or are left out",
+    logs.ORIGINS: "some rows' origins were lost: those rows are left out, and removed ones may be back",
+    logs.ATTRS: "some attrs were lost: those episodes have earlier ones, or none",
 }
 
 
@@ -120,6 +126,8 @@ def salvage(inspection: Inspection, manifest: Manifest) -> Salvage:
         found.notes.append("the checkpoint's meta was lost")
 
     for partition, kept in zip(contents.table.partitions, found.kept, strict=True):
+        if partition.origins is not None:
+            kept &= ~stored_origins(partition).is_hole
         if partition.heap.log.gaps():
             _drop_unreadable(contents, partition, kept)
         found.words.append(_step_words(partition))
@@ -127,7 +135,9 @@ def salvage(inspection: Inspection, manifest: Manifest) -> Salvage:
             found.has_stream_names = False
         if partition.steps.gaps():
             found.notes.append(f"some episode boundaries of partition {partition.name!r} were lost, and cut")
-        if not kept.all():
+        if partition.origins is not None and (missing := len(partition) - int(kept.sum())) > 0:
+            found.notes.append(f"partition {partition.name!r} lost {missing:,} of {len(partition):,} rows")
+        elif partition.origins is None and not kept.all():
             lost = np.flatnonzero(~kept) + partition.first
             found.notes.append(
                 f"partition {partition.name!r} lost {len(lost):,} of {len(kept):,} rows, "
@@ -149,9 +159,12 @@ def _replay(found: Salvage, kind: int, piece_starts: list[int]) -> None:
         try:
             return journals.replay(kind)
         except CorruptionError:
-            if kind != logs.STREAMS:  # The rows can do without that one.
+            if kind not in (logs.STREAMS, logs.ATTRS):  # The rows can do without those.
                 raise
-    found.notes.append(_JOURNAL_NOTES[kind % 8])
+    if (note := _JOURNAL_NOTES.get(kind, _JOURNAL_NOTES[logs.MUTABLE])) not in found.notes:
+        found.notes.append(note)
+    if kind == logs.ATTRS:
+        return _replay_intact_attrs(journals.attrs, journals.logs[kind], piece_starts)
     if kind == logs.STREAMS:
         found.has_stream_names = False
         return None
@@ -160,12 +173,23 @@ def _replay(found: Salvage, kind: int, piece_starts: list[int]) -> None:
         if kind % 8 == logs.MUTABLE:
             if layout is None or layout.plan.default_record(kind // 8) is None:
                 kept &= valued
+        elif kind == logs.ORIGINS:
+            kept &= valued | (partition.origins is None)
         elif partition.priorities:
             lost = np.flatnonzero(~valued).astype("<u4")
             partition.priorities.restore(
                 partition.first, lost.data, np.ones(len(lost)).data, partition.first, partition.end
             )
     return None
+
+
+def _replay_intact_attrs(attrs: EpisodeAttrs, log: Log, piece_starts: list[int]) -> None:
+    """Each piece begins with an entry, and is read as far as it is intact."""
+    starts = sorted({max(start, log.start) for start in piece_starts if start < log.end})
+    for start, end in pairwise([*starts, log.end]):
+        end = min([end, *(max(gap[0], start) for gap in log.gaps() if gap[1] > start)])
+        with suppress(CorruptionError):
+            attrs.replay_entries(memoryview(b"".join(log.read(start, end))))
 
 
 def _drop_unreadable(contents: Contents, partition: Partition, kept: NDArray[np.bool_]) -> None:
@@ -188,7 +212,7 @@ def _drop_unreadable(contents: Contents, partition: Partition, kept: NDArray[np.
 def _step_words(partition: Partition) -> NDArray[np.uint32]:
     """A row whose word is lost stands alone, and no stream continues across it."""
     log = partition.steps
-    words, at = np.full(len(partition), BEGINS | GAP, np.uint32), log.start
+    words, at = np.full(partition.end - partition.first, BEGINS | GAP, np.uint32), log.start
     for start, end in [*log.gaps(), (log.end, log.end)]:
         start -= start % logs.STEP_BYTES
         if at < start:

@@ -6,7 +6,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from replaydb._engine.engine import Engine
-from replaydb._engine.episodes import live_ids
 from replaydb._engine.plans.plan import NO_FIELD, ReadPlan
 from replaydb._engine.plans.rows import Flags
 from replaydb._engine.plans.steps import MissingSteps
@@ -14,6 +13,7 @@ from replaydb._engine.source import Floats, Ids, Name, Outdated, Shares
 from replaydb._kernels import ROW_BITS
 from replaydb._kernels.refusals import no_row
 from replaydb._kernels.rule import ANY_ROW_EVENLY, StartRule
+from replaydb._store.origins import live_ids
 from replaydb.batch import Parts
 from replaydb.distributed._ray.capacity import Spans
 from replaydb.distributed._ray.drawing import Runners, arrival_times

@@ -1,0 +1,241 @@
+"""Closes a partition's holes, by appending its live rows again and moving `first` up to them.
+
+Rows keep their order and their ids, and stored bytes are copied as they are. Until the last step, which cannot
+fail, the copies lie past the ends of the logs.
+"""
+
+import numpy as np
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport uint32_t
+from libc.string cimport memcpy
+
+from replaydb._kernels.arrays cimport int64s, vector
+from replaydb._kernels.codecs.codec cimport CODEC_BITS, HEADER, SPARSE, ZSTD_KEYED
+from replaydb._kernels.index.links cimport StepCursor, next_step
+from replaydb._kernels.index.origins cimport place_from
+from replaydb._kernels.memory.layout cimport FIXED, Column, align8
+from replaydb._kernels.memory.log cimport Log, append, extent_of, Extent
+from replaydb._kernels.memory.side cimport SideColumn, cell, new_side_column
+from replaydb._kernels.native cimport GAP, STEP_BITS, copy, load32, load64, store32, store64
+from replaydb._kernels.table.partition cimport NEXT_LOST, Origin, is_hole, item, live_rows, mutable_cell, origin_at
+from replaydb._kernels.table.streams cimport Streams
+from replaydb._kernels.table.tree cimport FAN, Tree, new_tree
+
+from replaydb.errors import CorruptionError
+
+cnp.import_array()
+
+
+cdef struct Trail:
+    int64_t last  # The new place of a stream's latest live row, or -1.
+    int64_t given  # The number of the row before which the queue gives none.
+    int64_t broken  # A hole has come since.
+
+
+cdef inline const char* record_at(Partition partition, int64_t place) except NULL:
+    cdef int64_t width = partition.layout.width
+    if partition.rows.guarded:  # Or damage would get a fresh checksum.
+        return partition.rows.checked(place * width, width)
+    cdef const Extent* extent = extent_of(<void*>partition.rows, place * width, width)
+    return extent.data + (place * width - extent.start)
+
+
+cdef inline int64_t blob_of(Partition partition, int64_t place, const char* record, Column column, int frame) noexcept:
+    if column.kind != FIXED and column.mutable_offset >= 0:
+        return load64(mutable_cell(partition, column, place))
+    return load64(record) + 8 * <int64_t>load32(record + column.offset + 4 * frame)
+
+
+cdef inline int64_t blob_bytes(Log heap, int64_t offset) except -1:
+    return HEADER + align8(load32(heap.checked(offset, HEADER)))
+
+
+cdef inline int64_t words_to_key(const char* blob) noexcept:
+    """0 for a blob that needs no key frame."""
+    cdef uint32_t kind = load32(blob + 4)
+    return kind >> CODEC_BITS if kind & ((1 << CODEC_BITS) - 1) in (SPARSE, ZSTD_KEYED) else 0
+
+
+cdef list heap_columns(Partition partition):
+    return partition.layout.heap_current + partition.layout.heap_following
+
+
+cdef int64_t heap_bytes(Partition partition, int64_t place) except -1:
+    """Of a row whose values are its own."""
+    cdef const char* record = record_at(partition, place)
+    return sum([
+        blob_bytes(partition.heap.log, blob_of(partition, place, record, column, 0))
+        for column in heap_columns(partition)
+    ])
+
+
+@cython.final
+cdef class MovedBlobs:
+    """Copies the blobs that live rows need, in their order, so that shared frames stay shared."""
+
+    cdef cnp.ndarray old, new  # The offsets. `new` has one more: the end.
+    cdef list columns
+
+    cdef int copy(self, Partition partition) except -1:
+        cdef Log heap = partition.heap.log
+        cdef Py_ssize_t i, count
+        cdef int64_t size, back
+        cdef char* blob
+        self.columns = heap_columns(partition)
+        self.old = self._needed(partition)
+        count = cnp.PyArray_SIZE(self.old)
+        self.new = vector(count + 1, cnp.NPY_INT64)
+        cdef const int64_t* old = int64s(self.old)
+        cdef int64_t* new = int64s(self.new)
+        for i in range(count):
+            size, new[i] = blob_bytes(heap, old[i]), heap.end
+            source = heap.checked(old[i], size)
+            blob = append(heap, size)
+            memcpy(blob, source, size)
+            if words_to_key(blob):
+                back = (new[i] - self.moved(old[i] - 8 * words_to_key(blob))) // 8
+                store32(blob + 4, back << CODEC_BITS | load32(blob + 4) & ((1 << CODEC_BITS) - 1))
+        new[count] = heap.end
+        return 0
+
+    cdef cnp.ndarray _needed(self, Partition partition):
+        cdef Column column
+        cdef Py_ssize_t frame, count = 0, frames = sum([column.frames for column in self.columns])
+        cdef cnp.ndarray found = vector(live_rows(partition) * frames, cnp.NPY_INT64)
+        cdef int64_t* offsets = int64s(found)
+        cdef int64_t place
+        for place in range(partition.first, partition.end):
+            if is_hole(partition, place):
+                continue
+            record = record_at(partition, place)
+            for column in self.columns:
+                for frame in range(column.frames):
+                    offsets[count] = blob_of(partition, place, record, column, frame)
+                    count += 1
+                    if not partition.heap.log.start <= <int64_t>load64(record) <= offsets[count - 1]:
+                        raise CorruptionError("the store is damaged: a value lies outside its heap")
+        found = np.unique(found)
+        cdef cnp.ndarray keys = found.copy()
+        offsets = int64s(keys)
+        for count in range(cnp.PyArray_SIZE(keys)):
+            offsets[count] -= 8 * words_to_key(partition.heap.log.checked(offsets[count], HEADER))
+        return np.union1d(found, keys)
+
+    cdef int64_t moved(self, int64_t offset) noexcept:
+        """The new offset of the first blob at or after an old one."""
+        cdef const int64_t* old = <int64_t*>cnp.PyArray_DATA(self.old)
+        cdef Py_ssize_t middle, low = 0, high = cnp.PyArray_SIZE(self.old)
+        while low < high:
+            middle = (low + high) // 2
+            if old[middle] < offset:
+                low = middle + 1
+            else:
+                high = middle
+        return (<int64_t*>cnp.PyArray_DATA(self.new))[low]
+
+    cdef void repoint(
+        self, Partition partition, int64_t place, const char* old, char* record, list groups, int64_t new_place
+    ) noexcept:
+        cdef int64_t offset, floor = self.moved(load64(old))
+        cdef Column column
+        cdef int frame
+        store64(record, floor)
+        for column in self.columns:
+            for frame in range(column.frames):
+                offset = self.moved(blob_of(partition, place, old, column, frame))
+                if column.kind != FIXED and column.mutable_offset >= 0:
+                    store64(cell(<SideColumn>item(groups, column.group), new_place) + column.mutable_offset, offset)
+                    offset = floor  # Nothing reads the value that the row was added with.
+                store32(record + column.offset + 4 * frame, (offset - floor) // 8)
+
+
+cdef int sweep(Partition partition) except -1:
+    cdef int64_t end = partition.end, live = live_rows(partition), heap_end = partition.heap.log.end
+    cdef int64_t slots = FAN, ring_slots = live + live // 3 + FAN
+    cdef Py_ssize_t stream
+    cdef Streams streams = partition.streams
+    cdef cnp.ndarray trails_held = vector(3 * streams.count, cnp.NPY_INT64)
+    cdef Trail* trails = <Trail*>int64s(trails_held)
+    cdef MovedBlobs blobs = None
+    cdef SideColumn priorities = None
+    cdef Tree masses = None, peaks = None
+    while slots < live + live // 4:  # As many as it will need before the next sweep.
+        slots *= 2
+    for stream in range(streams.count):
+        trails[stream] = Trail(-1, number_from(partition, streams.progress[stream].given), False)
+    cdef SideColumn origins = new_side_column(partition.arena, sizeof(Origin), ring_slots)
+    cdef list groups = [
+        new_side_column(partition.arena, width, ring_slots) if width else None
+        for width in partition.layout.group_widths
+    ]
+    if partition.priorities is not None:
+        priorities = new_side_column(partition.arena, sizeof(double), slots)
+        peaks, masses = new_tree(partition.arena, slots, priorities.values, True), new_tree(partition.arena, slots, None, False)
+    try:
+        if partition.layout.has_heap:
+            blobs = MovedBlobs.__new__(MovedBlobs)
+            blobs.copy(partition)
+        copy_rows(partition, trails, blobs, origins, groups, peaks, masses)
+    except BaseException:
+        partition.rows.truncate(end * partition.layout.width)
+        partition.steps.truncate(end * 4)
+        partition.heap.log.truncate(heap_end)
+        raise
+
+    partition.first, partition.end, partition.holes, partition.hole_bytes = end, end + live, 0, 0
+    partition.origins, partition.groups = origins, groups
+    partition.ring_slots, partition.lap = ring_slots, end - end % ring_slots
+    partition.priorities, partition.peaks, partition.masses, partition.slots = priorities, peaks, masses, slots
+    partition.links = partition.episodes = partition.victims = None
+    partition.forget_starts()
+    partition.heap.take_back(partition.heap.log.end, partition.heap.log.end)  # New rows share no frame with these.
+    for stream in range(streams.count):
+        streams.states[stream].last = trails[stream].last if trails[stream].last >= 0 else min(streams.states[stream].last, end - 1)
+        streams.states[stream].changed = True
+        streams.courses[stream].placed = trails[stream].last
+        streams.courses[stream].lost |= trails[stream].broken
+        streams.progress[stream].given = place_from(partition, trails[stream].given)
+    return 0
+
+
+cdef inline int64_t number_from(Partition partition, int64_t place) noexcept:
+    return partition.numbered if place >= partition.end else origin_at(partition, max(place, partition.first)).number
+
+
+cdef int copy_rows(
+    Partition partition, Trail* trails, MovedBlobs blobs, SideColumn origins, list groups, Tree peaks, Tree masses
+) except -1:
+    cdef int64_t place, word, new = partition.end
+    cdef Py_ssize_t k, width = partition.layout.width
+    cdef StepCursor cursor = StepCursor(NULL, 0)
+    cdef const Origin* origin
+    cdef Trail* trail
+    cdef char* record
+    for place in range(partition.first, partition.end):
+        word, origin = next_step(partition, &cursor, place), origin_at(partition, place)
+        trail = trails + (word >> STEP_BITS)
+        if is_hole(partition, place):
+            if trail.last >= 0 and not trail.broken and (<Origin*>cell(origins, trail.last)).episode == origin.episode:
+                (<Origin*>cell(origins, trail.last)).step |= NEXT_LOST
+            trail.broken = True
+            continue
+        old = record_at(partition, place)
+        record = append(partition.rows, width)
+        copy(record, old, width)
+        store32(append(partition.steps, 4), word | GAP * trail.broken)
+        (<Origin*>cell(origins, new))[0] = origin[0]
+        for k in range(len(groups) if partition.layout.mutable_width else 0):
+            if groups[k] is not None:
+                copy(cell(<SideColumn>groups[k], new), cell(<SideColumn>partition.groups[k], place), (<SideColumn>groups[k]).width)
+        if blobs is not None:
+            blobs.repoint(partition, place, old, record, groups, new)
+        if peaks is not None:
+            peaks.levels[0][new & (peaks.slots - 1)] = partition.peaks.levels[0][place & (partition.slots - 1)]
+            masses.levels[0][new & (peaks.slots - 1)] = partition.masses.levels[0][place & (partition.slots - 1)]
+        trail.last, trail.broken, new = new, False, new + 1
+    if peaks is not None:
+        peaks.rebuild()
+        masses.rebuild()
+    return 0
