@@ -17,6 +17,7 @@ from replaydb.errors import (
     StoreError,
 )
 from replaydb.formats import export_to, import_from
+from replaydb.sampling.readable import Subset
 from replaydb.sampling.samplers.by_episode import ByEpisode
 from replaydb.sampling.samplers.mixture import Mixture
 from replaydb.sampling.samplers.prioritized import Prioritized
@@ -66,6 +67,7 @@ __all__ = [
     "SchemaError",
     "StateError",
     "StoreError",
+    "Subset",
     "Uniform",
     "View",
     "ViewSource",

@@ -1,5 +1,6 @@
-"""Saves a random subset of an engine's rows as a store."""
+"""Saves some of an engine's rows as a store."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -7,13 +8,16 @@ from typing import Any
 from replaydb._engine import opening, transfer
 from replaydb._engine.engine import Engine
 from replaydb._engine.options import checked_options
+from replaydb._engine.source import Ids
 from replaydb._store.disk.scratch import Scratch
 from replaydb._store.local.checkpoint import Checkpoint
 
 
 def save_subset(
-    source: Engine, target: Path | str, rows: int, meta: Any, overwrite: bool, pin: bool
-) -> Checkpoint:
+    source: Engine, among: Callable[[], Ids], target: Path | str, rows: int | None, meta: Any,
+    overwrite: bool, pin: bool,
+) -> Checkpoint:  # fmt: skip
+    """That many of the rows `among()` at random, or all of them."""
     if source.checkpoints.is_mirror(target):
         raise ValueError("a subset cannot be saved to the buffer's own mirror: choose another URL")
     with source.checkpoints.copying, source.lock, ExitStack() as stack:
@@ -25,5 +29,6 @@ def save_subset(
         options = checked_options(None, sampler=source.contents.options.sampler)
         subset = opening.create(options, staging, save_on_close=False)
         stack.callback(subset.checkpoints.close, False)
-        transfer.copy_subset(source, subset, transfer.random_ids(source, rows))
+        ids = among()
+        transfer.copy_subset(source, subset, ids if rows is None else transfer.random_ids(source, ids, rows))
         return subset.checkpoints.copy_to(target, meta, overwrite, pin)

@@ -148,10 +148,10 @@ def adopt_settings(source: Engine, target: Engine) -> None:
     target.contents.random_state = source.contents.random_state
 
 
-def random_ids(source: Engine, rows: int) -> Ids:
+def random_ids(source: Engine, ids: Ids, rows: int) -> Ids:
     """The buffer's random state decides them, and stays as it is."""
     generator = np.random.Generator(source.contents.drawer.generator.bit_generator.jumped())  # type: ignore[attr-defined]
-    return source.ids()[generator.choice(len(source), min(rows, len(source)), replace=False, shuffle=False)]
+    return ids[generator.choice(len(ids), min(rows, len(ids)), replace=False, shuffle=False)]
 
 
 def copy_subset(source: Engine, target: Engine, kept: Ids) -> None:

@@ -1,6 +1,6 @@
 """`Buffer` and `open`: the public face of an engine."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from replaydb._engine import opening, transfer
 from replaydb._engine.engine import Engine
-from replaydb._engine.episodes import Episode
 from replaydb._engine.options import Stored, checked_options, checked_partition
 from replaydb._engine.reader import Reader
 from replaydb._engine.saving.pickling import Pickled, unpickled
@@ -23,7 +22,7 @@ from replaydb.buffer._loader import Loader
 from replaydb.buffer._saving import Saving
 from replaydb.buffer._selecting import LocalReadable
 from replaydb.sampling import pipeline, shortcuts
-from replaydb.sampling.readable import Mix, Readable
+from replaydb.sampling.readable import Chosen, Mix, Readable, without_subset
 from replaydb.sampling.request import Request
 from replaydb.sampling.samplers.sampler import Sampler
 from replaydb.sampling.samplers.stored import default_of, sampler_of, with_sampler
@@ -210,9 +209,9 @@ class Buffer(Writer, LocalReadable, Saving):
         """
         self._engine.end_episode(stream, partition, gap=gap, attrs=attrs)
 
-    def annotate(self, episode: Episode | ArrayLike, /, **attrs: Any) -> None:
+    def annotate(self, episode: Chosen, /, **attrs: Any) -> None:
         """Stores values once for an episode, given as an `Episode` or by any of its ids. Other attrs stay."""
-        self._engine.annotate(episode, attrs)
+        self._engine.annotate(without_subset(episode, self), attrs)
 
     def update(self, ids: ArrayLike, **fields: Any) -> int:
         """Rewrites mutable fields. Skips evicted ids and padding, and returns how many it changed.
@@ -237,9 +236,9 @@ class Buffer(Writer, LocalReadable, Saving):
         """Lets `update` change a field, or every field in a dict."""
         self._engine.make_mutable(name)
 
-    def remove(self, rows: Episode | Iterable[Episode] | ArrayLike, /) -> int:
-        """Removes episodes, or the rows with these ids, and returns how many rows went. Skips those gone."""
-        return self._engine.remove(rows)
+    def remove(self, rows: Chosen, /) -> int:
+        """Removes episodes, a subset or ids, and returns how many rows went. Skips those gone."""
+        return self._engine.remove(without_subset(rows, self))
 
     def clear(self, partition: Name | None = None) -> int:
         """Removes every row, or a partition's, and returns how many. Fields stay, and ids are not reused."""
@@ -314,10 +313,6 @@ class Buffer(Writer, LocalReadable, Saving):
     def priorities(self, ids: ArrayLike) -> NDArray[np.float64]:
         """The rows' priorities, as they were given."""
         return self._engine.priorities(ids)
-
-    def episodes(self, partition: Name | None = None) -> list[Episode]:
-        """The episodes that have live rows, by partition and then by first row."""
-        return self._engine.episodes(partition)
 
     def loader(
         self, batch_size: int, *, prefetch: int = 2, device: Any = None, start: int = 0, **sample_options: Any

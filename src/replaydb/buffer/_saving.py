@@ -100,7 +100,8 @@ class Saving:
         overwrite, pin = as_flag(overwrite, "overwrite"), as_flag(pin, "pin")
         if rows is None:
             return self._engine.checkpoints.copy_to(target, meta, overwrite, pin)
-        return save_subset(self._engine, target, as_count(rows, "rows", 0), meta, overwrite, pin)
+        rows = as_count(rows, "rows", 0)
+        return save_subset(self._engine, self._engine.ids, target, rows, meta, overwrite, pin)
 
     def close(self, *, save: bool | None = None) -> None:
         """Finishes checkpoints in flight, saves unsaved changes as `save_on_close` says, and frees the store.

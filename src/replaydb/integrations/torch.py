@@ -39,15 +39,15 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
     """Yields whole batches of tensors from one checkpoint: use it with `DataLoader(batch_size=None)`.
 
     `source` is a store's path or URL, which is opened read-only at its newest checkpoint, or a read-only
-    `Buffer`. One pass yields `batches` batches over all workers together; `None` never ends.
-    `sample_options` go to `Buffer.sample`.
+    `Buffer`, or a `Subset` of one. One pass yields `batches` batches over all workers together; `None` never
+    ends. `sample_options` go to `Buffer.sample`.
 
     Draws follow `torch.manual_seed`, and differ between workers, passes and distributed ranks.
     """
 
     def __init__(
         self,
-        source: str | os.PathLike[str] | rdb.Buffer,
+        source: str | os.PathLike[str] | rdb.Buffer | rdb.Subset,
         batch_size: int,
         *,
         batches: int | None = None,
@@ -55,6 +55,14 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
     ) -> None:
         if batches is not None and operator.index(batches) < 0:
             raise ValueError(f"batches must be 0 or more, or None for no end, not {batches}.")
+        self._subset = source if isinstance(source, rdb.Subset) else None
+        if isinstance(source, rdb.Subset):
+            if not (isinstance(source.buffer, rdb.Buffer) and source.buffer.readonly):
+                raise ValueError(
+                    "Workers can share a Subset only of a read-only store. Select from "
+                    "rdb.open(path, readonly=True), or save the subset and pass its path."
+                )
+            source = source.buffer
         if isinstance(source, rdb.Buffer) and not source.readonly:
             raise ValueError(
                 "Workers cannot share a writable Buffer. Checkpoint or save it and pass its path, "
@@ -66,25 +74,32 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
         self._inherited_rank = _group_rank(None)
         try:
             with engine_of(self.buffer).reader.tentatively():
-                self.buffer.sample(batch_size, **sample_options)  # A bad option fails here, not in a worker.
+                self._sample()  # A bad option fails here, not in a worker.
         except UsesQueue:
             raise ValueError(
                 "A Queue cannot serve a ReplayDataset: each worker and pass would give the same rows. "
                 "Use buf.loader(), or buf.epoch() for every row once."
             ) from None
 
+    def _sample(self) -> rdb.Batch:
+        rows = self.buffer if self._subset is None else self._subset
+        return rows.sample(self._batch_size, **self._options)
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {
-            "buffer": (pickle.dumps(self.buffer), self.buffer.path),
+            "buffer": (pickle.dumps(self.buffer if self._subset is None else self._subset), self.buffer.path),
+            "_subset": None,
             "_inherited_rank": _group_rank(self._inherited_rank),  # A spawned worker joins no group.
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A spawned worker opens the store again, and a live writer may have removed the checkpoint."""
-        vars(self).update({"_inherited_rank": None} | state)
+        vars(self).update({"_inherited_rank": None, "_subset": None} | state)
         pickled, path = state["buffer"]
         try:
-            self.buffer = pickle.loads(pickled)
+            self.buffer = rows = pickle.loads(pickled)
+            if isinstance(rows, rdb.Subset):
+                self.buffer, self._subset = rows.buffer, rows
         except FileNotFoundError as error:
             if not self._wants_newest:
                 raise
@@ -106,7 +121,7 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
             entropy.append(worker.seed)  # New in each pass, even if `worker_init_fn` sets a fixed seed.
         self.buffer.reseed(int(np.random.default_rng(entropy).integers(2**63)))
         for _ in itertools.count() if self._batches is None else range(index, self._batches, workers):
-            yield _TensorBatch(self.buffer.sample(self._batch_size, **self._options).torch())
+            yield _TensorBatch(self._sample().torch())
 
 
 def _group_rank(otherwise: int | None) -> int | None:

@@ -1,28 +1,47 @@
-"""The reading calls that every kind of buffer has."""
+"""The reading calls that every kind of buffer has, and `Subset`, which they both make and serve."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from replaydb._engine.episodes import Episode, ids_of
 from replaydb._engine.options import checked_partition
-from replaydb._engine.source import Name, Source
-from replaydb._values import as_count, as_flag, as_ids
+from replaydb._engine.plans.plan import NO_FIELD, ReadPlan
+from replaydb._engine.reader import Reader
+from replaydb._engine.source import Ids, Name, Source
+from replaydb._kernels.lock import Lock
+from replaydb._store.local.checkpoint import Checkpoint
+from replaydb._store.remote.urls import PathLike
+from replaydb._values import as_count, as_flag, as_ids, as_real
 from replaydb.batch import Batch
-from replaydb.sampling import pipeline
+from replaydb.errors import NotEnoughRows, SchemaError
+from replaydb.sampling import pipeline, scanning
+from replaydb.sampling.episode_table import split_rows, table_of
+from replaydb.sampling.field_stats import has_stats, stats_of
+from replaydb.sampling.listing import Listing, listing_of
+from replaydb.sampling.members import Members
 from replaydb.sampling.request import Request
 from replaydb.sampling.samplers.sampler import Sampler
+from replaydb.sampling.subset_source import SubsetSource
 from replaydb.sampling.views import building
 from replaydb.sampling.views.combining import Shape
 from replaydb.sampling.views.view import Names, Views
+from replaydb.schema import Field
+
+__all__ = ["Subset"]
 
 Mix = Literal["equal"] | Mapping[Any, float] | None
+Chosen: TypeAlias = "Episode | Iterable[Episode] | Subset | ArrayLike"
 
 
 class Readable:
     """A subclass says where its rows are."""
+
+    _default_sampler: Sampler | None  # As `pipeline.sample` takes it.
 
     def _source(self) -> AbstractContextManager[Source]:
         """For one call."""
@@ -30,6 +49,26 @@ class Readable:
 
     def _sample(self, request: Request) -> Batch:
         raise NotImplementedError
+
+    def ids(self, partition: Name | None = None) -> NDArray[np.int64]:
+        raise NotImplementedError
+
+    # What a subset asks of its buffer.
+
+    def _drawn_for_subset(self, size: int, draw: Callable[[], Batch]) -> Batch:
+        """So that it counts as the buffer's own sample would, such as under a rate limit."""
+        return draw()
+
+    def _loader_for_subset(self, sample: Callable[..., Batch], *arguments: Any) -> Any:
+        raise TypeError(f"a {type(self).__name__} has no loader, and so its subsets have none: call sample()")
+
+    def _save_subset(self, ids: Callable[[], Ids], path: PathLike, *arguments: Any) -> Checkpoint:
+        raise TypeError(
+            f"a {type(self).__name__} cannot save a copy, and so its subsets cannot: the rows are in another "
+            "process. Use rdb.export_to(subset, ...)"
+        )
+
+    # Reading.
 
     def sample(
         self,
@@ -111,3 +150,225 @@ class Readable:
                 batch = pipeline.get_valid(source, shape, ids[start : start + size])
             if batch is not None:
                 yield batch
+
+    # Episodes as data.
+
+    def episodes(self, partition: Name | None = None) -> list[Episode]:
+        """The episodes that have live rows, by partition and then by first row."""
+        with self._source() as source:
+            return source.episodes(checked_partition(partition)).listed()
+
+    def episode_table(self, partition: Name | None = None) -> dict[str, NDArray[Any]]:
+        """Columns with an entry for each of `episodes()`, as `pandas.DataFrame` takes them.
+
+        They are `first_id`, `partition`, `stream`, `length`, `return`, `terminated`, `complete` and the
+        attrs. `return` is the undiscounted sum over the live rows and all agents, or NaN without a reward.
+        Several agents also get `return/<agent>` each. An attr named like a column becomes `attrs/<name>`.
+        """
+        with self._source() as source:
+            return scanning.steadily(source, partial(table_of, source, checked_partition(partition)))
+
+    def where(self, fn: Callable[[Batch], ArrayLike], fields: Names = None) -> NDArray[np.int64]:
+        """The ids of the rows for which `fn(batch)` is true, in the order of `ids()`.
+
+        `fn` is given a few megabytes of rows at a time, and returns a bool for each. Naming the `fields` that
+        it looks at spares reading the others.
+        """
+        if not callable(fn):
+            raise TypeError(f'where takes a function, such as lambda batch: batch["reward"] > 0, not {fn!r}')
+        plan = Shape(None, fields, None).plan
+        batches = self._scan(self.ids(), plan, self._fields_in(plan).values())
+        found = [batch.ids[scanning.checked_answers(fn(batch), len(batch.ids))] for batch in batches]
+        return np.concatenate([np.empty(0, np.int64), *found])
+
+    def field_stats(self, fields: Names = None) -> dict[str, dict[str, NDArray[np.float64]]]:
+        """By flat name: `mean`, `std`, `min`, `max`, `q01` and `q99`, for each element or image channel.
+
+        Memory is bounded. The quantiles are NumPy's for a field of up to 100 million values, and for 8-bit
+        images; beyond that they come from a random share of that size. Object fields are left out.
+        """
+        plan = Shape(None, fields, None).plan
+        described, ids = self._fields_in(plan), self.ids()
+        if unfit := [
+            name for name in plan.fields or () if name in described and not has_stats(described[name])
+        ]:
+            raise SchemaError(f"field {unfit[0]!r} has no statistics: it does not hold real numbers")
+        if not len(ids):
+            raise NotEnoughRows("there are no rows to take statistics of")
+
+        def blocks(name: str) -> Iterator[Any]:
+            return (batch[name] for batch in self._scan(ids, ReadPlan((name,)), [described[name]]))
+
+        return {
+            name: stats_of(field, len(ids), partial(blocks, name))
+            for name, field in described.items()
+            if has_stats(field)
+        }
+
+    def _fields_in(self, plan: ReadPlan) -> dict[str, Field]:
+        with self._source() as source:
+            if not source.has_fields():
+                return {}
+            selection = source.prepare(plan).selection
+        return {selection.schema.names[k]: selection.schema.fields[k] for k in selection.indexes}
+
+    def _scan(self, ids: Ids, plan: ReadPlan, fields: Iterable[Field]) -> Iterator[Batch]:
+        """Other calls may go on between the batches. Rows that go meanwhile are left out."""
+        step = scanning.block_rows(fields)
+        for start in range(0, len(ids), step):
+            with self._source() as source:
+                batch = scanning.read_live(source, ids[start : start + step], plan)
+            if len(batch.ids):
+                yield batch
+
+    def select(self, episodes_or_ids: Chosen, /) -> "Subset":
+        """A `Subset` of episodes, or of ids of any shape. An id that is not live is a `KeyError`."""
+        given = without_subset(episodes_or_ids, self)
+        with self._source() as source:
+            ids = ids_of(given, source.id_ends)
+            self._require(source, ids)
+            return self._subset(source, ids)
+
+    def split(self, fraction: float, *, seed: int | None = 0) -> tuple["Subset", "Subset"]:
+        """Two subsets of whole episodes. The second has that fraction of them, and at least one.
+
+        The same episodes and `seed` give the same split. The buffer's random state is not used.
+        """
+        fraction, seed = as_real(fraction, "fraction", 1), None if seed is None else as_count(seed, "seed", 0)
+        with self._source() as source:
+            first, second = split_rows(source.episodes(None), fraction, seed)
+            return self._subset(source, first), self._subset(source, second)
+
+    def _require(self, source: Source, ids: Ids) -> None:
+        source.read(ids, NO_FIELD, None)
+
+    def _subset(self, source: Source, ids: Ids) -> "Subset":
+        """Of those of these rows that are live."""
+        if isinstance(source, Reader):
+            ids = np.sort(ids)
+            return Subset(self, listing_of(source, ids[np.diff(ids, prepend=-1) > 0]))
+
+        def listed() -> Listing:
+            live = self.ids()  # Over several shards, ids do not tell age.
+            return listing_of(source, live[np.isin(live, ids)])
+
+        return Subset(self, scanning.steadily(source, listed))
+
+
+class Subset(Readable):
+    """Some of a buffer's rows, made by `select` or `split`. Nothing is copied, and rows that go drop out.
+
+    It draws with the buffer's default sampler and random state. A view starts at a row of the subset, and
+    reads the steps around it whether or not those were chosen.
+    """
+
+    def __init__(self, buffer: Readable, chosen: Listing) -> None:
+        """Buffers make subsets; the arguments are not public."""
+        self._buffer, self._members, self._lock = buffer, Members(chosen), Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Subset, (self._buffer, self._members.chosen)
+
+    def __repr__(self) -> str:
+        if self.buffer.closed:
+            return f"<Subset of {self._buffer!r}>"
+        size = len(self)
+        return f"<Subset: {size:,} row{'s' * (size != 1)} of {self._buffer!r}>"
+
+    def __len__(self) -> int:
+        with self._source() as source:
+            return len(source.listing().ids)
+
+    @property
+    def buffer(self) -> Any:
+        """The `Buffer`, `Connection` or `ShardedBuffer` that holds the rows."""
+        return self._buffer
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        return dict(self.buffer.fields)
+
+    @property
+    def roles(self) -> dict[str, Any]:
+        return dict(self.buffer.roles)
+
+    @property
+    def partitions(self) -> dict[Name, int]:
+        """How many of its rows each partition holds. Those with none are left out."""
+        with self._source() as source:
+            listing = source.listing()
+        return {name: size for name in listing.names if (size := len(listing.of(name)))}
+
+    def _source(self) -> SubsetSource:
+        return SubsetSource(self._buffer._source(), self._members, self._lock)
+
+    def _sample(self, request: Request) -> Batch:
+        return self._buffer._drawn_for_subset(request.size, partial(self._draw, request))
+
+    def _draw(self, request: Request) -> Batch:
+        with self._source() as source:
+            return source.sample(request, self._buffer._default_sampler)
+
+    def ids(self, partition: Name | None = None) -> NDArray[np.int64]:
+        """The live ids, oldest first within each partition."""
+        with self._source() as source:
+            return source.listing().of(checked_partition(partition)).copy()
+
+    def get(
+        self, ids: ArrayLike, *, fields: Names = None, view: Views = None, agent: Name | None = None
+    ) -> Batch:
+        """The rows with these ids, or a view at them. An id outside the subset is a `KeyError`."""
+        shape = Shape(view, fields, agent)
+        with self._source() as source:
+            row_ids = source.own(as_ids(ids, source.id_ends))
+            return source.evenly_likely(pipeline.get(source, shape, row_ids))
+
+    def _batches(self, shape: Shape, ids: NDArray[np.int64], size: int) -> Iterator[Batch]:
+        for batch in super()._batches(shape, ids, size):
+            with self._source() as source:
+                source.evenly_likely(batch)
+            yield batch
+
+    def priorities(self, ids: ArrayLike) -> NDArray[np.float64]:
+        """The rows' priorities, as they were given. The buffer's `update_priorities` changes them."""
+        with self._source() as source:
+            return source.priorities(source.own(as_ids(ids, source.id_ends)))
+
+    def _require(self, source: Any, ids: Ids) -> None:
+        super()._require(source, source.own(ids))
+
+    def _subset(self, source: Source, ids: Ids) -> "Subset":
+        chosen = self._members.chosen
+        return Subset(self._buffer, chosen.kept(chosen.having(ids)))
+
+    def loader(
+        self, batch_size: int, *, prefetch: int = 2, device: Any = None, start: int = 0, **sample_options: Any
+    ) -> Any:
+        """A `Loader` of the subset's rows, as `Buffer.loader` describes."""
+        return self._buffer._loader_for_subset(
+            self.sample, batch_size, prefetch, device, start, sample_options
+        )
+
+    def save(
+        self,
+        path: PathLike,
+        *,
+        rows: int | None = None,
+        meta: Any = None,
+        overwrite: bool = False,
+        pin: bool = False,
+    ) -> Checkpoint:
+        """Copies the rows, with their episodes, attrs and priorities, to a store, as `Buffer.save` does."""
+        return self._buffer._save_subset(self.ids, path, rows, meta, overwrite, pin)
+
+
+def without_subset(rows: Chosen, called: Readable) -> Any:
+    """What `ids_of` takes: a subset becomes its ids. Call it before taking any lock."""
+    if not isinstance(rows, Subset):
+        return rows
+    if rows.buffer is not (called.buffer if isinstance(called, Subset) else called):
+        raise ValueError(
+            "the subset was selected from another buffer, whose ids may stand for other rows. If they are "
+            "the same rows, pass subset.ids()"
+        )
+    return rows.ids()
