@@ -3,15 +3,20 @@
 import numpy as np
 
 cimport cython
+cimport numpy as cnp
 from libc.stdlib cimport free
 
+from replaydb._kernels.arrays cimport int64s
 from replaydb._kernels.index.origins cimport curate
 from replaydb._kernels.index.victims cimport LOWEST_PRIORITY, OLDEST, RESERVOIR, Victims, top, victims_of
 from replaydb._kernels.memory.arena cimport grow
+from replaydb._kernels.native cimport row_of
 from replaydb._kernels.table.changes cimport first_since
-from replaydb._kernels.table.partition cimport item, live_rows, origin_at
-from replaydb._kernels.table.table cimport id_of
+from replaydb._kernels.table.partition cimport is_hole, item, live_rows
+from replaydb._kernels.table.table cimport holder, id_of
 from replaydb._kernels.write.removal cimport drop_row, tidy_up
+
+cnp.import_array()
 
 _ORDERS = {"oldest": OLDEST, "reservoir": RESERVOIR, "lowest_priority": LOWEST_PRIORITY}
 
@@ -45,26 +50,56 @@ cdef class Eviction:
         table.version += before - table.size
         tidy_up(table)
 
-    def next_victims(self, Table table not None, Partition partition not None, Py_ssize_t most):
-        """Its most urgent first: their urgencies, and each one's id or, for an episode, that of its last row."""
+    def next_victims(self, Table table not None, Partition partition not None, int64_t rows):
+        """Enough of its rows or ended episodes to free that many rows, for a caller that weighs several tables.
+
+        Returns their urgencies, highest first; and for each its first place, its last, and its number of rows.
+        """
         self.catch_up(table)
-        cdef Victims victims = <Victims?>partition.victims
-        cdef list found = []
-        cdef int64_t place
-        cdef uint64_t urgency
+        cdef Victims victims = victims_of(partition, self.policy)
+        cdef list urgencies = [], spans = []
+        cdef int64_t first, last, length
         try:
-            while len(found) < most and top(victims):
-                place = victims.most_urgent(partition)
-                if victims.is_exact(partition, place):
-                    found.append((top(victims), place))
-                    victims.set(place, 0)
+            while rows > 0 and top(victims):
+                first = last = victims.most_urgent(partition)
+                if victims.is_exact(partition, last):
+                    length = 1
+                    while self.policy.by_episode and victims.previous(partition, first) >= 0:
+                        first, length = victims.previous(partition, first), length + 1
+                    spans += (id_of(partition, first), id_of(partition, last), length)
+                    urgencies.append(top(victims))
+                    victims.set(last, 0)
+                    rows -= length
         finally:
-            for urgency, place in found:
+            for urgency, place in zip(urgencies, spans[1::3]):
                 victims.set(place, urgency)
-        return (
-            np.array([urgency for urgency, _ in found], np.uint64),
-            np.array([id_of(partition, origin_at(partition, place).number) for _, place in found], np.int64),
-        )
+        return np.array(urgencies, np.uint64), *np.array(spans, np.int64).reshape(-1, 3).T.copy()
+
+    def evict(self, Table table not None, cnp.ndarray places, bint are_episodes):
+        """Those last places that `next_victims` gave, or partitions' oldest rows. It skips what is neither."""
+        cdef const int64_t* wanted = int64s(places)
+        cdef int64_t place, before = table.size
+        cdef Py_ssize_t i
+        cdef Partition partition
+        cdef Victims victims
+        table.check_not_reading()
+        if are_episodes and not self.policy.by_episode:
+            raise ValueError("this eviction does not go by episodes")
+        self.catch_up(table)
+        try:
+            for i in range(cnp.PyArray_SIZE(places)):
+                if holder(table, wanted[i]) == NULL:
+                    continue
+                partition, place = <Partition>holder(table, wanted[i]), row_of(wanted[i])
+                victims = victims_of(partition, self.policy)
+                if is_hole(partition, place):
+                    continue
+                if victims.levels[0][place & victims.mask] if are_episodes == self.policy.by_episode else place == partition.first:
+                    drop_victim(table, partition, place, are_episodes)
+                    self.rank(partition)
+        finally:
+            table.version += before - table.size
+            tidy_up(table)
 
     cdef int catch_up(self, Table table) except -1:
         """Gives every partition an index that is up to date. Nothing may be staged."""
@@ -131,17 +166,22 @@ cdef class Eviction:
 
     cdef void _evict_from(self, Table table, Partition partition) noexcept:
         cdef Victims victims = <Victims>partition.victims
-        cdef int64_t previous, place = partition.first  # Where no episode has ended.
+        cdef int64_t place = partition.first  # Where no episode has ended.
         cdef bint is_episode = self.policy.by_episode and top(victims)
         if top(victims):
             place = victims.most_urgent(partition)
         while is_episode and not victims.is_exact(partition, place):
             place = victims.most_urgent(partition)
-        while place >= 0:
-            previous = victims.previous(partition, place) if is_episode else -1
-            drop_row(table, partition, place, is_episode)
-            place = previous
+        drop_victim(table, partition, place, is_episode)
         self.rank(partition)
+
+
+cdef inline void drop_victim(Table table, Partition partition, int64_t place, bint is_episode) noexcept:
+    cdef int64_t previous
+    while place >= 0:
+        previous = (<Victims>partition.victims).previous(partition, place) if is_episode else -1
+        drop_row(table, partition, place, is_episode)
+        place = previous
 
 
 def forget_victims(Table table not None):
