@@ -22,6 +22,9 @@ class RowAttrs(NamedTuple):
     each: Sequence[Attrs]  # For each row.
     shape: tuple[int, ...]
 
+    def reshape(self, shape: tuple[int, ...]) -> "RowAttrs":
+        return self._replace(shape=shape)
+
     def columns(self) -> dict[str, Any]:
         found = columns(self.names, self.each)
         return {name: column.reshape(self.shape + column.shape[1:]) for name, column in found.items()}

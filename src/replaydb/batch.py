@@ -191,9 +191,12 @@ class Parts(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch) -> "Parts":
-        attributes = {name: value for name in VIEW_ATTRIBUTES if (value := getattr(batch, name)) is not None}
-        if batch._attrs is None:
-            del attributes["attrs"]
+        """Attrs that have not been used yet stay a `RowAttrs`."""
+        attributes = {
+            name: value
+            for name in VIEW_ATTRIBUTES
+            if (value := batch._attrs if name == "attrs" else getattr(batch, name)) is not None
+        }
         partitions = tuple(batch._names) if batch._partitions is None else batch._partitions
         return cls(
             batch._fields,

@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from replaydb import errors
+from replaydb._attrs import RowAttrs
 from replaydb._engine.plans.plan import ReadPlan
 from replaydb._engine.plans.steps import MissingSteps
 from replaydb._engine.source import Name, Outdated
@@ -16,9 +17,9 @@ from replaydb.distributed._processes.area import Area
 from replaydb.distributed._processes.records import RECORDS, plan_bytes, plan_of, record_of, values_of
 
 _START, _END = 0, 1  # Header words: where the MessagePack lies. The arrays come before it.
-_ARRAY, _TUPLE, _LIST, _PLAN, _RECORD, _PAIRS, _OTHER = range(7)
+_ARRAY, _TUPLE, _LIST, _PLAN, _RECORD, _PAIRS, _OTHER, _OBJECTS, _ATTRS = range(9)
 _PLAIN = frozenset((type(None), bool, float, str, bytes))
-_STRINGS = frozenset((str,))
+_STRINGS, _KEYS = frozenset((str,)), frozenset((str, int, *RECORDS))
 _KEPT_BYTES = 64 << 20
 
 _ERRORS: dict[str, type[Exception]] = {
@@ -52,8 +53,15 @@ def write(area: Area, message: Any) -> None:
             return [_RECORD, kind.__name__, *map(outline, values_of(value))]
         if kind is list and value and (type(value[0]) in (np.ndarray, list) or type(value[0]) in RECORDS):
             return [_LIST, *map(outline, value)]  # A ragged field, say.
-        if kind is dict and all(type(key) in RECORDS for key in value):  # A mixture's shares.
+        if kind is dict and _KEYS.issuperset(map(type, value)):  # Agents, or a mixture's shares.
             return [_PAIRS, *map(outline, value.items())]
+        if kind is np.ndarray and dtype.kind == "O":
+            return [_OBJECTS, value.shape, objects.encode(value.ravel().tolist(), "an argument")]
+        if kind is RowAttrs:  # An episode's rows share one dict, which is sent once.
+            distinct = {id(attrs): attrs for attrs in value.each}
+            indexes = {key: index for index, key in enumerate(distinct)}
+            by_row = np.array([indexes[id(attrs)] for attrs in value.each], np.int64).reshape(value.shape)
+            return [_ATTRS, outline((value.names, [*distinct.values()], by_row))]
         return [_OTHER, objects.encode(value, "an argument")]
 
     text = msgspec.msgpack.encode(outline(message))
@@ -77,6 +85,11 @@ def read(area: Area) -> Any:
             return objects.decode(node[1])
         if tag == _RECORD:
             return record_of(node[1], map(filled, node[2:]))
+        if tag == _OBJECTS:
+            return np.fromiter(objects.decode(node[2]), object).reshape(node[1])
+        if tag == _ATTRS:
+            names, distinct, by_row = filled(node[1])
+            return RowAttrs(names, [distinct[index] for index in by_row.ravel().tolist()], by_row.shape)
         return (list if tag == _LIST else dict)(map(filled, node[1:]))
 
     start, end = area.load(_START), area.load(_END)

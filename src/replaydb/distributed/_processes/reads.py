@@ -23,7 +23,7 @@ from replaydb.sampling import pipeline
 _JUMP = 0x9E3779B97F4A7C15F39CC0605CEDC835  # The period over the golden ratio, as NumPy's `jumped` has it.
 
 # Their answers hold whatever other rows come or go. The rest count rows, or go by position.
-_BY_ID = frozenset(("read", "draw", "steps", "places", "priorities", "are_starts", "id_ends"))
+_BY_ID = frozenset(("read", "draw", "steps", "places", "priorities", "are_starts", "id_ends", "stamp"))
 
 Seen = tuple[int, int]  # How many rows had been added, and how many were held.
 Mark = tuple[RandomState, StartRule | None, RandomState]  # What `begin` found, and the state that it left.

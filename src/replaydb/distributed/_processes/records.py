@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from replaydb._engine.episodes import EpisodeColumns
 from replaydb._engine.plans.plan import ReadPlan
 from replaydb._engine.source import ByPartition, Shares, Totals
 from replaydb._kernels.rule import StartRule
@@ -19,7 +20,7 @@ from replaydb.sampling.views.nstep import NStep
 from replaydb.sampling.views.offsets import Offsets
 from replaydb.sampling.views.window import Window
 
-_TUPLES = (StartRule, Shares, Totals, ByPartition)
+_TUPLES = (StartRule, Shares, Totals, ByPartition, EpisodeColumns)
 _VIEWS = (NStep, Window, Offsets, Episodes)  # A subclass's methods need these, and not their plans.
 
 # Each one's arguments.

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb._engine.episodes import EpisodeColumns
 from replaydb._engine.plans.plan import ReadPlan
 from replaydb._engine.plans.reading import Reading
 from replaydb._engine.source import ByPartition, Floats, Ids, Name, Outdated, Shares, Totals
@@ -130,6 +131,13 @@ class RemoteSource:
 
     def by_partition(self, rule: StartRule) -> ByPartition:
         return ByPartition(*self._ask("by_partition", rule))
+
+    def stamp(self) -> tuple[int, int]:
+        rows, values = self._ask("stamp")
+        return rows, values
+
+    def episodes(self, partition: Name | None) -> EpisodeColumns:
+        return EpisodeColumns(*self._ask("episodes", partition))
 
     def starts(self, rule: StartRule, partition: Name | None) -> Ids:
         return np.asarray(self._ask("starts", rule, partition))

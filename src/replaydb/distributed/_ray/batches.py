@@ -2,21 +2,25 @@
 
 import copy
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb._attrs import RowAttrs
 from replaydb._engine.plans.reading import Reading
+from replaydb._store.attrs import NO_ATTRS
 from replaydb.batch import Parts, nested
+from replaydb.distributed._ray.ledger import Overview
 from replaydb.schema import Path
 
 
-def join(parts: Sequence[Parts], order: NDArray[np.intp], reading: Reading, numbered: bool) -> Parts:
-    """The parts' rows end to end, picked by `order`, with no chances yet.
-
-    `numbered`: every partition is named by an int.
-    """
+def join(
+    parts: Sequence[Parts], order: NDArray[np.intp], reading: Reading, shards: Sequence[Overview]
+) -> Parts:
+    """The parts' rows end to end, picked by `order`, with no chances yet."""
+    attrs = _taken_attrs(parts, order, shards)
     widths = {part.attributes["step_ids"].shape[1] for part in parts if "step_ids" in part.attributes}
     if len(widths) > 1:  # Each shard has read as many steps as its own longest episode has.
         parts = [_widened(part, max(widths), reading) for part in parts]
@@ -24,8 +28,24 @@ def join(parts: Sequence[Parts], order: NDArray[np.intp], reading: Reading, numb
         _joined([getattr(part, name) for part in parts], order)
         for name in ("fields", "ids", "partitions", "attributes")
     )
-    partitions = partitions if numbered else partitions.astype(object)
-    return Parts(fields, ids, partitions, 1.0, None, reading.selection.ragged, attributes)
+    partitions = partitions if all(shard.numbered for shard in shards) else partitions.astype(object)
+    return Parts(fields, ids, partitions, 1.0, None, reading.selection.ragged, attributes | attrs)
+
+
+def _taken_attrs(
+    parts: Sequence[Parts], order: NDArray[np.intp], shards: Sequence[Overview]
+) -> dict[str, RowAttrs]:
+    """Takes them out of the parts. They have every shard's names, whichever shards gave the rows."""
+    found: list[RowAttrs | None] = [part.attributes.pop("attrs", None) for part in parts]
+    told = chain(*(shard.attr_names for shard in shards), *(own.names for own in found if own))
+    if not (names := tuple(dict.fromkeys(told))):
+        return {}
+    each = [
+        attrs
+        for part, own in zip(parts, found, strict=True)
+        for attrs in (own.each if own else [NO_ATTRS] * len(part.ids))
+    ]
+    return {"attrs": RowAttrs(names, [each[position] for position in order.flat], order.shape)}
 
 
 def _joined(values: list[Any], order: NDArray[np.intp]) -> Any:

@@ -12,10 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaydb._engine.source import Name
+from replaydb._kernels.table.partition import Partition
 from replaydb._store.format.manifest import Options
 from replaydb.distributed._ray.group import Group
 
-Spans = dict[Name, tuple[int, int]]  # The first and the next row number, by partition.
+# A *span* is how many rows a partition has lost on one shard, and how many it has been given there. Its live
+# rows count as lying between the two, oldest first, wherever the lost ones were.
+Spans = dict[Name, tuple[int, int]]
 
 _FEWEST_TIMES = 4096
 
@@ -38,6 +41,10 @@ class Limits:
     @property
     def reserved(self) -> dict[Name, int]:
         return self.partitions if isinstance(self.partitions, dict) else {}
+
+
+def span_of(partition: Partition) -> tuple[int, int]:
+    return partition.added - len(partition), partition.added
 
 
 def surplus(sizes: Mapping[Name, int], limits: Limits) -> dict[Name, int]:

@@ -22,6 +22,8 @@ class Overview(NamedTuple):
     rows: int
     highest: float
     numbered: bool  # Every partition is named by an int.
+    stamp: tuple[int, int]  # As `Source.stamp`.
+    attr_names: tuple[str, ...]
 
 
 class Report(NamedTuple):

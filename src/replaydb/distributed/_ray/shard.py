@@ -17,7 +17,7 @@ from replaydb._store.format.manifest import Options
 from replaydb._store.local.checkpoint import Checkpoint, encode_meta
 from replaydb._store.local.directory import Directory, NoSuchCheckpointError, is_store
 from replaydb.distributed._names import Pair
-from replaydb.distributed._ray.capacity import Limits
+from replaydb.distributed._ray.capacity import Limits, span_of
 from replaydb.distributed._ray.commits import COMMITS, FIRST_PART, shard_path
 from replaydb.distributed._ray.deliveries import Deliveries
 from replaydb.distributed._ray.giving import QueueMoves
@@ -96,7 +96,7 @@ class Shard:
         self._opened, self._era, self._tickets = opened, era, saved.get("tickets", 0)
         self._numbering = Numbering(self._index, self._shards, saved.get("eras", {}))
         self._turns_taken, self._placed = saved.get("turns", 0), dict.fromkeys(saved.get("placed", ()))
-        ends = [partition.end for partition in table.partitions]
+        ends = [partition.added for partition in table.partitions]
         self._added = self._added_at_opening = sum(ends)
         self._longest = max(ends, default=0)
         self._numbered = all(isinstance(name, int) for name in table.by_name)
@@ -175,20 +175,23 @@ class Shard:
         return Limits.of(self._options)
 
     def overview(self) -> Overview:
-        table = self._engine.table
-        return Overview(self._era, self._added, table.size, default_priority(table), self._numbered)
+        engine, table = self._engine, self._engine.table
+        return Overview(
+            self._era, self._added, table.size, default_priority(table), self._numbered,
+            engine.reader.stamp(), engine.contents.journals.attrs.names,
+        )  # fmt: skip
 
     def report(self, since: Mark | None) -> Report:
         table, names = self._engine.table, self._changes.since(since)
         partitions = table.partitions if names is None else [table.by_name[name] for name in names]
-        spans = {partition.name: (partition.first, partition.end) for partition in partitions}
+        spans = {partition.name: span_of(partition) for partition in partitions}
         return Report(self.overview(), self._changes.mark, spans, self.limits() if names is None else None)
 
     def evict(self, era: int, firsts: Mapping[Name, int], since: Mark | None) -> Report:
-        """Evicts the rows before these numbers, so that asking twice does no harm."""
+        """Evicts the oldest rows until each span starts there, so that asking twice does no harm."""
         for name, first in firsts.items() if era == self._era else ():
             for partition in self._engine.reader.chosen(name):
-                self._engine.table.evict(first - partition.first, partition)
+                self._engine.table.evict(first - span_of(partition)[0], partition)
                 self._changes.note([name])
         return self.report(since)
 

@@ -6,6 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from replaydb._engine.engine import Engine
+from replaydb._engine.episodes import EpisodeColumns
 from replaydb._engine.plans.plan import NO_FIELD, ReadPlan
 from replaydb._engine.plans.rows import Flags
 from replaydb._engine.plans.steps import MissingSteps
@@ -15,12 +16,12 @@ from replaydb._kernels.refusals import no_row
 from replaydb._kernels.rule import ANY_ROW_EVENLY, StartRule
 from replaydb._store.origins import live_ids
 from replaydb.batch import Parts
-from replaydb.distributed._ray.capacity import Spans
+from replaydb.distributed._ray.capacity import Spans, span_of
 from replaydb.distributed._ray.drawing import Runners, arrival_times
 from replaydb.distributed._ray.giving import QueueMoves, Setbacks
 from replaydb.distributed._ray.ids import Numbering
 from replaydb.distributed._ray.sorted_lists import ByAge, ByPriority, Extent, Keys, Sorting
-from replaydb.distributed._ray.times import TIME, WriteTimes
+from replaydb.distributed._ray.times import TIME, WriteTimes, ids_by_age
 
 Wanted = Sequence[tuple[Name | None, int]]  # Rows by partition; None is all partitions together.
 
@@ -38,8 +39,8 @@ class ShardReader:
             if missing[0] < 0:
                 raise no_row(missing[0])
             raise KeyError(
-                f"id {missing[0]} is not in the buffer: its row was evicted, was lost when its shard went "
-                "back to a checkpoint, or was never added"
+                f"id {missing[0]} is not in the buffer: its row was evicted or removed, was lost when its "
+                "shard went back to a checkpoint, or was never added"
             )
         return local
 
@@ -49,7 +50,7 @@ class ShardReader:
         """Of these partitions, or else of each."""
         names, by_name = self._reader.names() if names is None else names, self._engine.table.by_name
         return {
-            name: Extent(totals) if name is None else Extent(totals, by_name[name].first, by_name[name].end)
+            name: Extent(totals) if name is None else Extent(totals, *span_of(by_name[name]))
             for name, totals in zip(names, self._reader.totals(rule, names), strict=True)
             if name is None or name in by_name
         }
@@ -60,14 +61,26 @@ class ShardReader:
         for name, (first, end) in spans.items():
             times = np.zeros(end - first, np.int64)
             for partition in self._reader.chosen(name):
-                rows = np.arange(max(first, partition.first), min(end, partition.end))
-                times[rows - first] = self._times.of(partition, partition.index << ROW_BITS | rows)
+                lost, added = span_of(partition)
+                rows = np.arange(max(first, lost), min(end, added))
+                times[rows - first] = self._times.of(
+                    partition, ids_by_age(self._reader, partition, rows - lost)
+                )
             found[name] = np.maximum.accumulate(times)
         return found
 
     def ids_and_times(self, partition: Name | None) -> dict[Name, tuple[Ids, Ids]]:
         held = {found: live_ids(found) for found in self._reader.chosen(partition) if len(found)}
         return {p.name: (self._numbering.public(ids), self._times.of(p, ids)) for p, ids in held.items()}
+
+    def episodes_and_times(self, partition: Name | None) -> tuple[EpisodeColumns, dict[Name, Ids]]:
+        """The times are those of their first rows, by partition."""
+        columns = self._reader.episodes(partition)
+        firsts = columns.ids[columns.lengths.cumsum() - columns.lengths]
+        filled = [found for found in self._reader.chosen(partition) if len(found)]
+        each = np.split(firsts, (firsts >> ROW_BITS).searchsorted([found.index for found in filled[1:]]))
+        times = {found.name: self._times.of(found, ids) for found, ids in zip(filled, each, strict=False)}
+        return columns._replace(ids=self._numbering.public(columns.ids)), times
 
     # Drawing by mass.
 

@@ -11,6 +11,7 @@ from replaydb._engine.reader import Reader
 from replaydb._engine.source import Ids, Name, Totals
 from replaydb._kernels import ROW_BITS
 from replaydb._kernels.rule import StartRule
+from replaydb.distributed._ray.capacity import span_of
 from replaydb.distributed._ray.times import WriteTimes
 
 Keys = NDArray[Any]  # Times, or negated priorities. They never fall along a list.
@@ -28,18 +29,18 @@ class Extent(NamedTuple):
     """A partition on one shard when it was measured, or all of them together."""
 
     totals: Totals = Totals(0, 0, 0.0)
-    first: int = 0  # A partition's row numbers.
+    first: int = 0  # A partition's span.
     end: int = 0
 
 
 class ByAge:
-    """Rows keep the positions that they had when `then` was measured, though older ones have been evicted."""
+    """Rows keep the positions that they had when `then` was measured, though older ones have gone."""
 
     def __init__(self, reader: Reader, times: WriteTimes, sorting: Sorting, then: Extent) -> None:
         self._reader, self._times, self._rule = reader, times, sorting.rule
         self._partitions = reader.chosen(sorting.partition)
         self._size, self._gone = reader.totals(sorting.rule, [sorting.partition])[0].candidates, 0
-        if self._size and self._partitions[0].first != then.first:
+        if self._size and span_of(self._partitions[0])[0] != then.first:
             end = np.array([self._partitions[0].index << ROW_BITS | then.end])
             self._gone = max(then.totals.candidates - int(_count_below(self._ids, self._size, end)[0]), 0)
 

@@ -6,7 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
+from replaydb._engine.episodes import EpisodeColumns
 from replaydb._engine.plans.plan import NO_FIELD, ReadPlan
 from replaydb._engine.plans.reading import Reading
 from replaydb._engine.plans.rows import Flags
@@ -18,6 +20,7 @@ from replaydb._store.format.manifest import SamplerRecord
 from replaydb.batch import Batch
 from replaydb.distributed._ray.batches import join
 from replaydb.distributed._ray.drawing import Draw, seeds_for
+from replaydb.distributed._ray.episodes import joined_episodes
 from replaydb.distributed._ray.ids import holders
 from replaydb.distributed._ray.ledger import Overview
 from replaydb.distributed._ray.link import Link
@@ -119,6 +122,20 @@ class ShardSource:
         candidates, drawable, masses = np.array(self.totals(rule, names), np.float64).reshape(-1, 3).T
         return ByPartition(names, candidates.astype(np.int64), drawable.astype(np.int64), masses)
 
+    def stamp(self) -> tuple[int, int]:
+        """Digests, since a shard that restarts counts its changes afresh."""
+        rows, values = (
+            xxh3_64_intdigest(repr([(shard.era, shard.stamp[k]) for shard in self._overviews()]).encode())
+            >> 1
+            for k in range(2)
+        )
+        return rows, values
+
+    def episodes(self, partition: Name | None) -> EpisodeColumns:
+        self._read_from = self._link.trimmed()
+        calls = dict.fromkeys(range(self._link.shards), (partition,))
+        return joined_episodes([*self._link.group.read("episodes_and_times", calls).values()])
+
     # Finding rows.
 
     def draw(
@@ -135,7 +152,7 @@ class ShardSource:
         order = rng.permutation(size)
         pool_of, within = pool_of[order], within[order]
         odds = within * np.array([pool.totals.candidates for pool in pools])[pool_of]
-        joined = join(parts, order, reading, all(shard.numbered for shard in self._overviews()))
+        joined = join(parts, order, reading, self._overviews())
         return joined._replace(
             probabilities=within * np.array(fractions)[pool_of],
             weights=None if beta is None else importance_weights(odds, beta),
@@ -228,7 +245,7 @@ class ShardSource:
             "read", {shard: (flat[at], plan, seeds[shard]) for shard, at in held.items()}
         )
         order = np.argsort(np.concatenate([*held.values()])).reshape(ids.shape)
-        joined = join([*parts.values()], order, reading, all(shard.numbered for shard in overviews))
+        joined = join([*parts.values()], order, reading, overviews)
         return joined._replace(probabilities=1 / max(sum(shard.rows for shard in overviews), 1)).batch()
 
     def ids(self, partition: Name | None) -> Ids:

@@ -6,10 +6,14 @@ from typing import Any
 import numpy as np
 
 from replaydb._engine.engine import Engine
+from replaydb._engine.reader import Reader
 from replaydb._engine.source import Ids
 from replaydb._kernels import ROW_BITS
+from replaydb._kernels.index.origins import number_at
 from replaydb._kernels.read.gather import gather
+from replaydb._kernels.rule import ANY_ROW_EVENLY
 from replaydb._kernels.table.partition import Partition
+from replaydb._store.origins import live_ids
 from replaydb.errors import SchemaError
 from replaydb.schema import Field, Schema
 
@@ -31,6 +35,13 @@ def without_time(schema: Schema) -> Schema:
     return Schema({key: child for key, child in schema.tree.items() if key != TIME}, schema.fields[:-1])
 
 
+def ids_by_age(reader: Reader, partition: Partition, positions: Ids) -> Ids:
+    """The live rows at these positions, counted from the oldest."""
+    if partition.origins is None:
+        return (partition.index << ROW_BITS | partition.first) + positions
+    return reader.oldest(ANY_ROW_EVENLY, partition.name, positions)
+
+
 class WriteTimes:
     """One shard's. Within a partition they never fall, whatever the writers' clocks say.
 
@@ -38,14 +49,14 @@ class WriteTimes:
     """
 
     def __init__(self, engine: Engine, saved: Mapping[str, Any]) -> None:
-        self._table = table = engine.table
-        filled = [partition for partition in table.partitions if len(partition)]
-        newest = np.array([p.index << ROW_BITS | p.end - 1 for p in filled], np.int64)
-        self._latest = int(self._stored(newest).max()) if filled else 0
+        self._table, self._reader = engine.table, engine.reader
+        filled = [partition for partition in engine.table.partitions if len(partition)]
+        newest = [ids_by_age(self._reader, p, np.array([len(p) - 1])) for p in filled]
+        self._latest = int(self._stored(np.concatenate(newest)).max()) if filled else 0
         # By partition index: the row up to which the stored times may fall.
-        ends = saved.get("unordered", {p.index: p.end for p in filled})
+        ends = saved.get("unordered", {p.index: p.added for p in filled})
         self._unordered: dict[int, int] = {
-            p.index: ends[p.index] for p in filled if ends.get(p.index, 0) > p.first
+            p.index: ends[p.index] for p in filled if ends.get(p.index, 0) > number_at(p, p.first)
         }
         self._floors: dict[int, tuple[Ids, Ids]] = {}
 
@@ -71,16 +82,19 @@ class WriteTimes:
     def _stored(self, ids: Ids) -> Ids:
         if not len(ids):
             return ids
-        assert self._table.layout is not None
-        times: Ids = gather(self._table, self._table.layout.columns[-1:], ids)[0]
+        layout = self._table.layout
+        assert layout is not None
+        column = layout.columns[layout.plan.tree[TIME]]
+        times: Ids = gather(self._table, [column], self._reader.places_or_padding(ids))[0]
         return times
 
     def _find_floors(self, partition: Partition) -> tuple[Ids, Ids]:
         """The ids at which the times fall, and the latest time before each."""
-        base, end = partition.index << ROW_BITS, self._unordered[partition.index]
+        held = live_ids(partition)
+        held = held[: held.searchsorted(partition.index << ROW_BITS | self._unordered[partition.index])]
         starts, floors, latest = [np.zeros(1, np.int64)], [np.zeros(1, np.int64)], 0
-        for first in range(partition.first, end, _ROWS_AT_ONCE):
-            ids = base + np.arange(first, min(first + _ROWS_AT_ONCE, end))
+        for first in range(0, len(held), _ROWS_AT_ONCE):
+            ids = held[first : first + _ROWS_AT_ONCE]
             times = self._stored(ids)
             highest = np.maximum(np.maximum.accumulate(times), latest)
             behind = times < highest
