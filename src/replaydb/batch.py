@@ -208,6 +208,11 @@ class Parts(NamedTuple):
             attributes,
         )
 
+    def with_view(self, fields: dict[str, Any], ragged: Ragged | None, attributes: dict[str, Any]) -> Batch:
+        """What a view has made of these rows. Their attrs stay."""
+        kept = {"attrs": self.attributes["attrs"]} if "attrs" in self.attributes else {}
+        return self._replace(fields=fields, ragged=ragged, attributes=kept | attributes).batch()
+
     def batch(self) -> Batch:
         batch = Batch(
             self.fields, self.ids, (), self.probabilities, self.weights, self.ragged, self.attributes

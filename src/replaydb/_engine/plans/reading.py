@@ -84,6 +84,4 @@ class Reading:
             fields, attributes = self._read(*rows, False)
             if attributes and "step_ids" in attributes:
                 attributes["step_ids"] = np.append(step_ids, -1)[attributes["step_ids"]]
-        return parts._replace(
-            fields=fields, ragged=self.selection.ragged, attributes=attributes or {}
-        ).batch()
+        return parts.with_view(fields, self.selection.ragged, attributes or {})

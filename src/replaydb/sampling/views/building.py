@@ -145,7 +145,7 @@ def _build(source: Source, shape: Shape, drawn: Batch, rng: Rng) -> Batch:
     ragged, attributes = _inherited(dict(flattened(fields)), reading.readings)
     if "masks" in attributes and shape.plan.fields is not None:
         attributes["masks"] = _masks_of(attributes["masks"], shape.plan.fields)
-    return Parts.of(drawn)._replace(fields=fields, ragged=ragged, attributes=attributes).batch()
+    return Parts.of(drawn).with_view(fields, ragged, attributes)
 
 
 def _inherited(fields: dict[str, Any], readings: list[_Reading]) -> tuple[Ragged, dict[str, Any]]:
