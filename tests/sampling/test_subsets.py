@@ -151,9 +151,40 @@ def test_it_follows_every_change(sampler, view):
         subset.sample(1, sampler=sampler, view=view)
 
 
-def test_a_batch_does_not_visit_every_row(monkeypatch):
-    buf = rdb.Buffer(1500, sampler=PRIORITIZED, partition_capacity={"demo": 1000})
-    subset = buf.select(buf.extend(x=np.arange(1000), partition="demo")[::2])
+@pytest.mark.parametrize("evict_by", ["row", "episode"])
+@pytest.mark.parametrize("evict", ["oldest", "reservoir", "lowest_priority"])
+def test_what_it_remembers_is_what_a_new_subset_finds(evict, evict_by):
+    """Through holes and sweeps, after which a row's id is no longer its place."""
+    buf = fill(rdb.Buffer(400, sampler=PRIORITIZED, evict=evict, evict_by=evict_by, seed=0), 95)
+    rng = np.random.default_rng(0)
+    changes = [
+        lambda: buf.update_priorities(rng.choice(buf.ids(), 2), rng.uniform(1, 9, 2)),
+        lambda: buf.update_priorities(rng.choice(subset.ids(), 2), rng.uniform(1, 9, 2)),
+        lambda: fill(buf, 2, seed=rng.integers(1000)),
+        lambda: buf.end_episode(int(rng.integers(2)), "a"),
+        lambda: buf.remove(rng.choice(buf.ids(), 30)),
+    ]
+    for step in range(48):
+        if step % 16 == 0:
+            chosen = np.concatenate([buf.ids(name)[15:] for name in buf.partitions])
+            subset = buf.select(chosen := chosen[rng.random(len(chosen)) < 0.8])
+        changes[rng.integers(4 + (step > 16))]()
+        new = buf.select(np.intersect1d(chosen, buf.ids()))
+        assert_array_equal(subset.ids(), new.ids())
+        for view in VIEWS:
+            assert subset.count(view) == new.count(view)
+            for sampler in (None, rdb.Ranked(), rdb.ByEpisode()) if new.count(view) else ():
+                batches = [
+                    buf.reseed(0) or each.sample(8, view=view, sampler=sampler) for each in (subset, new)
+                ]
+                assert_array_equal(batches[0].ids, batches[1].ids)
+                assert_allclose(batches[0].probabilities, batches[1].probabilities)
+
+
+@pytest.mark.parametrize("online", ["online", "demo"])
+def test_a_batch_does_not_visit_every_row(monkeypatch, online):
+    buf = rdb.Buffer(4500, sampler=PRIORITIZED, partition_capacity={"demo": 4000})
+    subset = buf.select(buf.extend(x=np.arange(4000), partition="demo")[3000::2])
     visited = []
     for name in ("are_starts", "priorities"):
         real = getattr(Reader, name)
@@ -163,8 +194,8 @@ def test_a_batch_does_not_visit_every_row(monkeypatch):
     for step in range(20):
         batch = subset.sample(8, view=rdb.Window(4))
         buf.update_priorities(batch.ids, np.arange(8.0) + step)
-        buf.extend(x=np.arange(100), partition="online")
-    assert [size for size in visited if size > 8] == [500, 499]
+        buf.extend(x=np.arange(100), partition=online)
+    assert [size for size in visited if size > 8] == [500, 499] + [500] * (online == "demo")
 
 
 def test_weights_use_the_rows_of_the_subset(subset):

@@ -7,8 +7,9 @@ import numpy as np
 
 from replaydb._engine.reader import Reader
 from replaydb._engine.source import Floats, Ids, Source
+from replaydb._kernels import ROW_BITS
 from replaydb._kernels.index.chosen import Masses, Ranks, reprioritized
-from replaydb._kernels.rule import ANY_ROW_EVENLY, StartRule
+from replaydb._kernels.rule import StartRule
 from replaydb.sampling.listing import Listing, Span
 
 Exponent = tuple[float, float]
@@ -116,12 +117,18 @@ class Starts:
         return self._grouping
 
 
+class _Counts(NamedTuple):
+    """Of the partitions that hold the chosen rows. While they stay the same, so do the starts."""
+
+    lost: int
+    candidates: int
+    harmful: int  # Changes with any loss that may cost a chosen row its start.
+
+
 class _Checked(NamedTuple):
     starts: Starts
     stamp: int
-    # Of the partitions that hold the rows, where the source can tell cheaply.
-    lost: int | None
-    candidates: int | None
+    counts: _Counts | None  # Only this process's rows can tell cheaply.
 
 
 class Members:
@@ -143,21 +150,25 @@ class Members:
         return checked.starts
 
     def _check(self, source: Source, rule: StartRule, stamp: int, before: _Checked | None) -> _Checked:
-        ids, names = self.chosen.ids, self.chosen.names
-        lost = candidates = None
-        if isinstance(source, Reader):
-            added = sum(each.end for name in names for each in source.chosen(name))
-            lost = added - sum(totals.candidates for totals in source.totals(ANY_ROW_EVENLY, names))
-            candidates = sum(totals.candidates for totals in source.totals(rule, names))
-        if before is None or lost is None or lost != before.lost:
+        ids, counts = self.chosen.ids, self._counts(source, rule) if isinstance(source, Reader) else None
+        if not (before and before.counts and counts and counts.harmful == before.counts.harmful):
             valid = source.are_starts(rule, ids)
             if before is not None:
                 before.starts.ungroup()
-        elif candidates == before.candidates or len(before.starts.listing.ids) == len(ids):
-            return _Checked(before.starts, stamp, lost, candidates)
-        else:  # While no row goes, a start stays one.
+        elif counts == before.counts or len(before.starts.listing.ids) == len(ids):
+            return _Checked(before.starts, stamp, counts)
+        else:  # Without a harmful loss, a start stays one.
             valid, others = before.starts.valid.copy(), ~before.starts.valid
             valid[others] = source.are_starts(rule, ids[others])
         is_same = before is not None and np.array_equal(valid, before.starts.valid)
         starts = before.starts if before and is_same else Starts(self.chosen, valid, rule)
-        return _Checked(starts, stamp, lost, candidates)
+        return _Checked(starts, stamp, counts)
+
+    def _counts(self, reader: Reader, rule: StartRule) -> _Counts:
+        lost = harmful = 0
+        for name in self.chosen.names:
+            [partition], own = reader.chosen(name), self.chosen.of(name)
+            gone, oldest = partition.end - len(partition), partition.index << ROW_BITS | partition.first
+            only_older = partition.origins is None and not rule.before and (not len(own) or oldest <= own[0])
+            lost, harmful = lost + gone, harmful + (0 if only_older else gone + 1)
+        return _Counts(lost, sum(each.candidates for each in reader.totals(rule, self.chosen.names)), harmful)

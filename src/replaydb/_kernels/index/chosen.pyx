@@ -8,7 +8,7 @@ from libc.stdint cimport int64_t
 from replaydb._kernels.arrays cimport doubles, int64s, vector
 from replaydb._kernels.index.order cimport Key, Order
 from replaydb._kernels.memory.arena cimport Arena
-from replaydb._kernels.table.partition cimport Partition, update_entry
+from replaydb._kernels.table.partition cimport Partition, origin_at, update_entry
 from replaydb._kernels.table.table cimport id_of
 from replaydb._kernels.table.tree cimport FAN, Descent, Tree, descend, new_tree, root, set_leaf
 
@@ -130,16 +130,23 @@ cdef class Ranks:
 
 
 def reprioritized(Partition partition not None, tuple mark):
-    """The ids whose priorities were set since `mark`, or None if that is not known; and the next mark."""
+    """The ids whose priorities were set since `mark`, or None if that is not known; and the next mark.
+
+    A sweep, which moves rows to other places, also drops the ring of updates.
+    """
     if partition.updated is None:
         partition.updated = partition.arena.side_block(8 * max(partition.slots // 16, 1))
     now = partition.updated, partition.updates
     if mark is None or mark[0] is not partition.updated:
         return None, now
-    cdef int64_t i, since = mark[1], count = partition.updates - since
+    cdef int64_t i, place, since = mark[1], count = partition.updates - since
     if not 0 <= count <= partition.updated.size // 8:
         return None, now
     cdef cnp.ndarray ids = vector(count, cnp.NPY_INT64)
     for i in range(count):
-        int64s(ids)[i] = id_of(partition, update_entry(partition, since + i)[0])
+        place = update_entry(partition, since + i)[0]
+        if not partition.first <= place < partition.end:
+            int64s(ids)[i] = -1
+        else:
+            int64s(ids)[i] = id_of(partition, place if partition.origins is None else origin_at(partition, place).number)
     return ids, now
