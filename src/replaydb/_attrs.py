@@ -3,11 +3,12 @@
 import copy
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from replaydb._kernels.read.attrs import as_numbers, kinds_of, values_of
 
 Attrs = Mapping[str, Any]
 
@@ -31,12 +32,14 @@ class RowAttrs(NamedTuple):
 
 
 def columns(names: Iterable[str], each: Sequence[Attrs]) -> dict[str, NDArray[Any]]:
-    return {name: column(list(map(methodcaller("get", name), each))) for name in names}
+    return {name: column(values_of(each, name)) for name in names}
 
 
 def column(values: list[Any]) -> NDArray[Any]:
     """Numbers of one shape make an ordinary array, with NaN for missing floats. Others stay objects."""
-    kinds = set(map(type, values))
+    if (array := as_numbers(values)) is not None:
+        return array
+    kinds = kinds_of(values)
     are_numbers = all(issubclass(kind, (*_NUMBERS, np.number, np.bool_, np.ndarray)) for kind in kinds)
     if values and are_numbers and (np.ndarray not in kinds or len(set(map(np.shape, values))) == 1):
         array = np.array(values)

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaydb._kernels.memory.log import Log
+from replaydb._kernels.read.attrs import look_up
 from replaydb._store.format import objects
 from replaydb.errors import CorruptionError, SchemaError
 
@@ -49,8 +50,7 @@ class EpisodeAttrs:
         self._journalled = 0  # How many episodes it had then, and has had since.
 
     def of(self, keys: NDArray[np.int64]) -> list[Mapping[str, Any]]:
-        find = self.by_episode.get
-        return [find(key, NO_ATTRS) for key in keys.ravel().tolist()]
+        return look_up(self.by_episode, keys.ravel(), NO_ATTRS)
 
     def set(self, key: int, attrs: Mapping[str, Any]) -> None:
         """For checked attrs. Those of other names stay."""
