@@ -51,6 +51,21 @@ def is_python_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, np.generic)
 
 
+def is_dict(value: object) -> bool:
+    """A mapping; or something with its methods, as Tianshou's `Batch` has. A pandas column is an array."""
+    if isinstance(value, Mapping):
+        return True
+    kind = type(value)
+    return hasattr(kind, "keys") and hasattr(kind, "items") and not hasattr(kind, "__array__")
+
+
+def as_dict(value: Any) -> dict[Any, Any]:
+    """A shallow copy. Tianshou's `Batch` holds None for what it does not have."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    return {key: item for key, item in value.items() if item is not None}
+
+
 def from_tensor(value: Any) -> NDArray[Any]:
     """An array for a NumPy, torch or JAX value. Floats that NumPy lacks, such as bfloat16, become float32."""
     if hasattr(value, "detach"):

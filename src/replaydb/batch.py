@@ -16,6 +16,8 @@ __all__ = ["Batch"]
 
 # What a view may give. Each is None, an array or a dict of arrays, with a first axis of rows.
 VIEW_ATTRIBUTES = ("discount", "steps", "mask", "masks", "first", "step_ids", "lengths", "alive", "attrs")
+# These are lists, like ragged fields, where a team's size varies.
+_BY_AGENT = {"discount": np.float32, "steps": np.int64, "alive": np.bool_}
 
 Ragged = Mapping[str, tuple[tuple[int | None, ...], np.dtype[Any]]]
 
@@ -164,6 +166,10 @@ class Batch(Mapping[str, Any]):
 
         batch = with_fields(self, _mapped(self._fields, pad), None)
         batch.lengths = lengths
+        for name, dtype in _BY_AGENT.items():
+            if isinstance(items := getattr(self, name), list):
+                fill = np.zeros((), _dtype_of(items, dtype))
+                setattr(batch, name, _padded(items, lead, (None,), fill, side == "left")[0])
         return batch
 
     def torch(self, device: Any = None) -> "Batch":
@@ -246,6 +252,8 @@ def converted(batch: Batch, convert: Callable[[Any], Any]) -> Batch:
     def attribute(value: Any) -> Any:
         if isinstance(value, dict):
             return {name: attribute(child) for name, child in value.items()}
+        if isinstance(value, list):
+            return [attribute(item) for item in value]
         return convert(value) if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" else value
 
     result = with_fields(batch, _mapped(batch._fields, field), batch._ragged)
@@ -265,7 +273,7 @@ def nested(items: list[Any], lead: tuple[int, ...]) -> Any:
 
 def flattened(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in fields.items():
-        yield prefix + key, value
+        yield f"{prefix}{key}", value
         if isinstance(value, dict):
             yield from flattened(value, f"{prefix}{key}/")
 
@@ -274,9 +282,15 @@ def _mapped(fields: dict[str, Any], change: Callable[[str, Any], Any], prefix: s
     return {
         key: _mapped(value, change, f"{prefix}{key}/")
         if isinstance(value, dict)
-        else change(prefix + key, value)
+        else change(f"{prefix}{key}", value)
         for key, value in fields.items()
     }
+
+
+def _dtype_of(items: Any, if_empty: Any) -> Any:
+    while isinstance(items, list) and items:
+        items = items[0]
+    return getattr(items, "dtype", if_empty)
 
 
 def _padded(

@@ -10,7 +10,16 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from replaydb._store.format import objects
-from replaydb._values import as_array, as_flag, as_rows, conform, is_python_number, number_dtype
+from replaydb._values import (
+    as_array,
+    as_dict,
+    as_flag,
+    as_rows,
+    conform,
+    is_dict,
+    is_python_number,
+    number_dtype,
+)
 from replaydb.errors import SchemaError
 
 __all__ = ["Field"]
@@ -22,10 +31,24 @@ MAX_AXES = 32
 MAX_FRAMES = 4096
 MAX_VALUE_BYTES = 1 << 30
 MAX_ROW_BYTES = 1 << 32
+PRESENCE = "replaydb:agents"  # A dict that users never see: which agents a row has.
 
 Path: TypeAlias = tuple[str, ...]
 # Dicts nested as the rows are, with each field's position in `Schema.fields` at the leaves.
 Tree: TypeAlias = dict[str, "int | Tree"]
+
+
+class IntKey(str):
+    """A key that was given as an int, and is one again in batches."""
+
+    __slots__ = ()
+
+
+def plain_key(key: object) -> int | str | None:
+    """A dict's key as its user wrote it; None for one that cannot be stored."""
+    if isinstance(key, IntKey) or (isinstance(key, int | np.integer) and not isinstance(key, bool)):
+        return int(key)
+    return str.__str__(key) if isinstance(key, str) else None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -193,7 +216,17 @@ class Schema:
             raise SchemaError(f"a row may take at most {MAX_ROW_BYTES >> 30} GiB")
 
     def by_name(self) -> dict[str, Field]:
-        return dict(zip(self.names, self.fields, strict=True))
+        """The fields that users see."""
+        found = zip(self.paths, self.names, self.fields, strict=True)
+        return {name: field for path, name, field in found if path[0] != PRESENCE}
+
+    def shared_paths(self) -> set[Path]:
+        """Of the fields that are `shared`, and of the dicts that have only such fields."""
+        shared: dict[Path, bool] = {}
+        for path, field in zip(self.paths, self.fields, strict=True):
+            for depth in range(1, len(path) + 1):
+                shared[path[:depth]] = shared.get(path[:depth], True) and field.shared
+        return {path for path, is_shared in shared.items() if is_shared}
 
     def under(self, key: str) -> list[int]:
         """The positions of a top-level field's leaves."""
@@ -223,17 +256,24 @@ def leaves(tree: Mapping[str, Any], prefix: Path = ()) -> Iterator[tuple[Path, A
             yield path, child
 
 
-def _checked_path(prefix: Path, key: object) -> Path:
-    if not isinstance(key, str):
-        where = f" in {'/'.join(prefix)!r}" if prefix else ""
-        raise SchemaError(f"the key {key!r}{where} is not a str: convert it, or declare Field(dtype=object)")
+def key_of(key: object, prefix: Path) -> str:
+    """A key of the dict at `prefix`, as trees have it."""
+    plain = plain_key(key)
+    if plain is None or (isinstance(plain, int) and not prefix):
+        where = f" in {'/'.join(prefix)!r} is not a str or an int" if prefix else " is not a str"
+        raise SchemaError(f"the key {key!r}{where}: convert it, or declare Field(dtype=object)")
+    return IntKey(plain) if isinstance(plain, int) else plain
+
+
+def _checked_path(prefix: Path, given: object) -> Path:
+    key = given if type(given) is str else key_of(given, prefix)
     if len(key) > MAX_NAME or any("\ud800" <= letter <= "\udfff" for letter in key):
         raise SchemaError(
             f"the field name {key[:40]!r} is not valid Unicode of at most {MAX_NAME} characters"
         )
     if len(prefix) == MAX_NESTING:
         raise SchemaError(f"field {'/'.join(prefix)!r} nests dicts more than {MAX_NESTING} deep")
-    return (*prefix, str.__str__(key))
+    return (*prefix, key)
 
 
 def _resolved(name: str, field: Field) -> Field:
@@ -298,7 +338,7 @@ def infer(row: Mapping[str, Any], declared: Mapping[str, Field], many: bool) -> 
             return None
         if not all(lengths.values()):
             raise SchemaError(f"the fields have different numbers of rows: {lengths}")
-    given = Schema(tree, [_completed(path, field, value, many) for path, field, value in examples])
+    given = Schema(tree, [completed(path, field, value, many) for path, field, value in examples])
     return given.with_fields({path_of(name): from_default(name, field) for name, field in absent.items()})
 
 
@@ -308,7 +348,7 @@ def path_of(name: str) -> Path:
 
 def from_default(name: str, field: Field) -> Field:
     """With the shape and dtype of its default, where it has none of its own."""
-    return _completed(path_of(name), field, field.default, False)
+    return completed(path_of(name), field, field.default, False)
 
 
 def _collect(
@@ -324,8 +364,10 @@ def _collect(
         path = _checked_path(prefix, key)
         source, field = declaration_for(declared, path)
         seen.update((source, "/".join(path)))
-        if isinstance(value, Mapping) and not is_object(field):
-            tree[path[-1]] = _collect(value, path, declared, examples, seen)
+        if path[-1] in tree:
+            raise SchemaError(f"two fields are both called {'/'.join(path)!r}: rename one")
+        if is_dict(value) and not is_object(field):
+            tree[path[-1]] = _collect(as_dict(value), path, declared, examples, seen)
         elif len(examples) == MAX_FIELDS:
             raise SchemaError(f"a row may have at most {MAX_FIELDS:,} fields")
         else:
@@ -334,7 +376,7 @@ def _collect(
     return tree
 
 
-def _completed(path: Path, field: Field, value: Any, many: bool) -> Field:
+def completed(path: Path, field: Field, value: Any, many: bool) -> Field:
     if is_object(field):
         return dataclasses.replace(field, shape=())
     name = "/".join(path)

@@ -166,7 +166,7 @@ def test_a_varying_shape_shows_the_declaration_to_write(how):
         ({}, "field"),
         ({"x": 1, "task": "reach"}, r"(?s)task.*dtype=object"),
         ({"x": 1, "info": None}, r"(?s)info.*dtype=object"),
-        ({"obs": {1: 2.0}}, "obs"),
+        ({"obs": {1.5: 2.0}}, "obs"),
     ],
 )
 def test_a_refused_first_row_fixes_no_fields(row, message):

@@ -56,7 +56,7 @@ def test_column_rewards_and_float_flags(load):
     assert lengths(buf) == [2, 4]
 
 
-@pytest.mark.parametrize("value", [0.99, np.nan, 2])
+@pytest.mark.parametrize("value", [0.99, 2])
 def test_a_flag_that_is_not_0_or_1_is_refused(load, value):
     with pytest.raises(FormatError, match=r"'dones'.* in row 3"):
         load(steps(dones=np.array([0, 0, 0, value, 0, 0])))

@@ -100,7 +100,7 @@ def test_a_reward_beyond_the_episode_cannot_poison_the_return():
 
 def test_a_view_without_its_field_is_refused():
     buf = rdb.Buffer(10)
-    buf.add(rew=1.0)
+    buf.add(score=1.0)
     with refused(buf, rdb.SchemaError, r"(?s)NStep.*reward"):
         buf.sample(1, view=THREE_STEPS)
 

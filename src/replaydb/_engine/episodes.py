@@ -1,5 +1,6 @@
 """Episodes as users see them: one by one, or as columns."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,9 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaydb import _attrs
-from replaydb._kernels import ENDS, STEP_BITS, TERMINATED
+from replaydb._engine.plans.flags import endings_at, may_hide_endings
+from replaydb._kernels import ENDS, ROW_BITS, STEP_BITS, TERMINATED
 from replaydb._kernels.index.listing import GOES_ON, LOST_ROWS, list_episodes
+from replaydb._kernels.index.origins import to_places
 from replaydb._kernels.table.partition import Partition
+from replaydb._kernels.table.table import Table
 from replaydb._store.attrs import EpisodeAttrs
 from replaydb._values import as_ids
 from replaydb.errors import CorruptionError
@@ -76,25 +80,44 @@ class EpisodeColumns(NamedTuple):
         return _attrs.columns(self.attr_names, self.attrs or ())
 
 
-def episodes_of(partitions: Sequence[Partition], attrs: EpisodeAttrs) -> EpisodeColumns:
+def episodes_of(table: Table, partitions: Sequence[Partition], attrs: EpisodeAttrs) -> EpisodeColumns:
     found = [list_episodes(partition) for partition in partitions]
     lengths, _, flags, keys = _joined([own for _, own in found], np.empty((0, 4), np.int64)).T
     names = _names([partition.name for partition in partitions]).repeat([len(own) for _, own in found])
     streams = [
         _stream_names(partition, own[:, 1]) for partition, (_, own) in zip(partitions, found, strict=True)
     ]
+    ids = _joined([ids for ids, _ in found], np.empty(0, np.int64))
+    finished, terminated = flags & ENDS != 0, flags & TERMINATED != 0
+    if table.layout and len(ids) and may_hide_endings(table.layout.plan):
+        terminated, truncated = endings_at(table, to_places(table, ids[np.cumsum(lengths) - 1], True))
+        finished = terminated | truncated
     return EpisodeColumns(
-        _joined([ids for ids, _ in found], np.empty(0, np.int64)),
+        ids,
         lengths.copy(),
         names,
         _joined(streams, np.empty(0, np.int64)),
-        finished=flags & ENDS != 0,
-        terminated=flags & TERMINATED != 0,
+        finished=finished,
+        terminated=terminated,
         ended=flags & GOES_ON == 0,
         complete=flags & (GOES_ON | LOST_ROWS) == 0,
         attrs=attrs.of(keys) if attrs.names else None,
         attr_names=attrs.names,
     )
+
+
+def end_flagged_episodes(table: Table) -> None:
+    """Of a store that has just been opened: a last row's flags may only now have their roles."""
+    if table.layout is None or not may_hide_endings(table.layout.plan):
+        return
+    for partition in table.partitions:
+        names, rows = partition.streams.running(partition.first)
+        if (
+            rows and partition.origins is None
+        ):  # With origins, the last row that it holds may be an older one.
+            ended = np.logical_or(*endings_at(table, partition.index << ROW_BITS | np.array(rows, np.int64)))
+            for name in itertools.compress(names, ended):
+                partition.streams.end(name, False)
 
 
 def _joined(parts: list[NDArray[Any]], empty: NDArray[Any]) -> NDArray[Any]:

@@ -1,11 +1,13 @@
 """Settles a buffer's fields at its first row, and changes them later."""
 
+import copy
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from replaydb import schema
+from replaydb._engine.inferring import first_plan, with_agents
 from replaydb._engine.options import declarations
 from replaydb._kernels import ROW_BITS
 from replaydb._kernels.memory.layout import Layout
@@ -13,6 +15,7 @@ from replaydb._kernels.memory.side import SideColumn
 from replaydb._kernels.read.gather import gather
 from replaydb._kernels.table.partition import Partition
 from replaydb._kernels.table.table import Table
+from replaydb._kernels.write.intake import check_row
 from replaydb._store.contents import Contents
 from replaydb._store.format.plan import Plan
 
@@ -23,19 +26,53 @@ class Layouts:
     def __init__(self, contents: Contents, forget_readings: Callable[[], None]) -> None:
         self._contents, self._forget_readings = contents, forget_readings
         self._quick_fields: Collection[str] = ()
-        self.imposed: schema.Schema | None = None  # The fields, whatever the first row would suggest.
+        # The fields, whatever the first row would suggest. A plan brings its roles too.
+        self.imposed: schema.Schema | Plan | None = None
 
     def infer(self, row: Mapping[str, Any], many: bool) -> Layout | None:
-        found = self.imposed or schema.infer(row, declarations(self._contents.options), many)
-        return self._with_quick_fields(Plan(found).compile()) if found else None
+        """The layout that takes these rows. A table that has one gains the fields of new agents."""
+        table, options = self._contents.table, self._contents.options
+        if table.partitions:
+            return self._admit_agents(row, many)
+        plan = self.imposed or first_plan(row, many, declarations(options), options.roles or {})
+        if plan is None:
+            return None
+        plan = plan if isinstance(plan, Plan) else Plan(plan, roles=options.roles)
+        layout = self._with_quick_fields(plan.compile())
+        if layout.boundaries is not None:
+            layout.boundaries.were_apart = False
+        return layout
+
+    def _admit_agents(self, row: Mapping[str, Any], many: bool) -> Layout | None:
+        table = self._contents.table
+        with table.lock:
+            table.check_writable()
+            assert table.layout is not None
+            plan = with_agents(table.layout.plan, row, many, declarations(self._contents.options))
+            if plan is not table.layout.plan:
+                check_row(plan.compile(), row, many)  # So that a bad row changes nothing.
+                self.change(plan)
+            return table.layout
 
     @property
     def roles(self) -> dict[str, Any]:
-        return dict(self._contents.options.roles or {})
+        layout = self._contents.table.layout
+        if layout is None:
+            return copy.deepcopy(self._contents.options.roles or {})
+        roles: dict[str, Any] = layout.plan.roles.shown()
+        if agents := layout.plan.teams.agent_keys():
+            roles["agents"] = agents
+        return roles
 
     def described_roles(self) -> list[str]:
-        """For `repr`."""
-        return [f"{role}={name}" for role, name in self.roles.items()]
+        """For `repr`: those that the fields' own names do not tell."""
+        told = []
+        for role, names in self.roles.items():
+            if role == "next" and names:
+                told += [f"next {name}={after}" for name, after in names.items() if after != f"next_{name}"]
+            elif names != role:
+                told.append(f"{role}={names}")
+        return [f"roles({', '.join(told)})"] if told else []
 
     def change(self, plan: Plan) -> None:
         """Hold the lock. Row records stay as they are, and new groups are filled."""
@@ -43,6 +80,7 @@ class Layouts:
         assert table.layout is not None
         new = range(len(table.layout.group_widths), len(plan.group_widths))
         groups = [[_filled_group(table, each, plan, group) for group in new] for each in table.partitions]
+        plan.warned_of_doubts = table.layout.plan.warned_of_doubts
         self._forget_readings()
         table.change_layout(layout, groups)
 

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from replaydb._engine import options
 from replaydb._engine.engine import Engine
+from replaydb._engine.episodes import end_flagged_episodes
 from replaydb._store.contents import Contents
 from replaydb._store.format.manifest import DEFAULT_PRIORITIES, ChoiceRecord, Identity, Options
 from replaydb._store.local.loading import Loaded
@@ -51,6 +52,7 @@ def create(
     opened = open_store(
         local_path(path), number, verify, writable=True, mirror=mirror, create=new, adjust=apply_arguments
     )
+    end_flagged_episodes(opened[0].table)
     return Engine(*opened, save_on_close=save_on_close)
 
 
@@ -70,6 +72,7 @@ def reopen(
     engine = Engine(
         *open_store(path, number, verify, writable=not readonly, mirror=mirror), readonly=readonly
     )
+    end_flagged_episodes(engine.table)
     engine.checkpoints.url = remote_url(path)
     return engine
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from replaydb._kernels.table.streams import plain_name
 from replaydb._kernels.table.table import UNLIMITED
+from replaydb._roles import checked_roles
 from replaydb._store.contents import Contents
 from replaydb._store.format.fields import declared_records
 from replaydb._store.format.manifest import Options, SamplerRecord
@@ -61,7 +62,7 @@ def checked_options(
         sampler=sampler,
         keep=DEFAULT_KEEP if keep is Stored.STORED else checked_limit(keep, "keep"),
         declared=declared_records(checked_declarations(fields)),
-        roles=None if roles is None else dict(roles),
+        roles=checked_roles(roles) or None,
         evict=_one_of(evict, "evict", "oldest", "reservoir", "lowest_priority"),
         evict_by=_one_of(evict_by, "evict_by", "row", "episode"),
     )
@@ -101,14 +102,14 @@ def merged(given: Options, stored: Options) -> Options:
         sampler=given.sampler or stored.sampler,
         choice=given.choice if given.choice or given.sampler else stored.choice,
         declared=given.declared or stored.declared,
-        roles=stored.roles if given.roles is None else given.roles,
+        roles=(stored.roles or {}) | (given.roles or {}) or None,
         evict=given.evict or stored.evict,
         evict_by=given.evict_by or stored.evict_by,
     )
 
 
 def reconciled(contents: Contents, given: Options, keep_given: bool) -> Options:
-    """`merged`, where what was given must not drop rows or contradict fields."""
+    """`merged`, where what was given must not drop rows or contradict fields. New roles take effect here."""
     stored, table = contents.options, contents.table
     options = replace(merged(given, stored), keep=given.keep if keep_given else stored.keep)
     if table.layout:
@@ -129,4 +130,8 @@ def reconciled(contents: Contents, given: Options, keep_given: bool) -> Options:
                 f"{limit:,} would drop some. To drop them, call buf.resize(capacity, partition_capacity=...)"
             )
     check_reserved(options)
+    if table.layout and options.roles != stored.roles:
+        plan = table.layout.plan
+        layout = plan.with_roles({**plan.roles.declared, **(given.roles or {})}).compile()
+        table.change_layout(layout, [[] for _ in table.partitions])
     return options

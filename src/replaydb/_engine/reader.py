@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from replaydb._engine.draws import Context, Draw, Recency
 from replaydb._engine.episodes import EpisodeColumns, episodes_of
-from replaydb._engine.plans.plan import EVERY_FIELD, ReadPlan
+from replaydb._engine.plans.plan import TO_COPY, ReadPlan
 from replaydb._engine.plans.reading import Reading
 from replaydb._engine.plans.steps import MissingSteps
 from replaydb._engine.source import ByPartition, Floats, Ids, Name, Outdated, Shares, Totals
@@ -115,7 +115,7 @@ class Reader:
 
     def episodes(self, partition: Name | None) -> EpisodeColumns:
         with self._lock:
-            return episodes_of(self.chosen(partition), self._contents.journals.attrs)
+            return episodes_of(self._table, self.chosen(partition), self._contents.journals.attrs)
 
     def begin(self) -> tuple[np.random.Generator, Any]:
         drawer = self._contents.drawer
@@ -265,6 +265,6 @@ class Reader:
 
     def read_checked(self, places: Ids) -> dict[str, Any]:
         """Every field, with blocks that `verify=False` left unchecked verified first. Hold the lock."""
-        selection = self.prepare(EVERY_FIELD).selection
+        selection = self.prepare(TO_COPY).selection
         values = gather(self._table, list(selection.columns.values()), places, False, True)
         return selection.assemble(dict(zip(selection.indexes, values, strict=True)), places.shape)

@@ -125,7 +125,7 @@ def fields_to_hold(source: Engine, target: Engine) -> dict[str, Field]:
     fields: dict[str, Field] = schema.by_name()
     for path, name, theirs in zip(schema.paths, schema.names, schema.fields, strict=True):
         declared_as, own = declaration_for(declared, path)
-        if declared_as is not None:
+        if declared_as is not None and name in fields:
             fields[name] = dataclasses.replace(
                 own,
                 shape=theirs.shape if own.shape is None and not is_object(own) else own.shape,
@@ -135,10 +135,12 @@ def fields_to_hold(source: Engine, target: Engine) -> dict[str, Field]:
 
 
 def adopt_fields(source: Engine, target: Engine) -> None:
+    """And their roles, but for those that the target has declared."""
     options = target.contents.options
-    if target.table.layout is None:
+    if target.table.layout is None and source.table.layout is not None:
         declared = declared_records(fields_to_hold(source, target))
-        target.contents.options = replace(options, declared=options.declared | declared)
+        roles = {**source.table.layout.plan.roles.declared, **(options.roles or {})} or None
+        target.contents.options = replace(options, declared=options.declared | declared, roles=roles)
 
 
 def adopt_settings(source: Engine, target: Engine) -> None:
@@ -188,6 +190,12 @@ def _check_fits(target: Engine, source: Engine, coming: Mapping[Name, int]) -> N
     """Everything that could stop the merge halfway, but for a full disk."""
     ours, theirs = fields_to_hold(source, target), source.fields
     ours = {name: field for name, field in ours.items() if name in theirs or not has_default(field)}
+    if target.table.layout and source.table.layout and target.table.layout.plan.teams.names:
+        # Agents may come and go.
+        ours_alone = target.table.layout.plan.teams.keyed_fields() - theirs.keys()
+        theirs_alone = source.table.layout.plan.teams.keyed_fields() - ours.keys()
+        ours = {name: field for name, field in ours.items() if name not in ours_alone}
+        theirs = {name: field for name, field in theirs.items() if name not in theirs_alone}
     if ours.keys() != theirs.keys():
         raise SchemaError(f"cannot merge rows with fields {list(theirs)} into a buffer with {list(ours)}")
     for name, field in ours.items():

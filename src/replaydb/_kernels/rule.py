@@ -18,6 +18,7 @@ class StartRule(NamedTuple):
     exponent: tuple[float, float] | None = None  # The alpha and eps for masses, if not the buffer's.
 
     # If any: one of these (column, byte, mask) must have a bit set in the row. Those bits never change.
+    # A mask of 0 is for a ragged column, whose first length must be over `byte`.
     present: tuple[tuple[int, int, int], ...] = ()
 
     def of_view(self) -> "StartRule":

@@ -1,4 +1,4 @@
-"""What datasets call the parts of a step, and the way between nested rows and flat names."""
+"""The roles of a dataset's columns, and the way between nested rows and flat names."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -6,21 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb._engine.plans.flags import ending_teams, endings, state_columns
+from replaydb._engine.plans.plan import ReadPlan
 from replaydb._kernels import ROW_BITS
-from replaydb.buffer import Buffer
+from replaydb._names import ACTIONS, NEXT_OBSERVATIONS, OBSERVATIONS
+from replaydb._roles import ENDING_ROLES, Declared, Roles, flat
+from replaydb.buffer import Buffer, engine_of
+from replaydb.schema import PRESENCE, Field, path_of
 
-# replaydb's name for each role, and the names that files give it, likeliest first.
-_OBSERVATIONS = ("obs", "observations", "observation", "obses", "states", "state")
-ALIASES = {
-    "obs": _OBSERVATIONS,
-    "next_obs": (*(f"next_{name}" for name in _OBSERVATIONS), "obs_next", "obs2", "new_obs"),
-    "action": ("action", "actions", "act", "acts"),
-    "reward": ("reward", "rewards", "rew", "rews"),
-    "terminated": ("terminated", "terminals", "terminations", "terminal", "is_terminal"),
-    "truncated": ("truncated", "timeouts", "truncations", "timeout"),
-    "done": ("done", "dones"),
-}
 FLAGS = ("terminated", "truncated", "done")
+STANDARD_NAMES = ("obs", "next_obs", "action", "reward", *FLAGS)
 
 Flags = NDArray[np.bool_]
 
@@ -31,30 +26,46 @@ def row_number(row_id: int) -> int:
 
 
 def top(name: str) -> str:
-    return name.partition("/")[0]
+    """The field or dict that a flat name lies in: one at the root, or right under `next/`."""
+    parts = name.split("/")
+    return "/".join(parts[: 2 if parts[0] == "next" else 1])
 
 
-def find_roles(names: Iterable[str]) -> dict[str, str]:
-    """For each role that one of these flat names plays, the top-level name that plays it."""
-    tops = {top(name) for name in names}
-    roles: dict[str, str] = {}
-    for role, aliases in ALIASES.items():
-        for alias in aliases:
-            follows = alias.removeprefix("next_")
-            # `next_state` is not the next observation where `state` is a field apart from `obs`.
-            if alias in tops and (follows == alias or follows not in tops or follows == roles.get("obs")):
-                roles[role] = alias
-                break
-    return roles
+def find_roles(names: Iterable[str], declared: Declared | None = None) -> dict[str, str]:
+    """The name that plays each role among these flat names; also `obs`, `next_obs` and `action`."""
+    names = list(names)
+    tops, declared = set(map(top, names)), declared or {}
+    named = Roles(dict.fromkeys(map(path_of, names), Field()), declared)
+    roles = {role: flat(heads[0]) for role, heads in named.heads.items() if len(heads) == 1}
+    followers = declared.get("next") or {}
+    observations = (*OBSERVATIONS, *followers) if len(followers) == 1 else OBSERVATIONS
+    for role, aliases in (("obs", observations), ("action", ACTIONS)):
+        if found := [alias for alias in aliases if alias in tops]:
+            roles[role] = found[0]
+    # `next_state` is not the next observation where `state` is a field apart from `obs`.
+    apart = [f"next_{name}" for name in OBSERVATIONS if name not in tops]
+    recognised = named.shown().get("next") or {}
+    if "obs" in roles and roles["obs"] in recognised:
+        following = recognised[roles["obs"]]
+    else:
+        following = next((name for name in (*apart, *NEXT_OBSERVATIONS) if name in tops), None)
+    return roles | ({"next_obs": following} if following and declared.get("next", True) else {})
 
 
-def leaves(names: Iterable[str], *tops: str | None) -> list[str]:
-    return [name for name in names if top(name) in tops]
+def leaves(names: Iterable[str], *heads: str | None) -> list[str]:
+    prefixes = tuple(f"{head}/" for head in heads if head is not None)
+    return [name for name in names if f"{name}/".startswith(prefixes)]
 
 
-def renamed(name: str, new_tops: Mapping[str, str]) -> str:
-    first, slash, rest = name.partition("/")
-    return new_tops.get(first, first) + slash + rest
+def renamed(name: str, new_heads: Mapping[str, str]) -> str:
+    head = next((head for head in new_heads if f"{name}/".startswith(f"{head}/")), None)
+    return name if head is None else new_heads[head] + name[len(head) :]
+
+
+def raised(values: Any, count: int) -> Flags:
+    """Flags as `[count, elements]`. NaN is false."""
+    values = np.reshape(values, (count, -1))
+    return np.asarray((values != 0) & (values == values))
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -90,34 +101,39 @@ def step_endings(rows: Mapping[str, Any], roles: Mapping[str, str], count: int) 
 
     With flags for each agent, an episode ends once all have ended, and terminates if all terminated.
     """
-    flags: dict[str, Any] = {
-        role: np.hstack([np.reshape(rows[name], (count, -1)) != 0 for name in names])
-        for role in FLAGS
-        if (names := leaves(rows, roles.get(role)))
-    }
+    flags: dict[str, Any] = {}
+    for role in ENDING_ROLES:
+        arrays = [rows[name] for name in leaves(rows, roles.get(role)) if isinstance(rows[name], np.ndarray)]
+        if arrays:
+            flags[role] = np.hstack([raised(own if role in FLAGS else own == 0, count) for own in arrays])
     if len({flag.shape[1] for flag in flags.values()}) > 1:
         flags = {role: flag.all(axis=1, keepdims=True) for role, flag in flags.items()}
     never: Any = np.zeros((count, 1), np.bool_)
     truncated, done = flags.get("truncated", never), flags.get("done", never)
-    terminated = flags.get("terminated", done & ~truncated)
+    terminations = [flag for role, flag in flags.items() if role not in ("truncated", "done")]
+    terminated = np.logical_or.reduce(terminations) if terminations else done & ~truncated
     ended = (terminated | truncated | done).all(axis=1)
     terminal = terminated.all(axis=1)
     return terminal, (ended & ~terminal) | truncated.all(axis=1)
 
 
 def stored_endings(buf: Buffer, ids: NDArray[np.int64]) -> tuple[Flags, Flags]:
-    """`step_endings` of stored rows, whatever their flags are called."""
-    names = numeric_fields(buf, *FLAGS)
-    rows = read_flat(buf, ids, names) if names and len(ids) else {}
-    return step_endings(rows, find_roles(buf.fields), len(ids))
+    """`step_endings` of stored rows, by the buffer's roles."""
+    engine = engine_of(buf)
+    if engine.table.layout is None or not len(ids):
+        return np.zeros(len(ids), np.bool_), np.zeros(len(ids), np.bool_)
+    plan = engine.table.layout.plan
+    columns = state_columns(ending_teams(plan))
+    names = tuple(plan.schema.names[index] for index in columns if plan.schema.paths[index][0] != PRESENCE)
+    read = flatten(engine.reader.read(ids, ReadPlan(names, with_presence=True), None))
+    return endings(plan, {index: read[plan.schema.names[index]] for index in columns}, ids.shape)
 
 
 def numeric_fields(buf: Buffer, *wanted_roles: str) -> list[str]:
     """The flat names of the fields in these roles that hold real numbers in a fixed shape."""
-    fields = buf.fields
-    roles = find_roles(fields)
+    fields, layout = buf.fields, engine_of(buf).table.layout
     return [
         name
-        for name in leaves(fields, *(roles.get(role) for role in wanted_roles))
+        for name in (layout.plan.roles.names(*wanted_roles) if layout else ())
         if np.dtype(fields[name].dtype).kind in "biuf" and all(fields[name].shape or ())
     ]

@@ -1,6 +1,7 @@
 """Turns a source in any known format into a buffer or a store."""
 
 import dataclasses
+import inspect
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from replaydb._kernels.write.writer import extend_marked
+from replaydb._roles import Declared, checked_roles
 from replaydb._store.remote.urls import local_path, remote_url, shown
 from replaydb.buffer import Buffer, engine_of
 from replaydb.errors import StoreError
@@ -25,6 +27,7 @@ def import_from(
     format: str | None = None,
     name: str | None = None,
     fields: Mapping[str, Field] | None = None,
+    roles: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Buffer:
     """Reads another program's replay files or dataset into a new buffer, oldest row first.
@@ -39,6 +42,7 @@ def import_from(
         name: Picks among several buffers in one folder.
         fields: Declarations such as `Field(compress=True)`. One with a shape or dtype replaces the
             importer's own; any other adds to it.
+        roles: Which field means what, as for `Buffer`, by the names in the source.
         options: Passed to the format's reader.
     """
     if remote_url(source):
@@ -49,26 +53,36 @@ def import_from(
     importer = find_importer(source, format)
     if name is not None:
         options["name"] = name
+    roles = checked_roles(roles)
+    if roles and "roles" in inspect.signature(importer.open).parameters:
+        options["roles"] = roles
     check_options(importer.name, importer.open, 1, options)
     if path is None:
         with importer.open(source, **options) as opened:
-            return build(opened, fields=fields)
+            return build(opened, fields=fields, roles=roles)
     if remote_url(path):
         raise StoreError(f"Cannot import straight to {shown(path)}. Import to a folder, then call save(url).")
     with staged_store(local_path(path)) as staging, importer.open(source, **options) as opened:
-        with build(opened, staging, fields=fields) as buffer:
+        with build(opened, staging, fields=fields, roles=roles) as buffer:
             buffer.checkpoint(dict(opened.meta) if opened.meta else None)
         capacity = buffer.capacity
     return Buffer(capacity, path, verify=False)
 
 
-def build(source: Source, path: Path | None = None, *, fields: Mapping[str, Field] | None = None) -> Buffer:
+def build(
+    source: Source,
+    path: Path | None = None,
+    *,
+    fields: Mapping[str, Field] | None = None,
+    roles: Declared | None = None,
+) -> Buffer:
     """A buffer that holds all of `source`."""
     buffer = Buffer(
         source.capacity,
         path,
         fields=_declarations(source.fields, checked_declarations(fields)),
         partition_capacity=source.partition_capacity,
+        roles=source.roles or roles,
         save_on_close=None if path is None else False,
     )
     try:

@@ -11,11 +11,12 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
+from replaydb._roles import Declared
 from replaydb.formats._columns import find_roles
 from replaydb.formats._excerpt import Excerpt, Exporter
 from replaydb.formats._pickles import unpickle
 from replaydb.formats._source import FormatError, Importer, Source, warn
-from replaydb.formats._table import FileArray, read_table
+from replaydb.formats._table import FileArray, read_table, strict_roles
 from replaydb.formats._table_export import arrays
 from replaydb.schema import Field
 
@@ -36,7 +37,12 @@ def _detect(path: Path) -> bool:
 
 @contextmanager
 def _open(
-    path: Path, *, standard_names: bool = False, max_episode_steps: int | None = None, add_next: bool = False
+    path: Path,
+    *,
+    standard_names: bool = False,
+    max_episode_steps: int | None = None,
+    add_next: bool = False,
+    roles: Declared | None = None,
 ) -> Iterator[Source]:
     try:
         with zipfile.ZipFile(path) as archive, ExitStack() as members:
@@ -53,6 +59,7 @@ def _open(
                 standard_names=standard_names,
                 max_episode_steps=max_episode_steps,
                 add_next=add_next,
+                declared_roles=roles or {},
             )
     except _DAMAGE as error:
         raise FormatError(f"{path} is damaged, or is not a .npz file: {error}.") from error
@@ -100,7 +107,7 @@ def _unpickled(path: Path, name: str, member: IO[bytes], size: int) -> dict[str,
         if not isinstance(array, np.ndarray):
             raise FormatError("it is not an array")
     except FormatError as error:
-        if find_roles([name]):
+        if strict_roles(find_roles([name]), {}):
             raise FormatError(f"{name!r} in {path} cannot be read: {error}") from error
         warn(f"{name!r} in {path} was left out: {error}")
         return {}

@@ -50,7 +50,8 @@ class Block:
 class Source:
     """An opened source. `blocks` is read once, oldest first; `rows` only sizes the progress bar.
 
-    `first_slot` is where a ring held its oldest row.
+    `first_slot` is where a ring held its oldest row. `roles` are those that the reader was given, under the
+    buffer's names; None from one that takes none.
     """
 
     blocks: Iterable[Block]
@@ -60,6 +61,7 @@ class Source:
     fields: Mapping[str, Field] = field(default_factory=dict)
     meta: Mapping[str, Any] | None = None
     first_slot: int = 0
+    roles: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaydb._kernels import BEGINS, GAP
-from replaydb.formats._columns import FLAGS, Flags, leaves, renamed, step_endings
+from replaydb._roles import Declared
+from replaydb.formats._columns import FLAGS, STANDARD_NAMES, Flags, leaves, raised, renamed, step_endings
 from replaydb.formats._source import warn
-
-_START_FLAGS = ("episode_starts", "is_first")
 
 
 @dataclass(frozen=True)
@@ -45,24 +44,34 @@ def _join(earlier: Any, later: Any) -> Any:
     return earlier + later if isinstance(earlier, list) else np.concatenate([earlier, later])
 
 
-def role_names(roles: Mapping[str, str]) -> dict[str, str]:
-    """The renaming that gives each role replaydb's name."""
-    return {name: role for role, name in roles.items()}
+def role_names(roles: Mapping[str, str], names: Iterable[str] = ()) -> dict[str, str]:
+    """The renaming that gives each role replaydb's name, unless another of `names` has that."""
+    taken = {name.partition("/")[0] for name in names} - {roles.get(role) for role in STANDARD_NAMES}
+    return {roles[role]: role for role in STANDARD_NAMES if role in roles and role not in taken}
+
+
+def renamed_roles(declared: Declared, names: Mapping[str, str]) -> dict[str, Any]:
+    """Roles that were declared by the file's names, for the buffer's."""
+
+    def each(given: Any) -> Any:
+        if isinstance(given, dict):
+            return {each(name): each(after) for name, after in given.items()}
+        return list(map(each, given)) if isinstance(given, list) else given and renamed(given, names)
+
+    return {role: given if role == "agents" else each(given) for role, given in declared.items()}
 
 
 def mark_episodes(blocks: Iterable[Steps], roles: Mapping[str, str], limit: int | None) -> Iterator[Steps]:
     """Sets `begins` after each row that ends an episode, and truncates episodes at `limit` steps."""
-    ended_before, age, last_next = False, 0, dict[str, Any]()
+    ended_before, age, last = False, 0, dict[str, Any]()
     for steps in blocks:
         rows, n = steps.rows, steps.count
         if "truncated" in roles and not leaves(rows, roles["truncated"]):
             rows |= _blank_truncations(rows, roles, n)
         ended = np.logical_or(*step_endings(rows, roles, n))
         begins = np.append(ended_before, ended[:-1])
-        for name in _START_FLAGS:
-            if isinstance(rows.get(name), np.ndarray) and rows[name].size == n:
-                begins |= rows[name].reshape(n) != 0
-        jumps = _jumps(rows, roles, n, last_next)
+        begins |= _announced_starts(rows, roles, n, last)
+        jumps = _jumps(rows, roles, n, last)
         if limit is not None:
             positions = np.arange(n)
             starts = np.maximum.accumulate(np.where(begins | jumps | steps.gaps, positions, -age))
@@ -76,6 +85,31 @@ def mark_episodes(blocks: Iterable[Steps], roles: Mapping[str, str], limit: int 
         yield Steps(rows, n, steps.gaps | (jumps & ~begins), begins)
 
 
+def _announced_starts(
+    rows: Mapping[str, Any], roles: Mapping[str, str], n: int, last: dict[str, Any]
+) -> Flags:
+    """Where `first` is raised, or the episode's id changes. `last` carries over blocks."""
+    starts = np.zeros(n, np.bool_)
+    firsts = [rows[name] for name in leaves(rows, roles.get("first")) if isinstance(rows[name], np.ndarray)]
+    if firsts:
+        starts |= np.hstack([raised(own, n) for own in firsts]).all(axis=1)
+    for name in leaves(rows, roles.get("episode")):
+        if isinstance(rows[name], list) or rows[name].size == n:
+            ids = (
+                np.fromiter(map(repr, rows[name]), object, n)
+                if isinstance(rows[name], list)
+                else rows[name].reshape(n)
+            )
+            starts |= _differ(ids, np.concatenate([last.get(name, ids[:1]), ids[:-1]]))
+            last[name] = ids[-1:]
+    return starts
+
+
+def _differ(now: NDArray[Any], expected: NDArray[Any]) -> Flags:
+    differs = (now != expected) & ((now == now) | (expected == expected))
+    return np.asarray(differs.any(axis=tuple(range(1, now.ndim))))
+
+
 def _blank_truncations(rows: Mapping[str, Any], roles: Mapping[str, str], n: int) -> dict[str, Flags]:
     """Shaped like the flags that the dataset does have, which may be one for each agent."""
     model = next((roles[role] for role in FLAGS if role != "truncated" and role in roles), "")
@@ -84,8 +118,9 @@ def _blank_truncations(rows: Mapping[str, Any], roles: Mapping[str, str], n: int
     return blank or {roles["truncated"]: np.zeros(n, np.bool_)}
 
 
-def _truncate(rows: Mapping[str, Any], roles: Mapping[str, str], where: Flags) -> None:
+def _truncate(rows: dict[str, Any], roles: Mapping[str, str], where: Flags) -> None:
     for name in leaves(rows, roles["truncated"]):
+        rows[name] = np.array(rows[name])  # The file's own array may be read-only.
         rows[name][where] = True
 
 
@@ -100,9 +135,7 @@ def _jumps(rows: Mapping[str, Any], roles: Mapping[str, str], n: int, last_next:
             if now.dtype.kind == after.dtype.kind == "f":
                 coarser = min(now.dtype, after.dtype, key=lambda dtype: dtype.itemsize)
                 now, after = now.astype(coarser, copy=False), after.astype(coarser, copy=False)
-            expected = np.concatenate([last_next.get(name, now[:1]), after[:-1]])
-            differs = (now != expected) & ((now == now) | (expected == expected))
-            jumps |= differs.any(axis=tuple(range(1, now.ndim)))
+            jumps |= _differ(now, np.concatenate([last_next.get(name, now[:1]), after[:-1]]))
             last_next[name] = after[-1:]
     return jumps
 

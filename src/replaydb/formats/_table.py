@@ -1,5 +1,6 @@
 """Reads a flat dataset: named arrays with a row for each step, and episodes laid end to end."""
 
+import itertools
 import json
 import math
 from collections import Counter
@@ -11,9 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaydb.formats._columns import FLAGS, find_roles, leaves, nest, renamed, top
+from replaydb._names import ROLE_NAMES
+from replaydb._roles import Declared, holds_flags
+from replaydb.formats._columns import FLAGS, STANDARD_NAMES, find_roles, leaves, nest, raised, renamed, top
 from replaydb.formats._source import Block, FormatError, Source, rows_per_block, warn
-from replaydb.formats._steps import Steps, add_next_observations, mark_episodes, role_names
+from replaydb.formats._steps import Steps, add_next_observations, mark_episodes, renamed_roles, role_names
 from replaydb.schema import Field
 
 METADATA = "metadata/"
@@ -25,6 +28,8 @@ PARTITION_NAMES = OWN + "partition_names"
 SHAPES = OWN + "shapes/"
 
 _METADATA_BYTES = 256 << 20
+# Imports have always taken arrays of these names as they are, so they are neither reshaped nor refused.
+_UNCHECKED = ("terminateds", "termination", "truncateds", "truncation", "is_last", "episode_terminals")
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,7 @@ def read_table(
     standard_names: bool,
     max_episode_steps: int | None,
     add_next: bool,
+    declared_roles: Declared,
 ) -> Source:
     if max_episode_steps is not None and (
         int(max_episode_steps) != max_episode_steps or max_episode_steps < 1
@@ -66,11 +72,14 @@ def read_table(
         raise ValueError(f"max_episode_steps must be a whole number above 0, not {max_episode_steps!r}.")
     columns = _with_ragged_joined(path, columns)
     partitions = _partition_names(path, columns)
-    count, per_step, metadata = _sort_columns(path, columns)
-    roles = find_roles(per_step)
+    count, per_step, metadata = _sort_columns(path, columns, declared_roles)
+    roles = find_roles(per_step, declared_roles)
     declared = {name: field for name, column in per_step.items() if (field := _declaration(column))}
     one_more = [name for name, column in per_step.items() if column.shape[0] > count]
-    steps = _read_steps(path, per_step, count, roles)
+    steps = _read_steps(path, per_step, count, strict_roles(roles, declared_roles))
+    first = list(itertools.islice(steps, 1))
+    roles = _without_false_flags(roles, declared_roles, first[0].rows if first else {})
+    steps = itertools.chain(first, steps)
     if add_next and "obs" not in roles:
         raise FormatError(f"{path} has no observations to take the next ones from. Leave out add_next.")
     derive = add_next and "next_obs" not in roles and not one_more
@@ -88,24 +97,49 @@ def read_table(
     steps = mark_episodes(steps, roles, max_episode_steps)
     if derive:
         steps = add_next_observations(steps, roles)
-    names = role_names(roles) if standard_names else {}
+    names = role_names(roles, per_step) if standard_names else {}
     return Source(
         (_block(path, part, names, partitions) for part in steps if part.count),
         rows=count,
         fields={renamed(name, names): field for name, field in declared.items()},
         meta={"metadata": nest(metadata)} if metadata else None,
+        roles=renamed_roles(declared_roles, names),
     )
+
+
+def strict_roles(roles: Mapping[str, str], declared: Declared) -> dict[str, str]:
+    """Those whose arrays have to be as the role needs them."""
+
+    def is_checked(role: str, name: str) -> bool:
+        if role in declared or role not in ROLE_NAMES:
+            return role in declared or "/" not in name
+        return name in ROLE_NAMES[role] and name not in _UNCHECKED
+
+    return {role: name for role, name in roles.items() if role in STANDARD_NAMES and is_checked(role, name)}
+
+
+def _without_false_flags(
+    roles: dict[str, str], declared: Declared, rows: Mapping[str, Any]
+) -> dict[str, str]:
+    def are_flags(role: str) -> bool:
+        values = (rows[name] for name in leaves(rows, roles[role]))
+        return all(isinstance(own, np.ndarray) and holds_flags(own) for own in values)
+
+    guessed = {*FLAGS, "first"} - declared.keys()
+    return {role: name for role, name in roles.items() if role not in guessed or are_flags(role)}
 
 
 def _hides_time_limits(
     columns: Mapping[str, FileArray], roles: Mapping[str, str], derived_next: bool
 ) -> bool:
-    shown = "truncated" in roles or "done" in roles or ("next_obs" in roles and not derived_next)
+    shown = roles.keys() & {"truncated", "done", "first", "episode"} or (
+        "next_obs" in roles and not derived_next
+    )
     return "terminated" in roles and not shown and GAP_COLUMN not in columns
 
 
 def _sort_columns(
-    path: Path, columns: Mapping[str, FileArray]
+    path: Path, columns: Mapping[str, FileArray], declared: Declared
 ) -> tuple[int, dict[str, FileArray], dict[str, Any]]:
     """The number of steps, the columns with a row for each, and the values of the others."""
     arrays = {
@@ -113,7 +147,8 @@ def _sort_columns(
     }
     if not arrays:
         raise FormatError(f"{path} holds no array with a row for each step.")
-    roles = find_roles(arrays)
+    roles = find_roles(arrays, declared)
+    needed = leaves(arrays, *strict_roles(roles, declared).values())
     counted = [name for role in ("reward", "action", "obs") for name in leaves(arrays, roles.get(role))]
     lengths = Counter(arrays[name].shape[0] for name in counted[:1] or arrays)
     count = max(lengths, key=lambda length: (lengths[length], length))
@@ -125,7 +160,7 @@ def _sort_columns(
             warn(f"{name!r} in {path} was left out: a field cannot hold its dtype, {column.dtype}.")
         elif length == count or has_final:
             per_step[name] = column
-        elif length is not None and (top(name) in roles.values() or name.startswith(OWN)):
+        elif length is not None and (name in needed or name.startswith(OWN)):
             raise FormatError(
                 f"{name!r} in {path} has {length:,} rows, but {(counted or ['the rest'])[0]!r} has "
                 f"{count:,}. Each needs one row for each step."
@@ -195,13 +230,14 @@ def _read_steps(
 def _as_flags(path: Path, name: str, values: Any, start: int) -> NDArray[np.bool_]:
     if isinstance(values, list) or not values.size:
         raise FormatError(f"{name!r} in {path} must hold flags: booleans, or the numbers 0 and 1.")
-    wrong = np.argwhere((values != 0) & (values != 1))
+    wrong = np.argwhere((values != 0) & (values != 1) & (values == values))
     if len(wrong):
         raise FormatError(
             f"{name!r} in {path} holds {values[tuple(wrong[0])]} in row {start + wrong[0][0]}. "
-            "A flag must be 0 or 1; if this is a discount or a mask, give it another name."
+            "A flag must be 0 or 1; if this is a discount or a mask, give it another name, or say so with "
+            "roles=."
         )
-    return np.asarray(values != 0)
+    return raised(values, len(values)).reshape(values.shape)
 
 
 def _with_ragged_joined(path: Path, columns: Mapping[str, FileArray]) -> dict[str, FileArray]:

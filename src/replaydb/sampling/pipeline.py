@@ -97,7 +97,7 @@ def finish(source: Source, shape: Shape, batch: Batch, queued: Ids | None, rng: 
     """The other half, for what `start` returned. The queue moves last, when nothing else can fail."""
     batch = building.finish(source, shape, batch, rng)
     if queued is not None:
-        source.give(queued, shape.plan.rule().evenly(waiting=True))
+        source.give(queued, source.prepare(building.checked_plan(shape)).rule.evenly(waiting=True))
     return batch
 
 

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaydb._engine.plans.flags import endings, flag_columns
+from replaydb._engine.plans.flags import all_ended, ending_teams, state_columns
 from replaydb._engine.plans.plan import Goals, ReadPlan
 from replaydb._engine.plans.returns import Attributes
 from replaydb._engine.plans.rows import FetchedRows, Ids, TableRows, Values
 from replaydb._engine.selection import Selection
 from replaydb._kernels.index.links import pick_in_episode
+from replaydb._roles import ENDING_ROLES, Roles, flat
 from replaydb._values import as_array, conform
 from replaydb.batch import Batch, nested
 from replaydb.errors import SchemaError
@@ -20,21 +21,20 @@ from replaydb.schema import Path, padding_of, value_bytes
 
 GoalFunction = Callable[..., Any]
 
-_ACHIEVED, _DESIRED = "next_obs/achieved_goal", ("obs/desired_goal", "next_obs/desired_goal")
+_ACHIEVED, _DESIRED = "achieved_goal", "desired_goal"
 
 
 class GoalReader:
     def __init__(self, goals: Goals, plan: ReadPlan, selection: Selection) -> None:
-        _check_fields(goals, selection)
+        self._achieved, self._desired, self._reward = _checked_columns(goals, selection)
         self._goals, self._selection = goals, selection
-        self._index = {name: index for index, name in enumerate(selection.schema.names)}
         self._info = None if goals.info is None else Selection(selection.layout, (goals.info,), None)
         before, after = plan.steps.reach() if plan.steps else (0, 0)
         self.is_alone = plan.steps is None and plan.returns is None
         self._before, self._after = before, after + (plan.returns.n - 1 if plan.returns else 0)
-        needed = [*selection.indexes, self._index[_ACHIEVED], *(self._info.indexes if self._info else ())]
+        needed = [*selection.indexes, self._achieved, *(self._info.indexes if self._info else ())]
         if plan.returns or goals.terminates:
-            needed += flag_columns(selection.plan)
+            needed += state_columns(ending_teams(selection.plan))
         self._columns = selection.columns_at(needed)
 
     def fetch(
@@ -48,7 +48,7 @@ class GoalReader:
             sources[chosen] = pick_in_episode(
                 stored.table, ids[chosen], fractions, goals.strategy == "episode"
             )
-        achieved = self._index[_ACHIEVED]
+        achieved = self._achieved
         goal = stored.gather({achieved: self._columns[achieved]}, sources, True)[achieved]
         step_ids, attributes = ids[:, None], {}
         if not self.is_alone:
@@ -91,25 +91,31 @@ class GoalReader:
         def arguments() -> list[Any]:
             """Copies, since a function may work in place."""
             return [
-                values[self._index[_ACHIEVED]][at],
+                values[self._achieved][at],
                 fetched["goal"][at // width],
                 *self._info_at(values, at),
             ]
 
-        def put(name: str, result: Any) -> None:
-            if self._index.get(name) in values:
-                _put(values[self._index[name]], at, name, result)
+        def put(index: int, result: Any) -> None:
+            if index in values:
+                _put(values[index], at, self._selection.schema.names[index], result)
 
         rewards = reward_fn(*arguments())
         reached = terminated_fn and as_array(terminated_fn(*arguments()), "terminated").astype(bool)
-        for name in _DESIRED:
-            put(name, fetched["goal"][at // width])
-        put("reward", rewards)
-        if terminated_fn:
-            put("terminated", reached)
-            put("done", reached)
-            if self._index.get("done") in values and self._index.get("truncated") in values:
-                done, truncated = values[self._index["done"]], values[self._index["truncated"]]
+        for index in self._desired:
+            put(index, fetched["goal"][at // width])
+        put(self._reward, rewards)
+        if reached is not None:
+            columns = {role: _lone_column(self._selection.plan.roles, role) for role in ENDING_ROLES}
+            put(columns["terminated"], reached)
+            put(columns["done"], reached)
+            put(columns["continues"], ~reached)
+            if (factors := values.get(columns["discount"])) is not None:
+                kept = np.where(factors[at] == 0, 1, factors[at])  # The factor of a terminal step is lost.
+                put(columns["discount"], ~reached)
+                factors[at] = factors[at] * kept
+            if columns["done"] in values and columns["truncated"] in values:
+                done, truncated = values[columns["done"]], values[columns["truncated"]]
                 done[at] = np.logical_or(done[at].T, truncated[at].T).T
         return values, at
 
@@ -133,8 +139,7 @@ class GoalReader:
         lowest, highest = np.repeat(lowest, width), np.repeat(lowest + real.sum(axis=1) - 1, width)
         stops = highest
         if self._goals.terminates:
-            ended, _ = endings(self._selection.plan, values, (count * width,))
-            ends = relabelled[ended[relabelled].all(axis=1)]
+            ends = relabelled[all_ended(self._selection.plan, values, (count * width,))[relabelled]]
             stops = highest.copy()
             stops[ends] = ends
             stops = np.minimum.accumulate(stops[::-1])[::-1]
@@ -159,12 +164,37 @@ def _put(target: NDArray[Any], at: Ids, name: str, result: Any) -> None:
     target[at] = conform(result, name, target.shape[1:], target.dtype, many=True)
 
 
-def _check_fields(goals: Goals, selection: Selection) -> None:
-    fields = selection.schema.by_name()
-    for name in (_ACHIEVED, *_DESIRED, "reward"):
-        if name not in fields or not value_bytes(fields[name]):
-            raise SchemaError(f"Hindsight needs a field {name!r} of numbers; the buffer has {list(fields)}")
-        if name in _DESIRED and fields[name].shape != fields[_ACHIEVED].shape:
-            raise SchemaError(f"Hindsight needs {name!r} to have the shape of {_ACHIEVED!r}")
-    if goals.terminates and not {"terminated", "done"} & fields.keys():
+def _lone_column(roles: Roles, role: str) -> int:
+    """The field with that role, unless it is a dict or there is none: then -1."""
+    return next((index for index in roles.columns[role] if not roles.agent_of[index]), -1)
+
+
+def _checked_columns(goals: Goals, selection: Selection) -> tuple[int, list[int], int]:
+    """The next observation's achieved goal, both observations' desired goals, and the reward."""
+    schema, roles = selection.schema, selection.plan.roles
+    index_of = {name: index for index, name in enumerate(schema.names)}
+    pairs = [(path[:-1], roles.paths[partner][:-1]) for index, partner in roles.following.items()
+             if partner >= 0 and (path := roles.paths[index])[-1] == _DESIRED]  # fmt: skip
+    if pairs and (("next_obs",), ("obs",)) not in pairs:
+        following, current = map(flat, pairs[0])
+    else:
+        following, current = "next_obs", "obs"
+    # TorchRL has the goals at the root.
+    names = [
+        f"{head}/{key}".lstrip("/")
+        for head, key in ((following, _ACHIEVED), (current, _DESIRED), (following, _DESIRED))
+    ]
+    reward = _lone_column(roles, "reward")
+    found = [*(index_of.get(name, -1) for name in names), reward]
+    for name, index in zip([*names, "reward"], found, strict=True):
+        if index < 0 or not value_bytes(schema.fields[index]):
+            raise SchemaError(
+                f"Hindsight needs a field {name!r} of numbers; the buffer has {list(schema.by_name())}"
+            )
+        if index != reward and schema.fields[index].shape != schema.fields[found[0]].shape:
+            raise SchemaError(f"Hindsight needs {name!r} to have the shape of {names[0]!r}")
+    if goals.terminates and all(
+        _lone_column(roles, role) < 0 for role in ENDING_ROLES if role != "truncated"
+    ):
         raise SchemaError("Hindsight's terminated_fn needs a field 'terminated' or 'done' to set")
+    return found[0], found[1:3], reward

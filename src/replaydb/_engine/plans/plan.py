@@ -67,10 +67,11 @@ class Goals(Struct, frozen=True):
 
 class ReadPlan(Struct, frozen=True):
     fields: tuple[str, ...] | None = None
-    agent: int | str | None = None
+    agent: int | str | tuple[int | str, ...] | None = None
     steps: Consecutive | Picks | ToTheEnd | None = None
     returns: Returns | None = None
     goals: Goals | None = None
+    with_presence: bool = False  # For rows that will be added to another buffer.
 
     def rule(self) -> StartRule:
         rule = ANY_ROW if self.steps is None else self.steps.rule()
@@ -78,3 +79,4 @@ class ReadPlan(Struct, frozen=True):
 
 
 EVERY_FIELD, NO_FIELD = ReadPlan(), ReadPlan(fields=())
+TO_COPY = ReadPlan(with_presence=True)

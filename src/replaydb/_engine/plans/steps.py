@@ -9,6 +9,7 @@ from replaydb._engine.plans.plan import Consecutive, Picks, Returns, ToTheEnd
 from replaydb._engine.plans.returns import Attributes, ReturnsReader
 from replaydb._engine.plans.rows import Flags, Ids, RowAccess, Values
 from replaydb._engine.selection import Lead, Selection
+from replaydb.batch import nested
 from replaydb.errors import SchemaError
 
 Read = tuple[Values, Lead | Callable[[int], Lead], Attributes]
@@ -32,7 +33,7 @@ class ValueReader:
     """Some columns' values, plain or with their returns, at ids of any shape. Those of -1 give zeros."""
 
     def __init__(self, selection: Selection, indexes: Sequence[int], returns: Returns | None) -> None:
-        self._columns = selection.columns_at(indexes)
+        self._selection, self._columns = selection, selection.columns_at(indexes)
         self._returns = None if returns is None else ReturnsReader(returns, selection, indexes)
 
     def read(self, stored: RowAccess, ids: Ids) -> tuple[Values, Attributes]:
@@ -40,15 +41,14 @@ class ValueReader:
             return stored.gather(self._columns, ids, True), {}
         real = ids >= 0
         values, attributes = self._returns.read(stored, ids[real])
-        padding = np.full(real.size - np.count_nonzero(real), -1)
 
-        def spread(found: Any, index: int = -1) -> Any:
+        def spread(found: Any, index: int | None = None) -> Any:
             if isinstance(found, list):
-                own, blank = (
-                    iter(found),
-                    iter(stored.gather({index: self._columns[index]}, padding, True)[index]),
-                )
-                return [next(own if is_real else blank) for is_real in real.flat]
+                own = iter(found)
+                if index is not None:
+                    return [next(own) if is_real else self._selection.padding(index) for is_real in real.flat]
+                blank = np.zeros(0, found[0].dtype if found else bool)
+                return nested([next(own) if is_real else blank for is_real in real.flat], ids.shape)
             result = np.zeros(ids.shape + found.shape[1:], found.dtype)
             result[real] = found
             return result
@@ -112,7 +112,8 @@ class PicksReader:
         known = {name for path in selection.schema.paths for name in _covering(path)}
         if unknown := [name for name in offsets if name not in known]:
             raise SchemaError(
-                f"Offsets names the unknown field {unknown[0]!r}; the buffer has {selection.schema.names}"
+                f"Offsets names the unknown field {unknown[0]!r}; "
+                f"the buffer has {list(selection.schema.by_name())}"
             )
 
         def names_of(index: int) -> list[str]:
@@ -125,8 +126,8 @@ class PicksReader:
         # With returns, `discount` and `steps` go with the reward, even if that is not read.
         reward = None
         if returns:
-            selection.require("NStep", "reward")
-            reward = name_of(Selection(selection.layout, ("reward",), selection.agent).indexes[0])
+            rewards = selection.rewards("NStep")
+            reward = name_of(next((index for index in selection.indexes if index in rewards), rewards[0]))
         keys: dict[str | None, tuple[int, ...] | None] = dict([(None, None), *picks.offsets])
         read = {name for index in names for name in names_of(index)}
         used = [*names.values(), *read, *[reward] * bool(returns)]

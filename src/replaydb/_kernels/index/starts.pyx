@@ -8,10 +8,11 @@ each row and a tree over groups of rows, which is small enough to keep for hundr
 cimport cython
 from libc.math cimport pow
 
+from replaydb._kernels.codecs.codec cimport HEADER
 from replaydb._kernels.index.episodes cimport EpisodeIndex, episodes_of
 from replaydb._kernels.index.links cimport Links, StepCursor, distance, links_of, next_step, widened
-from replaydb._kernels.memory.layout cimport Column, is_read_from_heap
-from replaydb._kernels.native cimport BEGINS, ENDS, GAP, STEP_BITS, count_bits, lowest_bit
+from replaydb._kernels.memory.layout cimport RAGGED, Column, is_read_from_heap
+from replaydb._kernels.native cimport BEGINS, ENDS, GAP, STEP_BITS, count_bits, load32, load64, lowest_bit
 from replaydb._kernels.table.partition cimport NEXT_LOST, ORIGIN_BITS, is_hole, mutable_cell, origin_at, update_entry
 from replaydb._kernels.table.tree cimport FAN, child_under, max_of, new_tree, set_leaf, set_peak_leaf, sum_of
 
@@ -97,7 +98,10 @@ cdef Starts new_starts(Partition partition, object rule):
 
 def checked_bits(Partition partition, Py_ssize_t index, Py_ssize_t byte, int mask):
     cdef Column column = partition.layout.columns[index]
-    if is_read_from_heap(column) or not 0 <= byte < column.size:
+    if mask == 0:
+        if column.kind != RAGGED or column.compress or column.mutable_offset >= 0:
+            raise ValueError(f"field {column.name!r} has no length to look at")
+    elif is_read_from_heap(column) or not 0 <= byte < column.size:
         raise ValueError(f"field {column.name!r} has no byte {byte} to look at")
     return column, byte, mask
 
@@ -107,12 +111,17 @@ cdef int is_present(Starts starts, Partition partition, int64_t row) except -1:
     cdef Py_ssize_t byte, width = partition.layout.width
     cdef int mask
     cdef const char* value
+    cdef int64_t blob
     for column, byte, mask in starts.present:
         if column.mutable_offset >= 0:
             value = mutable_cell(partition, column, row)
         else:
             value = partition.rows.checked(row * width, width) + column.offset
-        if value[byte] & mask:
+        if mask == 0:
+            blob = load64(value - column.offset) + 8 * <int64_t>load32(value)
+            if load32(partition.heap.log.checked(blob, HEADER + 4) + HEADER) > byte:
+                return True
+        elif value[byte] & mask:
             return True
     return False
 

@@ -2,9 +2,13 @@ cimport cython
 cimport numpy as cnp
 from cpython.ref cimport PyObject
 from libc.stdint cimport uint64_t
+from libc.string cimport memcpy
 
 cdef enum:
     MAX_DIMS = 32
+    # Of a set of raised flags, which has a bit for each kind in format/teams.py.
+    ENDING_KINDS = 15
+    FIRST_KIND = 16
 
 cdef enum Kind:
     FIXED = 0
@@ -37,6 +41,8 @@ cdef class Node:
     cdef dict positions
     cdef list children, seen_keys, seen_children
     cdef bint has_defaults  # Somewhere below it.
+    cdef object complete  # Of the root, if a row may leave agents out: `complete(row, many)` fills them in.
+    cdef bint always_completes  # It has to see every row, and not only those that do not fit.
 
 
 cdef struct Copy:
@@ -51,8 +57,9 @@ cdef struct Pair:
 
 cdef struct Flag:
     int column, kind
-    Py_ssize_t agent, offset, size
-    uint64_t mask
+    Py_ssize_t size, elements
+    uint64_t mask, largest
+    bint negated, by_member
 
 
 # One field's values in a call: `size` bytes a row from `data`, or a list of byte strings.
@@ -71,6 +78,7 @@ cdef class Layout:
     cdef readonly Py_ssize_t carried_bytes  # What each stream keeps from one row to the next.
     cdef readonly list group_widths
     cdef readonly bint has_pairs
+    cdef public object boundaries  # None where the row's own flags and the pairs tell all.
     cdef Node root
     cdef list heap_current, heap_following, mutable_columns, casts
     cdef Copy* copies
@@ -83,6 +91,9 @@ cdef class Layout:
     cdef int _as(self, Column column, dtype) except -1
 
 
+cdef Flag flag_of(object spec) except *
+
+
 cdef inline Py_ssize_t align8(Py_ssize_t size) noexcept nogil:
     return (size + 7) & ~7
 
@@ -93,5 +104,25 @@ cdef inline bint is_read_from_heap(Column column) noexcept:
 
 
 cdef inline bint is_termination(int raised) noexcept:
-    """`raised` has a bit for each kind of flag in format/plan.py: `terminated`, or `done` with no other."""
+    """`terminated`, or `done` with no other."""
     return raised & 1 or raised == 1 << 3
+
+
+cdef inline bint is_raised(const Flag* flag, const char* element) noexcept:
+    cdef uint64_t bits = <unsigned char>element[0]
+    if flag.size == 4:
+        memcpy(&bits, element, 4)
+    elif flag.size > 1:
+        memcpy(&bits, element, flag.size)
+    bits &= flag.mask
+    return bits == 0 if flag.negated else bits - 1 < flag.largest
+
+
+cdef inline int raised_in_row(Layout layout, const Value* values, Py_ssize_t i) noexcept:
+    """Of the flags that end an episode for every agent."""
+    cdef int k, raised = 0
+    cdef const Flag* flag
+    for k in range(layout.flag_count):
+        flag = layout.flags + k
+        raised |= is_raised(flag, values[flag.column].data + i * values[flag.column].size) << flag.kind
+    return raised

@@ -21,4 +21,5 @@ class Layout:
     carried_bytes: int
     group_widths: list[int]
     has_pairs: bool
+    boundaries: Any
     def __init__(self, plan: object, columns: list[Column]) -> None: ...

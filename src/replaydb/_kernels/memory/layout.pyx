@@ -21,7 +21,7 @@ cdef class Column:
             self.ragged_dims += length is None
         self.kind = OBJECT if spec.dtype.hasobject else RAGGED if self.ragged_dims else FIXED
         self.size, self.offset, self.mutable_offset = spec.size, spec.offset, spec.mutable_offset
-        self.in_heap, self.is_next, self.is_paired = spec.in_heap, spec.is_next, spec.partner >= 0
+        self.in_heap, self.is_next, self.is_paired = spec.in_heap, spec.is_next, spec.is_compared
         self.compress, self.family, self.pixel_size = spec.compress, spec.family, spec.pixel_size
         self.frames, self.frame_size, self.outer = spec.frames, spec.size // spec.frames, spec.outer
         self.convert, self.decode, self.defaults, self.group = convert, decode, defaults, spec.group
@@ -45,12 +45,19 @@ cdef class Node:
         ])
 
 
+cdef Flag flag_of(object spec) except *:
+    return Flag(
+        spec.column, spec.kind, spec.size, spec.elements, spec.mask, spec.largest, spec.negated, spec.by_member
+    )
+
+
 @cython.final
 cdef class Layout:
     def __cinit__(self, plan, list columns):
         cdef Column column
         self.plan, self.columns = plan, columns
         self.root = Node(plan.tree, columns, "")
+        self.root.complete, self.root.always_completes = plan.completer, plan.teams.has_presence
         self.width, self.group_widths, self.mutable_width = plan.width, plan.group_widths, sum(plan.group_widths)
         self.carried_bytes = plan.carried_bytes
         self.heap_current, self.heap_following, self.mutable_columns = [], [], []
@@ -78,19 +85,18 @@ cdef class Layout:
             self.pair_count += 1
             self.pair_bytes += size
             self.has_pairs = True
-        grow(&self.flags, 0, len(plan.flags) * sizeof(Flag))
-        for cell in plan.flags:
-            self.flags[self.flag_count] = Flag(
-                cell.column, cell.kind, cell.agent, cell.offset, cell.size, cell.mask
-            )
+        grow(&self.flags, 0, len(plan.teams.row_flags) * sizeof(Flag))
+        for flag in plan.teams.row_flags:
+            self.flags[self.flag_count] = flag_of(flag)
             self.flag_count += 1
 
     cdef int _as(self, Column column, dtype) except -1:
         """The position of a column's values in that dtype. Those that need a cast follow the columns."""
         if column.dtype == dtype:
             return column.index
-        self.casts.append((column, dtype))
-        return len(self.columns) + len(self.casts) - 1
+        if (column, dtype) not in self.casts:
+            self.casts.append((column, dtype))
+        return len(self.columns) + self.casts.index((column, dtype))
 
     def __dealloc__(self):
         free(self.copies)

@@ -1,12 +1,12 @@
 """N-step returns."""
 
 cimport numpy as cnp
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy
 
 from replaydb._kernels.arrays cimport data_of, int64s, vector
-from replaydb._kernels.memory.layout cimport Column, Layout, is_termination
+from replaydb._kernels.memory.layout cimport Column, Layout, is_raised, is_termination
 from replaydb._kernels.index.links cimport Link, Links, distance, links_of
 from replaydb._kernels.memory.log cimport Extent, extent_of
 from replaydb._kernels.memory.arena cimport Span, grow, read_ahead
@@ -18,6 +18,9 @@ from replaydb._kernels.refusals import no_row
 
 cnp.import_array()
 
+cdef enum:
+    MOST_FLAGS = 5  # One for each role that ends an episode.
+
 
 cdef struct Walk:
     void* partition
@@ -28,10 +31,13 @@ cdef struct Walk:
     double total, discount
 
 
-def packed_returns(Table table not None, Column reward not None, cnp.ndarray ids, int64_t n, double gamma):
+def packed_returns(
+    Table table not None, Column reward not None, cnp.ndarray ids, int64_t n, double gamma, bint stop_at_flags
+):
     """Last ids, returns, discounts and steps taken, read straight from the row records.
 
     The reward is one float32 or float64; it and the flags, which are not per agent, are in the record.
+    `stop_at_flags` is for episodes that may have been recorded under other roles.
     """
     cdef Layout layout = table.layout
     cdef int kind = reward.dtype.type_num
@@ -49,6 +55,8 @@ def packed_returns(Table table not None, Column reward not None, cnp.ndarray ids
     cdef Walk* walk
     cdef float single
     cdef double value
+    cdef Py_ssize_t[MOST_FLAGS] flag_offsets
+    find_flags(layout, flag_offsets)
     grow(&walks, 0, count * (sizeof(Walk) + sizeof(Span) + sizeof(Py_ssize_t)))
     cdef Span* spans = <Span*>(walks + count)
     cdef Py_ssize_t* unfinished = <Py_ssize_t*>(spans + count)
@@ -73,7 +81,7 @@ def packed_returns(Table table not None, Column reward not None, cnp.ndarray ids
                 walk.total += walk.discount * value
                 walk.discount *= gamma
                 gap = distance(walk.ring[last[i] & walk.mask].after, False) if step < n else 0
-                if gap:
+                if gap and not (stop_at_flags and raised_in(layout, flag_offsets, walk.record)):
                     unfinished[going] = i
                     going += 1
                     last[i] += gap
@@ -86,8 +94,9 @@ def packed_returns(Table table not None, Column reward not None, cnp.ndarray ids
                     prefetch(walk.record + reward.offset)
                 else:
                     taken[i] = step
-        stop_at_terminations(layout, walks, count)
         for i in range(count):
+            if is_termination(raised_in(layout, flag_offsets, walks[i].record)):
+                walks[i].discount = 0
             if kind == cnp.NPY_FLOAT32:
                 (<float*>cnp.PyArray_DATA(sums))[i] = walks[i].total
                 (<float*>cnp.PyArray_DATA(discounts))[i] = walks[i].discount
@@ -140,27 +149,22 @@ cdef inline int locate(Walk* walk, int64_t row_id, Py_ssize_t width) except -1:
     return 0
 
 
-cdef int stop_at_terminations(Layout layout, Walk* walks, Py_ssize_t count) except -1:
-    cdef Py_ssize_t i, k
-    cdef Py_ssize_t[3] offsets
-    cdef uint64_t bits
-    cdef int raised
+cdef int find_flags(Layout layout, Py_ssize_t* offsets) except -1:
     cdef Column column
+    cdef int k
     for k in range(layout.flag_count):
         column = layout.columns[layout.flags[k].column]
-        if k == 3 or layout.flags[k].agent or not is_packed(column):
-            raise ValueError("the flags are per agent, or not in the row record")
+        if k == MOST_FLAGS or not is_packed(column):
+            raise ValueError("the flags are too many, or not in the row record")
         offsets[k] = column.offset
-    for i in range(count):
-        raised = 0
-        for k in range(layout.flag_count):
-            bits = <unsigned char>walks[i].record[offsets[k]]
-            if layout.flags[k].size > 1:
-                memcpy(&bits, walks[i].record + offsets[k], layout.flags[k].size)
-            raised |= ((bits & layout.flags[k].mask) != 0) << layout.flags[k].kind
-        if is_termination(raised):
-            walks[i].discount = 0
     return 0
+
+
+cdef inline int raised_in(Layout layout, const Py_ssize_t* offsets, const char* record) noexcept:
+    cdef int k, raised = 0
+    for k in range(layout.flag_count):
+        raised |= is_raised(layout.flags + k, record + offsets[k]) << layout.flags[k].kind
+    return raised
 
 
 def discounted_sums(cnp.ndarray rewards, double gamma):

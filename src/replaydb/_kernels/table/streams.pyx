@@ -77,6 +77,12 @@ cdef class Streams:
             note(self.changes, self.partition)
         return index >= 0
 
+    def running(self, int64_t first_live):
+        """The names of the streams whose episodes go on from a row that has not been evicted, and those rows."""
+        cdef Py_ssize_t i
+        found = [i for i in self.indexes.values() if not self.states[i].pending and self.states[i].last >= first_live]
+        return [self.names[i] for i in found], [self.states[i].last for i in found]
+
     def has_rows(self, name):
         """Or has had."""
         cdef Py_ssize_t index = self.indexes.get(name, -1)

@@ -4,7 +4,7 @@ Values that already have the field's dtype and shape are used where they lie. Ev
 the column's Python converter, which casts it or says what is wrong.
 """
 
-from collections.abc import Mapping
+import numpy as np
 
 cimport cython
 cimport numpy as cnp
@@ -19,6 +19,7 @@ from libc.stdlib cimport free
 from replaydb._kernels.memory.layout cimport FIXED, Column
 from replaydb._kernels.memory.arena cimport grow
 
+from replaydb._values import as_dict, is_dict
 from replaydb.errors import SchemaError
 
 cdef extern from "numpy/arrayobject.h":
@@ -64,6 +65,8 @@ cdef int take_item(Intake* intake, Node node, Py_ssize_t position, object key, o
         child = node.seen_children[position]
     else:
         found = node.positions.get(key)
+        if found is None and node.name and isinstance(key, (int, np.integer)) and type(key) is not bool:
+            found = node.positions.get(str(int(key)))
         if found is None:
             known = ", ".join([repr(node.name + name) for name in node.positions]) or "none"
             raise SchemaError(
@@ -74,20 +77,39 @@ cdef int take_item(Intake* intake, Node node, Py_ssize_t position, object key, o
             node.seen_keys[position], node.seen_children[position] = key, child
     if type(child) is Column:
         return take_value(intake, <Column>child, value)
-    return take_dict(intake, <Node>child, value)
+    return take_items(intake, <Node>child, value)
 
 
 cdef int take_dict(Intake* intake, Node node, object row) except -1:
+    """A whole row. One that needs columns for agents that come or go raises `NewAgents`."""
+    cdef Py_ssize_t i
+    if node.complete is None or not (type(row) is dict or is_dict(row)):
+        return take_items(intake, node, row)
+    if not node.always_completes:
+        try:
+            take_items(intake, node, row)
+            if not intake.lacks_fields:
+                return 0
+        except SchemaError:
+            pass
+        for i in range(intake.columns):
+            Py_XDECREF(intake.values[i].owner)
+            intake.values[i].owner = NULL
+        intake.rows, intake.lacks_fields = -1 if intake.many else 1, False
+    return take_items(intake, node, node.complete(row, intake.many))
+
+
+cdef int take_items(Intake* intake, Node node, object row) except -1:
     cdef Py_ssize_t at = 0, taken = 0
     cdef PyObject* key
     cdef PyObject* value
     if type(row) is not dict:
-        if not isinstance(row, Mapping):
+        if not is_dict(row):
             what = f"field {node.name[:-1]!r}" if node.name else "a row"
             raise SchemaError(
                 f"{what} must be a dict with keys {list(node.positions)}, not {type(row).__name__}"
             )
-        row = dict(row)
+        row = as_dict(row)
     while PyDict_Next(row, &at, &key, &value):
         held = (<object>key, <object>value)  # A converter may run code that changes the dict.
         take_item(intake, node, taken, <object>key, <object>value)
@@ -123,6 +145,16 @@ cdef object missing_fields(str names):
     return SchemaError(
         f"missing field {names}: every row needs all the fields of the first, unless it has a Field(default=)"
     )
+
+
+def check_row(Layout layout not None, row, bint many):
+    """Raises what `add` or `extend` would for these values."""
+    cdef Intake intake
+    open_intake(&intake, layout, many)
+    try:
+        take_dict(&intake, layout.root, row)
+    finally:
+        close_intake(&intake)
 
 
 cdef inline int take_value(Intake* intake, Column column, object value) except -1:

@@ -9,11 +9,12 @@ from libc.stdint cimport uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy
 
-from replaydb._kernels.memory.layout cimport Column, Copy, Flag, Layout, Pair, Value, is_termination
+from replaydb._kernels.memory.layout cimport Column, Copy, Layout, Pair, Value, is_termination, raised_in_row
 from replaydb._kernels.memory.log cimport append, claim
 from replaydb._kernels.memory.arena cimport grow
-from replaydb._kernels.native cimport BEGINS, CONTINUES, ENDS, GAP, STEP_BITS, TERMINATED, copy, equal, load32, load64, store32, store64
+from replaydb._kernels.native cimport BEGINS, CONTINUES, ENDS, GAP, STEP_BITS, TERMINATED, copy, equal, store32, store64
 from replaydb._kernels.table.streams cimport CUT, Stream, Streams
+from replaydb._kernels.write.boundaries cimport Boundaries
 
 from replaydb.errors import SchemaError
 
@@ -120,7 +121,8 @@ cdef Py_ssize_t stage_run(
 ) noexcept:
     """`stage_row` for as many rows as need nothing but copying, a column at a time. Returns how many.
 
-    It stops at the end of a block, and at a stream that is new or has just been reopened.
+    It stops at the end of a block, at a stream that is new or has just been reopened, and at a row whose
+    boundaries take more than that to find.
     """
     cdef Layout layout = table.layout
     cdef Streams streams = partition.streams
@@ -143,13 +145,17 @@ cdef Py_ssize_t stage_run(
     cdef const Pair* pair
     cdef int flags, pending
     cdef bint may_end
+    cdef Boundaries boundaries = <Boundaries>layout.boundaries
     while at < stop and layout.copy_count and width > 1:
         count = 0
         while count < min(RUN, stop - at):
             if names:
                 name = names[at + count]
                 index = numbered[name] - 1 if name < numbered_count else -1
-            if index < 0 or states[index].digested:
+            if index < 0 or states[index].digested or (
+                boundaries is not None
+                and not boundaries.is_ordinary(streams.carried + index * layout.carried_bytes, values, at + count)
+            ):
                 stop = at + count
                 break
             indexes[count], expected[count], differs[count] = index, expecteds + index * pair_bytes, False
@@ -170,7 +176,8 @@ cdef Py_ssize_t stage_run(
                 differs, expected, pair.offset, values[pair.current].data + at * pair.size,
                 values[pair.following].data + at * pair.size, pair.size, count,
             )
-        row, may_end = partition.end + partition.staged, any_flag_bytes(layout, values, at, count)
+        row = partition.end + partition.staged
+        may_end = boundaries is not None or any_flag_bytes(layout, values, at, count)
         for i in range(count):
             flags, pending = ending(layout, values, at + i) if may_end else 0, states[indexes[i]].pending
             if pending | differs[i]:
@@ -193,10 +200,9 @@ cdef inline bint any_flag_bytes(
     cdef Py_ssize_t k, i
     cdef char seen = 0
     for k in range(layout.flag_count):
-        if layout.flags[k].offset == 0:
-            value = values + layout.flags[k].column
-            for i in range(start * value.size, (start + count) * value.size):
-                seen |= value.data[i]
+        value, seen = values + layout.flags[k].column, seen | layout.flags[k].negated
+        for i in range(start * value.size, (start + count) * value.size):
+            seen |= value.data[i]
     return seen != 0
 
 
@@ -237,8 +243,6 @@ cdef inline int stage_row(
                 differs |= not equal(
                     expected + pair.offset, values[pair.current].data + i * pair.size, pair.size
                 )
-        if differs:
-            state.pending = BEGINS | CUT
     for k in range(layout.pair_count):
         pair = layout.pairs + k
         copy(expected + pair.offset, values[pair.following].data + i * pair.size, pair.size)
@@ -247,7 +251,17 @@ cdef inline int stage_row(
         if partition.heap.log.end - partition.heap.floor > REFERENCE_REACH:
             raise SchemaError("the row is too large: its values may take at most 16 GiB together")
 
-    flags = ending(layout, values, i)
+    if layout.boundaries is None:
+        flags = ending(layout, values, i)
+    else:
+        flags = (<Boundaries>layout.boundaries).judge(
+            layout, streams.carried + index * layout.carried_bytes, values, i, differs
+        )
+        if flags & BEGINS:
+            state.pending = state.pending & ~CUT | BEGINS
+        differs, flags = flags & CUT, flags & (ENDS | TERMINATED)
+    if differs and not state.pending:
+        state.pending = BEGINS | CUT
     store32(
         append(partition.steps, 4), <uint32_t>index << STEP_BITS | flags | (state.pending & (BEGINS | GAP))
     )
@@ -315,30 +329,11 @@ cdef int differs_from_digest(
 
 
 cdef inline int ending(Layout layout, const Value* values, Py_ssize_t i) noexcept:
-    """ENDS if every agent has ended, and TERMINATED too if every agent has terminated."""
-    cdef int k = 0, raised, flags = ENDS | TERMINATED
-    cdef Py_ssize_t agent
-    cdef const Flag* flag
-    cdef const char* source
-    cdef uint64_t bits
-    while k < layout.flag_count:
-        agent, raised = layout.flags[k].agent, 0
-        while k < layout.flag_count and layout.flags[k].agent == agent:
-            flag = layout.flags + k
-            source = values[flag.column].data + i * values[flag.column].size + flag.offset
-            if flag.size == 1:
-                bits = <uint8_t>source[0]
-            elif flag.size == 2:
-                bits = <uint8_t>source[0] | <uint8_t>source[1] << 8
-            else:
-                bits = load32(source) if flag.size == 4 else load64(source)
-            raised |= ((bits & flag.mask) != 0) << flag.kind
-            k += 1
-        if not raised:
-            return 0
-        if not is_termination(raised):
-            flags = ENDS
-    return flags if k else 0
+    """ENDS if the row ends its episode, and TERMINATED too if it does so by termination."""
+    if layout.boundaries is not None:
+        return (<Boundaries>layout.boundaries).ending(layout, values, i)
+    cdef int raised = raised_in_row(layout, values, i)
+    return 0 if not raised else ENDS | TERMINATED if is_termination(raised) else ENDS
 
 
 cdef void take_back(Partition partition) noexcept:

@@ -17,7 +17,8 @@ from replaydb._kernels.write.staging cimport Placement
 from replaydb._kernels.table.streams cimport checked_name
 from replaydb._kernels.table.table cimport Table
 
-from replaydb._values import as_option_array
+from replaydb._agents import NewAgents
+from replaydb._values import as_dict, as_option_array, is_dict
 from replaydb.errors import SchemaError
 
 cnp.import_array()
@@ -53,7 +54,10 @@ cdef class Writer:
     cdef object infer_layout, make_room
 
     def __init__(self, Table table not None, infer_layout, make_room, Limit limit not None):
-        """`infer_layout(row, many)` settles the fields. `make_room()` is called when rows take too much memory."""
+        """`infer_layout(row, many)` settles the fields, or adds those of new agents.
+
+        `make_room()` is called when rows take too much memory.
+        """
         self.table, self.infer_layout, self.make_room, self.limit = table, infer_layout, make_room, limit
 
     def __len__(self):
@@ -140,8 +144,8 @@ cdef object write(
 
     open_intake(&intake, layout, many)
     try:
-        if row is not None:
-            take_dict(&intake, layout.root, joined(row, values, keywords) if len(keywords) else row)
+        if row is not None or layout.root.complete is not None:
+            take_dict(&intake, layout.root, joined(row, values, keywords) if len(keywords) or row is None else row)
         else:
             for i in range(len(keywords)):
                 if not option_of(keywords[i]):
@@ -152,6 +156,9 @@ cdef object write(
                     refuse_missing(layout.root, joined(row, values, keywords))
                 take_defaults(&intake, layout.root)
         written = place(table, layout, &intake, stream, partition, priority, marks)
+    except NewAgents:
+        written = None
+        writer.infer_layout(joined(row, values, keywords), many)
     finally:
         close_intake(&intake)
     if written is None:
@@ -160,9 +167,9 @@ cdef object write(
 
 
 cdef dict joined(object row, PyObject** values, tuple keywords):
-    if row is not None and not isinstance(row, Mapping):
+    if row is not None and type(row) is not dict and not is_dict(row):
         raise SchemaError(f"a row is a dict of fields, or keywords, not {type(row).__name__}")
-    cdef dict fields = {} if row is None else dict(row)
+    cdef dict fields = {} if row is None else dict(row) if type(row) is dict else as_dict(row)
     cdef Py_ssize_t i
     for i in range(len(keywords)):
         if not option_of(keywords[i]):

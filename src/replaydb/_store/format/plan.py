@@ -8,7 +8,7 @@ later, which therefore moves nothing.
 
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,7 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaydb._kernels.memory.layout import Column, Layout
+from replaydb._kernels.write.boundaries import Boundaries
+from replaydb._roles import Declared, Roles
 from replaydb._store.format import objects
+from replaydb._store.format.boundaries import BoundaryPlan, Comparison
+from replaydb._store.format.presence import Completer
+from replaydb._store.format.teams import Teams
 from replaydb._values import as_rows, conform
 from replaydb.errors import SchemaError
 from replaydb.schema import (
@@ -32,10 +37,6 @@ from replaydb.schema import (
     value_bytes,
 )
 
-FLAG_NAMES = ("terminated", "truncated", "done")
-# `done` counts as termination only where there is no `terminated` field. These mirror staging.pxd.
-TERMINATED_FLAG, TRUNCATED_FLAG, DONE_FLAG, DONE_ALONE = range(4)
-
 _SHARED_BYTES = 256  # A smaller value is not worth a reference.
 _LARGE_BYTES = 1024  # A larger one would slow down batches that leave it out.
 
@@ -49,6 +50,7 @@ class ColumnPlan:
     size: int
     partner: int = -1  # The x of a next_x, and the other way round.
     is_next: bool = False
+    is_compared: bool = False  # With its partner, as their frames are shared.
     in_heap: bool = False
     offset: int = -1
     group: int = 0
@@ -67,25 +69,6 @@ class Group(NamedTuple):
     were_stored: bool  # They were made mutable, and rows go on holding them as they were added.
 
 
-class FlagCell(NamedTuple):
-    """One element of a flag field. The flag is raised if any bit under `mask` is set."""
-
-    agent: int
-    kind: int
-    column: int
-    offset: int
-    size: int
-    mask: int
-
-
-class Comparison(NamedTuple):
-    """A row's `current` column must equal the previous row's `following`, both taken as `dtype`."""
-
-    current: int
-    following: int
-    dtype: np.dtype[Any]
-
-
 def _comparison(current: ColumnPlan, following: ColumnPlan) -> Comparison:
     """Of two float dtypes the narrower, since a value may have been rounded on its way into that field."""
     dtypes = (current.dtype, following.dtype)
@@ -95,30 +78,51 @@ def _comparison(current: ColumnPlan, following: ColumnPlan) -> Comparison:
 
 
 class Plan:
-    def __init__(self, schema: Schema, groups: Sequence[Group] = ()) -> None:
+    """
+    Attributes:
+        roles: What the fields mean. That may change, and moves no bytes.
+        partners: The (x, next x) in the heap that share frames although they are not named `x` and `next_x`.
+    """
+
+    def __init__(
+        self,
+        schema: Schema,
+        groups: Sequence[Group] = (),
+        roles: Declared | None = None,
+        partners: Sequence[tuple[int, int]] | None = None,
+    ) -> None:
+        """Without `partners`, they follow from the roles, which only a buffer with no rows can afford."""
         self.schema, self.tree, self.groups = schema, schema.tree, list(groups)
         self._placed = _as_placed(schema, groups)
+        self._added = {index for group in groups if not group.were_stored for index in group.fields}
         self.columns = [
             ColumnPlan(name, index, field.dtype, field.shape or (), value_bytes(field))
-            for index, (name, field) in enumerate(schema.by_name().items())
+            for index, (name, field) in enumerate(zip(schema.names, schema.fields, strict=True))
         ]
-        pairs = self._pair()
+        self.roles = roles_of(schema, roles or {})
+        self.teams = Teams(schema, self.roles, self._added)
+        self.partners = self._choose_partners(self.roles.pairs if partners is None else partners)
         self._choose_storage()
-        # Partners in the heap are compared as their frames are shared.
-        self.comparisons = [_comparison(a, b) for a, b in pairs if not (b.is_next and b.in_heap)]
         self.width, self.group_widths = self._assign_offsets()
-        self.agents, self.flags = self._flag_cells()
-        self.carried_bytes = 0
+        self.comparisons: list[Comparison] = []
+        self.boundaries = BoundaryPlan(self.teams, self.roles.columns["episode"], self._compare())
+        self.carried_bytes = self.boundaries.carried_bytes
+        self.warned_of_doubts = False
+        self.completer = Completer(schema, self.roles, self.teams) if self.teams.dicts else None
+
+    def with_roles(self, roles: Declared) -> "Plan":
+        return Plan(self.schema, self.groups, roles, self.partners)
 
     def with_fields(self, added: Mapping[Path, Field]) -> "Plan":
         """They are mutable, and have fixed shapes and defaults."""
         schema = self.schema.with_fields(added)
         group = Group(list(range(len(self.columns), len(schema.fields))), False)
-        return Plan(schema, [*self.groups, group])
+        return Plan(schema, [*self.groups, group], self.roles.declared, self.partners)
 
     def with_mutable(self, indexes: Sequence[int]) -> "Plan":
         fields = [replace(f, mutable=f.mutable or k in indexes) for k, f in enumerate(self.schema.fields)]
-        return Plan(Schema(self.tree, fields), [*self.groups, Group(list(indexes), True)])
+        groups = [*self.groups, Group(list(indexes), True)]
+        return Plan(Schema(self.tree, fields), groups, self.roles.declared, self.partners)
 
     def keeps_records_of(self, earlier: "Plan") -> bool:
         """Whether rows that were stored under that plan can be read, and followed, under this one."""
@@ -135,10 +139,15 @@ class Plan:
 
     def compares_like(self, earlier: "Plan") -> bool:
         """Whether a stream's last row under that plan can tell if its next one goes on from it."""
-        partners = [(c.partner, c.is_next) for c in self.columns[: len(earlier.columns)]]
-        return self.comparisons == earlier.comparisons and partners == [
-            (c.partner, c.is_next) for c in earlier.columns
-        ]
+
+        def compared(plan: Plan) -> tuple[Any, ...]:
+            in_heap = [column.index for column in plan.columns if column.is_compared]
+            return plan.comparisons, in_heap, plan.boundaries.episode
+
+        keys = [team.key for team in earlier.teams.tracked()]
+        return compared(self) == compared(earlier) and (
+            not earlier.carried_bytes or [team.key for team in self.teams.tracked()][: len(keys)] == keys
+        )
 
     def default_record(self, group: int) -> bytes | None:
         """What an added group holds for the rows that came before it."""
@@ -148,23 +157,45 @@ class Plan:
         record = b"".join(default_of(names[k], fields[k]).tobytes() for k in self.groups[group - 1].fields)
         return record.ljust(self.group_widths[group], b"\0")
 
-    def _pair(self) -> list[tuple[ColumnPlan, ColumnPlan]]:
-        """The (x, next_x) whose difference cuts an episode. Those stored alike also become partners."""
+    def _choose_partners(self, others: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+        """Joins each `x` and `next_x` that are stored alike. Returns those of `others` that it joins too."""
         positions = {path: index for index, path in enumerate(self.schema.paths)}
-        pairs = []
-        for following in self.columns:
-            path = current_of(self.schema.paths[following.index])
-            if path is None or path not in positions or current_of(path) is not None:
+        for index, path in enumerate(map(current_of, self.schema.paths)):
+            if path in positions and current_of(path) is None:
+                self._join(positions[path], index)
+        if not all(0 <= index < len(self.columns) for pair in others for index in pair):
+            raise SchemaError("the partners do not match the fields")
+        return [
+            (a, b) for a, b in others if not 0 < self.columns[a].size < _SHARED_BYTES and self._join(a, b)
+        ]
+
+    def _join(self, index: int, next_index: int) -> bool:
+        current, following = self.columns[index], self.columns[next_index]
+        a, b = self._placed[index], self._placed[next_index]
+        if index == next_index or a.mutable or b.mutable or current.partner >= 0 or following.partner >= 0:
+            return False
+        if (a.shape, a.dtype, a.stack_axis, a.stack_size) != (b.shape, b.dtype, b.stack_axis, b.stack_size):
+            return False
+        current.partner, following.partner, following.is_next = next_index, index, True
+        return True
+
+    def _compare(self) -> list[Comparison]:
+        """Sets how each pair is compared as a whole. Returns all whose difference cuts an episode."""
+        found = []
+        for index, next_index in self.roles.pairs:
+            current, following = self.columns[index], self.columns[next_index]
+            a, b = self._placed[index], self._placed[next_index]
+            are_partners = current.partner == next_index and following.is_next
+            if a.shape != b.shape or not (are_partners or (current.size and following.size)):
                 continue
-            current = self.columns[positions[path]]
-            a, b = self._placed[current.index], self._placed[following.index]
-            if a.shape != b.shape or a.mutable or b.mutable:
-                continue
-            if (a.dtype, a.stack_axis, a.stack_size) == (b.dtype, b.stack_axis, b.stack_size):
-                current.partner, following.partner, following.is_next = following.index, current.index, True
-            if following.is_next or (current.size and following.size):
-                pairs.append((current, following))
-        return pairs
+            comparison = _comparison(current, following)
+            if not (a.mutable or b.mutable):
+                current.is_compared = following.is_compared = are_partners
+                self.comparisons += [] if are_partners and following.in_heap else [comparison]
+                found.append(comparison)
+            elif self.teams.is_late(index) or self.teams.is_late(next_index):  # Mutable only by their place.
+                found.append(comparison)
+        return found
 
     def _choose_storage(self) -> None:
         for column, field in zip(self.columns, self._placed, strict=True):
@@ -193,14 +224,13 @@ class Plan:
     def _assign_offsets(self) -> tuple[int, list[int]]:
         """Returns the size of the row record, and of each group's. Group 0 has the first mutable fields."""
         width, widths = 8 * any(column.in_heap for column in self.columns), [0]
-        added = {index for group in self.groups if not group.were_stored for index in group.fields}
 
         def join_last_group(column: ColumnPlan) -> None:
             column.group, column.mutable_offset = len(widths) - 1, widths[-1]
             widths[-1] += 8 if column.in_heap and not column.size else column.size
 
         for column, field in zip(self.columns, self._placed, strict=True):
-            if column.index in added:
+            if column.index in self._added:
                 continue
             mutable = field.mutable and (column.in_heap or column.size > 0)
             if column.in_heap or not mutable:
@@ -215,29 +245,6 @@ class Plan:
             widths[-1] = max(widths[-1], 1)
         return max(width, 1), widths
 
-    def _flag_cells(self) -> tuple[list[tuple[str, ...]], list[FlagCell]]:
-        """The agents (by key under the flag, or by position) and their flags. A lone flag serves all."""
-        by_kind: dict[int, dict[tuple[str, ...], FlagCell]] = {}
-        for kind, name in enumerate(FLAG_NAMES):
-            if kind == DONE_FLAG and TERMINATED_FLAG not in by_kind:
-                kind = DONE_ALONE
-            for column in (self.columns[index] for index in self.schema.under(name)):
-                size = column.dtype.itemsize
-                if column.dtype.kind not in "biuf" or size > 8:
-                    continue
-                mask = (1 << 8 * size - (column.dtype.kind == "f")) - 1  # -0.0 is false too.
-                key, count = self.schema.paths[column.index][1:], column.size // size
-                for i in range(count):
-                    cell = FlagCell(0, kind, column.index, i * size, size, mask)
-                    by_kind.setdefault(kind, {})[(*key, str(i)) if count > 1 else key] = cell
-        agents = list(dict.fromkeys(agent for cells in by_kind.values() for agent in cells if agent))
-        return agents, [
-            own._replace(agent=position)
-            for position, agent in enumerate(agents or [()])
-            for cells in by_kind.values()
-            if (own := cells.get(agent) or cells.get(()))
-        ]
-
     def compile(self) -> Layout:
         columns = [
             Column(
@@ -248,7 +255,14 @@ class Plan:
             )
             for column, field in zip(self.columns, self.schema.fields, strict=True)
         ]
-        return Layout(self, columns)
+        layout = Layout(self, columns)
+        if self.boundaries.is_needed():
+            layout.boundaries = Boundaries(layout, self.boundaries)
+        return layout
+
+
+def roles_of(schema: Schema, declared: Declared, ignored: Collection[Path] = ()) -> Roles:
+    return Roles(dict(zip(schema.paths, schema.fields, strict=True)), declared, ignored)
 
 
 def _as_placed(schema: Schema, groups: Sequence[Group]) -> list[Field]:

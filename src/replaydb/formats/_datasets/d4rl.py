@@ -11,6 +11,7 @@ import numpy as np
 
 from replaydb._extras import require
 from replaydb._kernels import GAP
+from replaydb._roles import Declared
 from replaydb.formats._columns import FLAGS, find_roles, leaves, stored_endings, top
 from replaydb.formats._datasets.minari import is_minari_file
 from replaydb.formats._excerpt import Excerpt, Exporter, dataset_name
@@ -34,7 +35,12 @@ def _detect(path: Path) -> bool:
 
 @contextmanager
 def _open(
-    path: Path, *, standard_names: bool = False, max_episode_steps: int | None = None, add_next: bool = False
+    path: Path,
+    *,
+    standard_names: bool = False,
+    max_episode_steps: int | None = None,
+    add_next: bool = False,
+    roles: Declared | None = None,
 ) -> Iterator[Source]:
     h5py = require("h5py", "hdf5")
     try:
@@ -49,19 +55,20 @@ def _open(
                 standard_names=standard_names,
                 max_episode_steps=max_episode_steps,
                 add_next=add_next,
+                declared_roles=roles or {},
             )
-            for table in _tables(path, file)
+            for table in _tables(path, file, roles or {})
         ]
         blocks = itertools.chain.from_iterable(_after_gap(part) for part in parts)
         yield dataclasses.replace(parts[0], blocks=blocks, rows=sum(part.rows or 0 for part in parts))
 
 
-def _tables(path: Path, file: Any) -> list[dict[str, FileArray]]:
+def _tables(path: Path, file: Any, roles: Declared) -> list[dict[str, FileArray]]:
     """The file's own arrays, or else those of its numbered chunks under `virtual/`."""
     found = dict(_walk(path, file, "", ()))
     own = {name: column for name, column in found.items() if top(name) != "virtual"}
     own |= {METADATA + key: FileArray.of(np.asarray(value)) for key, value in file.attrs.items()}
-    if _has_steps(own):
+    if _has_steps(own) or roles.get("reward") in list(own):
         return [own]
     chunks: dict[int, dict[str, FileArray]] = {}
     for name in leaves(found, "virtual"):

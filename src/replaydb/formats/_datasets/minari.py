@@ -11,9 +11,10 @@ from tqdm import tqdm
 
 from replaydb._extras import require
 from replaydb._kernels import BEGINS, GAP
+from replaydb._roles import Declared
 from replaydb.formats._columns import find_roles, nest, renamed, top
 from replaydb.formats._source import Block, FormatError, Importer, Source, warn
-from replaydb.formats._steps import role_names
+from replaydb.formats._steps import renamed_roles, role_names
 from replaydb.formats._table import plain
 from replaydb.schema import Field
 
@@ -43,7 +44,7 @@ def _data_folder(path: Path) -> Path | None:
 
 
 @contextmanager
-def _open(path: Path, *, standard_names: bool = False) -> Iterator[Source]:
+def _open(path: Path, *, standard_names: bool = False, roles: Declared | None = None) -> Iterator[Source]:
     folder = _data_folder(path) or path
     storage_type = require("minari.dataset.minari_storage", "minari").MinariStorage
     with _reading(folder):
@@ -57,7 +58,7 @@ def _open(path: Path, *, standard_names: bool = False) -> Iterator[Source]:
         storage = storage_type.read(folder)
         notes = list(storage.get_episode_metadata(range(storage.total_episodes)))
     layouts, rows = _survey(folder, storage, notes)
-    names = role_names(find_roles([*layouts, "next_observations"])) if standard_names else {}
+    names = role_names(find_roles([*layouts, "next_observations"], roles)) if standard_names else {}
     texts = [name for name, (_, _, dtype) in layouts.items() if dtype.kind == "O"]
     texts += ["next_" + name for name in texts if layouts[name][0]]
     kept: list[dict[str, Any]] = []  # filled as the episodes are read
@@ -66,6 +67,7 @@ def _open(path: Path, *, standard_names: bool = False) -> Iterator[Source]:
         rows=rows,
         fields={renamed(name, names): Field(dtype=object) for name in texts},
         meta={"minari": {"metadata": metadata, "episodes": kept}},
+        roles=renamed_roles(roles or {}, names),
     )
 
 

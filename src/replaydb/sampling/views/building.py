@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike
 
 from replaydb._engine.plans.plan import NO_FIELD, ReadPlan
 from replaydb._engine.source import Ids, Shares, Source
-from replaydb._kernels.rule import ANY_ROW_EVENLY
 from replaydb._values import as_count, as_ids, as_offsets
 from replaydb.batch import Batch, Parts, Ragged, flattened, nested
 from replaydb.errors import SchemaError
@@ -126,7 +125,8 @@ class _ViewSource:
     def random_ids(self, size: int) -> Ids:
         if as_count(size, "size", 0) == 0:
             return np.empty(0, np.int64)
-        return self._source.draw(ANY_ROW_EVENLY, Shares(), int(size), True, None, NO_FIELD, self._rng).ids
+        rule = self._source.prepare(ReadPlan((), self._agent)).even_rule
+        return self._source.draw(rule, Shares(), int(size), True, None, NO_FIELD, self._rng).ids
 
 
 def _build(source: Source, shape: Shape, drawn: Batch, rng: Rng) -> Batch:
@@ -173,10 +173,10 @@ def _masks_of(masks: dict[str, Any], fields: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _checked(view: View, fields: Mapping[Any, Any], rows: int, prefix: str) -> dict[str, Any]:
-    checked = {}
+    checked: dict[Any, Any] = {}
     for key, value in fields.items():
         name = f"{prefix}{key}"
-        if not isinstance(key, str):
+        if not (isinstance(key, str) or (prefix and type(key) is int)):
             raise TypeError(f"{type(view).__name__}.build must name its fields by strings, not {key!r}")
         if isinstance(value, Mapping):
             value = _checked(view, value, rows, f"{name}/")
@@ -200,10 +200,10 @@ def _chosen(view: View, fields: dict[str, Any], names: tuple[str, ...]) -> dict[
     def prune(tree: dict[str, Any], prefix: str) -> dict[str, Any]:
         kept = {}
         for key, value in tree.items():
-            found.add(prefix + key)
+            found.add(name := f"{prefix}{key}")
             below = prune(value, f"{prefix}{key}/") if isinstance(value, dict) else None
-            if prefix + key in names or below:
-                kept[key] = value if prefix + key in names else below
+            if name in names or below:
+                kept[key] = value if name in names else below
         return kept
 
     chosen = prune(fields, "")

@@ -1,0 +1,64 @@
+"""Tells which agents are alive at each row."""
+
+from typing import Any
+
+import numpy as np
+
+from replaydb._engine.plans.flags import all_ended, ending_teams, state_columns, states_of
+from replaydb._engine.plans.rows import Flags, Ids, TableRows
+from replaydb._engine.selection import Selection
+
+_PREVIOUS = np.array([-1])
+
+
+class AliveReader:
+    """An agent is alive up to the step at which it ends. If its flag is still raised in the next row, that
+    is a placeholder; and if not, it has respawned."""
+
+    def __init__(self, selection: Selection) -> None:
+        self._plan, self._members = selection.plan, selection.members
+        self._columns = selection.columns_at(state_columns(ending_teams(self._plan)))
+        fields, teams = selection.schema.fields, self._plan.teams
+        self._boundaries = selection.layout.boundaries if teams.end_apart else None
+        self._may_lack = teams.has_presence or any(
+            fields[index].mutable or None in fields[index].shape for index in self._columns if teams.end_apart
+        )
+        self._sized_by = selection.columns_at(self._members.sized_by)
+
+    def read(self, stored: TableRows, ids: Ids, padded: bool) -> Any:
+        """For ids of any shape. With `padded`, some may be -1."""
+        members = self._members
+        if self._sized_by:
+            values = next(iter(stored.gather(self._sized_by, ids, True).values()))
+            sizes = np.array([len(value) for value in values], np.int64).reshape(*ids.shape, 1)
+            alive = np.array(members.indexes) < sizes
+            return alive if members.has_axis else alive[..., 0]
+        if not (self._may_lack or (self._boundaries is not None and self._boundaries.were_apart)):
+            alive = np.ones(ids.shape + members.shape, bool)
+            if padded:
+                alive[ids < 0] = False
+            return alive
+        flat = ids.reshape(-1)
+        alive_by_team, present = self._by_team(stored, flat)
+        return members.shaped(members.joined(alive_by_team), members.joined(present), ids.shape)
+
+    def _by_team(self, stored: TableRows, ids: Ids) -> tuple[list[Flags], list[Flags]]:
+        values, members = stored.gather(self._columns, ids, True), self._members
+        states = [states_of(team, values, ids.shape, members.least) for team in members.teams]
+        present = [each.present & (ids >= 0)[:, None] for each in states]
+        ended = [each.ended() & own & ~each.begins() for each, own in zip(states, present, strict=True)]
+        at = np.flatnonzero(np.logical_or.reduce([each.any(axis=1) for each in ended]))
+        if not len(at):
+            return present, present
+        earlier = stored.walk(ids[at], _PREVIOUS, False, False)[0][:, 0]
+        before = stored.gather(self._columns, earlier, True)
+        # Where the step before has been evicted, an end that all share is taken for a real one.
+        unknown = (earlier < 0) & ~stored.begins(ids[at])
+        if unknown.any():
+            unknown &= ~all_ended(self._plan, values, ids.shape)[at]
+        alive = [each.copy() for each in present]
+        for team, own, own_ended in zip(members.teams, alive, ended, strict=True):
+            was = states_of(team, before, at.shape, own.shape[1])
+            had_ended = (was.ended() & was.present)[:, : own.shape[1]] & (earlier >= 0)[:, None]
+            own[at] &= ~(own_ended[at] & (had_ended | (unknown[:, None] & (team.presence < 0))))
+        return alive, present

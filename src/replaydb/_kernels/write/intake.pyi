@@ -1,0 +1,3 @@
+from replaydb._kernels.memory.layout import Layout
+
+def check_row(layout: Layout, row: object, many: bool) -> None: ...
