@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from replaydb._engine.episodes import EpisodeColumns
 from replaydb._engine.plans.plan import EVERY_FIELD, ReadPlan
 from replaydb._engine.source import Floats, Ids, Name, Source
+from replaydb._store.format.plan import Plan
 from replaydb.errors import NotEnoughRows
 from replaydb.sampling.scanning import block_rows
-from replaydb.schema import Schema, is_object, is_ragged
+from replaydb.schema import Schema, is_ragged
 
 Flags = NDArray[np.bool_]
 
@@ -68,12 +69,12 @@ def attr_column_names(taken: Collection[str], attrs: Collection[str]) -> dict[st
 
 def returns_of(source: Source, ids: Ids, firsts: Ids) -> dict[str, Floats]:
     """`return` is the sum of every reward. Several agents also get a column each."""
-    schema = source.prepare(EVERY_FIELD).selection.schema if source.has_fields() else None
+    plan = source.prepare(EVERY_FIELD).selection.plan if source.has_fields() else None
     each: dict[str, Floats] = {}
     totals = []
-    for name, agent in {} if schema is None else _rewards(schema).items():
-        assert schema is not None
-        sums = _sums(source, schema, name, ids, firsts)
+    for name, agent in {} if plan is None else _rewards(plan).items():
+        assert plan is not None
+        sums = _sums(source, plan.schema, name, ids, firsts)
         totals.append(sums[:, 0] if sums.shape[1] == 1 else sums.sum(axis=1))
         if 1 < sums.shape[1] <= _MOST_AGENT_COLUMNS:
             each |= {f"return{agent}/{k}": sums[:, k].copy() for k in range(sums.shape[1])}
@@ -82,12 +83,12 @@ def returns_of(source: Source, ids: Ids, firsts: Ids) -> dict[str, Floats]:
     return {"return": sum(totals) if totals else np.full(len(firsts), np.nan), **each}  # type: ignore[dict-item]
 
 
-def _rewards(schema: Schema) -> dict[str, str]:
+def _rewards(plan: Plan) -> dict[str, str]:
     """The flat names of the rewards that are real numbers, each with what tells it from the others."""
     return {
-        name: name.removeprefix("reward")
-        for name, field in schema.by_name().items()
-        if f"{name}/".startswith("reward/") and not is_object(field) and field.dtype.kind != "c"
+        plan.schema.names[index]: "".join(f"/{key}" for key in plan.roles.agent_of[index])
+        for index in plan.roles.reward
+        if plan.schema.fields[index].dtype.kind != "c"
     }
 
 

@@ -26,11 +26,11 @@ class States(NamedTuple):
     present: Flags
 
     def ended(self) -> Flags:
-        return self.raised & _ENDING_KINDS != 0
+        found: Flags = self.raised & _ENDING_KINDS != 0
+        return found
 
     def terminated(self) -> Flags:
-        found: Flags = _TERMINATES.take(self.raised)
-        return found
+        return _TERMINATES.take(self.raised)
 
     def begins(self) -> Flags:
         return self.raised > _ENDING_KINDS
