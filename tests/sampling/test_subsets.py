@@ -286,6 +286,8 @@ def test_what_select_takes(buf):
     for unknown in (5, -1, 10**6):
         with pytest.raises(KeyError, match=f"no row has id {unknown}"):
             buf.select([0, unknown])
+    with pytest.raises(TypeError, match=r"made by buf\.select"):
+        rdb.Subset(buf, [0, 1])
     with pytest.raises((TypeError, ValueError), match="bool"):
         buf.select(np.ones(len(buf), bool))
 
@@ -293,6 +295,7 @@ def test_what_select_takes(buf):
 def test_a_subset_stands_for_its_ids_in_its_own_buffer(buf):
     first, second = buf.split(0.5)
     assert_array_equal(buf.select(second).ids(), second.ids())
+    assert_array_equal(buf.select([second, first]).ids(), buf.ids())
     buf.annotate(second, held_out=True)
     assert [e.ids[0] for e in buf.episodes() if e.attrs] == second.episode_table()["first_id"].tolist()
     other = fill(rdb.Buffer(240))
@@ -302,6 +305,30 @@ def test_a_subset_stands_for_its_ids_in_its_own_buffer(buf):
     size = len(second)
     assert (buf.remove(second), len(second), len(other)) == (size, 0, 240)
     assert_array_equal(buf.ids(), first.ids())
+
+
+def test_ids_may_stand_for_their_episodes(buf, subset):
+    for rows in (buf, subset):
+        table, episodes = rows.episode_table(), rows.episodes()
+        chosen = rows.select(table["first_id"][table["return"] > 2], whole_episodes=True)
+        expected = [e for e, total in zip(episodes, table["return"], strict=True) if total > 2]
+        assert expected and chosen.ids().tolist() == sorted(i for e in expected for i in e.ids)
+        assert_array_equal(rows.select(episodes[3].ids[-1], whole_episodes=True).ids(), episodes[3].ids)
+    assert len(rdb.Buffer(1).select([], whole_episodes=True)) == 0
+
+
+def test_merging_a_subset(buf):
+    episodes = buf.episodes()[::4]
+    buf.annotate(episodes[1], task="x")
+    subset, target = buf.select(episodes), rdb.Buffer(None)
+    target.merge(buf.select([]))
+    target.merge(subset, partition="demo")
+    assert target.partitions == {"demo": len(subset)}
+    assert_array_equal(target.get(target.ids())["obs"], subset.get(subset.ids())["obs"])
+    for name in ("length", "return", "terminated", "task"):
+        assert_array_equal(target.episode_table()[name], subset.episode_table()[name])
+    with pytest.raises(ValueError, match="into itself"):
+        buf.merge(subset)
 
 
 def test_episodes_of_a_subset_are_what_it_holds_of_them():

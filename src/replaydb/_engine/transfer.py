@@ -156,32 +156,41 @@ def random_ids(source: Engine, ids: Ids, rows: int) -> Ids:
     return ids[generator.choice(len(ids), min(rows, len(ids)), replace=False, shuffle=False)]
 
 
-def copy_subset(source: Engine, target: Engine, kept: Ids) -> None:
-    """Fills an empty buffer with the live rows among these ids, and makes it a copy in every other way."""
-    places = np.sort(to_places(source.table, kept, False))
-    adopt_fields(source, target)
+def _masks(source: Engine, ids: Ids) -> list[NDArray[np.bool_]]:
+    """For each partition: the places of the live rows among these ids."""
+    places, masks = np.sort(to_places(source.table, ids, False)), []
     for partition in source.table.partitions:
         first, span = partition.index << ROW_BITS | partition.first, partition.end - partition.first
-        mask = np.zeros(span, bool)
-        mask[places[slice(*places.searchsorted([first, first + span]))] - first] = True
+        masks.append(np.zeros(span, bool))
+        masks[-1][places[slice(*places.searchsorted([first, first + span]))] - first] = True
+    return masks
+
+
+def copy_subset(source: Engine, target: Engine, kept: Ids) -> None:
+    """Fills an empty buffer with the live rows among these ids, and makes it a copy in every other way."""
+    adopt_fields(source, target)
+    for partition, mask in zip(source.table.partitions, _masks(source, kept), strict=True):
         copy_rows(source, target, partition, mask)
     adopt_settings(source, target)
     target.contents.store_id = source.contents.store_id
 
 
-def merge(target: Engine, source: Engine, into: Name | None = None) -> None:
-    """Hold both locks."""
-    if source.table.layout is None or not len(source):
+def merge(target: Engine, source: Engine, into: Name | None = None, among: Ids | None = None) -> None:
+    """Every row, or those with the ids `among`. Hold both locks."""
+    partitions, masks = source.table.partitions, None if among is None else _masks(source, among)
+    counts = map(len, partitions) if masks is None else (int(mask.sum()) for mask in masks)
+    coming = {partition.name: count for partition, count in zip(partitions, counts, strict=True) if count}
+    if source.table.layout is None or not coming:
         return
-    _check_fits(target, source, source.partitions if into is None else {into: len(source)})
+    _check_fits(target, source, coming if into is None else {into: sum(coming.values())})
     options = target.contents.options
     adopt_fields(source, target)
     # Streams of their own keep the rows apart from the target's episodes, past and future.
     prefix = f"merged-{target.contents.rows_added()}-"
     try:
-        for partition in source.table.partitions:
+        for k, partition in enumerate(partitions):
             own = prefix if into is None else f"{prefix}{partition.index}-"
-            copy_rows(source, target, partition, stream_prefix=own, into=into)
+            copy_rows(source, target, partition, masks[k] if masks else None, stream_prefix=own, into=into)
     finally:
         target.contents.options = options
 

@@ -22,7 +22,7 @@ from replaydb.buffer._loader import Loader
 from replaydb.buffer._saving import Saving
 from replaydb.buffer._selecting import LocalReadable
 from replaydb.sampling import pipeline, shortcuts
-from replaydb.sampling.readable import Chosen, Mix, Readable, without_subset
+from replaydb.sampling.readable import Chosen, Mix, Readable, Subset, without_subset
 from replaydb.sampling.request import Request
 from replaydb.sampling.samplers.sampler import Sampler
 from replaydb.sampling.samplers.stored import default_of, sampler_of, with_sampler
@@ -250,9 +250,11 @@ class Buffer(Writer, LocalReadable, Saving):
         """Changes the capacity, and the partitions' if given, evicting as a full buffer would."""
         self._engine.resize(capacity, partition_capacity)
 
-    def merge(self, other: "Buffer | PathLike", *, partition: Name | None = None) -> None:
-        """Appends a buffer's or a store's rows, in episodes of their own, to one partition or to theirs."""
+    def merge(self, other: "Buffer | Subset | PathLike", *, partition: Name | None = None) -> None:
+        """Appends a buffer's, subset's or store's rows as episodes apart, to one partition or to theirs."""
         partition = checked_partition(partition)
+        subset = other if isinstance(other, Subset) else None
+        other = other.buffer if isinstance(other, Subset) else other
         if other is self:
             raise ValueError("a buffer cannot be merged into itself")
         with ExitStack() as stack:
@@ -261,7 +263,7 @@ class Buffer(Writer, LocalReadable, Saving):
             for buffer in sorted((self, other), key=id):  # One order, so that two merges cannot deadlock.
                 stack.enter_context(buffer._lock)
             self._engine.table.check_writable()
-            transfer.merge(self._engine, other._engine, partition)
+            transfer.merge(self._engine, other._engine, partition, None if subset is None else subset.ids())
 
     # Reading. `Readable` has the rest.
 

@@ -41,6 +41,13 @@ def with_rows(columns: EpisodeColumns, kept: Flags) -> EpisodeColumns:
     )
 
 
+def rows_of_episodes(columns: EpisodeColumns, ids: Ids) -> Ids:
+    """All rows of the episodes that have one of these."""
+    episodes = columns.lengths.cumsum().searchsorted(np.flatnonzero(np.isin(columns.ids, ids)), "right")
+    is_touched = np.bincount(episodes, minlength=len(columns.lengths)) > 0
+    return columns.ids[is_touched.repeat(columns.lengths)]
+
+
 def table_of(source: Source, partition: Name | None) -> dict[str, NDArray[Any]]:
     columns = source.episodes(partition)
     firsts = columns.lengths.cumsum() - columns.lengths
@@ -54,7 +61,12 @@ def table_of(source: Source, partition: Name | None) -> dict[str, NDArray[Any]]:
         "complete": columns.complete,
     }
     attrs = columns.attr_columns()
-    return table | {column: attrs[name] for name, column in attr_column_names(table, attrs).items()}
+    return table | {column: _flat(attrs[name]) for name, column in attr_column_names(table, attrs).items()}
+
+
+def _flat(column: NDArray[Any]) -> NDArray[Any]:
+    """pandas takes arrays as values only in a column of objects."""
+    return column if column.ndim == 1 else np.fromiter(column, object, len(column))
 
 
 def attr_column_names(taken: Collection[str], attrs: Collection[str]) -> dict[str, str]:

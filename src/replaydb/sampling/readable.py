@@ -20,7 +20,7 @@ from replaydb._values import as_count, as_flag, as_ids, as_real
 from replaydb.batch import Batch
 from replaydb.errors import NotEnoughRows, SchemaError
 from replaydb.sampling import pipeline, scanning
-from replaydb.sampling.episode_table import split_rows, table_of
+from replaydb.sampling.episode_table import rows_of_episodes, split_rows, table_of
 from replaydb.sampling.field_stats import has_stats, stats_of
 from replaydb.sampling.listing import Listing, listing_of
 from replaydb.sampling.members import Members
@@ -35,7 +35,7 @@ from replaydb.schema import Field
 __all__ = ["Subset"]
 
 Mix = Literal["equal"] | Mapping[Any, float] | None
-Chosen: TypeAlias = "Episode | Iterable[Episode] | Subset | ArrayLike"
+Chosen: TypeAlias = "Episode | Subset | Iterable[Episode | Subset] | ArrayLike"
 
 
 class Readable:
@@ -221,13 +221,16 @@ class Readable:
             if len(batch.ids):
                 yield batch
 
-    def select(self, episodes_or_ids: Chosen, /) -> "Subset":
-        """A `Subset` of episodes, or of ids of any shape. An id that is not live is a `KeyError`."""
-        given = without_subset(episodes_or_ids, self)
+    def select(self, episodes_or_ids: Chosen, /, *, whole_episodes: bool = False) -> "Subset":
+        """A `Subset` of episodes, of other subsets, or of ids. An id that is not live is a `KeyError`.
+
+        With `whole_episodes`, an id stands for its episode, as those in `episode_table()["first_id"]` can.
+        """
+        given, is_whole = without_subset(episodes_or_ids, self), as_flag(whole_episodes, "whole_episodes")
         with self._source() as source:
             ids = ids_of(given, source.id_ends)
             self._require(source, ids)
-            return self._subset(source, ids)
+            return self._subset(source, rows_of_episodes(source.episodes(None), ids) if is_whole else ids)
 
     def split(self, fraction: float, *, seed: int | None = 0) -> tuple["Subset", "Subset"]:
         """Two subsets of whole episodes. The second has that fraction of them, and at least one.
@@ -264,6 +267,8 @@ class Subset(Readable):
 
     def __init__(self, buffer: Readable, chosen: Listing) -> None:
         """Buffers make subsets; the arguments are not public."""
+        if not isinstance(chosen, Listing):
+            raise TypeError("a Subset is made by buf.select(episodes or ids), or by buf.split(fraction)")
         self._buffer, self._members, self._lock = buffer, Members(chosen), Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -364,6 +369,8 @@ class Subset(Readable):
 
 def without_subset(rows: Chosen, called: Readable) -> Any:
     """What `ids_of` takes: a subset becomes its ids. Call it before taking any lock."""
+    if isinstance(rows, list | tuple) and Subset in set(map(type, rows)):
+        return [without_subset(each, called) for each in rows]
     if not isinstance(rows, Subset):
         return rows
     if rows.buffer is not (called.buffer if isinstance(called, Subset) else called):
