@@ -209,6 +209,18 @@ def test_stats_of_awkward_fields(small_blocks):
         rdb.Buffer(1).field_stats()
 
 
+@pytest.mark.parametrize(("other", "key"), [("a", "b"), (0, 1)])
+def test_stats_leave_out_a_missing_agent(other, key):
+    buf = rdb.Buffer(None)
+    for x in (2.0, 4.0, None, None):
+        keys = [other] + [key] * (x is not None)
+        values = dict.fromkeys(keys, x or 9.0)
+        buf.add(obs=values, action=values, next_obs=values, terminated=dict.fromkeys(keys, False))
+    stats = buf.field_stats()
+    assert [stats[f"{name}/{key}"]["mean"] for name in ("obs", "next_obs")] == [3, 3]
+    assert stats[f"obs/{other}"]["mean"] == 6 and list(stats) == list(buf.fields)
+
+
 def test_quantiles_of_too_many_values_are_close(monkeypatch):
     monkeypatch.setattr(field_stats, "_TAIL_VALUES", 1000)
     buf, values = rdb.Buffer(None), np.arange(400_000) / 400_000

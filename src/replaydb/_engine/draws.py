@@ -44,10 +44,10 @@ class Context:
             raise no_partition(name, state, [each.name for each in self.table.partitions if each])
         return partitions  # type: ignore[return-value]
 
-    def for_users(self, batch: Batch) -> Batch:
+    def for_users(self, batch: Batch, with_attrs: bool = True) -> Batch:
         """A batch that was read at places of a curated table gets its ids and attrs."""
         table, attrs, places = self.table, self.contents.journals.attrs, batch.ids
-        if attrs.names:
+        if attrs.names and with_attrs:
             batch.attrs = RowAttrs(attrs.names, attrs.of(to_episodes(table, places)), places.shape)
         batch.ids = to_ids(table, places)
         if batch.step_ids is not None:

@@ -261,7 +261,7 @@ class Reader:
             except MissingSteps as error:
                 raise MissingSteps(int(self._ids(np.array(error.row_id)))) from None
             batch = Batch(fields, places, self.names(), chance, None, reading.selection.ragged, attributes)
-            return self._context.for_users(batch) if self._table.is_curated else batch
+            return self._context.for_users(batch, plan.with_attrs) if self._table.is_curated else batch
 
     def read_checked(self, places: Ids) -> dict[str, Any]:
         """Every field, with blocks that `verify=False` left unchecked verified first. Hold the lock."""

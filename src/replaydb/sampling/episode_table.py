@@ -81,18 +81,19 @@ def attr_column_names(taken: Collection[str], attrs: Collection[str]) -> dict[st
 
 def returns_of(source: Source, ids: Ids, firsts: Ids) -> dict[str, Floats]:
     """`return` is the sum of every reward. Several agents also get a column each."""
-    plan = source.prepare(EVERY_FIELD).selection.plan if source.has_fields() else None
+    if not source.has_fields():
+        return {"return": np.empty(0)}
+    plan = source.prepare(EVERY_FIELD).selection.plan
     each: dict[str, Floats] = {}
     totals = []
-    for name, agent in {} if plan is None else _rewards(plan).items():
-        assert plan is not None
+    for name, agent in _rewards(plan).items():
         sums = _sums(source, plan.schema, name, ids, firsts)
         totals.append(sums[:, 0] if sums.shape[1] == 1 else sums.sum(axis=1))
         if 1 < sums.shape[1] <= _MOST_AGENT_COLUMNS:
             each |= {f"return{agent}/{k}": sums[:, k].copy() for k in range(sums.shape[1])}
         elif agent:
             each[f"return{agent}"] = totals[-1]
-    return {"return": sum(totals) if totals else np.full(len(firsts), np.nan), **each}  # type: ignore[dict-item]
+    return {"return": np.sum(totals, axis=0) if totals else np.full(len(firsts), np.nan), **each}
 
 
 def _rewards(plan: Plan) -> dict[str, str]:
@@ -106,7 +107,7 @@ def _rewards(plan: Plan) -> dict[str, str]:
 
 def _sums(source: Source, schema: Schema, name: str, ids: Ids, firsts: Ids) -> Floats:
     """By episode, and by agent where the field has a fixed shape. The first axis is the agents'."""
-    field, plan = schema.by_name()[name], ReadPlan((name,))
+    field, plan = schema.by_name()[name], ReadPlan((name,), with_attrs=False)
     shape = [] if is_ragged(field) else [n or 0 for n in field.shape or ()]
     agents = shape[0] if math.prod(shape) > 1 else 1
     sums, step = np.zeros((len(firsts), agents)), block_rows([field])

@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from itertools import compress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from replaydb._engine.source import Floats
+from replaydb._store.format.plan import Plan
+from replaydb._store.format.teams import HAS_NEXT, PRESENT
+from replaydb.batch import Batch
 from replaydb.schema import Field, is_ragged
 
 Stats = dict[str, Floats]
@@ -20,6 +24,19 @@ _SHORTEST_SIDE = 16
 
 def has_stats(field: Field) -> bool:
     return field.dtype.kind in "biuf"
+
+
+def values_in(batch: Batch, name: str, plan: Plan) -> Any:
+    """A field's values, in the rows that have its agent. The batch holds the presences too."""
+    index = plan.schema.names.index(name)
+    team, values = plan.teams.owner(index)[0], batch[name]
+    if team is None or team.presence < 0:
+        return values
+    is_there = (
+        batch[plan.schema.names[team.presence]] & (HAS_NEXT if index in plan.roles.following else PRESENT)
+        != 0
+    )
+    return list(compress(values, is_there)) if isinstance(values, list) else values[is_there]
 
 
 def _pooled_axes(field: Field) -> tuple[int, ...]:

@@ -6,10 +6,12 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from replaydb._engine.plans.plan import NO_FIELD
+from replaydb._engine.plans.plan import ReadPlan
 from replaydb._engine.source import Ids, Name, Source
 
 Span = tuple[int, int]
+
+IDS_ALONE = ReadPlan(fields=(), with_attrs=False)
 
 
 class Listing:
@@ -59,6 +61,6 @@ def listing_of(source: Source, ordered: Ids) -> Listing:
     """For live ids that are in order already."""
     if not len(ordered):
         return Listing(ordered, (), np.zeros(1, np.int64))
-    partitions = source.read(ordered, NO_FIELD, None).partitions
+    partitions = source.read(ordered, IDS_ALONE, None).partitions
     firsts = np.flatnonzero(np.r_[True, partitions[1:] != partitions[:-1]])
     return Listing(ordered, tuple(partitions[firsts].tolist()), np.append(firsts, len(ordered)))

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from replaydb._engine.episodes import Episode, ids_of
 from replaydb._engine.options import checked_partition
-from replaydb._engine.plans.plan import NO_FIELD, ReadPlan
+from replaydb._engine.plans.plan import ReadPlan
 from replaydb._engine.reader import Reader
 from replaydb._engine.source import Ids, Name, Source
 from replaydb._kernels.lock import Lock
@@ -21,8 +21,8 @@ from replaydb.batch import Batch
 from replaydb.errors import NotEnoughRows, SchemaError
 from replaydb.sampling import pipeline, scanning
 from replaydb.sampling.episode_table import rows_of_episodes, split_rows, table_of
-from replaydb.sampling.field_stats import has_stats, stats_of
-from replaydb.sampling.listing import Listing, listing_of
+from replaydb.sampling.field_stats import has_stats, stats_of, values_in
+from replaydb.sampling.listing import IDS_ALONE, Listing, listing_of
 from replaydb.sampling.members import Members
 from replaydb.sampling.request import Request
 from replaydb.sampling.samplers.sampler import Sampler
@@ -185,7 +185,8 @@ class Readable:
         """By flat name: `mean`, `std`, `min`, `max`, `q01` and `q99`, for each element or image channel.
 
         Memory is bounded. The quantiles are NumPy's for a field of up to 100 million values, and for 8-bit
-        images; beyond that they come from a random share of that size. Object fields are left out.
+        images; beyond that they come from a random share of that size. Object fields are left out, and so
+        are the zeros of a missing agent.
         """
         plan = Shape(None, fields, None).plan
         described, ids = self._fields_in(plan), self.ids()
@@ -196,8 +197,12 @@ class Readable:
         if not len(ids):
             raise NotEnoughRows("there are no rows to take statistics of")
 
+        with self._source() as source:
+            stored = source.prepare(plan).selection.plan
+
         def blocks(name: str) -> Iterator[Any]:
-            return (batch[name] for batch in self._scan(ids, ReadPlan((name,)), [described[name]]))
+            alone = ReadPlan((name,), with_presence=True, with_attrs=False)
+            return (values_in(batch, name, stored) for batch in self._scan(ids, alone, [described[name]]))
 
         return {
             name: stats_of(field, len(ids), partial(blocks, name))
@@ -243,7 +248,7 @@ class Readable:
             return self._subset(source, first), self._subset(source, second)
 
     def _require(self, source: Source, ids: Ids) -> None:
-        source.read(ids, NO_FIELD, None)
+        source.read(ids, IDS_ALONE, None)
 
     def _subset(self, source: Source, ids: Ids) -> "Subset":
         """Of those of these rows that are live."""
@@ -365,6 +370,11 @@ class Subset(Readable):
     ) -> Checkpoint:
         """Copies the rows, with their episodes, attrs and priorities, to a store, as `Buffer.save` does."""
         return self._buffer._save_subset(self.ids, path, rows, meta, overwrite, pin)
+
+
+def source_of(readable: Readable) -> AbstractContextManager[Source]:
+    """For replaydb's other packages."""
+    return readable._source()
 
 
 def without_subset(rows: Chosen, called: Readable) -> Any:

@@ -72,6 +72,7 @@ class ReadPlan(Struct, frozen=True):
     returns: Returns | None = None
     goals: Goals | None = None
     with_presence: bool = False  # For rows that will be added to another buffer.
+    with_attrs: bool = True  # Looking them up costs more than reading a small field.
 
     def rule(self) -> StartRule:
         rule = ANY_ROW if self.steps is None else self.steps.rule()
