@@ -7,11 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaydb._engine.plans.flags import ending_teams, endings, state_columns
-from replaydb._engine.plans.plan import ReadPlan
+from replaydb._engine.plans.plan import EVERY_FIELD, ReadPlan
 from replaydb._kernels import ROW_BITS
 from replaydb._names import ACTIONS, NEXT_OBSERVATIONS, OBSERVATIONS
 from replaydb._roles import ENDING_ROLES, Declared, Roles, flat
+from replaydb._store.format.plan import Plan
 from replaydb.buffer import Buffer, engine_of
+from replaydb.sampling.readable import Readable, source_of
 from replaydb.schema import PRESENCE, Field, path_of
 
 FLAGS = ("terminated", "truncated", "done")
@@ -117,15 +119,22 @@ def step_endings(rows: Mapping[str, Any], roles: Mapping[str, str], count: int) 
     return terminal, (ended & ~terminal) | truncated.all(axis=1)
 
 
-def stored_endings(buf: Buffer, ids: NDArray[np.int64]) -> tuple[Flags, Flags]:
+def plan_of(buf: Readable) -> Plan:
+    """For a buffer that has fields."""
+    with source_of(buf) as source:
+        plan: Plan = source.prepare(EVERY_FIELD).selection.plan
+    return plan
+
+
+def stored_endings(buf: Readable, ids: NDArray[np.int64]) -> tuple[Flags, Flags]:
     """`step_endings` of stored rows, by the buffer's roles."""
-    engine = engine_of(buf)
-    if engine.table.layout is None or not len(ids):
-        return np.zeros(len(ids), np.bool_), np.zeros(len(ids), np.bool_)
-    plan = engine.table.layout.plan
+    if not len(ids):
+        return np.zeros(0, np.bool_), np.zeros(0, np.bool_)
+    plan = plan_of(buf)
     columns = state_columns(ending_teams(plan))
     names = tuple(plan.schema.names[index] for index in columns if plan.schema.paths[index][0] != PRESENCE)
-    read = flatten(engine.reader.read(ids, ReadPlan(names, with_presence=True), None))
+    with source_of(buf) as source:
+        read = flatten(source.read(ids, ReadPlan(names, with_presence=True, with_attrs=False), None))
     return endings(plan, {index: read[plan.schema.names[index]] for index in columns}, ids.shape)
 
 

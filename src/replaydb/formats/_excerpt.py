@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,35 +11,91 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaydb._engine.episodes import Episode
-from replaydb.buffer import Buffer
+from replaydb._engine.plans.plan import ReadPlan
+from replaydb._engine.plans.rows import TableRows
+from replaydb._roles import ENDING_ROLES, Declared
+from replaydb._store.format.teams import PRESENT
+from replaydb.buffer import Buffer, engine_of
 from replaydb.errors import NotEnoughRows, SchemaError
-from replaydb.formats._columns import find_roles, read_flat, renamed, stored_endings, top
-from replaydb.formats._source import rows_per_block
+from replaydb.formats._columns import find_roles, leaves, plan_of, read_flat, renamed, stored_endings, top
+from replaydb.formats._source import rows_per_block, warn
+from replaydb.sampling.readable import Subset, source_of
 from replaydb.schema import Field, is_object, is_ragged
 
 
 class Excerpt:
-    """The rows and fields to export. `advance` counts progress, as one for each field of each row."""
+    """The rows and fields to export.
+
+    Attributes:
+        buf: What holds the rows, also for a subset.
+        episodes: Each has consecutive steps.
+        advance: Counts progress, as one for each field of each row.
+    """
 
     def __init__(
-        self, buf: Buffer, partition: int | str | None, fields: Sequence[str] | None, exclude: Sequence[str]
+        self,
+        rows: Buffer | Subset,
+        partition: int | str | None,
+        fields: Sequence[str] | None,
+        exclude: Sequence[str],
     ) -> None:
-        self.buf = buf
-        self.episodes = _stream_by_stream(buf.episodes(partition))
+        self.buf: Buffer = rows.buffer if isinstance(rows, Subset) else rows
+        buf = self.buf
+        self.episodes = _stream_by_stream(list(_unbroken(buf, rows.episodes(partition))))
         if not self.episodes:
             where = "" if partition is None else f" in the partition {partition!r}"
-            known = f" The partitions are: {', '.join(map(repr, buf.partitions))}." if len(buf) else ""
+            known = f" The partitions are: {', '.join(map(repr, rows.partitions))}." if len(rows) else ""
             raise NotEnoughRows(f"There are no rows to export{where}.{known}")
         wanted = buf.fields if fields is None else _named(buf.fields, fields, "fields")
         unwanted = _named(buf.fields, exclude, "exclude")
         self.fields = {name: field for name, field in wanted.items() if name not in unwanted}
         if not self.fields:
             raise SchemaError("No field is left to export. Choose at least one.")
-        self.roles = find_roles(self.fields)
+        self.plan = plan_of(buf)
+        self.declared_roles = _among(self.plan.roles.declared, self.fields)
+        self.roles = find_roles(self.fields, self.declared_roles)
         self.ids = np.concatenate([episode.ids for episode in self.episodes])
         self.last_rows = np.cumsum([len(episode) for episode in self.episodes]) - 1
         self.flagged = np.logical_or(*stored_endings(buf, self.ids[self.last_rows]))
         self.advance: Callable[[int], object] = lambda _: None
+        if missing := self._missing_agents():
+            warn(
+                f"The agents {', '.join(map(repr, missing))} are missing from some rows. The file has zeros "
+                "for them there, and does not say where; save() keeps that."
+            )
+
+    def _missing_agents(self) -> list[str]:
+        teams, names = self.plan.teams, self.plan.schema.names
+        owners = (teams.owner(index)[0] for index, name in enumerate(names) if name in self.fields)
+        columns = {names[team.presence]: team.key[0] for team in owners if team and team.presence >= 0}
+        missing: dict[str, None] = {}
+        for ids in self.id_blocks() if columns else ():
+            with source_of(self.buf) as source:
+                read = source.read(ids, ReadPlan((), with_presence=True, with_attrs=False), None)
+            missing |= {agent: None for name, agent in columns.items() if not (read[name] & PRESENT).all()}
+        return list(missing)
+
+    @property
+    def has_every_flag(self) -> bool:
+        """Whether the fields tell a reader which rows are `flagged`."""
+        flags = self.plan.roles.names(*ENDING_ROLES)
+        return self.fields.keys() >= set(flags) and not self.plan.teams.has_presence
+
+    @property
+    def meta(self) -> Mapping[str, Any]:
+        """The checkpoint's, where that is a dict in this process."""
+        meta = engine_of(self.buf).checkpoints.meta if isinstance(self.buf, Buffer) else None
+        return meta if isinstance(meta, Mapping) else {}
+
+    def adjoining(self) -> NDArray[np.bool_]:
+        """For each episode but the last: whether the next is known to follow it with no gap."""
+        lasts, firsts = self.ids[self.last_rows[:-1]], self.ids[self.last_rows[:-1] + 1]
+        if not isinstance(self.buf, Buffer):
+            return np.zeros(len(lasts), bool)
+        engine = engine_of(self.buf)
+        lasts, firsts = map(engine.reader.places_or_padding, (lasts, firsts))
+        following = TableRows(engine.table).walk(lasts, np.array([1]), True, False)[0]
+        return np.asarray(following[:, 0] == firsts)
 
     def blocks(self, name: str, *, counted: bool = True) -> Iterator[Any]:
         """One field of all the rows."""
@@ -108,6 +164,33 @@ def file_names(pairs: Sequence[tuple[str, str]]) -> dict[str, str]:
         if rival is not None:
             raise unfit(field, f"as {name!r}, it would clash with the field {rival!r}")
     return dict(pairs)
+
+
+def _among(declared: Declared, names: Collection[str]) -> dict[str, Any]:
+    """The roles whose fields are exported. Agents are found again by their flags."""
+
+    def has(*given: str | None) -> bool:
+        return all(name is None or leaves(names, name) for name in given)
+
+    kept: dict[str, Any] = {}
+    for role, given in declared.items():
+        if isinstance(given, dict):
+            kept |= {role: pairs} if (pairs := {a: b for a, b in given.items() if has(a, b)}) else {}
+        elif role != "agents":
+            kept[role] = given if has(*(given if isinstance(given, list) else [given])) else None
+    return kept
+
+
+def _unbroken(buf: Buffer, episodes: list[Episode]) -> Iterator[Episode]:
+    """Parts each episode where rows were removed from it, or not selected."""
+    for episode in episodes:
+        ids = episode.ids
+        if episode.complete or not len(breaks := np.flatnonzero(buf.steps(ids[:-1], [1])[:, 0] != ids[1:])):
+            yield episode
+            continue
+        *earlier, last = np.split(ids, breaks + 1)
+        yield from (replace(episode, ids=part, finished=False, terminated=False) for part in earlier)
+        yield replace(episode, ids=last)
 
 
 def _stream_by_stream(episodes: list[Episode]) -> list[Episode]:

@@ -17,6 +17,7 @@ from replaydb.formats._datasets import d4rl, minari_export
 from replaydb.formats._excerpt import Excerpt, Exporter
 from replaydb.formats._source import FormatError, check_options
 from replaydb.formats._staging import staged_beside
+from replaydb.sampling.readable import Readable, Subset
 
 EXPORTERS = {each.name: each for each in (d4rl.EXPORTER, minari_export.EXPORTER, _npz.EXPORTER)}
 
@@ -25,7 +26,7 @@ EXPORT_FORMATS = tuple(EXPORTERS)
 
 
 def export_to(
-    source: Buffer | str | os.PathLike[str],
+    source: Buffer | Subset | str | os.PathLike[str],
     dest: str | os.PathLike[str],
     *,
     format: str | None = None,
@@ -37,10 +38,11 @@ def export_to(
 ) -> int:
     """Writes rows as a dataset, one whole episode after another, and returns how many.
 
+    An episode with rows missing from its middle is written as several, so that no reader joins them.
     `dest` appears only if the export succeeds. Other threads' calls on the buffer wait until it is done.
 
     Args:
-        source: A buffer, or the path or URL of a store, which is opened read-only.
+        source: A buffer, a subset, or the path or URL of a store, which is opened read-only.
         dest: The local file to write, or for Minari the dataset's folder.
         format: "d4rl", "minari" or "npz". By default it follows from how `dest` ends: `.hdf5` or `.h5`,
             a version such as `-v0`, or `.npz`.
@@ -58,9 +60,12 @@ def export_to(
     _check_minari_options(**options)
     _check_free(target, exporter, as_flag(overwrite, "overwrite"))
     with ExitStack() as stack:
-        buf = source if isinstance(source, Buffer) else stack.enter_context(open_store(source, readonly=True))
-        stack.enter_context(engine_of(buf).lock)
-        excerpt = Excerpt(buf, partition, fields, exclude)
+        rows = (
+            source if isinstance(source, Readable) else stack.enter_context(open_store(source, readonly=True))
+        )
+        if isinstance(buf := rows.buffer if isinstance(rows, Subset) else rows, Buffer):
+            stack.enter_context(engine_of(buf).lock)
+        excerpt = Excerpt(rows, partition, fields, exclude)
         layout = "{l_bar}{bar}| {elapsed}<{remaining}"
         total = len(excerpt.ids) * len(excerpt.fields)
         bar = stack.enter_context(

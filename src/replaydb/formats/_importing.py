@@ -114,7 +114,9 @@ def fill(buffer: Buffer, source: Source) -> None:
     with tqdm(total=source.rows, desc="Importing", unit=" rows", disable=None, leave=False) as progress:
         for block in source.blocks:
             if block.count:
-                extend_marked(
+                ids = extend_marked(
                     buffer, block.rows, stream=block.stream, partition=block.partition, marks=block.marks
                 )
+                for rows, attrs in block.attrs:
+                    buffer.annotate(ids[rows], **attrs)
                 progress.update(block.count)

@@ -1,5 +1,7 @@
 """Plain `.npz` files, as `numpy.savez` writes them: an array for each field, read and written in blocks."""
 
+import itertools
+import json
 import math
 import zipfile
 import zlib
@@ -16,8 +18,8 @@ from replaydb.formats._columns import find_roles
 from replaydb.formats._excerpt import Excerpt, Exporter
 from replaydb.formats._pickles import unpickle
 from replaydb.formats._source import FormatError, Importer, Source, warn
-from replaydb.formats._table import FileArray, read_table, strict_roles
-from replaydb.formats._table_export import arrays
+from replaydb.formats._table import ROLES, FileArray, read_table, strict_roles
+from replaydb.formats._table_export import Array, arrays
 from replaydb.schema import Field
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError)
@@ -145,8 +147,10 @@ def _same_keys(row: Any, model: Any) -> bool:
 
 
 def _write(excerpt: Excerpt, target: Path, dest: Path) -> None:
+    fields = arrays(excerpt, {name: name for name in excerpt.fields}, has_flags=excerpt.has_every_flag)
+    roles = [Array.of(ROLES, json.dumps(excerpt.declared_roles))] if excerpt.declared_roles else []
     with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        for array in arrays(excerpt, {name: name for name in excerpt.fields}):
+        for array in itertools.chain(fields, roles):
             with archive.open(array.name + ".npy", "w", force_zip64=True) as member:
                 header = {
                     "descr": npy.dtype_to_descr(array.dtype),

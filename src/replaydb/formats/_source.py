@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -44,6 +44,7 @@ class Block:
     partition: Any = 0
     stream: Any = 0
     marks: NDArray[np.uint8] | None = None
+    attrs: Sequence[tuple[slice, Mapping[str, Any]]] = ()  # For the episodes that have these rows.
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaydb._names import ROLE_NAMES
-from replaydb._roles import Declared, holds_flags
+from replaydb._roles import Declared, checked_roles, holds_flags
 from replaydb.formats._columns import FLAGS, STANDARD_NAMES, find_roles, leaves, nest, raised, renamed, top
 from replaydb.formats._source import Block, FormatError, Source, rows_per_block, warn
 from replaydb.formats._steps import Steps, add_next_observations, mark_episodes, renamed_roles, role_names
+from replaydb.formats._table_attrs import ATTR_PREFIXES, EPISODE_COLUMN, Attrs, attrs_by_run, read_attrs
 from replaydb.schema import Field
 
 METADATA = "metadata/"
@@ -25,6 +26,7 @@ OWN = "replaydb/"
 GAP_COLUMN = OWN + "gap"
 PARTITION_COLUMN = OWN + "partition"
 PARTITION_NAMES = OWN + "partition_names"
+ROLES = OWN + "roles"
 SHAPES = OWN + "shapes/"
 
 _METADATA_BYTES = 256 << 20
@@ -72,6 +74,9 @@ def read_table(
         raise ValueError(f"max_episode_steps must be a whole number above 0, not {max_episode_steps!r}.")
     columns = _with_ragged_joined(path, columns)
     partitions = _partition_names(path, columns)
+    declared_roles = {**_exported_roles(path, columns.pop(ROLES, None)), **declared_roles}
+    attr_names = [name for name in columns if name.startswith(ATTR_PREFIXES)]
+    attrs = read_attrs(path, {name: plain(columns.pop(name).whole()) for name in attr_names})
     count, per_step, metadata = _sort_columns(path, columns, declared_roles)
     roles = find_roles(per_step, declared_roles)
     declared = {name: field for name, column in per_step.items() if (field := _declaration(column))}
@@ -99,7 +104,7 @@ def read_table(
         steps = add_next_observations(steps, roles)
     names = role_names(roles, per_step) if standard_names else {}
     return Source(
-        (_block(path, part, names, partitions) for part in steps if part.count),
+        (_block(path, part, names, partitions, attrs) for part in steps if part.count),
         rows=count,
         fields={renamed(name, names): field for name, field in declared.items()},
         meta={"metadata": nest(metadata)} if metadata else None,
@@ -279,7 +284,20 @@ def _partition_names(path: Path, columns: Mapping[str, FileArray]) -> list[int |
     return names
 
 
-def _block(path: Path, steps: Steps, names: Mapping[str, str], partitions: list[int | str] | None) -> Block:
+def _exported_roles(path: Path, column: FileArray | None) -> Declared:
+    try:
+        return {} if column is None else checked_roles(json.loads(plain(column.whole())))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise FormatError(f"{ROLES!r} in {path} must be a JSON object of roles: {error}.") from None
+
+
+def _block(
+    path: Path,
+    steps: Steps,
+    names: Mapping[str, str],
+    partitions: list[int | str] | None,
+    attrs: Mapping[int, Attrs],
+) -> Block:
     rows = {renamed(name, names): values for name, values in steps.rows.items()}
     partition: Any = 0
     if partitions is not None:
@@ -292,4 +310,5 @@ def _block(path: Path, steps: Steps, names: Mapping[str, str], partitions: list[
         ):
             raise FormatError(f"{PARTITION_COLUMN!r} in {path} must hold indices into {PARTITION_NAMES!r}.")
         partition = [partitions[code] for code in codes.tolist()]
-    return Block(nest(rows), steps.count, partition=partition, marks=steps.marks())
+    runs = attrs_by_run(path, rows.pop(EPISODE_COLUMN), attrs) if attrs and EPISODE_COLUMN in rows else []
+    return Block(nest(rows), steps.count, partition=partition, marks=steps.marks(), attrs=runs)

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaydb.buffer import engine_of
 from replaydb.formats._columns import flatten
 from replaydb.formats._excerpt import Excerpt, check_text, file_names, fixed_shape, unfit
 from replaydb.formats._source import warn
 from replaydb.formats._table import GAP_COLUMN, METADATA, OWN, PARTITION_COLUMN, PARTITION_NAMES, SHAPES
+from replaydb.formats._table_attrs import EPISODE_COLUMN, attr_arrays
 from replaydb.schema import is_object, is_ragged
 
 
@@ -32,14 +32,18 @@ class Array:
         return cls(name, array.shape, array.dtype, [array])
 
 
-def arrays(excerpt: Excerpt, names: Mapping[str, str]) -> Iterator[Array]:
-    """The fields in `names` under the names given there, and what a reader needs beside them."""
+def arrays(excerpt: Excerpt, names: Mapping[str, str], *, has_flags: bool = True) -> Iterator[Array]:
+    """The fields in `names` under the names given there, and what a reader needs beside them.
+
+    `has_flags`: the file shows which rows end an episode by their flags.
+    """
     for field, name in file_names(list(names.items())).items():
         if name.startswith(OWN):
             raise unfit(field, f"names under {OWN!r} are reserved")
         yield from _field_arrays(excerpt, field, name)
-    yield from _boundaries(excerpt)
-    yield from _metadata(engine_of(excerpt.buf).checkpoints.meta, taken=set(names.values()))
+    yield from _boundaries(excerpt, has_flags)
+    yield from _attrs(excerpt)
+    yield from _metadata(excerpt.meta, taken=set(names.values()))
 
 
 def _field_arrays(excerpt: Excerpt, source: str, name: str) -> Iterator[Array]:
@@ -59,11 +63,13 @@ def _field_arrays(excerpt: Excerpt, source: str, name: str) -> Iterator[Array]:
         yield Array(name, (count, *fixed_shape(field)), np.dtype(field.dtype), blocks)
 
 
-def _boundaries(excerpt: Excerpt) -> Iterator[Array]:
+def _boundaries(excerpt: Excerpt, has_flags: bool) -> Iterator[Array]:
     episodes = excerpt.episodes
     follows = [
-        flagged and a.stream == b.stream
-        for flagged, (a, b) in zip(excerpt.flagged, pairwise(episodes), strict=False)
+        has_flags and flagged and a.stream == b.stream and (adjoins or a.partition != b.partition)
+        for flagged, adjoins, (a, b) in zip(
+            excerpt.flagged, excerpt.adjoining(), pairwise(episodes), strict=False
+        )
     ]
     if not all(follows):
         gaps = np.zeros(len(excerpt.ids), np.bool_)
@@ -77,9 +83,16 @@ def _boundaries(excerpt: Excerpt) -> Iterator[Array]:
         yield Array.of(PARTITION_NAMES, json.dumps(partitions))
 
 
-def _metadata(meta: Any, taken: set[str]) -> Iterator[Array]:
+def _attrs(excerpt: Excerpt) -> Iterator[Array]:
+    episodes = excerpt.episodes
+    if found := [Array.of(*pair) for pair in attr_arrays([episode.attrs for episode in episodes])]:
+        yield Array.of(EPISODE_COLUMN, np.repeat(np.arange(len(episodes)), list(map(len, episodes))))
+        yield from found
+
+
+def _metadata(meta: Mapping[str, Any], taken: set[str]) -> Iterator[Array]:
     """What an import put under "metadata". The rest of a checkpoint's meta, such as weights, stays behind."""
-    metadata = meta.get("metadata") if isinstance(meta, Mapping) else None
+    metadata = meta.get("metadata")
     for name, value in flatten(metadata if isinstance(metadata, Mapping) else {}, METADATA).items():
         try:
             file_names([(name, name)])

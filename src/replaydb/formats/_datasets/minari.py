@@ -20,6 +20,14 @@ from replaydb.schema import Field
 
 PARTITION_KEY = "replaydb_partition"
 
+# What Minari itself notes of an episode. Anything else becomes an attr.
+_MINARIS_NOTES = {
+    "id",
+    "total_steps",
+    "seed",
+    "options",
+    *(f"rewards_{each}" for each in ("sum", "mean", "std", "min", "max")),
+}
 _FLAGS = ("terminations", "truncations")
 _PARTS = ("observations", "actions", "rewards", *_FLAGS, "infos")
 
@@ -187,9 +195,9 @@ def _blocks(
         marks = np.zeros(steps, np.uint8)
         marks[0] = BEGINS if ended else GAP
         ended = any(rows[name][-1].all() for name in _FLAGS)
-        yield Block(
-            nest({renamed(name, names): values for name, values in rows.items()}), steps, partition, 0, marks
-        )
+        attrs = {key: value for key, value in kept[-1]["notes"].items() if key not in _MINARIS_NOTES}
+        rows = nest({renamed(name, names): values for name, values in rows.items()})
+        yield Block(rows, steps, partition, 0, marks, [(slice(None), attrs)] if attrs else [])
 
 
 def _plain_tree(value: Any) -> Any:

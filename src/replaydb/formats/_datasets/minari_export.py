@@ -1,5 +1,6 @@
 """Writes Minari datasets, without JPEG encoding, an episode at a time."""
 
+import io
 import json
 import os
 import re
@@ -11,7 +12,6 @@ import numpy as np
 
 from replaydb._engine.episodes import Episode
 from replaydb._extras import require
-from replaydb.buffer import engine_of
 from replaydb.errors import SchemaError
 from replaydb.formats._columns import (
     FLAGS,
@@ -58,8 +58,7 @@ def _write(
     excerpt.need("minari", "obs", "action", "reward", "next_obs")
     names = _minari_names(excerpt)
     dataset_id = _dataset_id(dest, dataset_id)
-    meta = engine_of(excerpt.buf).checkpoints.meta
-    imported = meta.get("minari", {}) if isinstance(meta, Mapping) else {}
+    imported = excerpt.meta.get("minari", {})
     metadata = dict(imported.get("metadata", {}))
     spec, spaces = describe(env)
     for part in ("observation", "action"):
@@ -78,7 +77,15 @@ def _write(
     }
     origins = [known.get((each.partition, row_number(each.ids[0]), len(each))) for each in excerpt.episodes]
     storage.update_episodes(_episode_buffers(excerpt, names, spaces, origins))
-    storage.update_episode_metadata(map(_notes, excerpt.episodes, origins))
+    left_out: dict[str, None] = {}
+    with require("h5py", "hdf5").File(io.BytesIO(), "w") as trial:
+        attrs = [_storable(episode.attrs, trial, left_out) for episode in excerpt.episodes]
+    storage.update_episode_metadata(map(_notes, excerpt.episodes, origins, attrs))
+    if left_out:
+        warn(
+            f"Left out the attrs {', '.join(map(repr, left_out))} of some episodes: Minari uses the name, or "
+            "HDF5 cannot hold the value."
+        )
 
 
 def _minari_names(excerpt: Excerpt) -> dict[str, str]:
@@ -257,14 +264,40 @@ def _with_final(excerpt: Excerpt, rows: Mapping[str, Any], name: str) -> Any:
     return joined
 
 
-def _notes(episode: Episode, origin: Mapping[str, Any] | None) -> dict[str, Any]:
-    """An episode's attributes: its partition, and the seed, options and others that it was imported with."""
+def _storable(attrs: Mapping[str, Any], trial: Any, left_out: dict[str, None]) -> dict[str, Any]:
+    """By flat name. Trying each on a `trial` file is the only sure way to know what HDF5 takes."""
+    flat, kept = flatten(attrs), {}
+    for name, value in flat.items():
+        is_taken = top(name) in ("id", "total_steps", PARTITION_KEY) or any(
+            other.startswith(f"{name}/") for other in flat
+        )
+        is_bad_seed = top(name) == "seed" and not (name == "seed" and isinstance(value, int | np.integer))
+        if value is not None and not is_taken and not is_bad_seed and _holds(trial, name, value):
+            kept[name] = value
+        elif value is not None:
+            left_out[name] = None
+    return kept
+
+
+def _holds(trial: Any, name: str, value: Any) -> bool:
+    try:
+        trial.attrs[name] = value
+        del trial.attrs[name]
+    except (KeyError, OSError, OverflowError, RuntimeError, TypeError, ValueError):
+        return False
+    return "\0" not in name
+
+
+def _notes(episode: Episode, origin: Mapping[str, Any] | None, attrs: Mapping[str, Any]) -> dict[str, Any]:
+    """An episode's attributes: its attrs and partition, and the seed and others that it was imported with."""
     notes = {}
     for key, value in flatten(origin["notes"] if origin else {}).items():
         if value is None:
             warn(f"The episode attribute {key!r} is None, which HDF5 cannot hold; it was left out.")
         elif key != "id":
             notes[key] = value
+    replaced = set(map(top, attrs))
+    notes = {key: value for key, value in notes.items() if top(key) not in replaced} | dict(attrs)
     if episode.partition != 0:
         notes[PARTITION_KEY] = json.dumps(episode.partition)
     return notes
