@@ -120,7 +120,7 @@ def test_running_and_partly_evicted_episodes_are_left_out(report):
     buf = rdb.Buffer(22)
     buf.extend(reward=np.ones((35, 2)) * [1, 3], terminated=np.arange(35) % 10 == 9)
     text = report(buf).text["episodes"]
-    assert "1 whole episode. Left out: 2" in text
+    assert "1 whole episode. Left out: 1 still running and 1 with rows evicted or removed." in text
     assert "mean of its 2 values. Return mean 20" in text
 
 

@@ -12,7 +12,7 @@ import replaydb as rdb
 from replaydb import maintenance
 from replaydb._store.disk.scratch import Scratch
 from replaydb._store.remote.urls import PathLike, local_path, remote_url, shown
-from replaydb.cli import _info, _report
+from replaydb.cli import _episodes, _info, _report
 from replaydb.cli import _wording as words
 from replaydb.cli._terminal import plain_messages, progress_bar, say, table
 from replaydb.formats import EXPORT_FORMATS, FORMATS
@@ -33,6 +33,35 @@ _checkpoint = click.option(
     "--checkpoint", type=click.IntRange(min=1), metavar="N", help="Read this checkpoint, not the newest."
 )
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+
+
+def _conditions(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> list[_episodes.Condition]:
+    try:
+        return list(map(_episodes.Condition.parse, texts))
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def _roles(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict[str, Any] | None:
+    roles: dict[str, Any] = {}
+    for text in texts:
+        role, equals, name = text.partition("=")
+        if not equals or (role == "next" and name):
+            raise click.BadParameter(f"{text!r} is not a role and a field, as reward=r or next.obs=obs2 are.")
+        if role.startswith("next."):
+            roles["next"] = (roles.get("next") or {}) | {role.removeprefix("next."): name or None}
+        else:
+            roles[role] = name or None
+    return roles or None
+
+
+_where = click.option(
+    "--where",
+    multiple=True,
+    callback=_conditions,
+    metavar="CONDITION",
+    help="Only episodes that meet this, such as success=true, 'return>10' or task~cup. May be repeated.",
+)
 
 
 class _Commands(click.Group):
@@ -63,14 +92,41 @@ def main() -> None:
 def info(store: str, checkpoint: int | None, as_json: bool) -> None:
     """Show what a store holds.
 
-    Lists its rows, fields, partitions, checkpoints and meta. The rows themselves are not checked, so this
-    is quick however large the store is.
+    Lists its rows, fields, roles, partitions, checkpoints and meta. The rows themselves are not checked, so
+    this is quick however large the store is.
     """
     with rdb.open(store, checkpoint=checkpoint, readonly=True, verify=False) as buf:
         if as_json:
             click.echo(json.dumps(_info.as_json(buf, shown(store)), indent=2))
         else:
             _info.show(buf, shown(store))
+
+
+@main.command()
+@_store
+@_checkpoint
+@click.option("--partition", metavar="NAME", help="List only this partition.")
+@_where
+@_json
+def episodes(
+    store: str, checkpoint: int | None, partition: str | None, where: list[_episodes.Condition], as_json: bool
+) -> None:
+    """List a store's episodes, with their attrs.
+
+    A CONDITION is a name, one of = != < <= > >= ~ (contains), and a value. The name is an attr, or first_id,
+    partition, stream, length, return, terminated or complete.
+
+    \b
+    Examples:
+      replaydb episodes demos
+      replaydb episodes demos --where success=true --where 'length<200'
+    """
+    with rdb.open(store, checkpoint=checkpoint, readonly=True, verify=False) as buf:
+        listed = _episodes.chosen(buf, _episodes.partition_named(buf, partition), where)
+    if as_json:
+        click.echo(json.dumps(_episodes.as_json(listed), indent=2))
+    else:
+        _episodes.show(listed)
 
 
 @main.command()
@@ -153,6 +209,14 @@ def repair(store: str, dest: str, as_json: bool) -> None:
 @click.option(
     "--add-next", is_flag=True, help="Take missing next observations from the following rows (d4rl, npz)."
 )
+@click.option(
+    "--role",
+    "roles",
+    multiple=True,
+    callback=_roles,
+    metavar="ROLE=FIELD",
+    help="Which field means what, as reward=r or next.obs=obs2; done= turns one off. May be repeated.",
+)
 def import_(source: str, dest: str, format: str | None, compress: tuple[str, ...], **options: Any) -> None:
     """Make a store from a dataset or another buffer's files.
 
@@ -195,6 +259,7 @@ def _local(dest: str) -> Iterator[PathLike]:
 )
 @_checkpoint
 @click.option("--partition", metavar="NAME", help="Export only this partition.")
+@_where
 @click.option(
     "--field", "fields", multiple=True, metavar="FIELD", help="Export only these fields. May be repeated."
 )
@@ -209,6 +274,7 @@ def export(
     dest: str,
     checkpoint: int | None,
     partition: str | None,
+    where: list[_episodes.Condition],
     fields: tuple[str, ...],
     **options: Any,
 ) -> None:
@@ -219,14 +285,18 @@ def export(
     \b
     Examples:
       replaydb export runs/sac/replay pendulum.hdf5
+      replaydb export demos good.npz --where success=true
       replaydb export runs/sac/replay ~/.minari/datasets/pendulum/sac-v0 --env Pendulum-v1
     """
     given = {option: value for option, value in options.items() if value is not None}
     with rdb.open(store, checkpoint=checkpoint, readonly=True) as buf:
-        chosen: int | str | None = partition
-        if partition is not None and partition not in buf.partitions:
-            chosen = next((name for name in buf.partitions if str(name) == partition), partition)
-        rows = rdb.export_to(buf, dest, partition=chosen, fields=fields or None, **given)
+        name = _episodes.partition_named(buf, partition)
+        source: rdb.Buffer | rdb.Subset = buf
+        if where:
+            if not (listed := _episodes.chosen(buf, name, where)):
+                raise ValueError("No episode meets every condition. `replaydb episodes STORE` lists them.")
+            source = buf.select([episode for episode, _ in listed])
+        rows = rdb.export_to(source, dest, partition=name, fields=fields or None, **given)
     say(f"Exported {words.count(rows, 'row')} to {shown(dest)}.")
 
 
@@ -254,8 +324,8 @@ def export(
 def report(store: str, output: str, checkpoint: int | None, sample: int, read_all: bool) -> None:
     """Write an HTML page about a store.
 
-    The page is one file that needs no network: episode returns and lengths, frames, point clouds, rows by
-    partition, fields and sizes, histograms with NaN and infinity counts, priorities and checkpoints.
+    The page is one file that needs no network: episode returns and lengths, attrs, frames, point clouds,
+    rows by partition, fields and sizes, histograms with NaN and infinity counts, priorities and checkpoints.
     """
     if remote_url(output) or ((target := local_path(output)).exists() and not target.is_file()):
         raise ValueError(

@@ -37,6 +37,10 @@ def as_json(buf: Buffer, store: str) -> dict[str, Any]:
         "checkpoint": loaded_number(buf),
         **stats,
         "sampler": buf.sampler and _described(buf.sampler),
+        "evict": buf.evict,
+        "evict_by": buf.evict_by,
+        "roles": buf.roles,
+        "attrs": _attr_names(buf),
         "fields": {
             name: {
                 "shape": list(field.shape or ()),
@@ -71,14 +75,19 @@ def show(buf: Buffer, store: str) -> None:
     rows = len(buf)
     limit = "no limit" if buf.capacity is None else f"capacity {buf.capacity:,}"
     per_row = f", {words.size(stats['data_bytes'] / rows)} a row" if rows else ""
-    number = loaded_number(buf)
+    number, attrs = loaded_number(buf), _attr_names(buf)
     say(f"{store}, " + (f"checkpoint {number}" if number else "no checkpoint yet"))
     table(
         [
-            ("Rows", f"{rows:,} ({limit}; {stats['added']:,} added, {stats['evicted']:,} evicted)"),
+            (
+                "Rows",
+                f"{rows:,} ({limit}; {stats['added']:,} added, {stats['evicted']:,} {how_rows_went(buf)})",
+            ),
             ("Episodes", f"{stats['episodes']:,} begun in {words.count(stats['streams'], 'stream')}"),
             ("Size", f"{words.size(stats['disk_bytes'])} on disk{per_row}"),
             ("Sampler", "uniform" if buf.sampler is None else repr(buf.sampler)),
+            ("Eviction", f"{buf.evict.replace('_', ' ')}, by {buf.evict_by}"),
+            *[("Attrs", _clipped_list(attrs))] * bool(attrs),
         ]
     )
     _section(
@@ -89,6 +98,7 @@ def show(buf: Buffer, store: str) -> None:
         ],
         listed=len(buf.fields),
     )
+    _section("Roles", _role_lines(buf.roles), listed=len(buf.fields))
     largest_first = sorted(buf.partitions.items(), key=lambda item: -item[1])
     _section(
         "Partitions",
@@ -106,6 +116,28 @@ def show(buf: Buffer, store: str) -> None:
     _section("Meta", meta_lines(buf.meta))
 
 
+def how_rows_went(buf: Buffer) -> str:
+    """One count holds both."""
+    return "evicted or removed" if engine_of(buf).table.is_curated else "evicted"
+
+
+def _attr_names(buf: Buffer) -> list[str]:
+    return list(engine_of(buf).contents.journals.attrs.names)
+
+
+def _clipped_list(names: list[str]) -> str:
+    return ", ".join(names[:_LISTED]) + f" and {len(names) - _LISTED:,} more" * (len(names) > _LISTED)
+
+
+def _role_lines(roles: Mapping[str, Any]) -> list[tuple[str, str]]:
+    def text(fields: Any) -> str:
+        if isinstance(fields, Mapping):
+            return _clipped_list([f"{current} -> {following}" for current, following in fields.items()])
+        return fields if isinstance(fields, str) else _clipped_list(list(map(str, fields)))
+
+    return [(role, text(fields)) for role, fields in roles.items() if fields]
+
+
 def _section(title: str, rows: list[Any], *, listed: int = _LISTED, right: tuple[int, ...] = ()) -> None:
     if not rows:
         return
@@ -116,14 +148,18 @@ def _section(title: str, rows: list[Any], *, listed: int = _LISTED, right: tuple
         say(f"  and {len(rows) - listed:,} more; --json lists them all")
 
 
-def outline(value: Any) -> Any:
-    """`value` as strict JSON, with arrays, bytes and long lists described and not spelled out."""
+def outline(value: Any, *, in_full: bool = False) -> Any:
+    """`value` as strict JSON. Bytes are only described, as are arrays and long lists unless `in_full`."""
+    if in_full and isinstance(value, np.ndarray):
+        value = value.tolist()
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0 and value.dtype.kind in "biuf":
         value = float(value) if value.dtype.kind == "f" else value.item()
     if isinstance(value, Mapping):
-        return {str(key): outline(item) for key, item in value.items()}
+        return {str(key): outline(item, in_full=in_full) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [outline(item) for item in value] if len(value) <= _LISTED else f"<{len(value):,} items>"
+        if len(value) > _LISTED and not in_full:
+            return f"<{len(value):,} items>"
+        return [outline(item, in_full=in_full) for item in value]
     if isinstance(value, np.ndarray):
         return f"<{value.dtype} array of shape {value.shape}>"
     if isinstance(value, bytes):
@@ -139,6 +175,14 @@ def meta_lines(meta: Any) -> list[tuple[str, str]]:
     if not isinstance(entries, dict):
         entries = {"meta": entries}
     return [(key, _clipped(str(value))) for key, value in entries.items()]
+
+
+def short(value: Any) -> str:
+    """An attr's value, for a table's cell."""
+    if isinstance(value, np.ndarray) and value.ndim == 1 and len(value) <= _LISTED:
+        return _clipped(f"[{', '.join(map(short, value))}]")
+    value = outline(value)
+    return words.number(value) if isinstance(value, float) else _clipped(str(value))
 
 
 def _clipped(text: str) -> str:

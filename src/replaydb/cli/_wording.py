@@ -2,6 +2,7 @@
 
 import datetime
 
+from replaydb._engine.episodes import Episode
 from replaydb.schema import Field
 
 
@@ -32,6 +33,13 @@ def number(value: float) -> str:
 
 def moment(unix_seconds: float) -> str:
     return datetime.datetime.fromtimestamp(unix_seconds).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
+
+
+def state(episode: Episode) -> str:
+    if not episode.ended:
+        return "running"
+    ending = "terminated" if episode.terminated else "truncated" if episode.finished else "ended"
+    return ending if episode.complete else f"{ending}, partial"
 
 
 def shape(field: Field) -> str:

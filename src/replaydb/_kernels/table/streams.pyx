@@ -101,6 +101,11 @@ cdef class Streams:
         cdef Py_ssize_t i
         return [self.evicted[i] for i in range(self.count)]
 
+    def interrupted(self):
+        """The last places of the streams whose episodes nothing ended but a cut, such as that of reopening."""
+        cdef Py_ssize_t i
+        return [self.states[i].last for i in range(self.count) if self.states[i].pending & CUT and self.states[i].last >= 0]
+
     def end_all(self):
         for name in self.indexes:
             self.end(name, True)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from replaydb._engine.episodes import Episode
 from replaydb.buffer import Buffer
 from replaydb.cli._report._values import Floats
-from replaydb.formats._columns import numeric_fields, read_flat, row_number, stored_endings
+from replaydb.formats._columns import numeric_fields, read_flat, row_number
 
 _BLOCK = 65_536
 
@@ -18,7 +18,8 @@ class Outcomes:
     """One entry for each episode that was read, out of `whole`."""
 
     whole: int
-    partial: int
+    running: int
+    partial: int  # Those that have ended, and lost rows.
     reward_fields: list[str]
     rewards_per_step: int
     partitions: list[int | str]
@@ -28,7 +29,8 @@ class Outcomes:
 
 
 def outcomes(buf: Buffer, episodes: list[Episode], row_budget: int | None) -> Outcomes:
-    whole = _whole(buf, episodes)
+    whole = [episode for episode in episodes if episode.complete]
+    running = sum(not episode.ended for episode in episodes)
     chosen = whole
     total_rows = sum(map(len, whole))
     if row_budget is not None and total_rows > row_budget:
@@ -46,7 +48,8 @@ def outcomes(buf: Buffer, episodes: list[Episode], row_budget: int | None) -> Ou
             returns = np.add.reduceat(rewards, np.cumsum(lengths) - lengths)
     return Outcomes(
         whole=len(whole),
-        partial=len(episodes) - len(whole),
+        running=running,
+        partial=len(episodes) - len(whole) - running,
         reward_fields=reward_fields,
         rewards_per_step=per_step,
         partitions=[episode.partition for episode in chosen],
@@ -54,23 +57,6 @@ def outcomes(buf: Buffer, episodes: list[Episode], row_budget: int | None) -> Ou
         lengths=lengths,
         returns=returns,
     )
-
-
-def _whole(buf: Buffer, episodes: list[Episode]) -> list[Episode]:
-    """Leaves out each stream's episode that is still running, and the one whose start may be evicted."""
-    first: dict[tuple[int | str, int | str], int] = {}
-    last = {}
-    oldest_row: dict[int | str, int] = {}
-    for i, episode in enumerate(episodes):
-        first.setdefault((episode.partition, episode.stream), i)
-        last[episode.partition, episode.stream] = i
-        oldest_row.setdefault(episode.partition, row_number(episode.ids[0]))
-    partial = {i for (partition, _), i in first.items() if oldest_row[partition] > 0}
-    # Not `Episode.finished`: imported datasets keep their own names for the flags.
-    newest = np.array([episodes[i].ids[-1] for i in last.values()], np.int64)
-    ended = np.logical_or(*stored_endings(buf, newest))
-    partial.update(i for i, flagged in zip(last.values(), ended, strict=True) if not flagged)
-    return [episode for i, episode in enumerate(episodes) if i not in partial]
 
 
 def _row_means(buf: Buffer, ids: NDArray[np.int64], names: list[str]) -> tuple[Floats, int]:

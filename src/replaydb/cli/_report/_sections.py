@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 
 from replaydb._engine.episodes import Episode
 from replaydb.buffer import Buffer, engine_of
-from replaydb.cli._info import loaded_number, meta_lines
+from replaydb.cli._episodes import as_saved
+from replaydb.cli._info import how_rows_went, loaded_number, meta_lines
+from replaydb.cli._report import _attrs
 from replaydb.cli._report import _charts as charts
 from replaydb.cli._report import _pictures as pictures
 from replaydb.cli._report._episodes import Outcomes, outcomes
@@ -38,13 +40,14 @@ def gather(buf: Buffer, sample: int | None, progress: Callable[[int, int], None]
         progress(done, steps)
         fields.append(_field(buf, name, ids, sample, draw=done < _MOST_HISTOGRAMS))
     progress(steps - 2, steps)
-    episodes = buf.episodes()
+    episodes = as_saved(buf)
     found = outcomes(buf, episodes, sample and sample * _EPISODE_ROWS_PER_SAMPLED_ROW)
     largest_first = sorted(buf.partitions, key=buf.partitions.__getitem__, reverse=True)
     colours = dict(zip(largest_first, charts.COLOURS, strict=False))
     progress(steps - 1, steps)
     # `next_x` would show the same pictures as `x`.
-    pictured = [name for name in buf.fields if not (name.startswith("next_") and name[5:] in buf.fields)]
+    following = tuple(f"{name}/" for name in (buf.roles.get("next") or {}).values())
+    pictured = [name for name in buf.fields if not f"{name}/".startswith(following)]
     framed = [name for name in pictured if pictures.is_frames(buf.fields[name])]
     clouded = [name for name in pictured if pictures.is_cloud(buf.fields[name])]
     return {
@@ -57,6 +60,8 @@ def gather(buf: Buffer, sample: int | None, progress: Callable[[int, int], None]
         "raw_row_bytes": sum(field["row_bytes"] or 0 for field in fields),
         "partitions": _partitions(buf, largest_first, colours, found),
         "episodes": _episodes(found, colours, len(largest_first)),
+        "how_rows_went": how_rows_went(buf),
+        "attrs": _attrs.section(episodes),
         "priorities": _priorities(buf, ids, sample),
         "frames": [_strips(buf, name, episodes) for name in framed[:_MOST_PICTURED_FIELDS] if episodes],
         "clouds": [_clouds(buf, name, ids) for name in clouded[:_MOST_PICTURED_FIELDS] if len(ids)],
