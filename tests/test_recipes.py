@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -76,20 +77,27 @@ class Recorder:
         return [self.written[row_id] for row_id in batch.ids.tolist()]
 
 
+def run_section(title, page="recipes.md"):
+    """Runs a page's opening code and one of its sections, and returns their variables."""
+    opening, *sections = (DOCS / page).read_text().split("\n## ")
+    [section] = [section for section in sections if section.startswith(title + "\n")]
+    variables = {"__name__": __name__}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", opening + section, re.DOTALL)), variables)
+    return SimpleNamespace(**variables)
+
+
 @pytest.fixture
 def run(monkeypatch):
-    """Runs a page's opening code and one of its sections, and returns their variables."""
     real = rdb.Buffer
     monkeypatch.setattr(rdb, "Buffer", lambda *args, **options: Recorder(real(*args, **options)))
+    return run_section
 
-    def run(title, page="recipes.md"):
-        opening, *sections = (DOCS / page).read_text().split("\n## ")
-        [section] = [section for section in sections if section.startswith(title + "\n")]
-        variables = {"__name__": __name__}
-        exec("\n".join(re.findall(r"```python\n(.*?)```", opening + section, re.DOTALL)), variables)
-        return SimpleNamespace(**variables)
 
-    return run
+@pytest.fixture
+def run_plain(monkeypatch):
+    """With buffers that are only seeded."""
+    monkeypatch.setattr(rdb, "Buffer", partial(rdb.Buffer, seed=0))
+    return run_section
 
 
 def assert_drawn_by(chances, drawn):
@@ -291,3 +299,30 @@ def test_goals_are_stacked_like_the_observations(run):
         assert_array_equal(r.stacked["value_goal"][i], [goal.nearest(k)["obs"] for k in (-2, -1, 0)])
         assert_array_equal(r.stacked["obs"][i], [step.nearest(k)["obs"] for k in (-2, -1, 0)])
         assert r.stacked["reward"][i] == (0 if goal is step else -1)
+
+
+def test_continual_rl(run_plain):
+    r = run_plain("Continual RL")
+    assert r.buf.episode_table()["complete"].all() and 1980 <= len(r.buf) <= 2000
+    assert len(r.episodes_by_task) == 4 and chisquare(r.episodes_by_task).pvalue > 1e-4
+    assert set(r.new.attrs["task"]) == {3} and r.replayed["obs"].shape == (16, 10, 8)
+
+
+def test_stale_llm_rollouts(run_plain):
+    r = run_plain("Stale LLM rollouts")
+    assert {episode.attrs["version"] for episode in r.buf.episodes()} == {7, 8, 9}
+    assert all(set(r.buf.get(episode.ids)["reward"]) == {0, 1} for episode in r.buf.episodes())
+    assert r.advantage.shape == (4, 4) and (r.advantage != 0).all() and set(r.lag) <= {0, 1, 2}
+    for padded, tokens in zip(r.batch["tokens"][0], r.buf.get(r.batch.step_ids[0])["tokens"], strict=True):
+        assert padded.tolist() == [-100] * (len(padded) - len(tokens)) + tokens.tolist()
+
+
+def test_filtering_demonstrations(run_plain):
+    r = run_plain("Filtering demonstrations")
+    good = [e for k, e in enumerate(r.buf.episodes()) if k % 5 and k != 1 and len(e) < 50]
+    assert sorted([*r.train.ids(), *r.held_out.ids()]) == [i for episode in good for i in episode.ids]
+    assert len(r.held_out.episodes()) == round(0.2 * len(good))
+    assert_allclose(r.stats["q99"], np.quantile(r.buf.get(r.train.ids())["action"], 0.99, axis=0))
+    assert np.isin(r.batch.ids, r.train.ids()).all() and r.action.shape == (64, 8, 2)
+    sizes = np.abs(r.batch["action"]).max(axis=2)
+    assert (sizes[:, 0] > 0.5).all() and not (sizes > 0.5).all()
