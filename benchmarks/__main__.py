@@ -26,6 +26,7 @@ SECTIONS = (
     "sampling",
     "views",
     "samplers",
+    "curation",
     "release",
     "scaling",
     "pixels",

@@ -34,9 +34,11 @@ cdef class Victims:
     cdef Kin* kin
     cdef int depth
     cdef int64_t mask, endings
+    cdef int64_t foreseen  # The slot that `look_ahead` found, which may since have changed.
 
     cdef void set(self, int64_t place, uint64_t urgency) noexcept
     cdef int64_t most_urgent(self, Partition partition) noexcept
+    cdef void look_ahead(self, Partition partition) noexcept
     cdef void enter(self, Partition partition, int64_t place, Course* course, bint ends) noexcept
     cdef void close(self, Partition partition, Course* course) noexcept
     cdef void rescore(self, Partition partition, int64_t place) noexcept
@@ -59,7 +61,7 @@ cdef inline uint64_t urgency_of(const Policy* policy, Partition partition, const
         bits = policy.lottery + <uint64_t>id_of(partition, number) * 0x9E3779B97F4A7C15ULL
         bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9ULL
         bits = (bits ^ bits >> 27) * 0x94D049BB133111EBULL
-        return bits ^ bits >> 31 | 1
+        return bits ^ bits >> 31 or 1
     if policy.order == OLDEST:
         return ~<uint64_t>number
     priority += 0.0  # Or -0.0 would be the largest of all.

@@ -8,7 +8,7 @@ at its last row. After an update it is only an upper bound, until `is_exact` has
 cimport cython
 
 from replaydb._kernels.index.links cimport StepCursor, next_step
-from replaydb._kernels.native cimport BEGINS, ENDS, STEP_BITS
+from replaydb._kernels.native cimport BEGINS, ENDS, STEP_BITS, lowest_bit, prefetch
 from replaydb._kernels.table.partition cimport is_hole, origin_at
 from replaydb._kernels.table.tree cimport FAN
 
@@ -33,10 +33,19 @@ cdef class Victims:
 
     cdef int64_t most_urgent(self, Partition partition) noexcept:
         """Of equals, the oldest. There must be one."""
-        cdef int64_t slot = leftmost(self, self.depth, 0, partition.first & self.mask)
-        if slot < 0:
-            slot = leftmost(self, self.depth, 0, 0)
+        cdef int64_t slot = self.foreseen, later
+        if not has_no_equals(self) or self.levels[0][slot] != top(self):
+            slot = first_highest(self)
+        if not has_no_equals(self) and slot < partition.first & self.mask:
+            later = leftmost(self, self.depth, 0, partition.first & self.mask)
+            slot = slot if later < 0 else later
         return partition.first + ((slot - partition.first) & self.mask)
+
+    cdef void look_ahead(self, Partition partition) noexcept:
+        """Finds the next victim while other rows are being refused, so that its cache misses cost nothing."""
+        if has_no_equals(self) and top(self):
+            self.foreseen = first_highest(self)
+            prefetch(&origin_at(partition, partition.first + ((self.foreseen - partition.first) & self.mask)).step)
 
     cdef void enter(self, Partition partition, int64_t place, Course* course, bint ends) noexcept:
         """For a row with its origin and priority. Its stream's earlier episode has been closed."""
@@ -86,6 +95,23 @@ cdef inline uint64_t urgency_at(Victims victims, Partition partition, int64_t pl
 
 cdef inline uint64_t highest(const uint64_t* c) noexcept:
     return max(max(max(c[0], c[1]), max(c[2], c[3])), max(max(c[4], c[5]), max(c[6], c[7])))
+
+
+cdef inline bint has_no_equals(Victims victims) noexcept:
+    return victims.policy.order != LOWEST_PRIORITY
+
+
+cdef inline int64_t first_highest(Victims victims) noexcept:
+    """Without a branch that the processor would have to guess."""
+    cdef uint64_t wanted = top(victims), matches
+    cdef int64_t node = 0
+    cdef int level, child
+    for level in range(victims.depth - 1, -1, -1):
+        matches = 1 << FAN - 1
+        for child in range(FAN - 1):
+            matches |= <uint64_t>(victims.levels[level][node * FAN + child] == wanted) << child
+        node = node * FAN + lowest_bit(matches)
+    return node
 
 
 cdef int64_t leftmost(Victims victims, int level, int64_t node, int64_t from_slot) noexcept:
@@ -138,7 +164,12 @@ cdef Victims new_victims(Partition partition, Policy policy):
         return victims
     for place in range(partition.first, partition.end):
         if not is_hole(partition, place):
-            victims.set(place, urgency_at(victims, partition, place))
+            victims.levels[0][place & victims.mask] = urgency_at(victims, partition, place)
+    width = partition.slots
+    for level in range(victims.depth):
+        width = (width + FAN - 1) // FAN
+        for place in range(width):
+            victims.levels[level + 1][place] = highest(victims.levels[level] + place * FAN)
     return victims
 
 

@@ -188,22 +188,29 @@ cdef class Drawer:
         With replacement, one that hits a hole is drawn again among the places that those left out. There are as
         many live rows there as there are holes here, so every row has the same chance.
         """
-        cdef Py_ssize_t i
+        cdef cnp.ndarray held = vector(size, cnp.NPY_INT64)
+        cdef int64_t* unsure = int64s(held)  # Positions in the batch.
+        cdef Py_ssize_t i, k, count = 0, again
         cdef Partition partition
-        cdef int64_t place
         for i in range(size):
             partition = <Partition>item(table.partitions, ids[i] >> ROW_BITS)
-            if partition.holes:
-                prefetch(origin_at(partition, row_of(ids[i])))
-        for i in range(size):
-            partition = <Partition>item(table.partitions, ids[i] >> ROW_BITS)
-            place = row_of(ids[i])
             if partition.holes and not replace:
-                ids[i] = nth_oldest(partition, even_starts(partition, ANY_ROW_EVENLY), place - partition.first)
-                continue
-            while is_hole(partition, place):
-                place = partition.end - 1 - self.below(partition.holes)
-            ids[i] += place - row_of(ids[i])
+                ids[i] = nth_oldest(partition, even_starts(partition, ANY_ROW_EVENLY), row_of(ids[i]) - partition.first)
+            elif partition.holes:
+                ask_for_origin(partition, row_of(ids[i]))
+                unsure[count], count = i, count + 1
+        while count:  # In rounds, so that the cache misses overlap.
+            again = 0
+            for k in range(count):
+                i = unsure[k]
+                unsure[again] = i
+                again += is_hole(<Partition>item(table.partitions, ids[i] >> ROW_BITS), row_of(ids[i])) != 0
+            count = again
+            for k in range(count):
+                i = unsure[k]
+                partition = <Partition>item(table.partitions, ids[i] >> ROW_BITS)
+                ids[i] += partition.end - 1 - self.below(partition.holes) - row_of(ids[i])
+                ask_for_origin(partition, row_of(ids[i]))
         return 0
 
     cdef inline int64_t age(self, Recency law, double mass, int64_t count) noexcept:
@@ -347,6 +354,11 @@ cdef class Drawer:
         target = self.fraction() * pools.masses[pools.leaves + chosen[0]]
         descent[0] = Descent(&(<Tree>tree).levels[0], (<Tree>tree).depth, 0, target)
         return 0
+
+
+cdef inline void ask_for_origin(Partition partition, int64_t place) noexcept:
+    prefetch(&origin_at(partition, place).number)
+    prefetch(&origin_at(partition, place).step)
 
 
 cdef inline Py_ssize_t nth_usable(Pools pools, double rank) noexcept:

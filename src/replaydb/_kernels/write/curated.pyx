@@ -191,6 +191,7 @@ cdef void admit(
         drop_row(table, partition, place, False)
     elif eviction is not None:
         (<Victims>partition.victims).enter(partition, place, course, word & ENDS)
+        (<Victims>partition.victims).look_ahead(partition)
         eviction.rank(partition)
 
 

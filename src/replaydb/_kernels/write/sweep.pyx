@@ -1,7 +1,7 @@
 """Closes a partition's holes, by appending its live rows again and moving `first` up to them.
 
-Rows keep their order and their ids, and stored bytes are copied as they are. Until the last step, which cannot
-fail, the copies lie past the ends of the logs.
+Rows keep their order and their ids, and stored bytes are copied as they are. First their room is taken, past the
+ends of the logs, which can fail but touches no page. Then they move, and each block is freed as it empties.
 """
 
 import numpy as np
@@ -16,7 +16,7 @@ from replaydb._kernels.codecs.codec cimport CODEC_BITS, HEADER, SPARSE, ZSTD_KEY
 from replaydb._kernels.index.links cimport StepCursor, next_step
 from replaydb._kernels.index.origins cimport place_from
 from replaydb._kernels.memory.layout cimport FIXED, Column, align8
-from replaydb._kernels.memory.log cimport Log, append, extent_of, Extent
+from replaydb._kernels.memory.log cimport Extent, Log, append, drop_before, extent_of, find, search
 from replaydb._kernels.memory.side cimport SideColumn, cell, new_side_column
 from replaydb._kernels.native cimport GAP, STEP_BITS, copy, load32, load64, store32, store64
 from replaydb._kernels.table.partition cimport NEXT_LOST, Origin, is_hole, item, live_rows, mutable_cell, origin_at
@@ -32,6 +32,27 @@ cdef struct Trail:
     int64_t last  # The new place of a stream's latest live row, or -1.
     int64_t given  # The number of the row before which the queue gives none.
     int64_t broken  # A hole has come since.
+
+
+cdef struct Cursor:
+    char* at
+    int64_t left
+
+
+cdef inline char* next_record(Log log, Cursor* cursor, int64_t offset, int64_t size) noexcept:
+    """For consecutive records that are known to be there."""
+    cdef const Extent* extent
+    if cursor.left < size:
+        extent = search(log.extents, log.count, offset)
+        cursor[0] = Cursor(extent.data + (offset - extent.start), extent.end - offset)
+    cursor[0] = Cursor(cursor.at + size, cursor.left - size)
+    return cursor.at - size
+
+
+cdef inline void free_before(Log log, int64_t offset) noexcept:
+    """Files wait: they take no memory, and closing one can run Python code while rows are on their way."""
+    if not log.arena.has_files:
+        drop_before(log, offset)
 
 
 cdef inline const char* record_at(Partition partition, int64_t place) except NULL:
@@ -78,11 +99,10 @@ cdef class MovedBlobs:
     cdef cnp.ndarray old, new  # The offsets. `new` has one more: the end.
     cdef list columns
 
-    cdef int copy(self, Partition partition) except -1:
+    cdef int take_room(self, Partition partition) except -1:
         cdef Log heap = partition.heap.log
         cdef Py_ssize_t i, count
-        cdef int64_t size, back
-        cdef char* blob
+        cdef int64_t size
         self.columns = heap_columns(partition)
         self.old = self._needed(partition)
         count = cnp.PyArray_SIZE(self.old)
@@ -91,14 +111,28 @@ cdef class MovedBlobs:
         cdef int64_t* new = int64s(self.new)
         for i in range(count):
             size, new[i] = blob_bytes(heap, old[i]), heap.end
-            source = heap.checked(old[i], size)
-            blob = append(heap, size)
-            memcpy(blob, source, size)
+            heap.checked(old[i], size)
+            if old[i] + size > new[0]:
+                raise CorruptionError("the store is damaged: a value lies outside its heap")
+            append(heap, size)
+        new[count] = heap.end
+        return 0
+
+    cdef void move(self, Log heap) noexcept:
+        cdef const int64_t* old = <int64_t*>cnp.PyArray_DATA(self.old)
+        cdef const int64_t* new = <int64_t*>cnp.PyArray_DATA(self.new)
+        cdef Cursor target = Cursor(NULL, 0)
+        cdef Py_ssize_t i
+        cdef int64_t size, back
+        cdef char* blob
+        for i in range(cnp.PyArray_SIZE(self.old)):
+            size = new[i + 1] - new[i]
+            free_before(heap, old[i])
+            blob = next_record(heap, &target, new[i], size)
+            memcpy(blob, find(heap, old[i], size), size)
             if words_to_key(blob):
                 back = (new[i] - self.moved(old[i] - 8 * words_to_key(blob))) // 8
                 store32(blob + 4, back << CODEC_BITS | load32(blob + 4) & ((1 << CODEC_BITS) - 1))
-        new[count] = heap.end
-        return 0
 
     cdef cnp.ndarray _needed(self, Partition partition):
         cdef Column column
@@ -176,14 +210,18 @@ cdef int sweep(Partition partition) except -1:
     try:
         if partition.layout.has_heap:
             blobs = MovedBlobs.__new__(MovedBlobs)
-            blobs.copy(partition)
-        copy_rows(partition, trails, blobs, origins, groups, peaks, masses)
+            blobs.take_room(partition)
+        partition.rows.read(partition.first * partition.layout.width, end * partition.layout.width)  # Checks them.
+        copy_all_but_records(partition, trails, origins, groups, peaks, masses)
     except BaseException:
         partition.rows.truncate(end * partition.layout.width)
         partition.steps.truncate(end * 4)
         partition.heap.log.truncate(heap_end)
         raise
 
+    if blobs is not None:
+        blobs.move(partition.heap.log)
+    move_records(partition, blobs, groups)
     partition.first, partition.end, partition.holes, partition.hole_bytes = end, end + live, 0, 0
     partition.origins, partition.groups = origins, groups
     partition.ring_slots, partition.lap = ring_slots, end - end % ring_slots
@@ -204,15 +242,30 @@ cdef inline int64_t number_from(Partition partition, int64_t place) noexcept:
     return partition.numbered if place >= partition.end else origin_at(partition, max(place, partition.first)).number
 
 
-cdef int copy_rows(
-    Partition partition, Trail* trails, MovedBlobs blobs, SideColumn origins, list groups, Tree peaks, Tree masses
+cdef void move_records(Partition partition, MovedBlobs blobs, list groups) noexcept:
+    cdef int64_t place, new = partition.end, width = partition.layout.width
+    cdef Cursor source = Cursor(NULL, 0), target = source
+    cdef char* record
+    for place in range(partition.first, partition.end):
+        if source.left < width:
+            free_before(partition.rows, place * width)
+        old = next_record(partition.rows, &source, place * width, width)
+        if not is_hole(partition, place):
+            record = next_record(partition.rows, &target, new * width, width)
+            copy(record, old, width)
+            if blobs is not None:
+                blobs.repoint(partition, place, old, record, groups, new)
+            new += 1
+
+
+cdef int copy_all_but_records(
+    Partition partition, Trail* trails, SideColumn origins, list groups, Tree peaks, Tree masses
 ) except -1:
     cdef int64_t place, word, new = partition.end
     cdef Py_ssize_t k, width = partition.layout.width
     cdef StepCursor cursor = StepCursor(NULL, 0)
     cdef const Origin* origin
     cdef Trail* trail
-    cdef char* record
     for place in range(partition.first, partition.end):
         word, origin = next_step(partition, &cursor, place), origin_at(partition, place)
         trail = trails + (word >> STEP_BITS)
@@ -221,16 +274,12 @@ cdef int copy_rows(
                 (<Origin*>cell(origins, trail.last)).step |= NEXT_LOST
             trail.broken = True
             continue
-        old = record_at(partition, place)
-        record = append(partition.rows, width)
-        copy(record, old, width)
+        append(partition.rows, width)
         store32(append(partition.steps, 4), word | GAP * trail.broken)
         (<Origin*>cell(origins, new))[0] = origin[0]
         for k in range(len(groups) if partition.layout.mutable_width else 0):
             if groups[k] is not None:
                 copy(cell(<SideColumn>groups[k], new), cell(<SideColumn>partition.groups[k], place), (<SideColumn>groups[k]).width)
-        if blobs is not None:
-            blobs.repoint(partition, place, old, record, groups, new)
         if peaks is not None:
             peaks.levels[0][new & (peaks.slots - 1)] = partition.peaks.levels[0][place & (partition.slots - 1)]
             masses.levels[0][new & (peaks.slots - 1)] = partition.masses.levels[0][place & (partition.slots - 1)]
