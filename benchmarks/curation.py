@@ -1,9 +1,10 @@
 """Evicting in other orders, sampling after removals, and listing episodes.
 
 The reservoir holds 100,000 transitions and is offered 10 million, from empty, beside a buffer that evicts its
-oldest. Evenness is the chi-square test of the rows kept from each hundredth of those offered. Memory and disk
-are the highest seen, over the bytes of the live rows as they were given, with `keep=1` and a checkpoint every
-100,000 rows. `episodes()` is timed as the last release has it.
+oldest. Evenness is the chi-square test of the rows kept from each hundredth of those offered. Memory is the
+highest that another process saw, and disk the highest after a checkpoint, with `keep=1` and one every 100,000
+rows. Both are held to twice the live rows as they were given, plus the constants that the guarantees name.
+`episodes()` is timed as the last release has it.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from scipy import stats
 import replaydb as rdb
 from benchmarks.data import EPISODE, ROW_BYTES, fill, steps_of, transitions
 from benchmarks.harness import Bench, seconds
-from benchmarks.probes import disk_bytes, remove
+from benchmarks.probes import MemoryWatch, disk_bytes, remove
 from benchmarks.release import built_release
 from benchmarks.results import AtMost, Ratio, Result
 
@@ -86,23 +87,22 @@ def adding(bench: Bench, capacity: int, offered: int) -> Iterator[Result]:
 
 
 def reservoir(bench: Bench, capacity: int, offered: int) -> Iterator[Result]:
-    block, path, memory, disk = transitions(1000), bench.path(), 0, 0
-    in_memory, stored = (rdb.Buffer(capacity, at, evict="reservoir", seed=0, keep=1) for at in (None, path))
-    for turn in range(1, offered // 1000 + 1):
-        in_memory.extend(block)
-        stored.extend(block)
-        memory = max(memory, in_memory.stats()["memory_bytes"])
-        if turn % (capacity // 1000) == 0:
-            stored.checkpoint()
+    block, path, disk, live = transitions(1000), bench.path(), 0, capacity * ROW_BYTES
+    with MemoryWatch() as memory, rdb.Buffer(capacity, evict="reservoir", seed=0) as buffer:
+        for _ in range(offered // 1000):
+            buffer.extend(block)
+    with rdb.Buffer(capacity, path, evict="reservoir", seed=0, keep=1) as buffer:
+        for _ in range(offered // capacity):
+            for _ in range(capacity // 1000):
+                buffer.extend(block)
+            buffer.checkpoint()
             disk = max(disk, disk_bytes(path))
-    kept = np.bincount(stored.ids() * 100 // offered, minlength=100)
-    stored.close()
+        kept = np.bincount(buffer.ids() * 100 // offered, minlength=100)
     remove(path)
     yield Result("Reservoir: evenness", "(p-value)", {"replaydb": stats.chisquare(kept).pvalue})
-    for what, peak in {"memory": memory, "disk": disk}.items():
-        yield Result(
-            f"Reservoir: {what}", "x the rows", {"replaydb": peak / capacity / ROW_BYTES}, [AtMost(2)]
-        )
+    for what, peak, constant in (("memory", memory.extra, 6 << 20), ("disk", disk, 1 << 20)):
+        values = {"replaydb": peak, "live rows": live}
+        yield Result(f"Reservoir: {what}", "B", values, [AtMost(2 * live + constant)])
 
 
 def half_removed(bench: Bench, rows: int) -> Iterator[Result]:

@@ -166,7 +166,10 @@ class Journals:
 
     @staticmethod
     def _record_changes(log: Log, columns: _Columns) -> None:
-        _write_by_age(log, columns, [range(column.unsaved_from(p.first), p.end) for p, column in columns])
+        start, new = log.end, [range(column.unsaved_from(p.first), p.end) for p, column in columns]
+        _write_by_age(log, columns, new)
+        if all(rows.start == p.first for rows, (p, _) in zip(new, columns, strict=True)):  # As after a sweep.
+            log.drop_before(start)
         for partition, column in columns:
             _write_rows(log, partition, column, column.changed_rows(partition.first))
             column.mark_saved(partition.end)

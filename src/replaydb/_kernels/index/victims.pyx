@@ -43,7 +43,7 @@ cdef class Victims:
 
     cdef void look_ahead(self, Partition partition) noexcept:
         """Finds the next victim while other rows are being refused, so that its cache misses cost nothing."""
-        if has_no_equals(self) and top(self):
+        if has_no_equals(self) and self.levels[0][self.foreseen] != top(self):
             self.foreseen = first_highest(self)
             prefetch(&origin_at(partition, partition.first + ((self.foreseen - partition.first) & self.mask)).step)
 
@@ -106,10 +106,13 @@ cdef inline int64_t first_highest(Victims victims) noexcept:
     cdef uint64_t wanted = top(victims), matches
     cdef int64_t node = 0
     cdef int level, child
+    cdef const uint64_t* children
     for level in range(victims.depth - 1, -1, -1):
-        matches = 1 << FAN - 1
+        matches, children = 1 << FAN - 1, victims.levels[level] + node * FAN
+        for child in range(FAN if level == 1 else 0):  # The leaves are the least likely to be in the cache.
+            prefetch(victims.levels[0] + (node * FAN + child) * FAN)
         for child in range(FAN - 1):
-            matches |= <uint64_t>(victims.levels[level][node * FAN + child] == wanted) << child
+            matches |= <uint64_t>(children[child] == wanted) << child
         node = node * FAN + lowest_bit(matches)
     return node
 

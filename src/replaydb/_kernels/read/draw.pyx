@@ -63,6 +63,8 @@ cdef class Drawer:
             drawn = self.draw_from(table, pools, size, replace, beta, equally, recency)
         finally:
             table.reading -= 1
+        if table.is_curated:
+            ask_for_numbers(table, drawn[0])
         if not pools.is_even:
             table.drawn_rule = pools.drawn_rule
         return drawn
@@ -359,6 +361,18 @@ cdef class Drawer:
 cdef inline void ask_for_origin(Partition partition, int64_t place) noexcept:
     prefetch(&origin_at(partition, place).number)
     prefetch(&origin_at(partition, place).step)
+
+
+cdef int ask_for_numbers(Table table, cnp.ndarray places) except -1:
+    """They arrive while the rows are being copied."""
+    cdef const int64_t* drawn = int64s(places)
+    cdef Py_ssize_t i
+    cdef void* partition
+    for i in range(min(cnp.PyArray_SIZE(places), 4096)):
+        partition = item(table.partitions, drawn[i] >> ROW_BITS)
+        if (<Partition>partition).origins is not None:
+            prefetch(origin_at(<Partition>partition, row_of(drawn[i])))
+    return 0
 
 
 cdef inline Py_ssize_t nth_usable(Pools pools, double rank) noexcept:

@@ -8,11 +8,11 @@ from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdint cimport uint32_t, uint64_t
 
 from replaydb._kernels.index.origins cimport curate, lose_next_step, next_origin
-from replaydb._kernels.index.victims cimport Victims, urgency_of
+from replaydb._kernels.index.victims cimport RESERVOIR, Policy, Victims, urgency_of
 from replaydb._kernels.memory.log cimport Extent, find, search
 from replaydb._kernels.native cimport BEGINS, CONTINUES, ENDS, GAP, LOSES_NEXT, STEP_BITS, copy, load32, store32
 from replaydb._kernels.table.partition cimport NEXT_LOST, ORIGIN_BITS, Origin, Partition, origin_at
-from replaydb._kernels.table.streams cimport Course
+from replaydb._kernels.table.streams cimport Course, Stream
 from replaydb._kernels.table.table cimport id_of, mass_of
 from replaydb._kernels.write.entering cimport evict_oldest_for, set_mutable
 from replaydb._kernels.write.eviction cimport Eviction
@@ -93,19 +93,27 @@ cdef void commit_curated(Table table, Intake* intake, const Placement* placement
     cdef Eviction eviction = <Eviction>table.eviction
     cdef Partition partition = None
     cdef const char* words = NULL
-    cdef Py_ssize_t i, words_left = 0
+    cdef Py_ssize_t i = 0, words_left = 0, run
     cdef uint32_t word
     cdef uint64_t bar = ~<uint64_t>0
     cdef Course* course
     cdef Origin origin
     cdef bint goes, knows_bar = False
+    cdef bint refuses_runs = (
+        eviction is not None and eviction.policy.order == RESERVOIR and not eviction.policy.by_episode
+        and refused is None and not placement.marks and not placement.partitions
+    )
     if placement.priorities or placement.priority >= 0:
         table.highest_known = False
-    for i in range(intake.rows):
+    while i < intake.rows:
         if <void*>partition != target(table, placement, i):
             partition, words_left, knows_bar = <Partition>target(table, placement, i), 0, False
         if words_left == 0:
             words_left = staged_words(partition, &words)
+        if refuses_runs and words_left > 1:
+            bar, knows_bar = eviction.bar(table, partition), True
+            run = refuse_run(partition, eviction.policy, bar, words, words_left - 1, ids + i)
+            i, words, words_left = i + run, words + 4 * run, words_left - run
         word, words, words_left = load32(words), words + 4, words_left - 1
         if partition.origins is None:
             evict_oldest_for(table, partition, False)
@@ -132,6 +140,7 @@ cdef void commit_curated(Table table, Intake* intake, const Placement* placement
             partition.rows.give_back(partition.end * table.layout.width)
             partition.steps.give_back(partition.end * 4)
             partition.release()
+        i += 1
     table.version += intake.rows
     tidy_up(table)
 
@@ -158,6 +167,26 @@ cdef inline Origin give_origin(Table table, Partition partition, Course* course,
         (<Victims>partition.victims).close(partition, course)
         (<Eviction>table.eviction).rank(partition)
     return origin
+
+
+cdef inline Py_ssize_t refuse_run(
+    Partition partition, Policy policy, uint64_t bar, const char* words, Py_ssize_t most, int64_t* ids
+) noexcept:
+    """The short way for most of the rows that a reservoir is offered. Returns how many it refused."""
+    cdef Origin origin = Origin(partition.numbered, 0, 0)
+    cdef Course* courses = partition.streams.courses
+    cdef Stream* states = partition.streams.states
+    cdef Py_ssize_t count = 0
+    cdef uint32_t word
+    while count < most and urgency_of(&policy, partition, &origin, 0) > bar:
+        word = load32(words + 4 * count)
+        next_origin(courses + (word >> STEP_BITS), word, origin.number)
+        refuse(partition, courses + (word >> STEP_BITS), word)
+        states[word >> STEP_BITS].last = courses[word >> STEP_BITS].placed
+        ids[count] = id_of(partition, origin.number)
+        count, origin.number = count + 1, origin.number + 1
+    partition.numbered, partition.sifted, partition.staged = origin.number, partition.sifted + count, partition.staged - count
+    return count
 
 
 cdef inline void refuse(Partition partition, Course* course, uint32_t word) noexcept:

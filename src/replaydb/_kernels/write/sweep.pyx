@@ -187,7 +187,7 @@ cdef class MovedBlobs:
 
 cdef int sweep(Partition partition) except -1:
     cdef int64_t end = partition.end, live = live_rows(partition), heap_end = partition.heap.log.end
-    cdef int64_t slots = FAN, ring_slots = live + live // 3 + FAN
+    cdef int64_t slots = FAN, ring_slots = live + live * 9 // 32 + FAN
     cdef Py_ssize_t stream
     cdef Streams streams = partition.streams
     cdef cnp.ndarray trails_held = vector(3 * streams.count, cnp.NPY_INT64)
@@ -199,6 +199,7 @@ cdef int sweep(Partition partition) except -1:
         slots *= 2
     for stream in range(streams.count):
         trails[stream] = Trail(-1, number_from(partition, streams.progress[stream].given), False)
+    partition.victims = None  # Before the new rings take their memory.
     cdef SideColumn origins = new_side_column(partition.arena, sizeof(Origin), ring_slots)
     cdef list groups = [
         new_side_column(partition.arena, width, ring_slots) if width else None
@@ -226,7 +227,7 @@ cdef int sweep(Partition partition) except -1:
     partition.origins, partition.groups = origins, groups
     partition.ring_slots, partition.lap = ring_slots, end - end % ring_slots
     partition.priorities, partition.peaks, partition.masses, partition.slots = priorities, peaks, masses, slots
-    partition.links = partition.episodes = partition.victims = None
+    partition.links = partition.episodes = None
     partition.forget_starts()
     partition.heap.take_back(partition.heap.log.end, partition.heap.log.end)  # New rows share no frame with these.
     for stream in range(streams.count):
