@@ -17,8 +17,10 @@ from tests import every_field
 from tests.buffer.support import files
 from tests.store.disk import Disk, Killed, write_image
 from tests.store.support import SCALE, kept
+from tests.test_golden import assert_same
 
 GOLDEN = Path(__file__).parents[1] / "golden/v1"
+REMOVED = [22, 55, *range(20, 84, 3)]
 
 
 @pytest.fixture
@@ -31,7 +33,8 @@ def formats(store):
     found = {}
     for path in [store / "replaydb.json", *store.glob("checkpoints/*.json")]:
         envelope, body = json.loads(path.read_bytes()), path.read_bytes().partition(b',"body":')[2][:-1]
-        covered = {1: b"1", 2: b"2[]"}[envelope["format"]] + body
+        requires = json.dumps(envelope["requires"], separators=",:") if "requires" in envelope else ""
+        covered = f"{envelope['format']}{requires}".encode() + body
         assert envelope["checksum"] == xxh3_64_hexdigest(covered)
         assert ("requires" in envelope) == (envelope["format"] == 2) and "format" not in envelope["body"]
         found[int(path.stem) if path.stem.isdigit() else 0] = envelope["format"]
@@ -50,6 +53,23 @@ def held_at(location, checkpoint=None):
 
 def add_a_row(buf):
     buf.add(every_field.row(91), **every_field.placement(91)[0])
+
+
+def curate(buf):
+    """One partition keeps its holes, and another loses enough rows to be swept."""
+    ids, numbers, _ = held(buf)
+    assert buf.remove([row_id for row_id, i in zip(ids, numbers, strict=True) if i in REMOVED]) == len(
+        REMOVED
+    )
+    buf.add_field("value", 0.5)
+    add_a_row(buf)
+    buf.update(buf.ids(7)[-1], value=2.5)
+    buf.annotate(buf.ids(7)[-1], task="stack")
+
+
+def curated(buf):
+    values = buf.get(buf.ids(), fields="value")["value"].tolist() if "value" in buf.fields else None
+    return held(buf), values, [episode.attrs for episode in buf.episodes()]
 
 
 def test_a_new_store_is_format_2(tmp_path):
@@ -113,6 +133,25 @@ def test_older_checkpoints_still_serve_after_it_has_moved_on(store, tmp_path):
     assert held_at(tmp_path / "repaired")[1:] == held_at(GOLDEN)[1:]
 
 
+def test_it_takes_removals_attrs_and_a_field_and_its_older_checkpoints_still_open(store, tmp_path):
+    with rdb.open(store, mirror=tmp_path / "mirror") as buf:
+        curate(buf)
+        buf.checkpoint()
+        expected = curated(buf)
+    kept_rows = [i for i in held_at(GOLDEN)[1] if i not in REMOVED]
+    assert sorted(expected[0][1]) == [*sorted(kept_rows), 91]
+    for copy in (store, tmp_path / "mirror"):
+        assert maintenance.verify(copy).checkpoints == dict.fromkeys([1, 2, 3, 4])
+        assert all(held_at(copy, number) == held_at(GOLDEN, number) for number in (1, 2, 3))
+        with rdb.open(copy, readonly=True) as buf:
+            assert curated(buf) == expected
+            for row_id, i in zip(*held(buf)[:2], strict=True):
+                row = dict(buf.get(row_id))
+                assert row.pop("value") == (2.5 if i == 91 else 0.5)
+                assert_same(row, every_field.final_row(i))
+                assert buf.get([row_id]).attrs["task"][0] == ("stack" if i in range(49, 92, 6) else None)
+
+
 def test_an_episode_that_had_lost_rows_counts_from_its_oldest(store):
     def starts(buf):
         rows = buf.epoch(100, view=rdb.Window(1, stride=3), partition=7, fields=["i"])
@@ -155,8 +194,8 @@ class FirstCheckpoint:
         buf = rdb.open(self.root / "live/store")
         try:
             if held(buf) == self.before[3]:
-                add_a_row(buf)
-                self.after = held(buf)
+                curate(buf)
+                self.after = curated(buf)
                 buf.checkpoint()
                 self.returned, self.calls = True, len(self.disk.calls)
         finally:
@@ -179,7 +218,7 @@ class FirstCheckpoint:
             with rdb.open(store) as buf:
                 moved_on = 2 in formats(store).values()
                 assert moved_on or not self.returned
-                assert held(buf) == (self.after if moved_on else self.before[3])
+                assert curated(buf) == self.after if moved_on else held(buf) == self.before[3]
             assert all(held_at(store, number) == rows for number, rows in self.before.items())
 
 
