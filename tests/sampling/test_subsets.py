@@ -184,7 +184,7 @@ def test_what_it_remembers_is_what_a_new_subset_finds(evict, evict_by):
 @pytest.mark.parametrize("online", ["online", "demo"])
 def test_a_batch_does_not_visit_every_row(monkeypatch, online):
     buf = rdb.Buffer(4500, sampler=PRIORITIZED, partition_capacity={"demo": 4000})
-    subset = buf.select(buf.extend(x=np.arange(4000), partition="demo")[3000::2])
+    subset = buf.select(buf.extend(x=np.arange(4000), partition="demo")[np.r_[50, 3002:4000:2]])
     visited = []
     for name in ("are_starts", "priorities"):
         real = getattr(Reader, name)
@@ -195,7 +195,7 @@ def test_a_batch_does_not_visit_every_row(monkeypatch, online):
         batch = subset.sample(8, view=rdb.Window(4))
         buf.update_priorities(batch.ids, np.arange(8.0) + step)
         buf.extend(x=np.arange(100), partition=online)
-    assert [size for size in visited if size > 8] == [500, 499] + [500] * (online == "demo")
+    assert [size for size in visited if size > 8] == [500, 499] + [500, 499] * (online == "demo")
 
 
 def test_weights_use_the_rows_of_the_subset(subset):

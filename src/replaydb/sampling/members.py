@@ -9,7 +9,7 @@ from replaydb._engine.reader import Reader
 from replaydb._engine.source import Floats, Ids, Source
 from replaydb._kernels import ROW_BITS
 from replaydb._kernels.index.chosen import Masses, Ranks, reprioritized
-from replaydb._kernels.rule import StartRule
+from replaydb._kernels.rule import ANY_ROW_EVENLY, StartRule
 from replaydb.sampling.listing import Listing, Span
 
 Exponent = tuple[float, float]
@@ -129,6 +129,7 @@ class _Checked(NamedTuple):
     starts: Starts
     stamp: int
     counts: _Counts | None  # Only this process's rows can tell cheaply.
+    hopeful: Ids  # The positions of the live rows that are no starts yet.
 
 
 class Members:
@@ -151,24 +152,28 @@ class Members:
 
     def _check(self, source: Source, rule: StartRule, stamp: int, before: _Checked | None) -> _Checked:
         ids, counts = self.chosen.ids, self._counts(source, rule) if isinstance(source, Reader) else None
-        if not (before and before.counts and counts and counts.harmful == before.counts.harmful):
-            valid = source.are_starts(rule, ids)
-            if before is not None:
-                before.starts.ungroup()
-        elif counts == before.counts or len(before.starts.listing.ids) == len(ids):
-            return _Checked(before.starts, stamp, counts)
-        else:  # Without a harmful loss, a start stays one.
-            valid, others = before.starts.valid.copy(), ~before.starts.valid
-            valid[others] = source.are_starts(rule, ids[others])
-        is_same = before is not None and np.array_equal(valid, before.starts.valid)
-        starts = before.starts if before and is_same else Starts(self.chosen, valid, rule)
-        return _Checked(starts, stamp, counts)
+        if before and before.counts and counts and counts.harmful == before.counts.harmful:
+            hopeful = before.hopeful
+            if counts == before.counts or not (now := source.are_starts(rule, ids[hopeful])).any():
+                return _Checked(before.starts, stamp, counts, hopeful)
+            valid = before.starts.valid.copy()  # Without a harmful loss, a start stays one.
+            valid[hopeful] = now
+            return _Checked(Starts(self.chosen, valid, rule), stamp, counts, hopeful[~now])
+        valid = source.are_starts(rule, ids)
+        hopeful = np.flatnonzero(~valid)
+        if counts:
+            hopeful = hopeful[source.are_starts(ANY_ROW_EVENLY, ids[hopeful])]
+        if before and np.array_equal(valid, before.starts.valid):
+            before.starts.ungroup()
+            return _Checked(before.starts, stamp, counts, hopeful)
+        return _Checked(Starts(self.chosen, valid, rule), stamp, counts, hopeful)
 
     def _counts(self, reader: Reader, rule: StartRule) -> _Counts:
         lost = harmful = 0
         for name in self.chosen.names:
             [partition], own = reader.chosen(name), self.chosen.of(name)
             gone, oldest = partition.end - len(partition), partition.index << ROW_BITS | partition.first
-            only_older = partition.origins is None and not rule.before and (not len(own) or oldest <= own[0])
-            lost, harmful = lost + gone, harmful + (0 if only_older else gone + 1)
+            is_by_age = partition.origins is None and not rule.before  # A start goes only with its own row.
+            lost += gone
+            harmful += int(own.searchsorted(oldest)) if is_by_age else len(own) + 1 + gone
         return _Counts(lost, sum(each.candidates for each in reader.totals(rule, self.chosen.names)), harmful)
