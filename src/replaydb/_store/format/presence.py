@@ -65,7 +65,7 @@ class Completer:
             for path, node in self._dicts.items()
             if path not in heads
             and path[-1].lower().removeprefix("next_") not in INFOS
-            and any(index in roles.following for _, index in leaves(node))
+            and any(index in roles.following for _, index in leaves(node, path))
         ]
         current = [path for path in self._dicts if path not in (*self._outcomes, *self._following)]
         self._current = [path for path in current if path[-1].lower() not in INFOS]
