@@ -25,12 +25,12 @@ def held(buf):
 def test_a_checkpoint_in_the_middle_of_a_read_leaves_rows_waiting_and_says_so(tmp_path, monkeypatch, caplog):
     checkpoints, decode = [], objects._untagged
 
-    def interrupted(data):
+    def interrupted(*arguments):
         """What a signal handler could do, since decoding runs Python code."""
         if not checkpoints:
             conn.extend(x=[1, 2])
             checkpoints.append(buf.checkpoint())
-        return decode(data)
+        return decode(*arguments)
 
     with rdb.Buffer(None, tmp_path, fields={"x": rdb.Field(dtype=object)}) as buf:
         with buf.share().connect() as conn:

@@ -1,6 +1,7 @@
 """Changes one table's rows. Its `reader` reads them, and its `checkpoints` keep them."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,12 @@ from replaydb._values import as_flag, as_ids
 from replaydb.schema import Field, Schema
 
 
+def _forget_fields(reader: Reader, checkpoints: Checkpoints) -> None:
+    reader.forget_readings()
+    if checkpoints.publishers is not None:
+        checkpoints.publishers.note_new_fields()
+
+
 class Engine(Writer):
     """Calls that `Buffer` has too are described there."""
 
@@ -39,8 +46,8 @@ class Engine(Writer):
     ) -> None:
         self.contents, self.table, self.lock = contents, contents.table, contents.table.lock
         self.reader = Reader(contents)
-        self.layouts = Layouts(contents, self.reader.forget_readings)
         self.checkpoints = Checkpoints(contents, backing, readonly, save_on_close)
+        self.layouts = Layouts(contents, partial(_forget_fields, self.reader, self.checkpoints))
         self.limit: Limit[Limiter] = Limit()
         Writer.__init__(self, self.table, self.layouts.infer, self.checkpoints.make_room, self.limit)
 

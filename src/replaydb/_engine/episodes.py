@@ -132,10 +132,10 @@ def _stream_names(partition: Partition, indexes: _Ints) -> NDArray[Any]:
     return _names(partition.streams.names).take(indexes) if len(indexes) else indexes
 
 
-def ids_of(rows: Any, id_ends: Callable[[], Iterable[int]]) -> _Ints:
+def ids_of(rows: Any, id_ends: Callable[[], Iterable[int]], convert: Callable[..., _Ints] = as_ids) -> _Ints:
     """Flat ids, for an `Episode`, for ids of any shape, or for several of either."""
     if isinstance(rows, Episode):
-        return as_ids(rows.ids, id_ends).ravel()
+        return convert(rows.ids, id_ends).ravel()
     if (
         isinstance(rows, Iterable)
         and not hasattr(rows, "shape")
@@ -143,8 +143,8 @@ def ids_of(rows: Any, id_ends: Callable[[], Iterable[int]]) -> _Ints:
     ):
         rows = list(rows)
         if any(isinstance(each, Episode | np.ndarray) for each in rows):
-            return np.concatenate([ids_of(each, id_ends) for each in rows])
-    return as_ids(rows, id_ends).ravel()
+            return np.concatenate([ids_of(each, id_ends, convert) for each in rows])
+    return convert(rows, id_ends).ravel()
 
 
 def step_words(partition: Partition) -> NDArray[np.uint32]:

@@ -36,19 +36,19 @@ def create(
             raise ValueError("a mirror copies a local store: pass a path too, or use buf.save(url)")
         if number is not None:
             raise ValueError("a buffer without a path has no checkpoints: pass the store's path too")
-        fresh.configure(_completed(given))
+        fresh.configure(completed(given))
         return Engine(fresh)
 
     def apply_arguments(loaded: Loaded) -> None:
         contents = loaded.contents
-        merged = _completed(options.reconciled(contents, given, keep_given))
+        merged = completed(options.reconciled(contents, given, keep_given))
         contents.table.version += merged != contents.options
         if loaded.manifest is None:
             contents.drawer, contents.lottery = fresh.drawer, None
         if merged != contents.options or loaded.manifest is None:
             contents.configure(merged, sampler_changed=merged.sampler != contents.options.sampler)
 
-    new = Identity(fresh.store_id, _completed(given)) if number is None else None
+    new = Identity(fresh.store_id, completed(given)) if number is None else None
     opened = open_store(
         local_path(path), number, verify, writable=True, mirror=mirror, create=new, adjust=apply_arguments
     )
@@ -77,7 +77,7 @@ def reopen(
     return engine
 
 
-def _completed(given: Options) -> Options:
+def completed(given: Options) -> Options:
     """Eviction by priority has them kept, whatever the sampler."""
     if given.evict != "lowest_priority" or given.sampler is not None:
         return given

@@ -1,13 +1,27 @@
-"""The `stream` and `partition` of a write, checked in the caller's process."""
+"""The arguments of a write, checked in the caller's process."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Iterator, Mapping, Set
+from contextlib import contextmanager
 from typing import Any
 
 from replaydb._engine.source import Name
 from replaydb._kernels.table.streams import plain_name
-from replaydb._values import from_tensor
+from replaydb._values import as_dict, from_tensor, is_dict
+from replaydb.errors import SchemaError
 
 Pair = tuple[Name, Name]  # A stream and its partition.
+
+
+def joined_row(row: Any, fields: dict[str, Any]) -> dict[str, Any]:
+    """A dict of fields, if one was given, with the keywords."""
+    if row is None:
+        return fields
+    if not is_dict(row):
+        raise SchemaError(f"a row is a dict of fields, or keywords, not {type(row).__name__}")
+    given = as_dict(row)
+    if twice := [name for name in fields if name in given]:
+        raise SchemaError(f"field {twice[0]!r} was given twice")
+    return given | fields
 
 
 def names_of(names: Any, role: str, rows: int | None) -> Name | list[Name]:
@@ -21,6 +35,16 @@ def names_of(names: Any, role: str, rows: int | None) -> Name | list[Name]:
             f"{role} must be one value or one for each of the {rows} rows, but has {len(listed)}"
         )
     return [plain_name(name, role) for name in listed]
+
+
+@contextmanager
+def called_as(stream: Name, stored: object) -> Iterator[None]:
+    """An error names a stream as its writer does, and not as it is stored."""
+    try:
+        yield
+    except ValueError as error:
+        error.args = (str(error).replace(repr(stored), repr(stream)),)
+        raise
 
 
 def paired(streams: Name | list[Name], partitions: Name | list[Name]) -> list[Pair]:

@@ -28,6 +28,10 @@ class Tracker:
     def is_tracking(self) -> bool:
         return bool(self._objects)
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._objects)
+
     def track(self, given: Mapping[str, Any], saved: bytes | None) -> bool:
         """Restores those that `saved` has, all or none, and returns whether it had any."""
         given = {name: value for name, value in given.items() if value is not None}

@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport int32_t, int64_t
+from libc.stdint cimport int16_t, int32_t, int64_t
 
 cdef extern from * nogil:
     """
@@ -22,6 +22,7 @@ cpdef enum:
     RING_BYTES = 1  # Changes only while the ring is empty.
     TAIL = 16
     ATTENTION = 24  # The owner has closed, or has something to report before it takes more rows.
+    FIELD_CHANGES = 25  # How often the owner's fields have changed.
 
     # A rate limit's words, which all connections see.
     INSERTED = 0
@@ -39,7 +40,8 @@ cdef struct Record:
     int64_t size  # A multiple of this struct's.
     int64_t rows
     double priority  # Negative for none.
-    int32_t kind
+    int16_t kind
+    int16_t columns  # As many as the connection knew of. Later ones come after them, and have defaults.
     int32_t lane  # A *lane* is a connection's number for one stream in one partition.
 
 

@@ -7,6 +7,7 @@ HEAD: int
 RING_BYTES: int
 TAIL: int
 ATTENTION: int
+FIELD_CHANGES: int
 INSERTED: int
 ALLOWED: int
 

@@ -11,6 +11,7 @@ from replaydb._store.format.fields import LayoutRecord, plan_of
 from replaydb._store.format.manifest import Options
 from replaydb.batch import Batch
 from replaydb.distributed._processes import messages
+from replaydb.distributed._processes.area import FIELD_CHANGES, Area
 from replaydb.distributed._processes.channel import Channel
 from replaydb.distributed._processes.rate_limit import RateLimit
 from replaydb.errors import StateError
@@ -30,8 +31,9 @@ class Client:
         overridden: The methods that the owner's subclass of `Buffer` has replaced.
     """
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel, ring: Area) -> None:
         self.channel, self.in_call = channel, False
+        self._ring, self._field_changes = ring, ring.load(FIELD_CHANGES)
         described = self._exchange(("describe",))
         self.options = msgspec.json.decode(described["options"], type=Options)
         self.rate_limit: RateLimit | None = described["rate_limit"] and RateLimit(**described["rate_limit"])
@@ -73,12 +75,18 @@ class Client:
         return content
 
     def has_fields(self) -> bool:
+        """It brings them up to date, which takes a call only if they have changed or are not settled."""
         with self.lock:
-            if self.table.layout is None:
-                self._adopt_layout(self.call("describe"))
+            changes = self._ring.load(FIELD_CHANGES)
+            if self.table.layout is None or changes != self._field_changes:
+                described = self.call("describe")
+                self.options = msgspec.json.decode(described["options"], type=Options)
+                self._adopt_layout(described)
+                self._field_changes = changes
             return self.table.layout is not None
 
     def _adopt_layout(self, described: dict[str, Any]) -> None:
-        if described["layout"] is not None and self.table.layout is None:
+        if described["layout"] is not None:
             record = msgspec.json.decode(described["layout"], type=LayoutRecord)
+            self.reader.forget_readings()
             self.table.set_layout(plan_of(record).compile())

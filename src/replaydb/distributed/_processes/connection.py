@@ -1,6 +1,6 @@
 """`Handle` and `Connection`: a shared buffer, as other processes see it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -9,13 +9,16 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from replaydb._engine import columns
+from replaydb._engine.episodes import Episode, ids_of
 from replaydb._engine.options import checked_partition
 from replaydb._engine.source import Name
 from replaydb._kernels.table.streams import plain_name
 from replaydb._kernels.write.writer import as_priorities
 from replaydb._platform import lines
 from replaydb._platform.processes import private
-from replaydb._values import as_flag, copied_ids
+from replaydb._store.attrs import checked_attrs
+from replaydb._values import as_array, as_flag, copied_ids, is_python_number
 from replaydb.batch import Batch
 from replaydb.distributed._processes import rollbacks
 from replaydb.distributed._processes.area import Area
@@ -31,6 +34,7 @@ from replaydb.errors import StateError
 from replaydb.sampling import pipeline
 from replaydb.sampling.readable import Readable
 from replaydb.sampling.request import Request
+from replaydb.sampling.samplers.stored import default_of
 from replaydb.sampling.views.combining import Shape
 from replaydb.sampling.views.view import Names, Views
 from replaydb.schema import Field
@@ -86,9 +90,10 @@ class Connection(Adder, Readable):
 
     def __init__(self, address: str, channel: Channel, ring: Area, counts: Area | None = None) -> None:
         """Handles make connections; the arguments are not public."""
-        self._client = client = Client(channel)
+        self._client = client = Client(channel, ring)
         self._publisher, self._lock = Publisher(client, ring, counts), client.lock
         self._run = rollbacks.run_at(address, lambda: rollbacks.Lineage(*client.call("lineage")))
+        self._default_sampler = default_of(client.options, None)  # For subsets, which are drawn here.
         Adder.__init__(self, self._publisher)
 
     def __len__(self) -> int:
@@ -116,13 +121,36 @@ class Connection(Adder, Readable):
         return layout.plan.schema.by_name() if layout else {}
 
     @property
+    def roles(self) -> dict[str, Any]:
+        return dict(self._client.call("roles"))
+
+    @property
+    def evict(self) -> str:
+        return self._client.options.evict or "oldest"
+
+    @property
+    def evict_by(self) -> str:
+        return self._client.options.evict_by or "row"
+
+    @property
     def partitions(self) -> dict[Name, int]:
         return dict(self._client.call("partitions"))
 
-    def end_episode(self, stream: Name = 0, partition: Name = 0, *, gap: bool = False) -> None:
-        """Cuts the episode of one of this connection's streams, without marking it terminated."""
+    def end_episode(
+        self,
+        stream: Name = 0,
+        partition: Name = 0,
+        *,
+        gap: bool = False,
+        attrs: Mapping[str, Any] | None = None,
+    ) -> None:
+        """As `Buffer.end_episode`, for this connection's streams. With `attrs` it waits for the owner."""
         stream, partition = plain_name(stream, "stream"), plain_name(partition, "partition")
-        self._publisher.end_episode(stream, partition, as_flag(gap, "gap"))
+        gap, attrs = as_flag(gap, "gap"), None if attrs is None else checked_attrs(attrs)
+        if attrs:
+            self._client.call("end_with_attrs", stream, partition, gap, attrs)
+        else:
+            self._publisher.end_episode(stream, partition, gap)
 
     def flush(self) -> None:
         """Returns once the owner holds every row that this connection has added."""
@@ -136,20 +164,24 @@ class Connection(Adder, Readable):
     def _sample(self, request: Request) -> Batch:
         client, shape = self._client, request.shape
         owner_draws = request.sampler is None or is_built_in(request.sampler)
-        held_back = attempts(client.rate_limit, "sample")
         if owner_draws and not (shape.own or shape.hindsight or "sample" in client.overridden):
-            order = order_of(request)
+            order, held_back = order_of(request), attempts(client.rate_limit, "sample")
             while (batch := client.call_for_batch("sample", order)[0]) is None:
                 next(held_back)
             return self._run.note(batch)
-        while client.rate_limit and not client.call("admit", request.size):
+        return self._drawn_for_subset(request.size, lambda: self._sample_in_steps(request, owner_draws))
+
+    def _drawn_for_subset(self, size: int, draw: Callable[[], Batch]) -> Batch:
+        """Or any other batch that is drawn from this process."""
+        client, held_back = self._client, attempts(self._client.rate_limit, "sample")
+        while client.rate_limit and not client.call("admit", size):
             next(held_back)
         try:
-            return self._run.note(self._sample_in_steps(request, owner_draws))
+            return self._run.note(draw())
         except BaseException:
             if client.rate_limit:
                 with suppress(StateError):
-                    client.call("uncount", request.size)
+                    client.call("uncount", size)
             raise
 
     def _sample_in_steps(self, request: Request, owner_draws: bool) -> Batch:
@@ -187,6 +219,23 @@ class Connection(Adder, Readable):
     def ids(self, partition: Name | None = None) -> NDArray[np.int64]:
         return self._run.listed(self._client.call("ids", checked_partition(partition)))
 
+    def episodes(self, partition: Name | None = None) -> list[Episode]:
+        with self._source() as source:
+            found = source.episodes(checked_partition(partition))
+        self._run.listed(found.ids)
+        return found.listed()
+
+    def episode_table(self, partition: Name | None = None) -> dict[str, NDArray[Any]]:
+        table = super().episode_table(partition)
+        self._run.listed(table["first_id"])
+        return table
+
+    def where(self, fn: Callable[[Batch], ArrayLike], fields: Names = None) -> NDArray[np.int64]:
+        return self._run.listed(super().where(fn, fields))
+
+    episodes.__doc__, where.__doc__ = Readable.episodes.__doc__, Readable.where.__doc__
+    episode_table.__doc__ = Readable.episode_table.__doc__
+
     def priorities(self, ids: ArrayLike) -> NDArray[np.float64]:
         return np.asarray(self._client.call("priorities", copied_ids(ids)))
 
@@ -202,6 +251,33 @@ class Connection(Adder, Readable):
     def update(self, ids: ArrayLike, **fields: Any) -> int:
         """As `Buffer.update`. It also skips rows that this process sampled and a rollback lost."""
         return int(self._client.call("update", self._current(ids), fields))
+
+    def _current_rows(self, rows: Any) -> NDArray[np.int64]:
+        return ids_of(rows, lambda: self._source().id_ends(), self._run.current)
+
+    def annotate(self, episode: Episode | ArrayLike, /, **attrs: Any) -> None:
+        """As `Buffer.annotate`. A row that this process sampled and a rollback lost counts as gone."""
+        self._client.call("annotate", self._current_rows(episode), checked_attrs(attrs))
+
+    def remove(self, rows: Episode | Iterable[Episode] | ArrayLike, /) -> int:
+        """As `Buffer.remove`. It also skips rows that this process sampled and a rollback lost."""
+        return int(self._client.call("remove", self._current_rows(rows)))
+
+    def clear(self, partition: Name | None = None) -> int:
+        """As `Buffer.clear`: it removes every connection's rows, and the owner's."""
+        removed: int = self._client.call("clear", checked_partition(partition))
+        return removed
+
+    def add_field(self, name: str, default: ArrayLike) -> None:
+        """As `Buffer.add_field`. Other connections' rows get the default until they give the field."""
+        columns.added_field(name, default)
+        self._client.call(
+            "add_field", name, default if is_python_number(default) else as_array(default, name)
+        )
+
+    def make_mutable(self, name: str) -> None:
+        """As `Buffer.make_mutable`."""
+        self._client.call("make_mutable", name)
 
     def close(self) -> None:
         """Flushes, and ends this connection's streams. Raises if the owner went before it had every row."""

@@ -9,8 +9,8 @@ from libc.stdint cimport int64_t
 
 from replaydb._kernels.write.append cimport append_rows
 from replaydb._kernels.write.staging cimport Placement
-from replaydb._kernels.write.intake cimport Intake, close_intake, open_intake
-from replaydb._kernels.memory.layout cimport FIXED, Column, align8
+from replaydb._kernels.write.intake cimport Intake, close_intake, open_intake, take_defaults
+from replaydb._kernels.memory.layout cimport FIXED, Column, Layout, align8
 from replaydb._kernels.table.table cimport Table
 from replaydb.distributed._processes.area cimport (
     ATTENTION,
@@ -84,16 +84,19 @@ cdef class Inbox:
 
     cdef int append(self, Record* record) except -1:
         cdef Table table = self.table
+        cdef Layout layout = table.layout
         cdef Placement placement = Placement(NULL, 0, NULL, NULL, record.priority, NULL)
         cdef Intake intake
         cdef Py_ssize_t i, rows = record.rows, known = len(table.partitions)
         cdef char* at = <char*>(record + 1)
         cdef int64_t[2] few
         cdef int64_t* ids = few  # And after them, the partitions' indexes.
+        if layout is None or not 0 < record.columns <= len(layout.columns):
+            raise SchemaError("a connection's rows have fields that the buffer does not")
         if rows > 1:
             many = np.empty(2 * rows, np.int64)
             ids = <int64_t*>cnp.PyArray_DATA(many)
-        open_intake(&intake, table.layout, True)
+        open_intake(&intake, layout, True)
         try:
             intake.rows = rows
             if record.lane < 0:
@@ -108,8 +111,10 @@ cdef class Inbox:
             if isnan(record.priority):
                 placement.priorities, placement.priority = <double*>at, -1
                 at += 8 * rows
-            for column in table.layout.columns:
-                at = point_at(&intake, column, at)
+            for i in range(record.columns):
+                at = point_at(&intake, <Column>layout.columns[i], at)
+            if record.columns < len(layout.columns):
+                take_defaults(&intake, layout.root)
             append_rows(table, &intake, &placement, stream, stream_names, ids)
         except BaseException:
             table.forget_partitions(known)
@@ -124,7 +129,8 @@ cdef inline char* point_at(Intake* intake, Column column, char* at) except NULL:
     cdef int64_t size
     intake.values[column.index].size = column.size
     if column.kind == FIXED:
-        intake.values[column.index].data = at
+        intake.values[column.index].data, intake.values[column.index].owner = at, <PyObject*>column
+        Py_XINCREF(<PyObject*>column)  # A value without an owner counts as left out.
         return at + align8(intake.rows * column.size)
     cdef list values = []
     for _ in range(intake.rows):

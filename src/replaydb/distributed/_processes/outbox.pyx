@@ -3,8 +3,6 @@
 One store publishes a whole call, so a process that dies leaves all of a call's rows or none.
 """
 
-from collections.abc import Mapping
-
 import numpy as np
 
 cimport numpy as cnp
@@ -33,6 +31,7 @@ from replaydb.distributed._processes.area cimport (
 )
 
 from replaydb._kernels.write.writer import as_priorities
+from replaydb.distributed._names import joined_row
 from replaydb.errors import SchemaError
 
 cnp.import_array()
@@ -88,22 +87,30 @@ cdef class Outbox:
         cdef Intake intake
         if table.layout is None and not self._learn_fields(row, stream, partition, priority, many):
             return 0
-        open_intake(&intake, table.layout, many)
+        cdef Layout layout = table.layout  # Another thread may give the table a newer one.
+        open_intake(&intake, layout, many)
         try:
-            take_dict(&intake, table.layout.root, row)
+            try:
+                take_dict(&intake, layout.root, row)
+            except SchemaError as error:
+                if not self._learn_new_fields(layout, row, many, error):
+                    raise
+                layout = None
+            if layout is None:
+                return self.publish(row, stream, partition, priority, many)
             if type(priority) is float:
                 table.check_priority(priority)
             elif priority is not None:
                 priority = checked_priorities(table, priority, intake.rows)
-            if not self.try_write(&intake, stream, partition, priority):
+            if not self.try_write(layout, &intake, stream, partition, priority):
                 for _ in self._insert_attempts():  # Not under the lock: another thread may need to sample.
-                    if self.try_write(&intake, stream, partition, priority):
+                    if self.try_write(layout, &intake, stream, partition, priority):
                         break
         finally:
             close_intake(&intake)
         return 0
 
-    cdef int try_write(self, Intake* intake, stream, partition, priority) except -1:
+    cdef int try_write(self, Layout layout, Intake* intake, stream, partition, priority) except -1:
         """Returns whether the rate limit let the rows in."""
         cdef Record* record
         cdef int64_t now = nanoseconds()
@@ -122,10 +129,10 @@ cdef class Outbox:
                 lane = self._lanes_of(stream, partition, intake.rows if intake.many else None)
             if intake.rows == 0:
                 return True
-            record = self.open_record(payload_bytes(self.table.layout, intake, lane, priority))
+            record = self.open_record(payload_bytes(layout, intake, lane, priority))
             if self.counts is not None and not self.counts.add_if_below(INSERTED, intake.rows, ALLOWED):
                 return False
-            fill(record, self.table.layout, intake, lane, priority)
+            fill(record, layout, intake, lane, priority)
             self.close_record(record)
             if self._needs_flush:
                 self._settle()
@@ -167,15 +174,10 @@ cdef inline bint is_name(name) noexcept:
     return type(name) is int or type(name) is str
 
 
-cdef object joined(row, dict fields):
+cdef inline object joined(row, dict fields):
     if row is None:
         return fields
-    if type(row) is not dict and not isinstance(row, Mapping):
-        raise SchemaError(f"a row is a dict of fields, or keywords, not {type(row).__name__}")
-    for name in fields:
-        if name in row:
-            raise SchemaError(f"field {name!r} was given twice")
-    return {**row, **fields} if fields else row
+    return row if type(row) is dict and not fields else joined_row(row, fields)
 
 
 cdef object checked_priorities(Table table, priority, Py_ssize_t rows):
@@ -208,7 +210,7 @@ cdef int64_t payload_bytes(Layout layout, Intake* intake, lane, priority) except
 cdef int fill(Record* record, Layout layout, Intake* intake, lane, priority) except -1:
     cdef Column column
     cdef char* at = <char*>(record + 1)
-    record.kind, record.rows = ROWS, intake.rows
+    record.kind, record.rows, record.columns = ROWS, intake.rows, len(layout.columns)
     if cnp.PyArray_Check(lane):
         record.lane, at = -1, put(at, cnp.PyArray_DATA(lane), 8 * intake.rows)
     else:

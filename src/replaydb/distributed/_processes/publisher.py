@@ -10,9 +10,15 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from replaydb._agents import NewAgents
 from replaydb._engine import opening
-from replaydb._engine.plans.plan import EVERY_FIELD
+from replaydb._engine.inferring import with_agents
+from replaydb._engine.options import declarations
+from replaydb._engine.plans.plan import ReadPlan
 from replaydb._engine.source import Name
+from replaydb._kernels.memory.layout import Layout
+from replaydb._kernels.write.intake import check_row
+from replaydb._store.format.fields import layout_record
 from replaydb._store.format.manifest import Options
 from replaydb.batch import Parts
 from replaydb.distributed._names import Pair, names_of, paired
@@ -69,7 +75,7 @@ class Publisher(Outbox):
             ids = np.atleast_1d(insert(row, stream=stream, partition=partition, priority=priority))
             if len(ids) == 0:
                 return False
-            rows = Parts.of(scratch.reader.read(ids, EVERY_FIELD, None)).fields
+            rows = Parts.of(scratch.reader.read(ids, ReadPlan(with_presence=True), None)).fields
             priority = None if priority is None else scratch.priorities(ids)
         finally:
             scratch.checkpoints.close(False)
@@ -89,6 +95,17 @@ class Publisher(Outbox):
                 raise
         self._client.has_fields()
         return False
+
+    def _learn_new_fields(self, known: Layout, row: Mapping[str, Any], many: bool, error: Exception) -> bool:
+        """For rows that did not fit. Returns whether the fields have changed, perhaps for their agents."""
+        client = self._client
+        client.has_fields()
+        if client.table.layout is known and isinstance(error, NewAgents):
+            plan = with_agents(known.plan, row, many, declarations(client.options))
+            check_row(plan.compile(), row, many)
+            client.call("admit_agents", len(known.plan.groups), msgspec.json.encode(layout_record(plan)))
+            client.has_fields()
+        return client.table.layout is not known
 
     def _lanes_of(self, stream: Any, partition: Any, rows: int | None) -> Any:
         """The lane of all the rows, or an array with each one's. `rows` is None for `add`."""

@@ -36,6 +36,7 @@ class RemoteSource:
         self._mark: Any = None  # Of the attempt under way.
         self._seen: Any = None  # What tells the owner whether rows have come or gone since that began.
         self._rng: Any = None
+        self._readings: dict[ReadPlan, Reading] = {}
         self.started: tuple[Batch, Ids | None]  # As `pipeline.start` returns it.
 
     def __enter__(self) -> Self:
@@ -53,8 +54,12 @@ class RemoteSource:
         return self._client.has_fields()
 
     def prepare(self, plan: ReadPlan) -> Reading:
-        self.has_fields()
-        return self._client.reader.prepare(plan)
+        """The same each time, so that the halves of a read agree even if a field is added between them."""
+        if plan not in self._readings:
+            with self._client.lock:
+                self.has_fields()
+                self._readings[plan] = self._client.reader.prepare(plan)
+        return self._readings[plan]
 
     def begin(self) -> tuple[np.random.Generator, Any]:
         if self._mark is not None:

@@ -7,7 +7,7 @@ it samples them there.
 
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -115,7 +115,7 @@ class Run:
         self._listed[id(ids)] = ids
         return ids
 
-    def current(self, given: Any, ends: Callable[[], list[int]]) -> Ids:
+    def current(self, given: Any, ends: Callable[[], Iterable[int]]) -> Ids:
         """The ids, with -1, which updates skip, for lost rows. `ends` is as for `as_ids`."""
         ids = as_ids(given, lambda: self._with_lost(ends()))
         if id(given) in self._listed or id(getattr(given, "base", None)) in self._listed:
@@ -127,7 +127,7 @@ class Run:
             ids.put([at for at, i in enumerate(ids.ravel().tolist()) if i in self._lost], -1)
         return ids
 
-    def _with_lost(self, ends: list[int]) -> list[int]:
+    def _with_lost(self, ends: Iterable[int]) -> list[int]:
         """An id that was cut to 32 bits may be a lost row's too."""
         lost = (self._lost_ends.get(index, 0) for index in range(max(self._lost_ends, default=-1) + 1))
         return [max(pair) for pair in zip_longest(ends, lost, fillvalue=0)]

@@ -12,13 +12,15 @@ import msgspec
 from xxhash import xxh3_128_hexdigest
 
 from replaydb._engine.engine import Engine
+from replaydb._engine.source import Name
 from replaydb._kernels.write.writer import extend_marked
 from replaydb._platform.lines import Line
 from replaydb._platform.processes import private
-from replaydb._store.format.fields import layout_record
+from replaydb._store.format.fields import LayoutRecord, layout_record, plan_of
 from replaydb.batch import Batch
+from replaydb.distributed._names import called_as
 from replaydb.distributed._processes import messages
-from replaydb.distributed._processes.area import ATTENTION, Area
+from replaydb.distributed._processes.area import ATTENTION, FIELD_CHANGES, Area
 from replaydb.distributed._processes.channel import OWNER, Channel, DisconnectedError
 from replaydb.distributed._processes.inbox import Inbox
 from replaydb.distributed._processes.owner import Owner
@@ -31,6 +33,8 @@ STREAM_PATTERN = r"connection-[0-9a-f]{16}[:/#]"
 
 # The later calls of a read. They do not take rows in, which could evict those that the read has drawn.
 _MID_READ = frozenset(("ask_more", "fetch_more", "give", "end", "uncount"))
+# These raise what keeps the connection's own rows waiting, since they would be wrong without them.
+_AFTER_OWN_ROWS = frozenset(("flush", "first_rows", "end_with_attrs", "clear"))
 
 _LONGEST_NAME = 200
 _GREETING_MILLISECONDS = 60_000
@@ -84,7 +88,7 @@ class Session(Inbox):
         try:
             call, *arguments = self._channel.receive()
             if call not in _MID_READ:
-                self._catch_up(call in ("flush", "first_rows"))
+                self._catch_up(call in _AFTER_OWN_ROWS)
             # Not under the lock: a subclass's methods may take locks of their own.
             self._channel.send((True, getattr(self, f"_on_{call}")(*arguments)))
         except DisconnectedError:
@@ -117,6 +121,9 @@ class Session(Inbox):
             logger.warning(
                 "rows from process %d, which has gone, were refused: %s", self._channel.pid, self.failure
             )
+
+    def note_new_fields(self) -> None:
+        self.ring.add(FIELD_CHANGES, 1)
 
     def hang_up(self) -> None:
         self._channel.hang_up()
@@ -151,9 +158,9 @@ class Session(Inbox):
     def _on_describe(self) -> dict[str, Any]:
         contents, limit = self._engine.contents, self._owner.rate_limit
         with self._engine.lock:
-            layout = contents.table.layout
+            options, layout = contents.options, contents.table.layout
         return {
-            "options": msgspec.json.encode(contents.options),
+            "options": msgspec.json.encode(options),
             "layout": layout and msgspec.json.encode(layout_record(layout.plan)),
             "write_refusal": contents.table.write_refusal,
             "rate_limit": limit and asdict(limit),
@@ -178,6 +185,18 @@ class Session(Inbox):
     def _on_partitions(self) -> Any:
         return self._engine.partitions
 
+    def _on_roles(self) -> Any:
+        with self._engine.lock:
+            return self._engine.layouts.roles
+
+    def _on_admit_agents(self, groups: int, record: bytes) -> None:
+        """Unless the fields have changed since the connection saw that many groups: then it looks again."""
+        with self._engine.lock:
+            table = self._engine.table
+            table.check_writable()
+            if table.layout is not None and len(table.layout.plan.groups) == groups:
+                self._engine.layouts.change(plan_of(msgspec.json.decode(record, type=LayoutRecord)))
+
     def _on_first_rows(self, rows: dict[str, Any], lanes: Any, priority: Any) -> None:
         with self._engine.lock:
             extend_marked(
@@ -200,6 +219,30 @@ class Session(Inbox):
     def _on_update(self, ids: Any, fields: dict[str, Any]) -> Any:
         update = self._overridden.get("update")
         return update(ids, **fields) if update else self._engine.update(ids, fields)
+
+    def _on_end_with_attrs(self, stream: Name, partition: Name, gap: bool, attrs: dict[str, Any]) -> None:
+        own = self._stream(stream)
+        with called_as(stream, own):
+            self._method("end_episode")(own, partition, gap=gap, attrs=attrs)
+
+    def _on_annotate(self, ids: Any, attrs: dict[str, Any]) -> None:
+        if annotate := self._overridden.get("annotate"):
+            annotate(ids, **attrs)
+        else:
+            self._engine.annotate(ids, attrs)
+
+    def _on_remove(self, ids: Any) -> Any:
+        return self._method("remove")(ids)
+
+    def _on_clear(self, partition: Name | None) -> Any:
+        clear = self._method("clear")
+        return clear() if partition is None else clear(partition)  # A subclass's may take no argument.
+
+    def _on_add_field(self, name: str, default: Any) -> None:
+        self._method("add_field")(name, default)
+
+    def _on_make_mutable(self, name: str) -> None:
+        self._method("make_mutable")(name)
 
     # Reading.
 

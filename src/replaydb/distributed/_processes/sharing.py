@@ -73,6 +73,11 @@ class Sharing:
         if self.handle.pid == os.getpid():
             self.owner.take_in()
 
+    def note_new_fields(self) -> None:
+        if self.handle.pid == os.getpid():
+            for session in self.owner.sessions:
+                session.note_new_fields()
+
     def close(self) -> None:
         """The threads end by themselves, once the caller lets go of the lock."""
         if self.handle.pid == os.getpid():

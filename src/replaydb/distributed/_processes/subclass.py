@@ -10,7 +10,10 @@ from replaydb.batch import Batch
 logger = logging.getLogger("replaydb")
 
 # Those of a connection's calls that a subclass may have replaced.
-CALLS = ("add", "extend", "end_episode", "sample", "get", "ids", "priorities", "update", "update_priorities")
+CALLS = (
+    "add", "extend", "end_episode", "sample", "get", "ids", "priorities", "update", "update_priorities",
+    "annotate", "remove", "clear", "add_field", "make_mutable",
+)  # fmt: skip
 
 
 class Subclass:

@@ -74,5 +74,10 @@ def _widened(part: Parts, width: int, reading: Reading) -> Parts:
             return value
         return [row + [paddings[path]] * more for row in value] if isinstance(value, list) else array(value)
 
-    attributes = {name: array(value, -(name == "step_ids")) for name, value in part.attributes.items()}
+    def attribute(name: str, value: Any) -> Any:
+        if isinstance(value, list):  # A team's size varies.
+            return [row + [row[0][:0]] * more for row in value]
+        return array(value, -(name == "step_ids"))
+
+    attributes = {name: attribute(name, value) for name, value in part.attributes.items()}
     return part._replace(fields=field(part.fields, ()), attributes=attributes)

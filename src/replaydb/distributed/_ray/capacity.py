@@ -1,7 +1,7 @@
 """Keeps all shards within the capacity: the largest partition loses its oldest rows, wherever they are.
 
 Any process may trim at any time. What is left depends only on what was written, not on when or how often it
-was trimmed, so trims need no lock and runs are repeatable.
+was trimmed, so trims need no lock and runs are repeatable. `victims.py` has the other orders of eviction.
 """
 
 from collections.abc import Mapping, Sequence
@@ -27,11 +27,33 @@ _FEWEST_TIMES = 4096
 class Limits:
     capacity: int | None
     partitions: int | dict[Name, int] | None
+    evict: str = "oldest"
+    by_episode: bool = False
 
     @classmethod
     def of(cls, options: Options) -> "Limits":
         each = options.partition_capacity
-        return cls(options.capacity, dict(each) if isinstance(each, list) else each)
+        partitions = dict(each) if isinstance(each, list) else each
+        return cls(options.capacity, partitions, options.evict or "oldest", options.evict_by == "episode")
+
+    @property
+    def is_oldest_first(self) -> bool:
+        return self.evict == "oldest" and not self.by_episode
+
+    @property
+    def depends_on_timing(self) -> bool:
+        """Whether a later trim may choose otherwise: episodes end, and priorities change or tie."""
+        return self.by_episode or self.evict == "lowest_priority"
+
+    @property
+    def smallest(self) -> int | None:
+        """Of the partitions' limits."""
+        return (
+            self.partitions if isinstance(self.partitions, int) else min(self.reserved.values(), default=None)
+        )
+
+    def of_partition(self, name: Name) -> int | None:
+        return self.partitions if isinstance(self.partitions, int) else self.reserved.get(name)
 
     @cached_property
     def all_reserved(self) -> bool:
@@ -49,8 +71,8 @@ def span_of(partition: Partition) -> tuple[int, int]:
 
 def surplus(sizes: Mapping[Name, int], limits: Limits) -> dict[Name, int]:
     """How many rows each partition must lose."""
-    reserved, each = limits.reserved, limits.partitions if isinstance(limits.partitions, int) else None
-    kept = {name: min(size, reserved.get(name, each) or size) for name, size in sizes.items()}
+    reserved = limits.reserved
+    kept = {name: min(size, limits.of_partition(name) or size) for name, size in sizes.items()}
     if limits.capacity is not None and sum(kept.values()) > limits.capacity:
         room = limits.capacity - sum(size for name, size in kept.items() if name in reserved)
         kept |= _levelled({name: size for name, size in kept.items() if name not in reserved}, room)

@@ -6,29 +6,32 @@ No rows pass through it. If it dies, it learns the state again from the shards a
 import logging
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from replaydb._engine import opening
 from replaydb._engine import options as _options
 from replaydb._engine.saving.unsaved import MetaUse
 from replaydb._engine.source import Ids
 from replaydb._kernels.rule import StartRule
+from replaydb._store.format import parcel
+from replaydb._store.format.fields import LayoutRecord, layout_record, plan_of
 from replaydb._store.format.manifest import Options
 from replaydb._store.local.checkpoint import Checkpoint
 from replaydb.distributed._ray import actors, giving
 from replaydb.distributed._ray.capacity import Limits, surplus
 from replaydb.distributed._ray.commits import FIRST_PART, CommitRecord, Commits
+from replaydb.distributed._ray.fields import Fields, latest_of
 from replaydb.distributed._ray.group import Group, ShardLost
 from replaydb.distributed._ray.ledger import Ledger, Ledgers
 from replaydb.distributed._ray.routing import Turns
 from replaydb.distributed._ray.shard import Status
-from replaydb.distributed._ray.times import with_time
 from replaydb.errors import CapacityError, CorruptionError, ReplayError, StateError
-from replaydb.schema import Schema, check_agrees
+from replaydb.schema import check_agrees
 
 logger = logging.getLogger("replaydb")
 
@@ -65,10 +68,12 @@ class Coordinator:
         parts, eras = [FIRST_PART] * len(shards), [0] * len(shards)
         self._record = CommitRecord(0, parts, eras, 0, 0, arguments.entropy, arguments.options, by_turns=True)
         self._options, self._eras = arguments.options, list(self._record.eras)
-        self._schema: Schema | None = None
+        self._layout: LayoutRecord | None = None
+        self._is_configured = True  # Every shard has those options and that layout.
         self._ledgers = Ledgers(len(shards))
         self._turns_taken, self._turns_lock = 0, threading.Lock()
         self._queue_lock = threading.Lock()  # Not `_lock`, which is held while a checkpoint is written.
+        self._meta: tuple[int, bytes | None] = (0, None)  # Of the commit with that number.
         self._at_meta_read: list[Status] | None = None
         self._started: Started | None = None
         self._closed = threading.Event()
@@ -86,11 +91,16 @@ class Coordinator:
             try:
                 if self._restarted and self._started is None:
                     self.start()
-                if self._started and (self._options.capacity or self._options.partition_capacity):
+                if self._started and self._must_trim():
                     self._trim()
             except Exception as error:
                 if not self._closed.wait(1):
                     logger.warning("the shards could not be trimmed to their capacity: %s", error)
+
+    def _must_trim(self) -> bool:
+        """Where it matters when, a lone writer trims for itself, so that its runs are repeatable."""
+        limits, has_copies = Limits.of(self._options), bool(self._turns_taken or self._restarted)
+        return bool(limits.capacity or limits.partitions) and (has_copies or not limits.depends_on_timing)
 
     def start(self) -> Started:
         """Every call that needs the state begins with this one, since the actor may have been restarted."""
@@ -121,13 +131,23 @@ class Coordinator:
     def _adopt(self, record: CommitRecord) -> None:
         self._record, self._eras = record, list(record.eras)
         # The commit store remembers `keep`.
-        self._options = replace(_options.merged(self._given.options, record.options), keep=None)
+        self._options = replace(
+            opening.completed(_options.merged(self._given.options, record.options)), keep=None
+        )
         _options.check_reserved(self._options)
 
     def _open(self, shards: Sequence[int]) -> None:
-        self._shards.some(
-            "open", {k: (self._record.parts[k], self._eras[k], self._options, self._schema) for k in shards}
-        )
+        shared = self._options, self._layout, self._record.entropy
+        self._shards.some("open", {k: (self._record.parts[k], self._eras[k], *shared) for k in shards})
+
+    def _stored_layout(self) -> LayoutRecord | None:
+        return latest_of(status.layout for status in self._shards.all("status"))
+
+    def _configure(self, options: Options, layout: LayoutRecord | None) -> None:
+        """Some shards may have changed before one fails, so there is no way back: `fields` tries again."""
+        self._options, self._layout, self._is_configured = options, layout, False
+        self._healing.all("configure", options, layout)
+        self._is_configured = True
 
     def _open_all(self) -> str | None:
         """Opens the newest commit of which every part is intact."""
@@ -143,10 +163,13 @@ class Coordinator:
                 )
         else:
             raise CorruptionError(f"{problem}{', and no other is intact' * (self._given.checkpoint is None)}")
-        self._schema = next((status.schema for status in self._shards.all("status") if status.schema), None)
-        if self._schema is not None:
-            check_agrees(self._schema, _options.declarations(self._given.options))
-            self._shards.all("configure", self._options, self._schema)
+        if (layout := self._stored_layout()) is not None:
+            plan, given = plan_of(layout), self._given.options
+            check_agrees(plan.schema, _options.declarations(given))
+            if self._options.roles != self._record.options.roles:
+                layout = layout_record(plan.with_roles({**plan.roles.declared, **(given.roles or {})}))
+            self._layout = layout
+            self._shards.all("configure", self._options, layout)
         self._check_room()
         return problem and f"{problem}. Using the older checkpoint {self._record.number} instead"
 
@@ -177,10 +200,10 @@ class Coordinator:
         for shard, status in enumerate(statuses):
             if status.options is not None:
                 self._options, self._eras[shard] = status.options, status.era
-                self._schema = self._schema or status.schema
+        self._layout = latest_of(status.layout for status in statuses)
         self._reopen_lost()
-        self._schema = next((status.schema for status in self._shards.all("status") if status.schema), None)
-        self._shards.all("configure", self._options, self._schema)
+        self._layout = self._stored_layout()
+        self._shards.all("configure", self._options, self._layout)
 
     def recover(self) -> None:
         """Brings restarted shards back from the latest commit. It waits for a commit in progress."""
@@ -206,15 +229,19 @@ class Coordinator:
         with self._queue_lock:
             giving.give(self._shards, batch, rule, rows)
 
-    def settle(self, proposed: Schema | None) -> Schema | None:
-        """The fields of all shards: those of the first row that any handle offers."""
+    def fields(self) -> Fields:
         with self._lock:
             self.start()
-            if self._schema is None and proposed is not None:
-                with_time(proposed)
-                self._healing.all("configure", self._options, proposed)
-                self._schema = proposed
-            return self._schema
+            if not self._is_configured:
+                self._configure(self._options, self._layout)
+            return Fields(self._options.declared, self._layout)
+
+    def change_fields(self, known: Fields, wanted: Fields) -> Fields:
+        """Only if they still are what the handle knew. Returns what they are afterwards."""
+        with self._lock:
+            if self.fields() == known:
+                self._configure(replace(self._options, declared=wanted.declared), wanted.layout)
+            return self.fields()
 
     def resize(self, capacity: int | None, partition_capacity: Any) -> None:
         with self._lock:
@@ -223,8 +250,7 @@ class Coordinator:
             if partition_capacity is not None:
                 options = replace(options, partition_capacity=partition_capacity)
             _options.check_reserved(options)
-            self._options = options
-            self._healing.all("configure", options, self._schema)
+            self._configure(options, self._layout)
 
     def _store(self) -> Commits:
         if self._commits is None:
@@ -249,7 +275,7 @@ class Coordinator:
             record = replace(self._record, number=commits.next_number, options=self._options)
             record = replace(record, parts=parts, eras=list(self._eras), rows=rows, added=added)
             checkpoint = commits.commit(record, meta, pin)
-            self._record = record
+            self._record, self._meta = record, (record.number, meta)
             if meta is None:
                 self._at_meta_read = None  # The program itself saves rows without meta.
             self._release(committed=True)
@@ -278,6 +304,7 @@ class Coordinator:
     def unpin(self, number: int) -> None:
         with self._lock:
             self.start()
+            self._latest_meta()  # The run may have resumed from the one that goes.
             self._store().unpin(number)
             self._release(committed=False)
 
@@ -297,11 +324,30 @@ class Coordinator:
                 self._at_meta_read = self._healing.all("status")
             return self._latest_meta()
 
-    def _latest_meta(self) -> bytes | None:
-        return self._store().meta(self._record.number) if self._record.number else None
+    def saved_state(self, unless_only: Collection[str] | None) -> tuple[bytes | None, bool]:
+        """The latest meta and tracked objects, as a `Tracker` takes them; and whether rows changed since.
 
-    def save_unsaved(self, save: bool | None, stopped: bool) -> str | None:
-        """What `Buffer.close` does. It returns any warning, for the caller's process to log."""
+        With `unless_only`, nothing is sent if it has no tracked objects but those.
+        """
+        with self._lock:
+            self.start()
+            saved = self._latest_meta()
+            if unless_only is not None and parcel.parts_of(saved).tracked.keys() <= set(unless_only):
+                saved = None
+            return saved, saved is not None and any(status.unsaved for status in self._healing.all("status"))
+
+    def _latest_meta(self) -> bytes | None:
+        if self._meta[0] != self._record.number:
+            self._meta = self._record.number, self._store().meta(self._record.number)
+        return self._meta[1]
+
+    def save_unsaved(
+        self, save: bool | None, stopped: bool, tracking: bool, new_meta: bytes | None
+    ) -> str | None:
+        """What `Buffer.close` does. It returns any warning, for the caller's process to log.
+
+        `new_meta` is the latest, with the tracked objects as they are now, if that differs. It may be empty.
+        """
         with self._lock:
             self.recover()
             statuses: list[Status] = self._shards.all("status")
@@ -309,11 +355,14 @@ class Coordinator:
             if self._record.number:
                 drawn = any(status.drawn for status in statuses)
                 changed |= self._options != self._record.options or bool(save and drawn)
-            if self._commits is None or not changed:
+            if self._commits is None or not (changed or new_meta is not None):
                 return None
-            meta, read = self._latest_meta(), self._at_meta_read or statuses
+            meta, read = (
+                self._latest_meta() if new_meta is None else new_meta or None,
+                self._at_meta_read or statuses,
+            )
             wrote = [status.version for status in read] != [status.version for status in statuses]
-            use = MetaUse(meta is not None, wrote, read[0].tickets != statuses[0].tickets)
+            use = MetaUse(meta is not None, wrote, read[0].tickets != statuses[0].tickets, tracking)
             if not save and (reason := use.reason_not_to_save(stopped)):
                 added = sum(status.added for status in statuses) - self._record.added
                 return (

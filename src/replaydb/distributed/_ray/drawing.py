@@ -15,6 +15,8 @@ from replaydb.batch import Parts
 from replaydb.distributed._ray.group import Group
 from replaydb.sampling.shares import Allotment
 
+FittedPlan = tuple[ReadPlan, int]  # With the digest of the fields that the handle has fitted it to.
+
 
 class Drawn(NamedTuple):
     """The shards' parts, and for each of their rows, end to end, its pool and its chance within that."""
@@ -61,7 +63,7 @@ class Draw:
         }
         return self._group.read(method, arguments)
 
-    def with_replacement(self, counts: Ids, plan: ReadPlan) -> Drawn:
+    def with_replacement(self, counts: Ids, plan: FittedPlan) -> Drawn:
         wanted = np.zeros(self._odds.shape, np.int64)
         for k in np.flatnonzero(counts):
             holders = np.flatnonzero(self._odds[k])
@@ -72,7 +74,7 @@ class Draw:
         chances = [self._odds[pool_of[shard], shard] * part.probabilities for shard, part in parts.items()]
         return Drawn([*parts.values()], np.concatenate([*pool_of.values()]), np.concatenate(chances))
 
-    def without_replacement(self, counts: Ids, plan: ReadPlan) -> Drawn:
+    def without_replacement(self, counts: Ids, plan: FittedPlan) -> Drawn:
         """A race: each row arrives after an exponential time at the rate of its mass, and the first ones win.
 
         That is the same as drawing one row at a time from those left. Shards send only their leaders' ids.

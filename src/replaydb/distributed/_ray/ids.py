@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from replaydb._engine.source import Ids
 from replaydb._kernels import ROW_BITS
+from replaydb._kernels.refusals import no_row
 
 _ERAS = 16
 _SLOT_BITS = ROW_BITS - 4
@@ -36,6 +37,15 @@ def joint_ends(local_ends: Sequence[Sequence[int]], restarted: bool) -> list[int
     shards = len(local_ends)
     ends = [max(alike) for alike in zip_longest(*local_ends, fillvalue=0)]
     return [end & ~_ROW | (end & _ROW) * shards for end in ends] * (1 + restarted)
+
+
+def no_such_row(row_id: int) -> Exception:
+    if row_id < 0:
+        return no_row(row_id)
+    return KeyError(
+        f"id {row_id} is not in the buffer: its row was evicted or removed, was lost when its shard went "
+        "back to a checkpoint, or was never added"
+    )
 
 
 def row_count(local: Ids) -> int:
@@ -70,6 +80,13 @@ class Numbering:
         """Padding stays -1."""
         ids = local & ~_ROW | self._tag(local) << _SLOT_BITS | (local & _ROW) * self._shards + self._shard
         return np.where(local < 0, -1, ids)
+
+    def unknown(self, ids: Ids, era: int, ends: Sequence[int]) -> NDArray[np.bool_]:
+        """Which no row has had, in this era or an earlier one. `ends` are the local ones, as for `as_ids`."""
+        local = self.local(ids)
+        beyond = local >= np.array([*ends, 0]).take(local >> ROW_BITS, mode="clip")
+        never: NDArray[np.bool_] = np.where(local < 0, (ids & _ROW) >> _SLOT_BITS > era, beyond)
+        return never & (ids >= 0) | (ids < -1)
 
     def local(self, ids: Ids) -> Ids:
         """-1 for an id of another era."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from replaydb._engine.source import Name
 from replaydb.distributed._ray.capacity import Limits, Spans, oldest, surplus
 from replaydb.distributed._ray.group import Group
+from replaydb.distributed._ray.victims import asking, choose
 
 Mark = tuple[str, int]  # A point in one shard's changes.
 
@@ -24,6 +25,7 @@ class Overview(NamedTuple):
     numbered: bool  # Every partition is named by an int.
     stamp: tuple[int, int]  # As `Source.stamp`.
     attr_names: tuple[str, ...]
+    fields: int  # Their digest.
 
 
 class Report(NamedTuple):
@@ -140,6 +142,9 @@ class Ledger:
     def trim(self, group: Group) -> bool:
         """Evicts what was over the limits when the shards were last heard from. Returns whether any was."""
         owed = self.surplus()
+        if not self.limits.is_oldest_first:
+            self._trim_by_urgency(group, owed)
+            return bool(owed)
         over, eras = bool(owed), self._eras()
         spans = [{name: held[name] for name in owed if name in held} for held in self._spans]
         while owed and eras == self._eras():
@@ -154,6 +159,21 @@ class Ledger:
             self.take(group.some("evict", {k: (eras[k], cut, self.marks[k]) for k, cut in cuts.items()}))
             owed = {name: count for name, count in owed.items() if count}
         return over
+
+    def _trim_by_urgency(self, group: Group, owed: Mapping[Name, int]) -> None:
+        """Victims come with their partitions' sizes, so that trims which overlap evict no row too many."""
+        attempt = 0
+        while owed:
+            is_full = self.limits.capacity is not None and self.rows > self.limits.capacity
+            wanted = asking(self._spans, self.sizes, owed, self.limits, attempt)
+            answers = group.some("victims", {k: (rows, self.marks[k]) for k, rows in wanted.items()})
+            self.take({k: report for k, (report, _) in answers.items()})
+            going, is_all = choose(
+                {k: own for k, (_, own) in answers.items()}, self.sizes, self.limits, is_full
+            )
+            calls = {k: (self.overviews[k].era, victims, self.marks[k]) for k, victims in going.items()}
+            self.take(group.some("evict_victims", calls))
+            owed, attempt = {} if is_all else self.surplus(), attempt + 1
 
     def _eras(self) -> dict[int, int]:
         return {shard: overview.era for shard, overview in self.overviews.items()}

@@ -1,17 +1,20 @@
 """What one handle knows of the actors: how to reach them, their fields and limits, and when to trim them."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
+from replaydb._engine.engine import Engine
 from replaydb._store.format.manifest import Options
 from replaydb.distributed._ray import actors
 from replaydb.distributed._ray.capacity import Limits
+from replaydb.distributed._ray.fields import Fields
 from replaydb.distributed._ray.group import Group
 from replaydb.distributed._ray.ids import joint_ends
 from replaydb.distributed._ray.ledger import Ledger, Ledgers, Overview
 from replaydb.distributed._ray.rows import Checker
-from replaydb.errors import StateError
-from replaydb.schema import Schema
+from replaydb.errors import SchemaError, StateError
+
+T = TypeVar("T")
 
 _TRIMS_PER_CAPACITY = 32
 
@@ -21,7 +24,7 @@ class Address(NamedTuple):
 
     coordinator: actors.Actor
     shards: Sequence[actors.Actor]
-    options: Options  # Their sampler and declared fields never change. The limits may have.
+    options: Options  # The limits and declared fields may have changed.
     entropy: int
 
 
@@ -34,7 +37,7 @@ class Link:
         self.untrimmed = 0  # The rows that it has written since it last trimmed.
         self.ledgers = Ledgers(self.shards)
         self._group = Group(address.shards, lambda: actors.call(address.coordinator, "recover"))
-        self._checker = Checker(address.options, None)
+        self._checker = Checker(address.options, Fields(address.options.declared, None))
         self._limits: Limits | None = None
 
     def check_open(self) -> None:
@@ -50,12 +53,50 @@ class Link:
         self.check_open()
         return actors.call(self.address.coordinator, method, *args)
 
-    def checker(self, proposed: Schema | None = None) -> Checker:
-        """It has no fields until some handle has proposed those of its first row."""
+    def checker(self) -> Checker:
+        """For the fields as this handle last heard of them. Another may have added some since."""
         self.check_open()
-        if self._checker.schema is None and (schema := self.coordinate("settle", proposed)):
-            self._checker = Checker(self.address.options, schema)
-        return self._checker
+        return self.newest_checker() if self._checker.plan is None else self._checker
+
+    def newest_checker(self) -> Checker:
+        """It waits for a change of fields, or a checkpoint, that is under way."""
+        return self._adopt(self.coordinate("fields"))
+
+    def current_checker(self) -> Checker:
+        known = self._checker
+        if known.plan is not None and self.group.some("overview", {0: ()})[0].fields == known.digest:
+            return known
+        return self.newest_checker()
+
+    def _adopt(self, fields: Fields) -> Checker:
+        checker = self._checker
+        if fields != checker.fields:
+            checker = self._checker = Checker(self.address.options, fields)
+        return checker
+
+    def checked(self, check: Callable[[Checker], T]) -> T:
+        """A call that does not suit the fields is tried again if they have changed."""
+        checker = self.checker()
+        while True:
+            try:
+                return check(checker)
+            except SchemaError:
+                known, checker = checker, self.current_checker()
+                if checker is known:
+                    raise
+
+    def agree_on(self, known: Checker, wanted: Checker) -> bool:
+        """Gives all shards the wanted fields, unless another handle has changed them first."""
+        if wanted is known:
+            return True
+        return (
+            self._adopt(self.coordinate("change_fields", known.fields, wanted.fields)).fields == wanted.fields
+        )
+
+    def change_fields(self, change: Callable[[Engine], object]) -> None:
+        known = self.newest_checker()
+        while not self.agree_on(known, known.after(change)):
+            known = self._checker
 
     def id_ends(self) -> list[int]:
         eras, local_ends = zip(*self.group.all("id_ends"), strict=True)
@@ -96,6 +137,7 @@ class Link:
 
     def note_written(self, rows: int) -> None:
         self.untrimmed += rows
-        capacity = self.limits().capacity
+        limits = self.limits()
+        capacity = limits.capacity or (limits.smallest if limits.depends_on_timing else None)
         if capacity is not None and self.untrimmed > capacity // _TRIMS_PER_CAPACITY:
             self.trimmed()

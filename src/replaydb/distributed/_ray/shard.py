@@ -5,14 +5,17 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
 from replaydb._engine import opening
 from replaydb._engine.engine import Engine
 from replaydb._engine.options import checked_options
 from replaydb._engine.source import Floats, Ids, Name
+from replaydb._kernels import ROW_BITS
 from replaydb._kernels.index.pools import default_priority
-from replaydb._kernels.rule import StartRule
+from replaydb._kernels.rule import ANY_ROW_EVENLY, StartRule
+from replaydb._store.format.fields import LayoutRecord, layout_record, plan_of
 from replaydb._store.format.manifest import Options
 from replaydb._store.local.checkpoint import Checkpoint, encode_meta
 from replaydb._store.local.directory import Directory, NoSuchCheckpointError, is_store
@@ -20,6 +23,7 @@ from replaydb.distributed._names import Pair
 from replaydb.distributed._ray.capacity import Limits, span_of
 from replaydb.distributed._ray.commits import COMMITS, FIRST_PART, shard_path
 from replaydb.distributed._ray.deliveries import Deliveries
+from replaydb.distributed._ray.fields import TIME, digest_of, with_time, without_time
 from replaydb.distributed._ray.giving import QueueMoves
 from replaydb.distributed._ray.group import ShardLost
 from replaydb.distributed._ray.ids import Numbering, row_count
@@ -27,16 +31,16 @@ from replaydb.distributed._ray.ledger import ChangedPartitions, Mark, Overview, 
 from replaydb.distributed._ray.measuring import Measured, Partitions
 from replaydb.distributed._ray.routing import Turns
 from replaydb.distributed._ray.shard_reader import ShardReader
-from replaydb.distributed._ray.times import TIME, WriteTimes, with_time, without_time
+from replaydb.distributed._ray.times import WriteTimes
+from replaydb.distributed._ray.victims import Going, Victims, victims_of
 from replaydb.errors import CapacityError, CorruptionError, StoreError
-from replaydb.schema import Schema
 
 
 class Status(NamedTuple):
     part: int  # The checkpoint that it was opened at or last committed.
     era: int
     options: Options | None  # None until the shard is opened.
-    schema: Schema | None
+    layout: LayoutRecord | None
     unsaved: bool
     added: int
     version: int  # Rises with every change.
@@ -50,7 +54,7 @@ class Shard:
         self._index, self._shards, self._root, self._verify = index, shards, root, verify
         self._opened: Engine | None = None
         self._options: Options | None = None
-        self._schema: Schema | None = None
+        self._layout: LayoutRecord | None = None  # As handles see it.
         self._numbering = Numbering(index, shards, {})
         self._era = self._tickets = self._part_number = 0
         self._committed = self._being_saved = (0, 0, 0)  # As `_progress` gives them.
@@ -79,14 +83,16 @@ class Shard:
             return Status(0, 0, None, None, False, 0, 0, 0, False)
         now, saved = self._progress(), self._committed
         return Status(
-            self._part_number, self._era, self._options, self._schema, now[0] != saved[0],
+            self._part_number, self._era, self._options, self._layout, now[0] != saved[0],
             self._added, now[0], self._tickets, now[1:] != saved[1:],
         )  # fmt: skip
 
     def turns(self) -> Turns:
         return Turns(self._turns_taken, list(self._placed))
 
-    def open(self, number: int, era: int, options: Options, schema: Schema | None) -> None:
+    def open(
+        self, number: int, era: int, options: Options, layout: LayoutRecord | None, entropy: str
+    ) -> None:
         """Opens one of its checkpoints. An era other than the saved one means that later rows were lost."""
         self.close()
         opened = (
@@ -107,7 +113,11 @@ class Shard:
         self._times, self._queue = WriteTimes(opened, saved), QueueMoves(opened.reader, era)
         self._reader = ShardReader(opened, self._numbering, self._times, self._queue)
         self._part_number, self._committed = number, self._progress()
-        self.configure(options, without_time(opened.schema) if opened.schema else schema)
+        if opened.contents.lottery is None:
+            seed = np.random.SeedSequence(int(entropy, 16), spawn_key=(self._index,))
+            opened.contents.lottery = int(seed.generate_state(1, np.uint64)[0])
+        self._layout = layout_record(without_time(table.layout.plan)) if table.layout else None
+        self.configure(options, layout or self._layout)
 
     def _load(self, root: Path, number: int) -> Engine:
         if not is_store(root / COMMITS):
@@ -127,13 +137,18 @@ class Shard:
         except (NoSuchCheckpointError, FileNotFoundError) as error:
             raise CorruptionError(f"shard {self._index} lacks its part of the checkpoint: {error}") from None
 
-    def configure(self, options: Options, schema: Schema | None) -> None:
-        contents = self._engine.contents
-        if options.sampler != contents.options.sampler:
-            contents.configure(replace(contents.options, sampler=options.sampler))
-        if schema is not None:
-            self._engine.layouts.imposed = with_time(schema)
-        self._options, self._schema, self._changes = options, schema, ChangedPartitions()
+    def configure(self, options: Options, layout: LayoutRecord | None) -> None:
+        """The limits are for all shards together, so its engine has none."""
+        engine, own = self._engine, self._engine.contents.options
+        wanted = replace(own, sampler=options.sampler, evict=options.evict, evict_by=options.evict_by)
+        if wanted != own:
+            engine.contents.configure(wanted, sampler_changed=wanted.sampler != own.sampler)
+        if layout is not None:
+            plan = engine.layouts.imposed = with_time(plan_of(layout))
+            if engine.table.layout is not None and layout != self._layout:
+                engine.layouts.change(plan)
+        self._options, self._layout, self._changes = options, layout, ChangedPartitions()
+        self._reader.fields = digest_of(layout)
 
     def begin_checkpoint(self) -> tuple[int, int]:
         """Takes the snapshot, and returns its rows and how many were ever added."""
@@ -178,7 +193,7 @@ class Shard:
         engine, table = self._engine, self._engine.table
         return Overview(
             self._era, self._added, table.size, default_priority(table), self._numbered,
-            engine.reader.stamp(), engine.contents.journals.attrs.names,
+            engine.reader.stamp(), engine.contents.journals.attrs.names, self._reader.fields,
         )  # fmt: skip
 
     def report(self, since: Mark | None) -> Report:
@@ -195,9 +210,27 @@ class Shard:
                 self._changes.note([name])
         return self.report(since)
 
-    def clear(self) -> None:
-        self._engine.clear()
-        self._changes = ChangedPartitions()
+    def victims(self, rows: Mapping[Name, int], since: Mark | None) -> tuple[Report, dict[Name, Victims]]:
+        engine = self._engine
+        found = {
+            name: victims_of(engine, self._times, partition, count)
+            for name, count in rows.items()
+            for partition in engine.reader.chosen(name)
+            if len(partition)
+        }
+        return self.report(since), found
+
+    def evict_victims(self, era: int, going: Going, since: Mark | None) -> Report:
+        """Skips those that have gone, so that asking twice does no harm."""
+        engine = self._engine
+        for name, (ids, are_episodes) in going.items() if era == self._era else ():
+            self._changes.note([name])
+            engine.table.eviction.evict(engine.table, engine.reader.places_or_padding(ids), are_episodes)
+        return self.report(since)
+
+    def clear(self, partition: Name | None) -> int:
+        self._changes.note(found.name for found in self._engine.reader.chosen(partition))
+        return self._engine.clear(partition)
 
     # Writing.
 
@@ -218,8 +251,29 @@ class Shard:
             self._numbered &= all(isinstance(name, int) for name in names)
         return self._numbering.public(local)
 
-    def end_episode(self, stream: Name, partition: Name, gap: bool) -> None:
-        self._engine.end_episode(stream, partition, gap=gap)
+    def end_episode(self, stream: Name, partition: Name, gap: bool, attrs: dict[str, Any] | None) -> None:
+        self._engine.end_episode(stream, partition, gap=gap, attrs=attrs)
+
+    def count_live(self, ids: Ids) -> int:
+        """An id that no row has had is a `KeyError`."""
+        reader = self._engine.reader
+        if len(unknown := ids[self._numbering.unknown(ids, self._era, reader.id_ends())]):
+            raise KeyError(f"no row has ever had id {unknown[0]}")
+        return int(self._reader.are_starts(ids, ANY_ROW_EVENLY).sum())
+
+    def annotate(self, ids: Ids, attrs: dict[str, Any]) -> int:
+        if live := self.count_live(ids):
+            self._engine.annotate(self._numbering.local(ids), attrs)
+        return live
+
+    def remove(self, ids: Ids) -> int:
+        if not self.count_live(ids):
+            return 0
+        local, partitions = self._numbering.local(ids), self._engine.table.partitions
+        self._changes.note(
+            partitions[index].name for index in np.unique(local[local >= 0] >> ROW_BITS).tolist()
+        )
+        return self._engine.remove(local)
 
     def _ignores(self, seen: Overview | None) -> bool:
         """`seen` is the shard as the caller last read from it. Rows that it held then may have been lost."""

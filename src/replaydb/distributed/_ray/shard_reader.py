@@ -3,25 +3,24 @@
 from collections.abc import Sequence
 
 import numpy as np
-from msgspec.structs import replace
 
 from replaydb._engine.engine import Engine
 from replaydb._engine.episodes import EpisodeColumns
-from replaydb._engine.plans.plan import NO_FIELD, ReadPlan
+from replaydb._engine.plans.plan import NO_FIELD
 from replaydb._engine.plans.rows import Flags
 from replaydb._engine.plans.steps import MissingSteps
 from replaydb._engine.source import Floats, Ids, Name, Outdated, Shares
 from replaydb._kernels import ROW_BITS
-from replaydb._kernels.refusals import no_row
 from replaydb._kernels.rule import ANY_ROW_EVENLY, StartRule
 from replaydb._store.origins import live_ids
 from replaydb.batch import Parts
 from replaydb.distributed._ray.capacity import Spans, span_of
-from replaydb.distributed._ray.drawing import Runners, arrival_times
+from replaydb.distributed._ray.drawing import FittedPlan, Runners, arrival_times
+from replaydb.distributed._ray.fields import FieldsChanged
 from replaydb.distributed._ray.giving import QueueMoves, Setbacks
-from replaydb.distributed._ray.ids import Numbering
+from replaydb.distributed._ray.ids import Numbering, no_such_row
 from replaydb.distributed._ray.sorted_lists import ByAge, ByPriority, Extent, Keys, Sorting
-from replaydb.distributed._ray.times import TIME, WriteTimes, ids_by_age
+from replaydb.distributed._ray.times import WriteTimes, ids_by_age
 
 Wanted = Sequence[tuple[Name | None, int]]  # Rows by partition; None is all partitions together.
 
@@ -32,16 +31,12 @@ class ShardReader:
     def __init__(self, engine: Engine, numbering: Numbering, times: WriteTimes, queue: QueueMoves) -> None:
         self._engine, self._reader = engine, engine.reader
         self._numbering, self._times, self._queue = numbering, times, queue
+        self.fields = 0  # Their digest.
 
     def _live(self, ids: Ids) -> Ids:
         local = self._numbering.local(ids)
         if len(missing := ids[~self._reader.are_starts(ANY_ROW_EVENLY, local)]):
-            if missing[0] < 0:
-                raise no_row(missing[0])
-            raise KeyError(
-                f"id {missing[0]} is not in the buffer: its row was evicted or removed, was lost when its "
-                "shard went back to a checkpoint, or was never added"
-            )
+            raise no_such_row(missing[0])
         return local
 
     # Measuring.
@@ -98,7 +93,7 @@ class ShardReader:
         drawn = self._reader.draw(rule, shares, count, with_repeats, None, NO_FIELD, rng)
         return drawn.ids, drawn.probabilities, mass, count == drawable
 
-    def draw(self, wanted: Wanted, rule: StartRule, plan: ReadPlan, seed: int) -> Parts:
+    def draw(self, wanted: Wanted, rule: StartRule, plan: FittedPlan, seed: int) -> Parts:
         """The probabilities are within this shard's part of each pool."""
         rng = np.random.default_rng(seed)
         ids, chances, _, _ = zip(*(self._draw(rule, *each, True, rng) for each in wanted), strict=True)
@@ -158,13 +153,15 @@ class ShardReader:
     def take_back(self, batch: str) -> None:
         self._queue.take_back(batch)
 
-    def read(self, ids: Ids, plan: ReadPlan, seed: int | None) -> Parts:
+    def read(self, ids: Ids, plan: FittedPlan, seed: int | None) -> Parts:
         return self._read(self._live(ids), plan, None if seed is None else np.random.default_rng(seed))
 
-    def _read(self, local: Ids, plan: ReadPlan, rng: np.random.Generator | None) -> Parts:
-        public, schema = self._numbering.public, self._engine.schema
-        if plan.fields is None and schema is not None:
-            plan = replace(plan, fields=tuple(name for name in schema.tree if name != TIME))
+    def _read(self, local: Ids, fitted: FittedPlan, rng: np.random.Generator | None) -> Parts:
+        public, (plan, fields), layout = self._numbering.public, fitted, self._engine.table.layout
+        if fields != self.fields and plan.fields != ():
+            raise FieldsChanged
+        assert layout is not None
+        layout.plan.warned_of_doubts = True  # The handle warns.
         self._reader.prepare(plan)  # It may warn.
         try:
             parts = Parts.of(self._reader.read(local, plan, rng))

@@ -7,28 +7,29 @@ import secrets
 import sys
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from replaydb._engine import opening
+from replaydb._engine.episodes import Episode
 from replaydb._engine.options import Stored, checked_options, checked_partition
+from replaydb._engine.saving.tracker import Tracker
 from replaydb._engine.source import Name
-from replaydb._store.format import objects
-from replaydb._store.local.checkpoint import Checkpoint, encode_meta, with_meta
 from replaydb._store.remote.urls import PathLike, local_path, remote_url
 from replaydb._values import as_count, as_flag, as_ids
 from replaydb.batch import Batch
 from replaydb.distributed._ray import actors as _ray
 from replaydb.distributed._ray.coordinator import Arguments, Coordinator, Started
+from replaydb.distributed._ray.fields import FieldsChanged, check_not_reserved
 from replaydb.distributed._ray.ledger import Ledger
 from replaydb.distributed._ray.link import Address, Link
 from replaydb.distributed._ray.routing import Router, SumRouter
+from replaydb.distributed._ray.saving import ShardSaving
 from replaydb.distributed._ray.shard import Shard
 from replaydb.distributed._ray.source import ShardSource
 from replaydb.distributed._ray.writing import ShardWriter
@@ -57,7 +58,7 @@ _SUMMED = (
 )
 
 
-class ShardedBuffer(Readable):
+class ShardedBuffer(Readable, ShardSaving):
     """A replay buffer spread over Ray actors. With a `path`, the same line both starts a run and resumes it.
 
     Pass it to Ray tasks and actors as any other argument. Each copy is a handle on the same rows, with
@@ -89,8 +90,15 @@ class ShardedBuffer(Readable):
         mirror: None = None,
         checkpoint: int | None = None,
         ray_options: Mapping[str, Any] | None = None,
+        roles: Mapping[str, Any] | None = None,
+        evict: Literal["oldest", "reservoir", "lowest_priority"] | Stored = Stored.STORED,
+        evict_by: Literal["row", "episode"] | Stored = Stored.STORED,
     ) -> None:
-        options = with_sampler(checked_options(capacity, fields, None, partition_capacity, keep), sampler)
+        options = checked_options(
+            capacity, fields, None, partition_capacity, keep, roles=roles, evict=evict, evict_by=evict_by
+        )
+        options = with_sampler(options, sampler)
+        check_not_reserved(options.declared)
         count = as_count(shards, "shards")
         if count > _MAX_SHARDS:
             raise ValueError(f"shards may be at most {_MAX_SHARDS:,}, not {count:,}")
@@ -141,6 +149,7 @@ class ShardedBuffer(Readable):
         """Only the first handle is given a router."""
         self._link, self._path, self._default_sampler = Link(address), path, sampler
         self._writer, self._first = ShardWriter(self._link, router), router is not None
+        self._tracker = Tracker()
 
     def __getstate__(self) -> tuple[Address, Path | None, Sampler | None]:
         self._link.check_open()
@@ -152,6 +161,8 @@ class ShardedBuffer(Readable):
     def __repr__(self) -> str:
         prioritized = self._link.address.options.sampler is not None
         parts = [f"{self.shards} shard{'s' * (self.shards > 1)}", *["prioritized"] * prioritized]
+        parts += [f"evict={self.evict}"] * (self.evict != "oldest")
+        parts += [f"evict_by={self.evict_by}"] * (self.evict_by != "row")
         parts += [f"at {self.path}" if self.path else "in memory", *["closed"] * self.closed]
         return f"<ShardedBuffer: {', '.join(parts)}>"
 
@@ -188,7 +199,20 @@ class ShardedBuffer(Readable):
     @property
     def fields(self) -> dict[str, Field]:
         """Every field by flat name, with its shape and dtype. Empty before the first row."""
-        return self._link.checker().blank.fields
+        return self._link.current_checker().blank.fields
+
+    @property
+    def roles(self) -> dict[str, Any]:
+        """Which field has each role, whether it was declared or recognised by its name."""
+        return self._link.current_checker().blank.layouts.roles
+
+    @property
+    def evict(self) -> str:
+        return self._link.address.options.evict or "oldest"
+
+    @property
+    def evict_by(self) -> str:
+        return self._link.address.options.evict_by or "row"
 
     @property
     def partitions(self) -> dict[Name, int]:
@@ -242,9 +266,20 @@ class ShardedBuffer(Readable):
         """
         return self._writer.write(rows, fields, True, stream, partition, priority)
 
-    def end_episode(self, stream: Name = 0, partition: Name = 0, *, gap: bool = False) -> None:
-        """Cuts the episode of one of this handle's streams without marking it terminated."""
-        self._writer.end_episode(stream, partition, gap)
+    def end_episode(
+        self,
+        stream: Name = 0,
+        partition: Name = 0,
+        *,
+        gap: bool = False,
+        attrs: Mapping[str, Any] | None = None,
+    ) -> None:
+        """As `Buffer.end_episode`, for one of this handle's streams."""
+        self._writer.end_episode(stream, partition, gap, attrs)
+
+    def annotate(self, episode: Episode | ArrayLike, /, **attrs: Any) -> None:
+        """Stores values once for an episode, given as an `Episode` or by any of its ids. Other attrs stay."""
+        self._writer.annotate(episode, attrs)
 
     def update(self, ids: ArrayLike, **fields: Any) -> int:
         """Rewrites mutable fields, and returns how many it changed. Skips as `update_priorities` does."""
@@ -254,9 +289,21 @@ class ShardedBuffer(Readable):
         """Returns how many it changed. Skips evicted ids, and those read before their shard lost rows."""
         return self._writer.update_priorities(ids, priorities)
 
-    def clear(self) -> None:
-        """Evicts every row. The fields stay, and ids go on from where they were."""
-        self._link.group.all("clear")
+    def add_field(self, name: str, default: ArrayLike) -> None:
+        """As `Buffer.add_field`. Other handles' rows get the default until they give the field."""
+        self._link.change_fields(lambda engine: engine.add_field(name, default))
+
+    def make_mutable(self, name: str) -> None:
+        """Lets `update` change a field, or every field in a dict."""
+        self._link.change_fields(lambda engine: engine.make_mutable(name))
+
+    def remove(self, rows: Episode | Iterable[Episode] | ArrayLike, /) -> int:
+        """Removes episodes, or the rows with these ids, and returns how many rows went. Skips those gone."""
+        return self._writer.remove(rows)
+
+    def clear(self, partition: Name | None = None) -> int:
+        """Removes every row, or a partition's, and returns how many. Fields stay, and ids are not reused."""
+        return self._writer.clear(checked_partition(partition))
 
     def resize(
         self, capacity: float | None, *, partition_capacity: int | Mapping[Name, int] | None = None
@@ -273,8 +320,12 @@ class ShardedBuffer(Readable):
         return ShardSource(self._link)
 
     def _sample(self, request: Request) -> Batch:
-        with ShardSource(self._link, measures_first=True) as source:
-            return pipeline.sample(source, request, self._default_sampler)
+        while True:
+            try:
+                with ShardSource(self._link, measures_first=True) as source:
+                    return pipeline.sample(source, request, self._default_sampler)
+            except FieldsChanged:
+                self._link.newest_checker()
 
     def ids(self, partition: Name | None = None) -> NDArray[np.int64]:
         """The live ids, oldest first within each partition."""
@@ -286,35 +337,7 @@ class ShardedBuffer(Readable):
         with self._source() as source:
             return source.priorities(as_ids(ids, source.id_ends))
 
-    # Saving.
-
-    @property
-    def meta(self) -> Any:
-        """The meta of the checkpoint loaded or written last, by any handle; `{}` if there is none."""
-        encoded = self._link.coordinate("meta", None)
-        return {} if encoded is None else objects.decode(encoded)
-
-    @property
-    def checkpoints(self) -> list[Checkpoint]:
-        """The kept checkpoints, oldest first. Their meta is fetched on first use."""
-        return [
-            with_meta(found, partial(self._link.coordinate, "meta", found.number))
-            for found in self._link.coordinate("checkpoints")[0]
-        ]
-
-    def checkpoint(self, meta: Any = None, *, pin: bool = False) -> Checkpoint:
-        """Saves all shards and `meta` in one commit, durable on return. Other handles go on meanwhile.
-
-        It holds every call that returned before this one began. If a shard dies before its part is written,
-        this raises `ReplayError`, and the previous checkpoint stands.
-        """
-        encoded = encode_meta(meta)
-        written: Checkpoint = self._link.coordinate("checkpoint", encoded, as_flag(pin, "pin"))
-        return with_meta(written, encoded)
-
-    def unpin(self, number: int) -> None:
-        """Lets `keep` apply to a pinned checkpoint again."""
-        self._link.coordinate("unpin", as_count(number, "a checkpoint's number"))
+    # Saving. `ShardSaving` has the rest.
 
     def close(self, *, save: bool | None = None) -> None:
         """The first handle saves as `Buffer.close` does, and stops the actors. A copy closes only itself.
@@ -328,13 +351,6 @@ class ShardedBuffer(Readable):
             self._link.closed = True
             _shut_down(self._link.address.coordinator, list(self._link.address.shards), orderly=True)
         self._link.closed = True
-
-    def _save_unsaved(self, save: bool | None, *, stopped: bool) -> None:
-        save = self._save_on_close if save is None else save
-        if save is False or self.path is None:
-            return
-        if warning := self._link.coordinate("save_unsaved", save, stopped):
-            logger.warning("%s", warning)
 
     def __enter__(self) -> Self:
         self._link.check_open()

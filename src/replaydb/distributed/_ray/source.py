@@ -19,14 +19,17 @@ from replaydb._kernels.rule import ANY_ROW, StartRule
 from replaydb._store.format.manifest import SamplerRecord
 from replaydb.batch import Batch
 from replaydb.distributed._ray.batches import join
-from replaydb.distributed._ray.drawing import Draw, seeds_for
+from replaydb.distributed._ray.drawing import Draw, FittedPlan, seeds_for
 from replaydb.distributed._ray.episodes import joined_episodes
+from replaydb.distributed._ray.fields import FieldsChanged
 from replaydb.distributed._ray.ids import holders
 from replaydb.distributed._ray.ledger import Overview
 from replaydb.distributed._ray.link import Link
 from replaydb.distributed._ray.measuring import Measures
 from replaydb.distributed._ray.merging import Merged
+from replaydb.distributed._ray.rows import Checker
 from replaydb.distributed._ray.sorted_lists import Sorting
+from replaydb.errors import SchemaError
 from replaydb.sampling.shares import allot
 
 
@@ -34,10 +37,16 @@ class ShardSource:
     """`Source` describes the calls."""
 
     def __init__(self, link: Link, measures_first: bool = False) -> None:
-        """`measures_first`: the read will measure before it needs a random number, as a sample does."""
+        """`measures_first`: the read will measure before it needs a random number, as a sample does.
+
+        Such a read spares itself a call by trusting the fields that the handle knows. Its caller starts again
+        after `FieldsChanged`.
+        """
         self._link, self._measures_first = link, measures_first
         self._measures = Measures(link)
+        self._found: list[Overview] | None = None
         self._read_from: list[Overview] | None = None
+        self._checker = link.checker() if measures_first else None
         self._missed_a_row, self._failures = False, 0
         self._complaints: set[str] = set()  # Of missing rows, in any attempt. Each names its row.
 
@@ -54,10 +63,26 @@ class ShardSource:
         return self._link.address.options.sampler
 
     def prepare(self, plan: ReadPlan) -> Reading:
-        return self._link.checker().blank.reader.prepare(plan)
+        checker = self._fields()
+        try:
+            return checker.prepare(plan)
+        except SchemaError:
+            if self._measures_first and self._link.current_checker() is not checker:
+                raise FieldsChanged from None
+            raise
+
+    def _fields(self) -> Checker:
+        if self._checker is None:
+            known = self._link.checker()
+            is_current = all(shard.fields == known.digest for shard in self._shards())
+            self._checker = known if is_current else self._link.newest_checker()
+        return self._checker
+
+    def _fitted(self, plan: ReadPlan) -> FittedPlan:
+        return self._fields().for_shards(plan), self._fields().digest
 
     def has_fields(self) -> bool:
-        return self._link.checker().schema is not None
+        return self._link.checker().plan is not None
 
     def id_ends(self) -> list[int]:
         return self._link.id_ends()
@@ -75,6 +100,7 @@ class ShardSource:
             ).state
 
         self._measures, self._read_from, self._missed_a_row = Measures(self._link, seed), None, False
+        self._found = None
         if not self._measures_first:
             self._measures.ask(ANY_ROW, ())
         return np.random.Generator(bits), self._measures
@@ -106,10 +132,15 @@ class ShardSource:
             self._complaints.add(str(error))
             raise
 
+    def _shards(self) -> list[Overview]:
+        """As they were before any row was read."""
+        if self._found is None:
+            self._found = [shard.overview for shard in self._measures.first] or self._link.overviews()
+        return self._found
+
     def _overviews(self) -> list[Overview]:
-        """The shards as they were before any row was read."""
-        if self._read_from is None:
-            self._read_from = [shard.overview for shard in self._measures.first] or self._link.overviews()
+        """`_shards`, for a call that gives the user rows."""
+        self._read_from = self._read_from or self._shards()
         return self._read_from
 
     # Measuring.
@@ -125,8 +156,7 @@ class ShardSource:
     def stamp(self) -> tuple[int, int]:
         """Digests, since a shard that restarts counts its changes afresh."""
         rows, values = (
-            xxh3_64_intdigest(repr([(shard.era, shard.stamp[k]) for shard in self._overviews()]).encode())
-            >> 1
+            xxh3_64_intdigest(repr([(shard.era, shard.stamp[k]) for shard in self._shards()]).encode()) >> 1
             for k in range(2)
         )
         return rows, values
@@ -147,7 +177,7 @@ class ShardSource:
         masses = np.array([[extent.totals.mass for extent in own] for own in extents])
         draw, fractions = Draw(self._link.group, rule, pools, masses, rng), [pool.share for pool in pools]
         drawing = draw.with_replacement if replace else draw.without_replacement
-        parts, pool_of, within = drawing(np.array([pool.size for pool in pools]), plan)
+        parts, pool_of, within = drawing(np.array([pool.size for pool in pools]), self._fitted(plan))
 
         order = rng.permutation(size)
         pool_of, within = pool_of[order], within[order]
@@ -236,13 +266,22 @@ class ShardSource:
         return self._by_id(np.empty(len(flat)), "priorities", flat, ()).reshape(ids.shape)
 
     def read(self, ids: Ids, plan: ReadPlan, rng: np.random.Generator | None) -> Batch:
-        checker, group, flat = self._link.checker(), self._link.group, ids.ravel()
-        if checker.schema is None or not len(flat):
-            return checker.blank.reader.read(ids, plan, rng)
+        while True:
+            try:
+                return self._read(ids, plan, rng)
+            except FieldsChanged:
+                if self._measures_first:
+                    raise
+                self._checker = self._link.newest_checker()
+
+    def _read(self, ids: Ids, plan: ReadPlan, rng: np.random.Generator | None) -> Batch:
+        checker, group, flat = self._fields(), self._link.group, ids.ravel()
+        if checker.plan is None or not len(flat):
+            return checker.read_nothing(ids, plan, rng)
         reading, overviews, held = self.prepare(plan), self._overviews(), holders(flat, len(group))
         seeds = seeds_for(group, rng) if plan.goals and rng is not None else [None] * len(group)
         parts = self._ask_holders(
-            "read", {shard: (flat[at], plan, seeds[shard]) for shard, at in held.items()}
+            "read", {shard: (flat[at], self._fitted(plan), seeds[shard]) for shard, at in held.items()}
         )
         order = np.argsort(np.concatenate([*held.values()])).reshape(ids.shape)
         joined = join([*parts.values()], order, reading, overviews)

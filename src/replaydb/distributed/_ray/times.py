@@ -14,25 +14,9 @@ from replaydb._kernels.read.gather import gather
 from replaydb._kernels.rule import ANY_ROW_EVENLY
 from replaydb._kernels.table.partition import Partition
 from replaydb._store.origins import live_ids
-from replaydb.errors import SchemaError
-from replaydb.schema import Field, Schema
-
-TIME = "replaydb:time"
+from replaydb.distributed._ray.fields import time_index
 
 _ROWS_AT_ONCE = 1 << 18
-
-
-def with_time(schema: Schema) -> Schema:
-    """It comes last, so that every other field has the same index with it and without."""
-    if TIME in schema.tree:
-        raise SchemaError(f"a sharded buffer keeps the field name {TIME!r} for itself: rename the field")
-    return Schema(
-        {**schema.tree, TIME: len(schema.fields)}, [*schema.fields, Field(shape=(), dtype=np.int64)]
-    )
-
-
-def without_time(schema: Schema) -> Schema:
-    return Schema({key: child for key, child in schema.tree.items() if key != TIME}, schema.fields[:-1])
 
 
 def ids_by_age(reader: Reader, partition: Partition, positions: Ids) -> Ids:
@@ -84,7 +68,7 @@ class WriteTimes:
             return ids
         layout = self._table.layout
         assert layout is not None
-        column = layout.columns[layout.plan.tree[TIME]]
+        column = layout.columns[time_index(layout.plan)]
         times: Ids = gather(self._table, [column], self._reader.places_or_padding(ids))[0]
         return times
 

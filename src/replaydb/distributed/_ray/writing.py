@@ -10,17 +10,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from replaydb._engine.episodes import ids_of
 from replaydb._engine.source import Ids, Name
 from replaydb._kernels.refusals import no_room
 from replaydb._kernels.table.streams import plain_name
 from replaydb._kernels.write.writer import as_priorities
+from replaydb._store.attrs import checked_attrs
 from replaydb._values import as_flag, as_ids
-from replaydb.distributed._names import names_of, paired
-from replaydb.distributed._ray.ids import holders, positions_by_shard
+from replaydb.distributed._names import called_as, joined_row, names_of, paired
+from replaydb.distributed._ray.fields import TIME
+from replaydb.distributed._ray.ids import holders, no_such_row, positions_by_shard
 from replaydb.distributed._ray.link import Link
 from replaydb.distributed._ray.routing import CopyRouter, Router
-from replaydb.distributed._ray.rows import taken
-from replaydb.distributed._ray.times import TIME
+from replaydb.distributed._ray.rows import Checker, taken
 
 
 class ShardWriter:
@@ -33,15 +35,20 @@ class ShardWriter:
     def write(
         self, row: Any, fields: dict[str, Any], many: bool, stream: Any, partition: Any, priority: Any
     ) -> Ids:
-        link = self._link
+        link, row = self._link, joined_row(row, fields)
+
+        def check(known: Checker) -> tuple[Any, ...] | None:
+            """None if another handle has changed the fields just as these rows would."""
+            fitted, whole = known.fitted_to(row, many)
+            count, columns = fitted.rows(whole, many, priority)
+            rows = count if many else None
+            names = names_of(stream, "stream", rows), names_of(partition, "partition", rows)
+            return (count, columns, *names) if link.agree_on(known, fitted) else None
+
         with self._lock:
-            checker = link.checker()
-            if checker.schema is None:  # Another handle's first row may yet come before this one.
-                where = {"stream": stream, "partition": partition, "priority": priority}
-                checker = link.checker(checker.inferred(row, fields | where, many))
-            count, columns = checker.rows(row, fields, many, priority)
-            stream = names_of(stream, "stream", count if many else None)
-            partition = names_of(partition, "partition", count if many else None)
+            while (checked := link.checked(check)) is None:
+                pass
+            count, columns, stream, partition = checked
             if count == 0:
                 return np.empty(0, np.int64)
             self._check_room(partition)
@@ -84,15 +91,41 @@ class ShardWriter:
             ids[split[shard]] = written
         return ids
 
-    def end_episode(self, stream: Name, partition: Name, gap: bool) -> None:
+    def end_episode(self, stream: Name, partition: Name, gap: bool, attrs: Any) -> None:
         stream, partition = plain_name(stream, "stream"), plain_name(partition, "partition")
-        arguments = self._router.renamed(stream), partition, as_flag(gap, "gap")
-        with self._lock:
+        own = self._router.renamed(stream)
+        arguments = own, partition, as_flag(gap, "gap"), None if attrs is None else checked_attrs(attrs)
+        with self._lock, called_as(stream, own):
             self._link.group.some("end_episode", {self._router.find((stream, partition)): arguments})
+
+    def annotate(self, episode: Any, attrs: Mapping[str, Any]) -> None:
+        ids = ids_of(episode, self._link.id_ends)
+        if not self._change_known("annotate", ids, checked_attrs(attrs)) and len(ids):
+            raise no_such_row(int(ids[0]))
+
+    def remove(self, rows: Any) -> int:
+        return self._change_known("remove", ids_of(rows, self._link.id_ends))
+
+    def _change_known(self, method: str, ids: Ids, *more: Any) -> int:
+        """No shard changes unless all know their ids."""
+        link = self._link
+        link.trim_own_writes()
+        held = {shard: ids[at] for shard, at in holders(ids, link.shards).items()}
+        if len(held) > 1:
+            link.group.some("count_live", {shard: (own,) for shard, own in held.items()})
+        return sum(link.group.some(method, {shard: (own, *more) for shard, own in held.items()}).values())
+
+    def clear(self, partition: Name | None) -> int:
+        self._link.trim_own_writes()
+        return sum(self._link.group.all("clear", partition))
 
     def update(self, ids: ArrayLike, fields: Mapping[str, Any]) -> int:
         row_ids = as_ids(ids, self._link.id_ends)
-        return self._change("update", row_ids.ravel(), self._link.checker().updates(row_ids.shape, fields))
+        return self._change(
+            "update",
+            row_ids.ravel(),
+            self._link.checked(lambda checker: checker.updates(row_ids.shape, fields)),
+        )
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:
         row_ids, values = as_ids(ids, self._link.id_ends), as_priorities(priorities)
