@@ -147,8 +147,7 @@ def test_repair_keeps_the_queues_position_and_tells_of_the_steps(damaged, tmp_pa
     with rdb.open(tmp_path / "new") as buf:
         firsts = [episode.ids[0] for episode in buf.episodes()]
         renumbered = np.count_nonzero(buf.get(firsts)["step"] != buf.step_numbers(firsts))
-        assert bool(renumbered) == (damaged is not None)
-        assert (f"{renumbered} episode(s) now begin part-way" in notes) == bool(renumbered)
+        assert bool(renumbered) == ("may count its steps" in notes) == (damaged == logs.STREAMS)
         assert_waiting(buf, set() if damaged == logs.STREAMS else given)
 
 

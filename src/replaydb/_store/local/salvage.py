@@ -95,7 +95,8 @@ class Salvage:
 
 
 _JOURNAL_NOTES = {
-    logs.STREAMS: "the streams' names were lost, so they are numbered afresh, and a Queue starts over",
+    logs.STREAMS: "the streams' names were lost, so they are numbered afresh, a Queue starts over, and an "
+    "episode whose first rows were evicted may count its steps from the oldest that it has",
     logs.PRIORITIES: "some priorities were lost: those rows have an earlier one, or 1",
     logs.MUTABLE: "some mutable values were lost: those rows hold earlier ones, or are left out",
     logs.ORIGINS: "some rows' origins were lost: those rows are left out, and removed ones may be back",
