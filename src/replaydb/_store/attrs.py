@@ -43,6 +43,7 @@ class EpisodeAttrs:
         """`held_keys()` are those of the episodes that have rows, or may get more."""
         self.by_episode: dict[int, Mapping[str, Any]] = {}
         self.names: tuple[str, ...] = ()
+        self._saved_names = self.names  # They outlast their episodes, so that batches keep their keys.
         self._held_keys = held_keys
         self._unsaved: dict[int, None] = {}
         self._prune_at = _SLACK_EPISODES
@@ -77,11 +78,12 @@ class EpisodeAttrs:
         start, is_sparse = log.end, self._journalled > 2 * len(self.by_episode) + _SLACK_EPISODES
         restart = log.end - log.start > self._restart_at or is_sparse
         keys = list(self.by_episode if restart else self._unsaved)
-        for at in range(0, max(len(keys), restart or log.start == log.end), _EPISODES_AN_ENTRY):
+        for at in range(0, max(len(keys), restart or self._saved_names != self.names), _EPISODES_AN_ENTRY):
             part = keys[at : at + _EPISODES_AN_ENTRY]
             entry = self.names, np.array(part, np.int64), [self.by_episode[key] for key in part]
             data = objects.encode(entry, "an attr")
             log.write(_SIZE.pack(len(data)), data)
+        self._saved_names = self.names
         self._unsaved, self._journalled = {}, len(keys) + (0 if restart else self._journalled)
         if restart:
             log.drop_before(start)
@@ -97,7 +99,7 @@ class EpisodeAttrs:
             end = _SIZE.size + int.from_bytes(view[: _SIZE.size], "little")
             match objects.decode(view[_SIZE.size : end]) if end <= len(view) else None:
                 case (tuple(names), np.ndarray() as keys, list(each)) if _fit(names, keys, each):
-                    self.names = names
+                    self.names = self._saved_names = names
                     self.by_episode.update(zip(keys.tolist(), each, strict=True))
                     self._journalled += len(each)
                 case _:
