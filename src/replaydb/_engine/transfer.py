@@ -13,7 +13,7 @@ from replaydb._engine.engine import Engine
 from replaydb._engine.episodes import step_words
 from replaydb._engine.options import declarations
 from replaydb._engine.source import Ids, Name
-from replaydb._kernels import BEGINS, CONTINUES, GAP, LOSES_NEXT, ROW_BITS, STEP_BITS
+from replaydb._kernels import BEGINS, CONTINUES, FOLLOWS, GAP, LOSES_NEXT, ROW_BITS, STEP_BITS
 from replaydb._kernels.index.origins import to_places
 from replaydb._kernels.table.partition import Partition
 from replaydb._kernels.table.table import MAX_PARTITIONS
@@ -52,7 +52,7 @@ def marks_of(words: NDArray[np.uint32], origins: Origins, kept: NDArray[np.bool_
     resumes = origins.steps[own] << STEP_BITS | CONTINUES | np.where(goes_on | is_first, 0, BEGINS)
     loses_next = (at + 1 < len(order)) & (episodes[after] == episodes[own]) & ~kept[after]
     marks = np.empty(len(words), np.int64)
-    marks[own] = np.where(follows, BEGINS * begins, np.where(begins, BEGINS | GAP, resumes))
+    marks[own] = np.where(follows, np.where(begins, BEGINS, FOLLOWS), np.where(begins, BEGINS | GAP, resumes))
     marks[own] |= LOSES_NEXT * (loses_next | origins.loses_next[own])
     return marks[kept]
 

@@ -7,6 +7,6 @@ BEGINS = 1
 GAP = 2
 ENDS = 4
 TERMINATED = 8
-CONTINUES, LOSES_NEXT = 4, 8  # In marks only.
+CONTINUES, LOSES_NEXT, FOLLOWS = 4, 8, 16  # In marks only.
 # An origin's step is `step number << ORIGIN_BITS | flags`, as in partition.pxd.
 ORIGIN_BITS, HOLE, NEXT_LOST = 2, 1, 2

@@ -28,6 +28,7 @@ cdef enum:
     CONTINUES = 4
     # Where rows have origins, CONTINUES gives any row's step number: in a new episode if it comes with BEGINS.
     LOSES_NEXT = 8  # The step after it will not come.
+    FOLLOWS = 16  # Without CONTINUES: it is its episode's next step, even if an update has changed its values.
 
 
 cdef inline int64_t row_of(int64_t row_id) noexcept nogil:

@@ -12,7 +12,7 @@ from libc.string cimport memcpy
 from replaydb._kernels.memory.layout cimport Column, Copy, Layout, Pair, Value, is_termination, raised_in_row
 from replaydb._kernels.memory.log cimport append, claim
 from replaydb._kernels.memory.arena cimport grow
-from replaydb._kernels.native cimport BEGINS, CONTINUES, ENDS, GAP, STEP_BITS, TERMINATED, copy, equal, store32, store64
+from replaydb._kernels.native cimport BEGINS, CONTINUES, ENDS, FOLLOWS, GAP, STEP_BITS, TERMINATED, copy, equal, store32, store64
 from replaydb._kernels.table.streams cimport CUT, Stream, Streams
 from replaydb._kernels.write.boundaries cimport Boundaries
 
@@ -63,7 +63,7 @@ cdef int stage_rows(
     cdef int64_t name
     cdef Partition partition = None
     cdef void* found
-    cdef bint in_runs = intake.rows > 8 and not (
+    cdef bint may_cut = True, in_runs = intake.rows > 8 and not (
         table.layout.has_heap or placement.partitions or placement.marks or stream_names is not None
     )
     while i < intake.rows:
@@ -86,7 +86,8 @@ cdef int stage_rows(
             index = partition.streams.index_of(stream, partition.first)
         if placement.marks:
             apply_mark(partition.streams, index, placement.marks[i])
-        stage_row(table, table.layout, partition, partition.streams, index, intake.values, i)
+            may_cut = placement.marks[i] & (FOLLOWS | CONTINUES) != FOLLOWS
+        stage_row(table, table.layout, partition, partition.streams, index, intake.values, i, may_cut)
         i += 1
         reserve(table, partition, 0 if placement.partitions else intake.rows - i)
     return 0
@@ -209,7 +210,7 @@ cdef inline bint any_flag_bytes(
 @cython.boundscheck(False)
 cdef inline int stage_row(
     Table table, Layout layout, Partition partition, Streams streams, Py_ssize_t index,
-    Value* values, Py_ssize_t i,
+    Value* values, Py_ssize_t i, bint may_cut,
 ) except -1:
     cdef Stream* state = streams.states + index
     cdef int64_t row = partition.end + partition.staged
@@ -260,7 +261,7 @@ cdef inline int stage_row(
         if flags & BEGINS:
             state.pending = state.pending & ~CUT | BEGINS
         differs, flags = flags & CUT, flags & (ENDS | TERMINATED)
-    if differs and not state.pending:
+    if differs and may_cut and not state.pending:
         state.pending = BEGINS | CUT
     store32(
         append(partition.steps, 4), <uint32_t>index << STEP_BITS | flags | (state.pending & (BEGINS | GAP))
