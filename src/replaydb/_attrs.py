@@ -32,7 +32,8 @@ class RowAttrs(NamedTuple):
 
 
 def columns(names: Iterable[str], each: Sequence[Attrs]) -> dict[str, NDArray[Any]]:
-    return {name: column(values_of(each, name)) for name in names}
+    names = tuple(names)
+    return dict(zip(names, map(column, values_of(each, names)), strict=True))
 
 
 def column(values: list[Any]) -> NDArray[Any]:

@@ -16,10 +16,15 @@ def look_up(dict by_key not None, cnp.ndarray keys not None, missing):
     return [by_key.get(wanted[i], missing) for i in range(cnp.PyArray_SIZE(keys))]
 
 
-def values_of(each, str name):
-    """None where a dict lacks the name."""
+def values_of(each, tuple names not None):
+    """A list for each name, with None where a dict lacks it. Each dict is fetched from memory only once."""
+    cdef list lists = [[] for _ in names]
     cdef dict attrs
-    return [attrs.get(name) for attrs in each]
+    cdef Py_ssize_t k
+    for attrs in each:
+        for k in range(len(names)):
+            (<list>lists[k]).append(attrs.get(names[k]))
+    return lists
 
 
 def as_numbers(list values not None):
