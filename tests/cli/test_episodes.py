@@ -86,6 +86,17 @@ def test_what_the_writer_had_not_ended_is_running(run, tmp_path):
     assert "12 added, 4 evicted or removed" in run("info", tmp_path).output
 
 
+def test_repair_keeps_attrs_and_leaves_removed_rows_out(run, demos, tmp_path):
+    with rdb.open(demos) as buf:
+        buf.remove([6, 10, 11, 12, 13, 14])
+    assert "is intact" in run("verify", demos).output
+    assert "Wrote 15 rows of checkpoint 2" in (said := run("repair", demos, tmp_path / "mended").output)
+    assert "None of its rows was lost" in said
+    listed = json.loads(run("episodes", tmp_path / "mended", "--json", "--where", "task!=null").output)
+    found = [(each["length"], each["complete"], each["attrs"]["task"]) for each in listed]
+    assert found == [(5, True, "lift the cup"), (4, False, "open the door"), (5, True, HOSTILE)]
+
+
 def test_an_empty_store_lists_nothing(run, tmp_path):
     with rdb.Buffer(5, tmp_path) as buf:
         buf.checkpoint()
@@ -98,9 +109,11 @@ def test_info_shows_roles_eviction_and_attrs(run, demos, tmp_path):
         assert part in text
     with rdb.Buffer(5, tmp_path / "other", evict="reservoir", evict_by="episode") as buf:
         buf.add(dones=False)
+        buf.add_field("value", 0.5)
+    assert "mutable, may be left out" in run("info", tmp_path / "other").output
     found = json.loads(run("info", tmp_path / "other", "--json").output)
     assert (found["evict"], found["evict_by"], found["attrs"]) == ("reservoir", "episode", [])
-    assert found["roles"]["done"] == "dones"
+    assert found["roles"]["done"] == "dones" and found["fields"]["value"]["default"] == 0.5
 
 
 def test_the_report_shows_attrs_as_text(run, demos, tmp_path):

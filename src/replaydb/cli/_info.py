@@ -11,6 +11,7 @@ from replaydb.cli import _wording as words
 from replaydb.cli._terminal import say, table
 from replaydb.sampling.samplers.mixture import Mixture
 from replaydb.sampling.samplers.sampler import Sampler
+from replaydb.schema import has_default
 
 _LISTED = 20
 _LONGEST_VALUE = 60
@@ -51,6 +52,7 @@ def as_json(buf: Buffer, store: str) -> dict[str, Any]:
                 "compress": field.compress,
                 "shared": field.shared,
             }
+            | ({"default": outline(field.default)} if has_default(field) else {})
             for name, field in buf.fields.items()
         },
         # A list, because the names 1 and "1" would be the same key.

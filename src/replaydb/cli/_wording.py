@@ -3,7 +3,7 @@
 import datetime
 
 from replaydb._engine.episodes import Episode
-from replaydb.schema import Field
+from replaydb.schema import Field, has_default
 
 
 def printable(value: object) -> str:
@@ -56,6 +56,8 @@ def traits(field: Field) -> list[str]:
         found.append("compressed")
     if field.mutable:
         found.append("mutable")
+    if has_default(field):
+        found.append("may be left out")
     if field.shared:
         found.append("shared by agents")
     return found
