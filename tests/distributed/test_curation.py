@@ -88,7 +88,10 @@ def test_episodes_are_removed_once_and_partitions_cleared(twins):
     both.extend(steps(110, 112), partition="demos")
     assert both.clear("demos") == [12, 12] and both.clear("never used") == [0, 0]
     both.check()
-    assert both.clear() == [45, 45]
+    both.each(lambda buf: buf.annotate(buf.select(ids_of(buf, [0, 20])), chosen=True))
+    assert both.each(lambda buf: buf.remove([buf.select(ids_of(buf, [0, 1])), buf.episodes()[-1]])) == 7
+    both.check()
+    assert both.clear() == [38, 38]
     filled(both).check(*VIEWS)
 
 

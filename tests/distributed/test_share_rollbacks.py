@@ -144,3 +144,17 @@ def test_ids_are_remembered_though_the_caller_changes_its_array(run):
         old, ids[:] = ids.copy(), -1
     with run(2) as (_, conn):
         assert updated(conn, old) == [0, 1]
+
+
+def test_a_lost_rows_successor_is_removed_only_by_ids_from_this_run(run):
+    with run(2, checkpoints_first=1) as (buf, conn):
+        buf.extend(x=np.zeros(8))
+        old = all_ids(conn)
+    with run(8) as (buf, conn):
+        with pytest.raises(KeyError):
+            conn.annotate(old[old > 1], stale=True)
+        assert conn.remove(old) == 2 and conn.episodes()[0].attrs == {}
+        assert conn.remove(conn.where(lambda batch: batch.ids == 2)) == 1
+        assert conn.remove(conn.episode_table()["first_id"]) == 1
+        assert conn.remove(conn.select([4, 5])) == 2
+        assert conn.remove(conn.episodes()) == 4

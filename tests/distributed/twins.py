@@ -14,6 +14,11 @@ def steps(start, stop, end=False):
     return {"n": n, "reward": (n % 7).astype(np.float32), "terminated": (n == stop - 1) & end}
 
 
+def resumable(start, stop, end=False):
+    """An episode goes on after reopening only if an observation shows that there was no reset."""
+    return steps(start, stop, end) | dict.fromkeys(("obs", "next_obs"), np.zeros(stop - start))
+
+
 def numbers(buf, ids):
     """Padding stays -1."""
     ids = np.asarray(ids)

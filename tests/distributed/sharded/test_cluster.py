@@ -161,3 +161,31 @@ def test_killing_a_shard_during_a_checkpoint_leaves_one_consistent_checkpoint(tm
         buf.extend(steps(10, 12), stream=[0, 1])
         kill(buf._link.address.shards[0])
         assert held(buf) == [0, 1, 2, 3, 8, 9, 11]
+
+
+def test_curation_and_late_agents_from_a_task_outlast_a_dead_shard(tmp_path):
+    import ray
+
+    def rows(n, agents):
+        return {"n": n} | {name: dict.fromkeys(agents, n * 1.0) for name in ("obs", "action", "reward")}
+
+    @ray.remote(num_cpus=1)
+    def curate(buf):
+        buf.add_field("score", np.zeros(2))
+        buf.extend(rows(np.arange(20, 24), [0, 2]), priority=99.0)
+        buf.end_episode(attrs={"goal": np.arange(3)})
+        return buf.remove(buf.where(lambda batch: batch["n"] == 18))
+
+    options = {"shards": 2, "evict": "lowest_priority", "fields": {"n": rdb.Field(shared=True)}}
+    with ShardedBuffer(10, tmp_path, **options) as buf:
+        progress, n = {"step": 7}, np.arange(20)
+        buf.track(progress=progress)
+        buf.extend(rows(n, [0, 1]), stream=n % 2, priority=n + 1.0)
+        assert ray.get(curate.remote(buf)) == 1
+        assert buf.checkpoint().tracked == ["progress"]
+        kill(buf._link.address.shards[0])
+        assert buf.get(buf.ids())["n"].tolist() == [14, 15, 16, 17, 19, 20, 21, 22, 23]
+        batch = buf.sample(50, agent=2, fields=["n", "obs"])
+        assert set(batch["n"]) == {20, 21, 22, 23} and (batch.attrs["goal"] == np.arange(3)).all()
+        assert buf.episode_table()["length"].tolist() == [2, 3, 4] and "score" in buf.fields
+        buf.episodes()[-1].attrs["goal"] += 1

@@ -1,6 +1,6 @@
 """`Handle` and `Connection`: a shared buffer, as other processes see it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -32,7 +32,7 @@ from replaydb.distributed._processes.records import is_built_in
 from replaydb.distributed._processes.remote_source import RemoteSource
 from replaydb.errors import StateError
 from replaydb.sampling import pipeline
-from replaydb.sampling.readable import Readable
+from replaydb.sampling.readable import Chosen, Readable, Subset, without_subset
 from replaydb.sampling.request import Request
 from replaydb.sampling.samplers.stored import default_of
 from replaydb.sampling.views.combining import Shape
@@ -253,13 +253,18 @@ class Connection(Adder, Readable):
         return int(self._client.call("update", self._current(ids), fields))
 
     def _current_rows(self, rows: Any) -> NDArray[np.int64]:
+        def own(item: Any) -> Any:
+            """A subset is this connection's, so no rollback has come between."""
+            return self._run.listed(without_subset(item, self)) if isinstance(item, Subset) else item
+
+        rows = list(map(own, rows)) if isinstance(rows, list | tuple) else own(rows)
         return ids_of(rows, lambda: self._source().id_ends(), self._run.current)
 
-    def annotate(self, episode: Episode | ArrayLike, /, **attrs: Any) -> None:
+    def annotate(self, episode: Chosen, /, **attrs: Any) -> None:
         """As `Buffer.annotate`. A row that this process sampled and a rollback lost counts as gone."""
         self._client.call("annotate", self._current_rows(episode), checked_attrs(attrs))
 
-    def remove(self, rows: Episode | Iterable[Episode] | ArrayLike, /) -> int:
+    def remove(self, rows: Chosen, /) -> int:
         """As `Buffer.remove`. It also skips rows that this process sampled and a rollback lost."""
         return int(self._client.call("remove", self._current_rows(rows)))
 

@@ -17,10 +17,14 @@ from replaydb.schema import Path
 
 
 def join(
-    parts: Sequence[Parts], order: NDArray[np.intp], reading: Reading, shards: Sequence[Overview]
+    parts: Sequence[Parts],
+    order: NDArray[np.intp],
+    reading: Reading,
+    shards: Sequence[Overview],
+    with_attrs: bool,
 ) -> Parts:
     """The parts' rows end to end, picked by `order`, with no chances yet."""
-    attrs = _taken_attrs(parts, order, shards)
+    attrs = _taken_attrs(parts, order, shards) if with_attrs else {}
     widths = {part.attributes["step_ids"].shape[1] for part in parts if "step_ids" in part.attributes}
     if len(widths) > 1:  # Each shard has read as many steps as its own longest episode has.
         parts = [_widened(part, max(widths), reading) for part in parts]

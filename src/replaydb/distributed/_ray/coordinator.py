@@ -141,7 +141,12 @@ class Coordinator:
         self._shards.some("open", {k: (self._record.parts[k], self._eras[k], *shared) for k in shards})
 
     def _stored_layout(self) -> LayoutRecord | None:
-        return latest_of(status.layout for status in self._shards.all("status"))
+        """With any roles that the constructor was given, and the store was not."""
+        layout = latest_of(status.layout for status in self._shards.all("status"))
+        if layout is None or self._options.roles == self._record.options.roles:
+            return layout
+        plan = plan_of(layout)
+        return layout_record(plan.with_roles({**plan.roles.declared, **(self._given.options.roles or {})}))
 
     def _configure(self, options: Options, layout: LayoutRecord | None) -> None:
         """Some shards may have changed before one fails, so there is no way back: `fields` tries again."""
@@ -164,10 +169,7 @@ class Coordinator:
         else:
             raise CorruptionError(f"{problem}{', and no other is intact' * (self._given.checkpoint is None)}")
         if (layout := self._stored_layout()) is not None:
-            plan, given = plan_of(layout), self._given.options
-            check_agrees(plan.schema, _options.declarations(given))
-            if self._options.roles != self._record.options.roles:
-                layout = layout_record(plan.with_roles({**plan.roles.declared, **(given.roles or {})}))
+            check_agrees(plan_of(layout).schema, _options.declarations(self._given.options))
             self._layout = layout
             self._shards.all("configure", self._options, layout)
         self._check_room()

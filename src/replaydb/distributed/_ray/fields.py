@@ -27,7 +27,7 @@ class Fields(NamedTuple):
 
 
 def digest_of(layout: LayoutRecord | None) -> int:
-    return xxh3_64_intdigest(msgspec.json.encode(layout))
+    return xxh3_64_intdigest(msgspec.json.encode(layout, order="sorted"))
 
 
 def latest_of(layouts: Iterable[LayoutRecord | None]) -> LayoutRecord | None:

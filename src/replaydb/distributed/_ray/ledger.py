@@ -162,7 +162,8 @@ class Ledger:
 
     def _trim_by_urgency(self, group: Group, owed: Mapping[Name, int]) -> None:
         """Victims come with their partitions' sizes, so that trims which overlap evict no row too many."""
-        attempt = 0
+        attempt, (added, lost) = 0, self._counts()
+        enough = lost + sum(owed.values())
         while owed:
             is_full = self.limits.capacity is not None and self.rows > self.limits.capacity
             wanted = asking(self._spans, self.sizes, owed, self.limits, attempt)
@@ -173,7 +174,14 @@ class Ledger:
             )
             calls = {k: (self.overviews[k].era, victims, self.marks[k]) for k, victims in going.items()}
             self.take(group.some("evict_victims", calls))
+            added_now, lost = self._counts()
+            is_all |= added_now != added and lost >= enough  # Or writers could keep it going for ever.
             owed, attempt = {} if is_all else self.surplus(), attempt + 1
+
+    def _counts(self) -> tuple[int, int]:
+        """The rows that have been added, and those lost."""
+        added = sum(overview.added for overview in self.overviews.values())
+        return added, added - self.rows
 
     def _eras(self) -> dict[int, int]:
         return {shard: overview.era for shard, overview in self.overviews.items()}

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from replaydb._engine import opening
 from replaydb._engine.engine import Engine
+from replaydb._engine.episodes import end_flagged_episodes
 from replaydb._engine.options import checked_options
 from replaydb._engine.source import Floats, Ids, Name
 from replaydb._kernels import ROW_BITS
@@ -146,7 +147,10 @@ class Shard:
         if layout is not None:
             plan = engine.layouts.imposed = with_time(plan_of(layout))
             if engine.table.layout is not None and layout != self._layout:
+                has_new_roles = plan.roles.declared != engine.table.layout.plan.roles.declared
                 engine.layouts.change(plan)
+                if has_new_roles:
+                    end_flagged_episodes(engine.table)
         self._options, self._layout, self._changes = options, layout, ChangedPartitions()
         self._reader.fields = digest_of(layout)
 

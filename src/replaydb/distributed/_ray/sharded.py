@@ -7,7 +7,7 @@ import secrets
 import sys
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -16,7 +16,6 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from replaydb._engine import opening
-from replaydb._engine.episodes import Episode
 from replaydb._engine.options import Stored, checked_options, checked_partition
 from replaydb._engine.saving.tracker import Tracker
 from replaydb._engine.source import Name
@@ -35,7 +34,7 @@ from replaydb.distributed._ray.source import ShardSource
 from replaydb.distributed._ray.writing import ShardWriter
 from replaydb.errors import StateError
 from replaydb.sampling import pipeline
-from replaydb.sampling.readable import Readable
+from replaydb.sampling.readable import Chosen, Readable, without_subset
 from replaydb.sampling.request import Request
 from replaydb.sampling.samplers.sampler import Sampler
 from replaydb.sampling.samplers.stored import default_of, sampler_of, with_sampler
@@ -277,9 +276,9 @@ class ShardedBuffer(Readable, ShardSaving):
         """As `Buffer.end_episode`, for one of this handle's streams."""
         self._writer.end_episode(stream, partition, gap, attrs)
 
-    def annotate(self, episode: Episode | ArrayLike, /, **attrs: Any) -> None:
+    def annotate(self, episode: Chosen, /, **attrs: Any) -> None:
         """Stores values once for an episode, given as an `Episode` or by any of its ids. Other attrs stay."""
-        self._writer.annotate(episode, attrs)
+        self._writer.annotate(without_subset(episode, self), attrs)
 
     def update(self, ids: ArrayLike, **fields: Any) -> int:
         """Rewrites mutable fields, and returns how many it changed. Skips as `update_priorities` does."""
@@ -297,9 +296,9 @@ class ShardedBuffer(Readable, ShardSaving):
         """Lets `update` change a field, or every field in a dict."""
         self._link.change_fields(lambda engine: engine.make_mutable(name))
 
-    def remove(self, rows: Episode | Iterable[Episode] | ArrayLike, /) -> int:
+    def remove(self, rows: Chosen, /) -> int:
         """Removes episodes, or the rows with these ids, and returns how many rows went. Skips those gone."""
-        return self._writer.remove(rows)
+        return self._writer.remove(without_subset(rows, self))
 
     def clear(self, partition: Name | None = None) -> int:
         """Removes every row, or a partition's, and returns how many. Fields stay, and ids are not reused."""

@@ -182,7 +182,7 @@ class ShardSource:
         order = rng.permutation(size)
         pool_of, within = pool_of[order], within[order]
         odds = within * np.array([pool.totals.candidates for pool in pools])[pool_of]
-        joined = join(parts, order, reading, self._overviews())
+        joined = join(parts, order, reading, self._overviews(), plan.with_attrs)
         return joined._replace(
             probabilities=within * np.array(fractions)[pool_of],
             weights=None if beta is None else importance_weights(odds, beta),
@@ -284,7 +284,7 @@ class ShardSource:
             "read", {shard: (flat[at], self._fitted(plan), seeds[shard]) for shard, at in held.items()}
         )
         order = np.argsort(np.concatenate([*held.values()])).reshape(ids.shape)
-        joined = join([*parts.values()], order, reading, overviews)
+        joined = join([*parts.values()], order, reading, overviews, plan.with_attrs)
         return joined._replace(probabilities=1 / max(sum(shard.rows for shard in overviews), 1)).batch()
 
     def ids(self, partition: Name | None) -> Ids:
