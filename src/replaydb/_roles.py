@@ -148,6 +148,15 @@ class Roles:
         others = {role: shown.get(role) for role in FIELD_ROLES if self.heads[role] != guessed.heads[role]}
         return {**self.declared, **others}
 
+    def for_copies(self) -> dict[str, Any]:
+        """What to declare, so that the values in a copy's first rows cannot undo a guess."""
+        numbers = {index for index in self.guessed_flags() if self._fields[index].dtype.kind != "b"}
+        shown = self.shown()
+        return {
+            **self.declared,
+            **{role: shown[role] for role in ROLE_NAMES if numbers & set(self.columns[role])},
+        }
+
     def has_released_flags(self) -> bool:
         """Whether the flags are those that every version has ended episodes by."""
         return not self.declared.keys() & ENDING_ROLES and all(

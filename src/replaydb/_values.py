@@ -55,8 +55,7 @@ def is_dict(value: object) -> bool:
     """A mapping; or something with its methods, as Tianshou's `Batch` has. A pandas column is an array."""
     if isinstance(value, Mapping):
         return True
-    kind = type(value)
-    return hasattr(kind, "keys") and hasattr(kind, "items") and not hasattr(kind, "__array__")
+    return hasattr(value, "keys") and hasattr(value, "items") and not hasattr(type(value), "__array__")
 
 
 def as_dict(value: Any) -> dict[Any, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import structs
 
 from replaydb import schema
+from replaydb._engine.inferring import with_added_field
 from replaydb._engine.layouts import Layouts
 from replaydb._engine.options import declarations
 from replaydb._store.contents import Contents
@@ -34,7 +35,7 @@ def add_field(contents: Contents, layouts: Layouts, name: str, field: Field) -> 
             raise SchemaError(f"field {name!r} cannot be added: it is declared as {declared}")
         _declare(contents, name, field)
     elif (existing := layout.plan.schema.by_name().get(name)) is None:
-        layouts.change(layout.plan.with_fields({schema.path_of(name): field}))
+        layouts.change(with_added_field(layout.plan, schema.path_of(name), field))
     elif not schema.are_alike(name, existing, field):
         raise SchemaError(f"field {name!r} cannot be added as {field}: the buffer has it as {existing}")
 
@@ -47,9 +48,10 @@ def make_mutable(contents: Contents, layouts: Layouts, name: Any) -> None:
         _declare(contents, name, replace(declarations(contents.options).get(name, Field()), mutable=True))
         return
     names, fields = layout.plan.schema.names, layout.plan.schema.fields
-    covered = [index for index, own in enumerate(names) if f"{own}/".startswith(f"{name}/")]
+    shown = layout.plan.schema.by_name()
+    covered = [index for index, own in enumerate(names) if own in shown and f"{own}/".startswith(f"{name}/")]
     if not covered:
-        raise SchemaError(f"unknown field {name!r}; the buffer has {names}")
+        raise SchemaError(f"unknown field {name!r}; the buffer has {list(shown)}")
     if fixed := [index for index in covered if not fields[index].mutable]:
         layouts.change(layout.plan.with_mutable(fixed))
 

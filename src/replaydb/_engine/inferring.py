@@ -29,6 +29,10 @@ def first_plan(row: Row, many: bool, declared: Declarations, roles: Declared) ->
         return None
     roles = _without_false_flags(found, values, many, roles)
     plan = Plan(_with_float_rewards(found, values, declared, roles), roles=roles)
+    if roles.get("agents") and not plan.teams.dicts:
+        raise SchemaError(
+            f"the role 'agents' names {roles['agents']}, but no field is a dict with any of those keys"
+        )
     lists = [key for key, value in row.items() if many and is_list_of_dicts(value) and is_dict(example[key])]
     if any((key,) not in plan.teams.dicts for key in lists):
         schema.infer(row, declared, many)  # Says that a list of dicts is no array.
@@ -53,6 +57,14 @@ def with_agents(plan: Plan, row: Row, many: bool, declared: Declarations) -> Pla
             }
         )
     return plan
+
+
+def with_added_field(plan: Plan, path: Path, field: Field) -> Plan:
+    """Its default stands for a first row's value, in telling whether it is a flag."""
+    plan = plan.with_fields({path: field})
+    return plan.with_roles(
+        _without_false_flags(plan.schema, {path: field.default}, False, plan.roles.declared)
+    )
 
 
 def _example(row: Row, many: bool, declared: Declarations, roles: Declared) -> dict[Any, Any]:

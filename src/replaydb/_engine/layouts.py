@@ -16,6 +16,7 @@ from replaydb._kernels.read.gather import gather
 from replaydb._kernels.table.partition import Partition
 from replaydb._kernels.table.table import Table
 from replaydb._kernels.write.intake import check_row
+from replaydb._names import ROLE_NAMES
 from replaydb._store.contents import Contents
 from replaydb._store.format.plan import Plan
 
@@ -70,7 +71,7 @@ class Layouts:
         for role, names in self.roles.items():
             if role == "next" and names:
                 told += [f"next {name}={after}" for name, after in names.items() if after != f"next_{name}"]
-            elif names != role:
+            elif names != role or role not in ROLE_NAMES:
                 told.append(f"{role}={names}")
         return [f"roles({', '.join(told)})"] if told else []
 

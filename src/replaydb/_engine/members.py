@@ -12,7 +12,7 @@ from replaydb._store.format.plan import Plan
 from replaydb._store.format.teams import PRESENT, Team, dicts_in
 from replaydb.batch import nested
 from replaydb.errors import SchemaError
-from replaydb.schema import Path, Tree, leaves, path_of
+from replaydb.schema import IntKey, Path, Tree, leaves, path_of, plain_key
 
 Agent = int | str | tuple[int | str, ...] | None
 
@@ -49,8 +49,10 @@ class Members:
     def __init__(self, plan: Plan, agent: Agent) -> None:
         self._plan, self._agent, self.is_list = plan, agent, isinstance(agent, tuple)
         chosen = agent if isinstance(agent, tuple) else () if agent is None else (agent,)
+        self._given = chosen
         known = {key for _, node in self._dicts() for key in node}
         by_key = any(isinstance(one, str) or str(one) in known for one in chosen)
+        by_key |= any(isinstance(name, IntKey) for name in plan.teams.names)
         self.keys = [str(one) for one in chosen] if by_key else []
         self.indexes = [] if by_key else [int(one) for one in chosen]
         self.teams: list[Team] = plan.teams.all
@@ -69,6 +71,9 @@ class Members:
         self.has_axis |= bool(self.keys) and any(team.has_axis for team in self.teams)
         self.shape = (count,) if self.has_axis else ()
 
+    def least_of(self, team: Team) -> int:
+        return self.least if team.size is None else 0
+
     def _chosen(self) -> Any:
         return zip(self.teams, self._picks, strict=True)
 
@@ -77,7 +82,7 @@ class Members:
         if self._agent is None or self._plan.roles.groups:
             return []
         shared = self._plan.schema.shared_paths()
-        return [(path, node) for path, node in dicts_in(self._plan.tree) if path not in shared]
+        return [(path, node) for path, node in dicts_in(self._plan.tree) if node and path not in shared]
 
     def _check_indexes(self) -> None:
         for team in self.teams:
@@ -174,10 +179,11 @@ class Members:
             parent: Any = chosen if len(path) == 1 else chosen.get(path[0], {})
             if path[-1] not in parent or (are_known and path not in self._plan.teams.dicts):
                 continue
-            if not are_known and (lacking := [key for key in self.keys if key not in whole]):
+            if not are_known and (lacking := [one for one in self._given if str(one) not in whole]):
                 raise SchemaError(
-                    f"unknown agent {lacking[0]!r}: field {'/'.join(path)!r} has {list(whole)}. "
-                    "If that field is not by agent, declare it with Field(shared=True)"
+                    f"unknown agent {lacking[0]!r}: field {'/'.join(path)!r} has "
+                    f"{list(map(plain_key, whole))}. If that field is not by agent, declare it with "
+                    "Field(shared=True)"
                 )
             node = parent[path[-1]]
             spelt = {key: key for key in node}

@@ -139,7 +139,7 @@ def adopt_fields(source: Engine, target: Engine) -> None:
     options = target.contents.options
     if target.table.layout is None and source.table.layout is not None:
         declared = declared_records(fields_to_hold(source, target))
-        roles = {**source.table.layout.plan.roles.declared, **(options.roles or {})} or None
+        roles = {**source.table.layout.plan.roles.for_copies(), **(options.roles or {})} or None
         target.contents.options = replace(options, declared=options.declared | declared, roles=roles)
 
 

@@ -26,7 +26,7 @@ from replaydb.sampling.readable import Chosen, Mix, Readable, Subset, without_su
 from replaydb.sampling.request import Request
 from replaydb.sampling.samplers.sampler import Sampler
 from replaydb.sampling.samplers.stored import default_of, sampler_of, with_sampler
-from replaydb.sampling.views.view import Names, Views
+from replaydb.sampling.views.view import Agents, Names, Views
 from replaydb.schema import Field
 
 if TYPE_CHECKING:
@@ -278,7 +278,7 @@ class Buffer(Writer, LocalReadable, Saving):
         partition: Name | None = None,
         mix: Mix = None,
         view: Views = None,
-        agent: Name | None = None,
+        agent: Agents = None,
         fields: Names = None,
         beta: float | None = None,
         sampler: Sampler | None = None,

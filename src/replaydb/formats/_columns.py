@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from replaydb._engine.plans.flags import ending_teams, endings, state_columns
 from replaydb._engine.plans.plan import EVERY_FIELD, ReadPlan
 from replaydb._kernels import ROW_BITS
-from replaydb._names import ACTIONS, NEXT_OBSERVATIONS, OBSERVATIONS
+from replaydb._names import ACTIONS, ALL_AGENTS, NEXT_OBSERVATIONS, OBSERVATIONS
 from replaydb._roles import ENDING_ROLES, Declared, Roles, flat
 from replaydb._store.format.plan import Plan
 from replaydb.buffer import Buffer, engine_of
@@ -98,16 +98,23 @@ def read_flat(buf: Buffer, ids: NDArray[np.int64], names: Sequence[str]) -> dict
     return {name: flat[name] for name in names}
 
 
+def raised_by_role(rows: Mapping[str, Any], roles: Mapping[str, str], count: int) -> dict[str, Flags]:
+    """For each role that ends episodes, where its flags do so, as `[count, elements]`."""
+    flags = {}
+    for role in ENDING_ROLES:
+        arrays = [rows[name] for name in leaves(rows, roles.get(role)) if isinstance(rows[name], np.ndarray)]
+        if arrays:
+            flags[role] = np.hstack([raised(own if role in FLAGS else own == 0, count) for own in arrays])
+    return flags
+
+
 def step_endings(rows: Mapping[str, Any], roles: Mapping[str, str], count: int) -> tuple[Flags, Flags]:
     """Whether each row terminates its episode, and whether it truncates it, by the buffer's own rules.
 
     With flags for each agent, an episode ends once all have ended, and terminates if all terminated.
     """
-    flags: dict[str, Any] = {}
-    for role in ENDING_ROLES:
-        arrays = [rows[name] for name in leaves(rows, roles.get(role)) if isinstance(rows[name], np.ndarray)]
-        if arrays:
-            flags[role] = np.hstack([raised(own if role in FLAGS else own == 0, count) for own in arrays])
+    of_all = {role: f"{name}/{ALL_AGENTS}" for role, name in roles.items() if f"{name}/{ALL_AGENTS}" in rows}
+    flags: dict[str, Any] = raised_by_role(rows, {**roles, **of_all}, count)
     if len({flag.shape[1] for flag in flags.values()}) > 1:
         flags = {role: flag.all(axis=1, keepdims=True) for role, flag in flags.items()}
     never: Any = np.zeros((count, 1), np.bool_)

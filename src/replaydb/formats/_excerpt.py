@@ -58,22 +58,23 @@ class Excerpt:
         self.last_rows = np.cumsum([len(episode) for episode in self.episodes]) - 1
         self.flagged = np.logical_or(*stored_endings(buf, self.ids[self.last_rows]))
         self.advance: Callable[[int], object] = lambda _: None
-        if missing := self._missing_agents():
-            warn(
-                f"The agents {', '.join(map(repr, missing))} are missing from some rows. The file has zeros "
-                "for them there, and does not say where; save() keeps that."
-            )
 
-    def _missing_agents(self) -> list[str]:
+    def presences(self) -> dict[str, NDArray[np.uint8]]:
+        """For each exported agent that the buffer has seen come or go: its presence in each row."""
         teams, names = self.plan.teams, self.plan.schema.names
         owners = (teams.owner(index)[0] for index, name in enumerate(names) if name in self.fields)
-        columns = {names[team.presence]: team.key[0] for team in owners if team and team.presence >= 0}
-        missing: dict[str, None] = {}
-        for ids in self.id_blocks() if columns else ():
-            with source_of(self.buf) as source:
-                read = source.read(ids, ReadPlan((), with_presence=True, with_attrs=False), None)
-            missing |= {agent: None for name, agent in columns.items() if not (read[name] & PRESENT).all()}
-        return list(missing)
+        columns = {str(team.key[0]): names[team.presence] for team in owners if team and team.presence >= 0}
+        plan = ReadPlan((), with_presence=True, with_attrs=False)
+        with source_of(self.buf) as source:
+            blocks = [source.read(ids, plan, None) for ids in (self.id_blocks() if columns else ())]
+        return {agent: np.concatenate([block[name] for block in blocks]) for agent, name in columns.items()}
+
+    def warn_of_missing_agents(self) -> None:
+        if missing := [agent for agent, own in self.presences().items() if not (own & PRESENT).all()]:
+            warn(
+                f"The agents {', '.join(map(repr, missing))} are missing from some rows. The file has zeros "
+                "for them there, and does not say where; 'npz' keeps that."
+            )
 
     @property
     def has_every_flag(self) -> bool:

@@ -55,7 +55,7 @@ def import_from(
         options["name"] = name
     roles = checked_roles(roles)
     if roles and "roles" in inspect.signature(importer.open).parameters:
-        options["roles"] = roles
+        options["roles"], roles = roles, {}  # The source gives them back, under the names it chooses.
     check_options(importer.name, importer.open, 1, options)
     if path is None:
         with importer.open(source, **options) as opened:
@@ -82,7 +82,7 @@ def build(
         path,
         fields=_declarations(source.fields, checked_declarations(fields)),
         partition_capacity=source.partition_capacity,
-        roles=source.roles or roles,
+        roles={**(source.roles or {}), **(roles or {})},
         save_on_close=None if path is None else False,
     )
     try:

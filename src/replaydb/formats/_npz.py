@@ -18,7 +18,7 @@ from replaydb.formats._columns import find_roles
 from replaydb.formats._excerpt import Excerpt, Exporter
 from replaydb.formats._pickles import unpickle
 from replaydb.formats._source import FormatError, Importer, Source, warn
-from replaydb.formats._table import ROLES, FileArray, read_table, strict_roles
+from replaydb.formats._table import AGENT_NAMES, PRESENCE_COLUMN, ROLES, FileArray, read_table, strict_roles
 from replaydb.formats._table_export import Array, arrays
 from replaydb.schema import Field
 
@@ -148,9 +148,12 @@ def _same_keys(row: Any, model: Any) -> bool:
 
 def _write(excerpt: Excerpt, target: Path, dest: Path) -> None:
     fields = arrays(excerpt, {name: name for name in excerpt.fields}, has_flags=excerpt.has_every_flag)
-    roles = [Array.of(ROLES, json.dumps(excerpt.declared_roles))] if excerpt.declared_roles else []
+    extras = [Array.of(ROLES, json.dumps(excerpt.declared_roles))] if excerpt.declared_roles else []
+    if presences := excerpt.presences():
+        extras.append(Array.of(PRESENCE_COLUMN, np.stack(list(presences.values()), axis=1)))
+        extras.append(Array.of(AGENT_NAMES, json.dumps(list(presences))))
     with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        for array in itertools.chain(fields, roles):
+        for array in itertools.chain(fields, extras):
             with archive.open(array.name + ".npy", "w", force_zip64=True) as member:
                 header = {
                     "descr": npy.dtype_to_descr(array.dtype),

@@ -51,8 +51,8 @@ class Block:
 class Source:
     """An opened source. `blocks` is read once, oldest first; `rows` only sizes the progress bar.
 
-    `first_slot` is where a ring held its oldest row. `roles` are those that the reader was given, under the
-    buffer's names; None from one that takes none.
+    `first_slot` is where a ring held its oldest row. `roles` are those that the reader knows or was given,
+    under the buffer's names.
     """
 
     blocks: Iterable[Block]

@@ -9,8 +9,18 @@ from numpy.typing import NDArray
 
 from replaydb._kernels import BEGINS, GAP
 from replaydb._roles import Declared
-from replaydb.formats._columns import FLAGS, STANDARD_NAMES, Flags, leaves, raised, renamed, step_endings
+from replaydb.formats._columns import (
+    FLAGS,
+    STANDARD_NAMES,
+    Flags,
+    leaves,
+    raised,
+    raised_by_role,
+    renamed,
+    step_endings,
+)
 from replaydb.formats._source import warn
+from replaydb.schema import PRESENCE
 
 
 @dataclass(frozen=True)
@@ -63,7 +73,7 @@ def renamed_roles(declared: Declared, names: Mapping[str, str]) -> dict[str, Any
 
 def mark_episodes(blocks: Iterable[Steps], roles: Mapping[str, str], limit: int | None) -> Iterator[Steps]:
     """Sets `begins` after each row that ends an episode, and truncates episodes at `limit` steps."""
-    ended_before, age, last = False, 0, dict[str, Any]()
+    ended_before, apart_before, age, last = False, False, 0, dict[str, Any]()
     for steps in blocks:
         rows, n = steps.rows, steps.count
         if "truncated" in roles and not leaves(rows, roles["truncated"]):
@@ -71,7 +81,10 @@ def mark_episodes(blocks: Iterable[Steps], roles: Mapping[str, str], limit: int 
         ended = np.logical_or(*step_endings(rows, roles, n))
         begins = np.append(ended_before, ended[:-1])
         begins |= _announced_starts(rows, roles, n, last)
-        jumps = _jumps(rows, roles, n, last)
+        # After one agent's end, the buffer compares the others' observations one by one.
+        apart = _some_have_stopped(rows, roles, n) & ~ended
+        jumps = _jumps(rows, roles, n, last) & ~np.append(apart_before, apart[:-1])
+        apart_before = bool(apart[-1])
         if limit is not None:
             positions = np.arange(n)
             starts = np.maximum.accumulate(np.where(begins | jumps | steps.gaps, positions, -age))
@@ -83,6 +96,14 @@ def mark_episodes(blocks: Iterable[Steps], roles: Mapping[str, str], limit: int 
             age = int(ages[-1])
         ended_before = bool(ended[-1])
         yield Steps(rows, n, steps.gaps | (jumps & ~begins), begins)
+
+
+def _some_have_stopped(rows: Mapping[str, Any], roles: Mapping[str, str], n: int) -> Flags:
+    if leaves(rows, PRESENCE):
+        return np.ones(n, np.bool_)
+    return np.asarray(
+        np.hstack([np.zeros((n, 1), np.bool_), *raised_by_role(rows, roles, n).values()]).any(axis=1)
+    )
 
 
 def _announced_starts(

@@ -18,7 +18,7 @@ from replaydb.formats._columns import FLAGS, STANDARD_NAMES, find_roles, leaves,
 from replaydb.formats._source import Block, FormatError, Source, rows_per_block, warn
 from replaydb.formats._steps import Steps, add_next_observations, mark_episodes, renamed_roles, role_names
 from replaydb.formats._table_attrs import ATTR_PREFIXES, EPISODE_COLUMN, Attrs, attrs_by_run, read_attrs
-from replaydb.schema import Field
+from replaydb.schema import PRESENCE, Field
 
 METADATA = "metadata/"
 # What an export adds where the fields alone do not say it.
@@ -27,6 +27,8 @@ GAP_COLUMN = OWN + "gap"
 PARTITION_COLUMN = OWN + "partition"
 PARTITION_NAMES = OWN + "partition_names"
 ROLES = OWN + "roles"
+PRESENCE_COLUMN = OWN + "agents"
+AGENT_NAMES = OWN + "agent_names"
 SHAPES = OWN + "shapes/"
 
 _METADATA_BYTES = 256 << 20
@@ -75,10 +77,15 @@ def read_table(
     columns = _with_ragged_joined(path, columns)
     partitions = _partition_names(path, columns)
     declared_roles = {**_exported_roles(path, columns.pop(ROLES, None)), **declared_roles}
+    if presences := _presences(path, columns.pop(AGENT_NAMES, None), columns.pop(PRESENCE_COLUMN, None)):
+        columns |= {f"{PRESENCE}/{agent}": FileArray.of(own) for agent, own in presences.items()}
+        declared_roles = {**declared_roles, "agents": [*(declared_roles.get("agents") or ()), *presences]}
     attr_names = [name for name in columns if name.startswith(ATTR_PREFIXES)]
     attrs = read_attrs(path, {name: plain(columns.pop(name).whole()) for name in attr_names})
     count, per_step, metadata = _sort_columns(path, columns, declared_roles)
     roles = find_roles(per_step, declared_roles)
+    if "/" in roles.get("next_obs", "") and not _are_alike(per_step, roles.get("obs"), roles["next_obs"]):
+        del roles["next_obs"]
     declared = {name: field for name, column in per_step.items() if (field := _declaration(column))}
     one_more = [name for name, column in per_step.items() if column.shape[0] > count]
     steps = _read_steps(path, per_step, count, strict_roles(roles, declared_roles))
@@ -123,6 +130,13 @@ def strict_roles(roles: Mapping[str, str], declared: Declared) -> dict[str, str]
     return {role: name for role, name in roles.items() if role in STANDARD_NAMES and is_checked(role, name)}
 
 
+def _are_alike(columns: Mapping[str, FileArray], *heads: str | None) -> bool:
+    first, second = (
+        [(columns[n].shape, _declaration(columns[n])) for n in leaves(columns, h)] for h in heads
+    )
+    return first == second
+
+
 def _without_false_flags(
     roles: dict[str, str], declared: Declared, rows: Mapping[str, Any]
 ) -> dict[str, str]:
@@ -165,7 +179,7 @@ def _sort_columns(
             warn(f"{name!r} in {path} was left out: a field cannot hold its dtype, {column.dtype}.")
         elif length == count or has_final:
             per_step[name] = column
-        elif length is not None and (name in needed or name.startswith(OWN)):
+        elif length is not None and (name in needed or name.startswith((OWN, PRESENCE))):
             raise FormatError(
                 f"{name!r} in {path} has {length:,} rows, but {(counted or ['the rest'])[0]!r} has "
                 f"{count:,}. Each needs one row for each step."
@@ -232,7 +246,9 @@ def _read_steps(
         yield Steps(rows, n, gaps, np.zeros(n, np.bool_))
 
 
-def _as_flags(path: Path, name: str, values: Any, start: int) -> NDArray[np.bool_]:
+def _as_flags(path: Path, name: str, values: Any, start: int) -> Any:
+    if isinstance(values, list) and all(isinstance(own, np.ndarray) and own.dtype == bool for own in values):
+        return values  # Of a team whose size varies.
     if isinstance(values, list) or not values.size:
         raise FormatError(f"{name!r} in {path} must hold flags: booleans, or the numbers 0 and 1.")
     wrong = np.argwhere((values != 0) & (values != 1) & (values == values))
@@ -289,6 +305,21 @@ def _exported_roles(path: Path, column: FileArray | None) -> Declared:
         return {} if column is None else checked_roles(json.loads(plain(column.whole())))
     except (TypeError, ValueError, RecursionError) as error:
         raise FormatError(f"{ROLES!r} in {path} must be a JSON object of roles: {error}.") from None
+
+
+def _presences(path: Path, names: FileArray | None, column: FileArray | None) -> dict[str, NDArray[np.uint8]]:
+    if column is None:
+        return {}
+    try:
+        agents = json.loads(plain(names.whole())) if names else None
+    except (TypeError, ValueError, RecursionError):
+        agents = None
+    is_list = isinstance(agents, list) and all(isinstance(agent, str) for agent in agents)
+    if not agents or not is_list or column.shape[1:] != (len(agents),) or column.dtype != np.uint8:
+        raise FormatError(
+            f"{PRESENCE_COLUMN!r} in {path} must have a column of uint8 for each of {AGENT_NAMES!r}."
+        )
+    return dict(zip(agents, column.whole().T, strict=True))
 
 
 def _block(

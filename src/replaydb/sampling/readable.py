@@ -29,7 +29,7 @@ from replaydb.sampling.samplers.sampler import Sampler
 from replaydb.sampling.subset_source import SubsetSource
 from replaydb.sampling.views import building
 from replaydb.sampling.views.combining import Shape
-from replaydb.sampling.views.view import Names, Views
+from replaydb.sampling.views.view import Agents, Names, Views
 from replaydb.schema import Field
 
 __all__ = ["Subset"]
@@ -78,7 +78,7 @@ class Readable:
         partition: Name | None = None,
         mix: Mix = None,
         view: Views = None,
-        agent: Name | None = None,
+        agent: Agents = None,
         fields: Names = None,
         beta: float | None = None,
         sampler: Sampler | None = None,
@@ -90,16 +90,15 @@ class Readable:
             partition: Draw from this partition only.
             mix: `"equal"`, or shares by partition. Each gets its exact share of the batch.
             view: What to build around each row, such as `NStep` or `Window`; or a list of views.
-            agent: An index on each array's first axis, or a key of each dict field.
+            agent: An index on each array's first axis, a key of each dict field, or a list of either. Only
+                rows that have such an agent are drawn.
             fields: Read only these.
             beta: Overrides the sampler's, for annealing.
             sampler: Chooses the rows in place of the buffer's own, such as `Recent(1000)`.
         """
         return self._sample(Request(batch_size, replace, partition, mix, view, agent, fields, beta, sampler))
 
-    def get(
-        self, ids: ArrayLike, *, fields: Names = None, view: Views = None, agent: Name | None = None
-    ) -> Batch:
+    def get(self, ids: ArrayLike, *, fields: Names = None, view: Views = None, agent: Agents = None) -> Batch:
         """The rows with these ids, or a view at them. An evicted id is a `KeyError`."""
         shape = Shape(view, fields, agent)
         with self._source() as source:
@@ -123,9 +122,11 @@ class Readable:
         with self._source() as source:
             return building.places(source, ids)[1]
 
-    def count(self, view: Views = None, *, partition: Name | None = None, queued: bool = False) -> int:
+    def count(
+        self, view: Views = None, *, partition: Name | None = None, queued: bool = False, agent: Agents = None
+    ) -> int:
         """How many rows could be drawn now: the valid starts, or those that `Queue` has yet to give."""
-        shape, partition = Shape(view, None, None), checked_partition(partition)
+        shape, partition = Shape(view, None, agent), checked_partition(partition)
         with self._source() as source:
             return pipeline.count(source, shape, partition, as_flag(queued, "queued"))
 
@@ -136,7 +137,7 @@ class Readable:
         fields: Names = None,
         view: Views = None,
         partition: Name | None = None,
-        agent: Name | None = None,
+        agent: Agents = None,
     ) -> Iterator[Batch]:
         """Every valid start once, shuffled; the last batch may be short. Evicted rows are left out."""
         size, shape = as_count(batch_size, "batch_size"), Shape(view, fields, agent)
@@ -324,9 +325,7 @@ class Subset(Readable):
         with self._source() as source:
             return source.listing().of(checked_partition(partition)).copy()
 
-    def get(
-        self, ids: ArrayLike, *, fields: Names = None, view: Views = None, agent: Name | None = None
-    ) -> Batch:
+    def get(self, ids: ArrayLike, *, fields: Names = None, view: Views = None, agent: Agents = None) -> Batch:
         """The rows with these ids, or a view at them. An id outside the subset is a `KeyError`."""
         shape = Shape(view, fields, agent)
         with self._source() as source:

@@ -123,7 +123,7 @@ class Sums:
         return {"discount": discount[:, 0].copy(), "steps": steps[:, 0].copy()}
 
     def _run(self, team: Team, flags: Values, lead: tuple[int, ...], lengths: Ids) -> _Run:
-        states = states_of(team, flags, lead, self._members.least if team.size is None else 0)
+        states = states_of(team, flags, lead, self._members.least_of(team))
         rows, steps, width = np.arange(lead[0]), np.arange(lead[1]), states.raised.shape[-1]
         follows_flags = self._plan.teams.end_apart or self._sources.stops_at_flags
         stops = (states.ended() & follows_flags) | ~states.present

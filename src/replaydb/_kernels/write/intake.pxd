@@ -24,6 +24,7 @@ cdef struct Intake:
 
 
 cdef int open_intake(Intake* intake, Layout layout, bint many) except -1
+cdef void clear_intake(Intake* intake) noexcept
 cdef void close_intake(Intake* intake) noexcept
 cdef int take_item(Intake* intake, Node node, Py_ssize_t position, object key, object value) except -1
 cdef int take_dict(Intake* intake, Node node, object row) except -1

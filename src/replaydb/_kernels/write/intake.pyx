@@ -82,7 +82,6 @@ cdef int take_item(Intake* intake, Node node, Py_ssize_t position, object key, o
 
 cdef int take_dict(Intake* intake, Node node, object row) except -1:
     """A whole row. One that needs columns for agents that come or go raises `NewAgents`."""
-    cdef Py_ssize_t i
     if node.complete is None or not (type(row) is dict or is_dict(row)):
         return take_items(intake, node, row)
     if not node.always_completes:
@@ -92,11 +91,16 @@ cdef int take_dict(Intake* intake, Node node, object row) except -1:
                 return 0
         except SchemaError:
             pass
-        for i in range(intake.columns):
-            Py_XDECREF(intake.values[i].owner)
-            intake.values[i].owner = NULL
-        intake.rows, intake.lacks_fields = -1 if intake.many else 1, False
+        clear_intake(intake)
     return take_items(intake, node, node.complete(row, intake.many))
+
+
+cdef void clear_intake(Intake* intake) noexcept:
+    cdef Py_ssize_t i
+    for i in range(intake.columns):
+        Py_XDECREF(intake.values[i].owner)
+        intake.values[i].owner = NULL
+    intake.rows, intake.lacks_fields = -1 if intake.many else 1, False
 
 
 cdef int take_items(Intake* intake, Node node, object row) except -1:

@@ -11,7 +11,9 @@ from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t
 
 from replaydb._kernels.write.append cimport append_rows
-from replaydb._kernels.write.intake cimport Intake, close_intake, open_intake, refuse_missing, take_defaults, take_dict, take_item
+from replaydb._kernels.write.intake cimport (
+    Intake, clear_intake, close_intake, open_intake, refuse_missing, take_defaults, take_dict, take_item
+)
 from replaydb._kernels.memory.layout cimport Layout
 from replaydb._kernels.write.staging cimport Placement
 from replaydb._kernels.table.streams cimport checked_name
@@ -131,7 +133,6 @@ cdef object write(
     cdef Table table = table_of(writer)
     cdef Layout layout
     cdef Intake intake
-    cdef Py_ssize_t i, taken = 0
     if table.write_refusal is not None or table.lock.refusal is not None:
         with table.lock:
             table.check_writable()
@@ -144,17 +145,14 @@ cdef object write(
 
     open_intake(&intake, layout, many)
     try:
-        if row is not None or layout.root.complete is not None:
-            take_dict(&intake, layout.root, joined(row, values, keywords) if len(keywords) or row is None else row)
-        else:
-            for i in range(len(keywords)):
-                if not option_of(keywords[i]):
-                    take_item(&intake, layout.root, taken, keywords[i], <object>values[i])
-                    taken += 1
-            if taken != len(layout.root.children) or intake.lacks_fields:
-                if not layout.root.has_defaults:
-                    refuse_missing(layout.root, joined(row, values, keywords))
-                take_defaults(&intake, layout.root)
+        if row is not None:
+            take_dict(&intake, layout.root, joined(row, values, keywords) if len(keywords) else row)
+        elif layout.root.complete is not None:
+            take_agents(&intake, layout, values, keywords)
+        elif not take_keywords(&intake, layout, values, keywords):
+            if not layout.root.has_defaults:
+                refuse_missing(layout.root, joined(row, values, keywords))
+            take_defaults(&intake, layout.root)
         written = place(table, layout, &intake, stream, partition, priority, marks)
     except NewAgents:
         written = None
@@ -164,6 +162,29 @@ cdef object write(
     if written is None:
         return write(writer, row, values, keywords, stream, partition, priority, marks, many)
     return written
+
+
+@cython.boundscheck(False)
+cdef inline int take_keywords(Intake* intake, Layout layout, PyObject** values, tuple keywords) except -1:
+    """Returns whether they were every field."""
+    cdef Py_ssize_t i, taken = 0
+    for i in range(len(keywords)):
+        if not option_of(keywords[i]):
+            take_item(intake, layout.root, taken, keywords[i], <object>values[i])
+            taken += 1
+    return taken == len(layout.root.children) and not intake.lacks_fields
+
+
+cdef int take_agents(Intake* intake, Layout layout, PyObject** values, tuple keywords) except -1:
+    """No dict is built while every row has every agent."""
+    if not layout.root.always_completes:
+        try:
+            if take_keywords(intake, layout, values, keywords):
+                return 0
+        except SchemaError:
+            pass
+        clear_intake(intake)
+    return take_dict(intake, layout.root, joined(None, values, keywords))
 
 
 cdef dict joined(object row, PyObject** values, tuple keywords):

@@ -67,13 +67,18 @@ class Completer:
             and path[-1].lower().removeprefix("next_") not in INFOS
             and any(index in roles.following for _, index in leaves(node, path))
         ]
-        current = [path for path in self._dicts if path not in (*self._outcomes, *self._following)]
-        self._current = [path for path in current if path[-1].lower() not in INFOS]
+        others = (*self._outcomes, *self._following)
+        current = [path for path, node in self._dicts.items() if node and path not in others]
         self._actions = [path for path in current if path[-1].lower() in ACTIONS]
-        self._observations = [path for name in OBSERVATIONS for path in current if path[-1].lower() == name][
-            :1
-        ] or [path for path in self._current if path not in self._actions and not self._actions][:1]
+        self._observations = self._find_observations(current)[:1]
         self._signs = {name: self._signs_of(name) for name in self._names}
+
+    def _find_observations(self, current: list[Path]) -> list[Path]:
+        """By name. Failing that, where actions do not tell who is there, a dict of nothing but agents."""
+        named = [path for name in OBSERVATIONS for path in current if path[-1].lower() == name]
+        if named or self._actions:
+            return named
+        return [p for p in current if p[-1].lower() not in INFOS and self._optional >= self._dicts[p].keys()]
 
     def _signs_of(self, name: str) -> _Signs:
         def having(paths: list[Path]) -> list[Path]:

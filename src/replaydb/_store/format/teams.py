@@ -56,7 +56,7 @@ class Team:
 def dicts_in(tree: Tree) -> Iterator[tuple[Path, Tree]]:
     """Those whose keys could be agents: at the root, and right under `next`."""
     for key, child in tree.items():
-        if isinstance(child, dict) and key.lower() == "next":
+        if isinstance(child, dict) and key.lower() == "next" and any(own in tree for own in child):
             yield from (((key, name), own) for name, own in child.items() if isinstance(own, dict))
         elif isinstance(child, dict) and key != PRESENCE:
             yield (key,), child

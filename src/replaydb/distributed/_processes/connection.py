@@ -36,7 +36,7 @@ from replaydb.sampling.readable import Chosen, Readable, Subset, without_subset
 from replaydb.sampling.request import Request
 from replaydb.sampling.samplers.stored import default_of
 from replaydb.sampling.views.combining import Shape
-from replaydb.sampling.views.view import Names, Views
+from replaydb.sampling.views.view import Agents, Names, Views
 from replaydb.schema import Field
 
 
@@ -201,9 +201,7 @@ class Connection(Adder, Readable):
             return None
         return self._client.call_for_batch("subclass", name, first, options_of(shape, request))[0]
 
-    def get(
-        self, ids: ArrayLike, *, fields: Names = None, view: Views = None, agent: Name | None = None
-    ) -> Batch:
+    def get(self, ids: ArrayLike, *, fields: Names = None, view: Views = None, agent: Agents = None) -> Batch:
         if "get" in self._client.overridden:
             shape = Shape(view, fields, agent)
             if (batch := self._by_subclass("get", copied_ids(ids), shape)) is not None:

@@ -139,6 +139,7 @@ def _after_gap(part: Source) -> Iterator[Block]:
 def _write(excerpt: Excerpt, target: Path, dest: Path) -> None:
     h5py = require("h5py", "hdf5")
     excerpt.need("d4rl", "obs", "action", "reward")
+    excerpt.warn_of_missing_agents()
     roles = excerpt.roles
     tops = {roles[role]: name for role, name in _NAMES.items() if role in roles}
     flags = leaves(excerpt.fields, *(roles.get(role) for role in FLAGS))

@@ -56,6 +56,7 @@ def _write(
 ) -> None:
     minari = require("minari", "minari")
     excerpt.need("minari", "obs", "action", "reward", "next_obs")
+    excerpt.warn_of_missing_agents()
     names = _minari_names(excerpt)
     dataset_id = _dataset_id(dest, dataset_id)
     imported = excerpt.meta.get("minari", {})

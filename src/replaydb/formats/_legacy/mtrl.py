@@ -96,7 +96,8 @@ def _live_runs(order: list[Chunk], top: int, folder: Path) -> LiveRuns:
 
 def _source(blocks: Iterator[Block], live: LiveRuns, fields: dict[str, Field]) -> Source:
     rows = sum(len(run) for _, runs in live for run in runs)
-    return Source(blocks, rows=rows, fields=fields, first_slot=live[0][1][0].start if live else 0)
+    first_slot = live[0][1][0].start if live else 0
+    return Source(blocks, rows=rows, fields=fields, first_slot=first_slot, roles={"continues": "not_done"})
 
 
 def _rows_in(run: range, chunk: Chunk, whole: Rows) -> Rows:
@@ -183,7 +184,7 @@ def _blocks(live: LiveRuns, passes: TwoPasses[Rows], top: int, by_task: bool) ->
 def _marks(
     rows: Rows, streams: np.ndarray[Any, Any], expected: dict[int, np.ndarray[Any, Any] | None]
 ) -> np.ndarray[Any, Any]:
-    """Marks where rows are lost, and where episodes begin: `not_done` is no flag to a buffer."""
+    """Marks where rows are lost, and where episodes begin."""
     marks = np.zeros(len(streams), np.uint8)
     ended = rows["not_done"].reshape(-1) == 0
     for stream in np.unique(streams).tolist():

@@ -13,6 +13,7 @@ __all__ = ["View", "ViewSource"]
 
 Views: TypeAlias = "View | Sequence[View] | None"
 Names = Iterable[str] | str | None
+Agents = int | str | Sequence[int | str] | None
 
 
 class ViewSource(Protocol):
