@@ -15,6 +15,7 @@ pytest.register_assert_rewrite(
     "tests.buffer.reads",
     "tests.buffer.subjects",
     "tests.model",
+    "tests.roles.games",
 )
 
 _SCALE = int(os.environ.get("REPLAYDB_TEST_SCALE", "1"))

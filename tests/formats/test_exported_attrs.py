@@ -89,15 +89,16 @@ def test_episodes_stay_apart_without_their_flags(tmp_path):
     assert attrs_in(tmp_path / "out.npz") == [{}, {}]
 
 
-def test_missing_agents_are_warned_of(tmp_path):
+def test_missing_agents_are_kept_or_warned_of(tmp_path):
     buf = rdb.Buffer(None)
     for _ in range(2):
-        buf.add(obs={"a": 1.0, "b": 1.0}, terminated={"a": False, "b": True})
-        buf.add(obs={"a": 1.0}, terminated={"a": True})
+        buf.add(obs={"a": 1.0, "b": 1.0}, action=0, reward=0, terminated={"a": False, "b": True})
+        buf.add(obs={"a": 1.0}, action=0, reward=0, terminated={"a": True})
     with pytest.warns(SourceWarning, match="agents 'b' are missing"):
-        rdb.export_to(buf, tmp_path / "out.npz")
-    assert len(attrs_in(tmp_path / "out.npz")) == 2
-    assert rdb.export_to(buf.select([0, 2]), tmp_path / "whole.npz") == 2
+        rdb.export_to(buf, tmp_path / "out.hdf5")
+    rdb.export_to(buf, tmp_path / "out.npz")
+    assert rdb.import_from(tmp_path / "out.npz").count(agent="b") == 2
+    assert rdb.export_to(buf.select([0, 2]), tmp_path / "whole.hdf5") == 2
 
 
 def test_a_connections_subset_is_exported(tmp_path):
