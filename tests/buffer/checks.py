@@ -5,7 +5,7 @@ import numpy as np
 from tests.buffer.support import assert_same
 from tests.buffer.worlds import flatten
 from tests.model.buffers import Timeline, ended, terminated
-from tests.model.views import NStep, Offsets, View, covers
+from tests.model.views import Episodes, NStep, Offsets, View, Window, covers
 
 
 def check_contents(buf, model):
@@ -31,13 +31,41 @@ def check_contents(buf, model):
 
 def _check_episodes(buf, model):
     episodes, expected = buf.episodes(), model.episodes()
+    if model.chooses_ids:
+        episodes.sort(key=lambda episode: episode.ids[0])
+        expected.sort(key=lambda rows: rows[0].id)
     assert [episode.ids.tolist() for episode in episodes] == [[row.id for row in run] for run in expected]
     for episode, (*_, last) in zip(episodes, expected, strict=True):
+        assert (episode.ended, episode.complete) == (
+            model.episode_has_ended(last),
+            model.episode_is_complete(last),
+        )
+        assert_same(episode.attrs, model.attrs_of(last))
         assert episode.partition == last.partition
         assert model.is_stream(episode.stream, last.stream)
         assert episode.finished == np.all(ended(last.values))
         if np.ndim(ended(last.values)) == 0:
             assert episode.terminated == terminated(last.values)
+
+
+def check_copy(buf, model):
+    """For one that is not read in any other way: its rows, and how they follow each other."""
+    check_contents(buf, model)
+    timeline, rows = Timeline(model), model.live()
+    if rows:
+        assert buf.step_numbers(buf.ids()).tolist() == [row.episode.step for row in rows]
+        crossing = Window(2, pad=True, cross_episodes=True, before=1)
+        RowCheck(timeline, None, View(crossing))(buf.get(buf.ids(), view=crossing.real()))
+        assert buf.count(Episodes().real()) == sum(Episodes().can_start(timeline, row) for row in rows)
+
+
+def _check_attrs(columns, expected):
+    assert set(columns) >= {name for own in expected for name in own}
+    for name, column in columns.items():
+        for value, own in zip(column, expected, strict=True):
+            assert np.array_equal(value, own[name]) if name in own else (value is None or np.isnan(value)), (
+                name
+            )
 
 
 class RowCheck:
@@ -49,6 +77,7 @@ class RowCheck:
     def __call__(self, batch):
         view, starts = self.view, [self.timeline.by_id[i] for i in batch.ids.tolist()]
         assert batch.partitions.tolist() == [row.partition for row in starts]
+        _check_attrs(batch.attrs, list(map(self.timeline.model.attrs_of, starts)))
         for extra in (batch.discount, batch.steps):
             assert (extra is not None) == (view.n_step is not None)
         for extra in (batch.mask, batch.first, batch.step_ids):

@@ -1,5 +1,7 @@
 """Random views, samplers and options for the state machine's reads."""
 
+import math
+
 import numpy as np
 
 from tests.buffer.worlds import AGENTS
@@ -103,4 +105,7 @@ def request(rng, sampler, view, partitions):
     has_queue = any(isinstance(leaf, samplers.Queue) for leaf, _ in sampler.leaves())
     beta = pick(rng, [0, 0.7]) if rng.random() < 0.25 and not has_queue else None
     size, replace = pick(rng, [1, 2, 5, 12]), bool(rng.random() < 0.7)
+    # Or it would not be known whether the last draw by priority was this one.
+    if by_priority := [share for leaf, share in sampler.leaves() if leaf.uses_priorities]:
+        size = max(size, math.ceil(1 / max(by_priority)))
     return Request(size, sampler, view, replace, beta=beta, **place(rng, partitions))

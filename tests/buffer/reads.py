@@ -16,19 +16,69 @@ from tests.model.draws import Draw
 from tests.model.views import Offsets, View
 
 
-def sample(machine, rng):
+def _readable(machine, buf, of_subset):
+    return machine.subsets[buf is machine.buf] if of_subset else buf
+
+
+def select(machine, rng):
+    """The subset is read from then on, while its rows come to have holes, move and go."""
+    ids = [row.id for row in machine.model.live() if rng.random() < 0.6]
+    fraction, splits = pick(rng, [0.3, 0.6]), len(machine.model.episodes()) > 1 and rng.random() < 0.3
+
+    def action(buf):
+        subset = machine.subsets[buf is machine.buf] = buf.split(fraction)[1] if splits else buf.select(ids)
+        return subset.ids()
+
+    machine.chosen = set(machine.call(action).tolist())
+    if splits:
+        shares = [np.mean([row.id in machine.chosen for row in rows]) for rows in machine.model.episodes()]
+        assert set(shares) == {0, 1} and abs(sum(shares) - fraction * len(shares)) <= 1
+    else:
+        assert machine.chosen == set(ids)
+
+
+def table(machine, rng, of_subset=False):
+    model, readable = machine.model, _readable(machine, machine.buf, of_subset)
+    episodes = [
+        [row for row in rows if not of_subset or row.id in machine.chosen] for rows in model.episodes()
+    ]
+    expected = {
+        rows[0].id: (
+            len(rows),
+            sum(row.values["reward"].sum() for row in rows),
+            model.episode_is_complete(rows[0]) and len(rows) == model.lengths[rows[0].episode.first],
+        )
+        for rows in filter(None, episodes)
+    }
+    machine.describe("table", of_subset)
+    columns = readable.episode_table()
+    found = zip(columns["length"], columns["return"], columns["complete"], strict=True)
+    assert dict(zip(columns["first_id"], found, strict=True)) == expected
+    gaining = [row.id for rows in episodes for row in rows if row.values["reward"].sum() > 0]
+    if model.added:
+        ids = readable.where(lambda batch: batch["reward"].reshape(len(batch.ids), -1).sum(1) > 0, ["reward"])
+        assert sorted(ids) == sorted(gaining)
+
+
+def sample(machine, rng, of_subset=False):
     model, world = machine.model, machine.world
     view, sampler = choices.view(rng, world), choices.sampler(rng, model.has_priorities)
+    if of_subset and machine.unstored:  # A connection's subset draws in its own process.
+        sampler = sampler or machine.sampler
     request = choices.request(rng, sampler or machine.sampler, view, machine.partitions)
     selection = choices.selection(rng, world, view)
     options = {name: getattr(request, name) for name in ("replace", "partition", "mix", "beta")}
     options |= {"view": view.real(), "sampler": sampler and sampler.real(), **selection}
-    machine.describe(request, selection)
+    machine.describe(request, selection, of_subset)
 
     def action(buf):
-        return buf.sample(request.size, **options)
+        return _readable(machine, buf, of_subset).sample(request.size, **options)
 
-    draw = Draw(model, request)
+    if of_subset and any(isinstance(leaf, samplers.Queue) for leaf, _ in request.sampler.leaves()):
+        with pytest.raises(ValueError, match="Queue cannot draw from a subset"):
+            action(machine.buf)
+        return
+    draw = Draw(model, request, machine.chosen if of_subset else None)
     try:
         batch = action(machine.buf)
     except rdb.NotEnoughRows:
@@ -39,7 +89,8 @@ def sample(machine, rng):
     machine.repeat(action, batch)
     queued, *or_else = draw.check(batch)
     RowCheck(draw.timeline, world, view, **selection)(batch)
-    model.drew(view, request.sampler, queued)
+    if not of_subset:  # Its draws have no say in the priority of new rows.
+        model.drew(view, request.sampler, queued)
     if or_else:
         _empty_the_queue(machine)
 
@@ -74,16 +125,18 @@ def _check_got(batch, ids, timeline, machine, view, selection):
     RowCheck(timeline, machine.world, view, **selection)(batch)
 
 
-def count(machine, rng):
+def count(machine, rng, of_subset=False):
     view, partition = (
         choices.view(rng, machine.world),
         pick(rng, [None, None, "unknown", *machine.partitions]),
     )
     machine.describe("count", view, partition)
-    starts = _starts(machine, view, partition)
-    assert machine.buf.count(view.real(), partition=partition) == len(starts)
+    starts, readable = _starts(machine, view, partition), _readable(machine, machine.buf, of_subset)
+    if of_subset:
+        starts &= machine.chosen
+    assert readable.count(view.real(), partition=partition) == len(starts)
     waiting = sum(row.id in starts and machine.model.is_waiting(row) for row in machine.model.live())
-    assert machine.buf.count(view.real(), partition=partition, queued=True) == waiting
+    assert readable.count(view.real(), partition=partition, queued=True) == waiting
 
 
 def _starts(machine, view, partition):

@@ -1,19 +1,28 @@
-"""The three buffers, as the state machine makes and reopens them. Only public calls are used."""
+"""The three buffers, as the state machine makes and reopens them."""
 
 import pytest
 
 import replaydb as rdb
+from replaydb.buffer import engine_of
 from replaydb.distributed import ShardedBuffer
+from replaydb.distributed._processes import rollbacks
 from tests.distributed.sharded import fake_ray
 from tests.model.buffers import ConnectionModel, Model, ShardedModel
+from tests.model.eviction import POLICIES
 
 
 class Plain:
     model = Model
     has_a_plain_store = True  # One that `rdb.open` reads, with `save` and `checkpoint_async`.
 
+    policies = POLICIES
+
     def __init__(self, cleanup, shards):
         pass
+
+    def partitions_inside(self, buf):
+        """Only to tell how much a test has covered."""
+        return engine_of(getattr(buf, "owner", buf)).table.partitions
 
     def make(self, capacity, path=None, **options):
         return rdb.Buffer(capacity, path, **options)
@@ -52,8 +61,8 @@ class ThroughConnection:
     def end_episode(self, *place, **options):
         self._write(self.connection.end_episode, *place, **options)
 
-    def resize(self, capacity):
-        self.owner.resize(capacity)
+    def resize(self, capacity, **options):
+        self.owner.resize(capacity, **options)
         self.connection.flush()
 
     def reconnect(self):
@@ -72,16 +81,21 @@ class Connected(Plain):
         return ThroughConnection(super().make(capacity, path, **options))
 
     def open(self, path, capacity, **options):
+        rollbacks._runs.clear()  # As in a new process. An old one passes over the ids that a rollback lost.
         return ThroughConnection(super().open(path, capacity, **options))
 
 
 class Sharded:
     model = ShardedModel
     has_a_plain_store = False
+    policies = POLICIES[:1]
 
     def __init__(self, cleanup, shards):
         fake_ray.run_actors_here(cleanup.enter_context(pytest.MonkeyPatch.context()))
         self.shards = shards
+
+    def partitions_inside(self, buf):
+        return []
 
     def make(self, capacity, path=None, **options):
         return ShardedBuffer(capacity, path, shards=self.shards, **options)

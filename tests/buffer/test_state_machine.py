@@ -5,13 +5,16 @@ same batches, however often the buffer was checkpointed, reopened, rolled back o
 """
 
 import contextlib
+import copy
+import itertools
+import pickle
 import tempfile
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import note, seed, settings
+from hypothesis import Phase, note, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -23,19 +26,21 @@ from hypothesis.stateful import (
 )
 
 import replaydb as rdb
-from tests.buffer import checks, reads
+from tests.buffer import changes, checks, reads
 from tests.buffer.choices import pick
 from tests.buffer.subjects import SUBJECTS
 from tests.buffer.support import TINY, assert_same, examples, tuned, whole
 from tests.buffer.worlds import OBSERVATIONS, World, nest
 from tests.model import samplers
 from tests.model.buffers import Model, Refused
+from tests.model.eviction import POLICIES, SEED, Policy
 
 pytestmark = [pytest.mark.filterwarnings("ignore:.*cut"), pytest.mark.timeout(0)]
 
 PRIORITIES = [0.0, 0.01, 1.0, 2.5, 7.0, 1e6]
 SETUPS = {
     "capacity": [1, 2, 7, 13, 13, 40, None],
+    "policy": [Policy()] * 4 + POLICIES,
     "limits": [None, None, 5, {"demo": 1}, {"demo": 4, 7: 3}],
     "sampler": [
         *[None, samplers.Prioritized(), samplers.Prioritized(alpha=1, beta=1, eps=0)] * 3,
@@ -53,10 +58,14 @@ SETUPS = {
 seeds = st.integers(0, 2**32).map(np.random.default_rng)
 
 
+def _texts(columns):
+    return {name: repr(column) for name, column in columns.items()}
+
+
 def _comparable(answer):
     if not isinstance(answer, rdb.Batch):
         return answer
-    return whole(answer) | {"steps": answer.steps, "masks": answer.masks}
+    return whole(answer) | {"steps": answer.steps, "masks": answer.masks, "attrs": _texts(answer.attrs)}
 
 
 @dataclass
@@ -64,6 +73,7 @@ class Saved:
     """What a checkpoint must bring back."""
 
     model: Model
+    world: World
     calls: list
     meta: dict
     pinned: bool
@@ -89,7 +99,7 @@ class BufferMachine(RuleBasedStateMachine):
         note(setup)
         self.create(rng, **setup)
 
-    def create(self, rng, world, capacity, limits, sampler, partitions, streams, keep, sizes, shards):
+    def create(self, rng, world, capacity, limits, sampler, partitions, streams, keep, sizes, shards, policy):
         self.subject = SUBJECTS[self.kind](self.cleanup, shards)
         self.cleanup.enter_context(tuned(sizes))
         if capacity is not None and isinstance(limits, dict):
@@ -97,14 +107,21 @@ class BufferMachine(RuleBasedStateMachine):
         self.world, self.partitions, self.streams, self.keep = world, partitions, streams, keep
         self.sampler, real = sampler or samplers.Uniform(), sampler and sampler.real()
         self.unstored = {"sampler": real} if isinstance(sampler, samplers.Oldest) else {}
-        options = {"fields": world.fields(), "sampler": real, "partition_capacity": limits, "seed": 5}
+        options = {"fields": world.fields(), "sampler": real, "partition_capacity": limits, "seed": SEED}
+        if policy not in self.subject.policies:
+            policy = Policy()
+        if policy != Policy():
+            options |= asdict(policy)
         self.new_twin = lambda: self.subject.make(capacity, **options)
         self.buf, self.twin = self.subject.make(capacity, self.path, keep=keep, **options), self.new_twin()
         self.cleanup.callback(lambda: self.buf.close())
         self.cleanup.callback(lambda: self.twin.close())
-        self.model = self.subject.model(capacity, limits, self.sampler.uses_priorities, world.mutable())
+        has_priorities = self.sampler.uses_priorities or policy.evict == "lowest_priority"
+        self.model = self.subject.model(capacity, limits, has_priorities, world.mutable(), policy)
+        self.model.defaults = world.defaults()
         self.calls, self.saved, self.pending, self.readers = [], {}, [], []
         self.meta, self.last_number, self.unsaved = {}, 0, False
+        self.chosen, self.subsets = None, {}
         self.extend(rng, count=9)
         self.checkpoint(with_meta=False, pin=False, wait=True)
 
@@ -135,11 +152,12 @@ class BufferMachine(RuleBasedStateMachine):
     def new_rows(self, rng, count, one_place=False):
         newest = {key: row.values for key, row in self.model.newest.items()}
         with_priority = self.model.has_priorities and rng.random() < 0.5
-        rows = []
+        rows, left_out = [], [name for name in self.world.defaults() if rng.random() < 0.4]
         for _ in range(count):
             if not (rows and one_place):
                 partition, stream = pick(rng, self.partitions), pick(rng, self.streams)
             values = newest[partition, stream] = self.world.step(rng, newest.get((partition, stream)))
+            values = {name: value for name, value in values.items() if name not in left_out}
             rows.append((values, stream, partition, pick(rng, PRIORITIES) if with_priority else None))
         return rows
 
@@ -187,8 +205,14 @@ class BufferMachine(RuleBasedStateMachine):
 
     @rule(rng=seeds, gap=st.booleans())
     def end_episode(self, rng, gap):
-        place = pick(rng, self.streams), pick(rng, self.partitions)
-        self.change(lambda buf: buf.end_episode(*place, gap=gap), lambda m: m.end_episode(*place, gap=gap))
+        place, options = (pick(rng, self.streams), pick(rng, self.partitions)), {"gap": gap}
+        if rng.random() < 0.4:
+            options["attrs"] = changes.some_attrs(rng)
+
+        def action(buffer_or_model):
+            return buffer_or_model.end_episode(*place, **options)
+
+        self.change(action, action, ValueError)
 
     @precondition(lambda self: self.world.mutable() and self.model.added)
     @rule(rng=seeds)
@@ -219,11 +243,42 @@ class BufferMachine(RuleBasedStateMachine):
     def resize_or_clear(self, rng):
         before = len(self.buf)
         if rng.random() < 0.25:
-            self.change(lambda buf: buf.clear(), lambda model: model.clear())
+            changes.clear(self, rng)
         else:
-            capacity = pick(rng, [1, 3, 8, 20, 70, None])
-            self.change(lambda buf: buf.resize(capacity), lambda model: model.resize(capacity), ValueError)
+            changes.resize(self, rng)
         self.unsaved |= len(self.buf) != before
+
+    @precondition(lambda self: self.model.added)
+    @rule(rng=seeds)
+    def remove(self, rng):
+        changes.remove(self, rng)
+
+    @precondition(lambda self: self.model.added)
+    @rule(rng=seeds)
+    def annotate(self, rng):
+        changes.annotate(self, rng)
+
+    @precondition(lambda self: self.model.added)
+    @rule(rng=seeds)
+    def change_fields(self, rng):
+        pick(rng, [changes.add_field, changes.make_mutable])(self, rng)
+
+    @precondition(lambda self: self.subject.has_a_plain_store)
+    @rule(rng=seeds)
+    def merge(self, rng):
+        self.finish_checkpoints()
+        changes.merge(self, rng)
+
+    @precondition(lambda self: self.kind == "buffer" and not self.unstored)
+    @rule(rng=seeds)
+    def pickle_the_twin(self, rng):
+        """A copy goes on as a reopened buffer does."""
+        with self.twin:
+            self.twin = pick(rng, [copy.deepcopy, lambda buf: pickle.loads(pickle.dumps(buf))])(self.twin)
+        self.chosen = None
+        for action in self.model.reopen():
+            action(self.buf)
+            self.calls.append(action)
 
     @precondition(lambda self: self.model.added)
     @rule(rng=seeds)
@@ -241,11 +296,16 @@ class BufferMachine(RuleBasedStateMachine):
     def epoch(self, rng, interrupted):
         reads.epoch(self, rng, (lambda: self.extend(rng, count=4)) if interrupted else None)
 
+    @precondition(lambda self: self.model.live())
+    @rule(rng=seeds)
+    def select(self, rng):
+        reads.select(self, rng)
+
     # Checkpoints
 
     def remember(self, meta, pinned):
         self.last_number += 1
-        self.saved[self.last_number] = Saved(self.model.copy(), list(self.calls), meta, pinned)
+        self.saved[self.last_number] = Saved(self.model.copy(), self.world, list(self.calls), meta, pinned)
         self.meta, self.unsaved = meta, False
         unpinned = [number for number, saved in self.saved.items() if not saved.pinned]
         for number in unpinned[: -self.keep] if self.keep else ():
@@ -268,6 +328,7 @@ class BufferMachine(RuleBasedStateMachine):
     @rule(rng=seeds, older=st.booleans())
     def reopen(self, rng, older):
         self.buf.close()
+        self.model.close()
         self.finish_checkpoints()
         closing_saved = self.subject.newest_checkpoint(self.path) > self.last_number
         if self.meta or self.unsaved:
@@ -289,6 +350,7 @@ class BufferMachine(RuleBasedStateMachine):
             saved.meta,
             False,
         )
+        self.world, self.chosen = saved.world, None
         self.calls += self.model.reopen()
         self.twin.close()
         self.twin = self.new_twin()
@@ -307,15 +369,11 @@ class BufferMachine(RuleBasedStateMachine):
         reader = self.cleanup.enter_context(rdb.open(self.path, checkpoint=number, readonly=True))
         self.readers = [*self.readers[-1:], (reader, self.saved[number].model)]
         for reader, model in self.readers:
-            checks.check_contents(reader, model)
+            checks.check_contents(reader, changes.reopened(model))
         if rng.random() < 0.6:
-            self.save_a_copy()
-
-    def save_a_copy(self):
-        copy = self.path.with_name("copy")
-        self.buf.save(copy)
-        with rdb.open(copy, readonly=True) as saved:
-            checks.check_contents(saved, self.model)
+            changes.save_a_copy(self)
+        if rng.random() < 0.6:
+            changes.save_some_rows(self, rng)
 
     @invariant()
     def agrees_with_the_model(self):
@@ -324,7 +382,10 @@ class BufferMachine(RuleBasedStateMachine):
         for _ in range(3):
             reads.sample(self, rng)
         others = [reads.get, reads.get, reads.steps, reads.fail] if self.model.live() else []
-        pick(rng, [reads.count, *others])(self, rng)
+        pick(rng, [reads.count, reads.table, *others])(self, rng)
+        if self.chosen is not None:
+            reads.sample(self, rng, of_subset=True)
+            pick(rng, [reads.count, reads.table])(self, rng, of_subset=True)
 
 
 @pytest.mark.parametrize("observation", OBSERVATIONS)
@@ -335,8 +396,75 @@ def test_a_buffer_agrees_with_the_model(kind, observation):
 
     if settings.default.derandomize:
         seed(kind + observation)(machine)  # Or every kind would get the same sequences of calls.
-    count = 7 if kind == "buffer" else 2
-    run_state_machine_as_test(machine, settings=examples(count, stateful_step_count=30))
+    count = 5 if kind == "buffer" else 2
+    phases = (
+        [Phase.generate] if settings.default.derandomize else settings.default.phases
+    )  # Shrinking is slow.
+    run_state_machine_as_test(machine, settings=examples(count, stateful_step_count=30, phases=phases))
+
+
+# What a curating user does, and how often. Hypothesis's even choice would seldom leave enough holes.
+CURATING = {
+    "extend": (12, lambda rng: {"count": pick(rng, [3, 9, 17, 45])}),
+    "add": (5, lambda rng: {"count": int(rng.integers(1, 7))}),
+    "remove": (7, None),
+    "annotate": (3, None),
+    "end_episode": (4, lambda rng: {"gap": bool(rng.random() < 0.3)}),
+    "update": (2, None),
+    "update_priorities": (4, None),
+    "change_fields": (2, None),
+    "resize_or_clear": (1, None),
+    "merge": (1, None),
+    "select": (2, None),
+    "refuse_a_row": (1, None),
+    "pickle_the_twin": (1, None),
+    "epoch": (1, lambda rng: {"interrupted": True}),
+    "read_beside_the_writer": (2, None),
+    "reopen": (3, lambda rng: {"older": bool(rng.random() < 0.3)}),
+}
+
+
+def live_a_curated_life(kind, observation, policy, number, steps):
+    """Returns how many of its steps closed holes."""
+    machine, rng, sweeps = (
+        BufferMachine(kind, observation),
+        np.random.default_rng([number, *observation.encode()]),
+        0,
+    )
+    setup = {name: pick(rng, options) for name, options in SETUPS.items()}
+    setup |= {"policy": policy, "capacity": pick(rng, [13, 40, 70]), "world": World.random(observation, rng)}
+    names = [name for name, (weight, _) in CURATING.items() for _ in range(weight)]
+    with machine.cleanup:
+        machine.create(rng, **setup)
+        for _ in range(steps):
+            name, inside = pick(rng, names), machine.subject.partitions_inside(machine.buf)
+            ends = {each: each.end for each in inside if each.holes}
+            step, arguments = getattr(machine, name), CURATING[name][1]
+            if all(allowed(machine) for allowed in step.hypothesis_stateful_rule.preconditions):
+                step(rng=rng, **(arguments(rng) if arguments else {}))
+                sweeps += any(len(each) and each.first >= end for each, end in ends.items())
+            if rng.random() < 0.15:
+                machine.checkpoint(with_meta=False, pin=False, wait=rng.random() < 0.5)
+            if rng.random() < 0.8:  # So that indexes also have several changes to catch up with.
+                machine.agrees_with_the_model()
+    return sweeps
+
+
+@pytest.mark.parametrize("policy", POLICIES, ids=lambda policy: f"{policy.evict} {policy.evict_by}")
+def test_a_curated_buffer_agrees_with_the_model(policy):
+    observations, sweeps = list(OBSERVATIONS), 0
+    for lives, k in enumerate(itertools.count(2 * POLICIES.index(policy)), 1):
+        sweeps += live_a_curated_life("buffer", observations[k % len(observations)], policy, k, 40)
+        if sweeps and lives >= examples(2).max_examples:
+            return
+        assert sweeps or lives < 10, "no life has left enough holes to be swept"
+
+
+@pytest.mark.parametrize("kind", ["connection", "shards"])
+def test_curation_from_afar_agrees_with_the_model(kind):
+    observations = list(OBSERVATIONS)
+    for k in range(2, 2 + examples(1).max_examples):
+        live_a_curated_life(kind, observations[k % len(observations)], POLICIES[k % len(POLICIES)], k, 30)
 
 
 @pytest.mark.parametrize("observation", ["unpaired", "stack"])
@@ -345,7 +473,17 @@ def test_thousands_of_streams_come_go_and_lie_idle(observation):
     world = World(observation, ("done",), extras=(), mutable_reward=False, end_chance=0.6)
     with machine.cleanup:
         machine.create(
-            rng, world, 60, None, samplers.Prioritized(), [0], ["a", "b"], keep=3, sizes={}, shards=1
+            rng,
+            world,
+            60,
+            None,
+            samplers.Prioritized(),
+            [0],
+            ["a", "b"],
+            keep=3,
+            sizes={},
+            shards=1,
+            policy=Policy(),
         )
         for streams, count in [(["a"], 2500), (["a", "b"], 9), (range(3000), 2000), (range(3000), 2000)]:
             machine.streams = streams

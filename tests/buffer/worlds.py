@@ -28,7 +28,11 @@ EXTRAS = {
     "memory": {"shape": (None,), "mutable": True},
     "info": {"dtype": object},
     "note": {"dtype": object, "mutable": True},
+    "cost": {"default": np.float32(0.5)},
+    "remark": {"dtype": object, "default": "none"},
+    "key": {},  # No two are equal, so it tells which rows a copy has.
 }
+ADDED = {"score": np.float64(-1.5), "visits": np.arange(AGENTS, dtype=np.int16), "extra/seen": np.True_}
 FLAG_SETS = [
     ("terminated", "truncated"),
     ("done",),
@@ -72,6 +76,8 @@ class World:
     extras: tuple
     mutable_reward: bool
     end_chance: float
+    added: tuple = ()
+    made_mutable: tuple = ()
 
     @classmethod
     def random(cls, observation, rng):
@@ -89,7 +95,17 @@ class World:
 
     def mutable(self):
         names = [name for name, options in self._declared().items() if options.get("mutable")]
-        return names + (["next_obs"] if "obs" in names else [])
+        return names + (["next_obs"] if "obs" in names else []) + [*self.added, *self.made_mutable]
+
+    def defaults(self):
+        declared = {
+            name: options["default"] for name, options in self._declared().items() if "default" in options
+        }
+        return declared | {name: ADDED[name] for name in self.added}
+
+    def could_be_mutable(self):
+        """Flags are left out, since episodes keep the ends that they were given."""
+        return [name for name in self.step(np.random.default_rng(0)) if name not in self.flags]
 
     def is_list(self, name):
         options = self._declared().get(name.removeprefix("next_"), {})
@@ -113,6 +129,9 @@ class World:
         row["reward"] = rng.integers(-8, 9, shape).astype(np.float32)
         chance = (self.end_chance * (3 if shape else 1)) / max(len(self.flags), 1)
         row |= {flag: np.bool_(rng.random(shape) < chance) for flag in self.flags}
+        row |= {
+            name: rng.integers(9, size=ADDED[name].shape).astype(ADDED[name].dtype) for name in self.added
+        }
         return row | {name: self._extra(rng, name) for name in self.extras}
 
     def _observe(self, rng, obs):
@@ -139,6 +158,10 @@ class World:
         match name:
             case "latent":
                 return rng.random(5).astype(np.float16)
+            case "cost":
+                return np.float32(rng.integers(9))
+            case "key":
+                return rng.integers(2**62)
             case "image":
                 return _frame(rng, (10, 10, 3))
             case "points":

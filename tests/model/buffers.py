@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tests.model.eviction import PARTITION_SHIFT, Policy
+
 FLAGS = ("terminated", "truncated", "done")
-PARTITION_SHIFT = 46
 
 
 class Refused(Exception):
@@ -24,6 +25,12 @@ class Place(NamedTuple):
 
     def moved(self, steps):
         return Place(self.first, self.step + steps)
+
+
+class Merged(NamedTuple):
+    """The name of a stream that `merge` has made."""
+
+    first: int
 
 
 @dataclass(frozen=True)
@@ -60,15 +67,19 @@ class Model:
     chooses_ids = False  # by a rule that is not promised
     orders_ties = True  # of equal priorities, the higher id ranks first
 
-    def __init__(self, capacity, partition_capacity=None, has_priorities=False, mutable=()):
+    def __init__(self, capacity, partition_capacity=None, has_priorities=False, mutable=(), policy=None):
+        self.policy = policy or Policy()
         self.capacity = capacity
         self.partition_capacity = partition_capacity
         self.has_priorities = has_priorities
-        self.mutable = set(mutable)
+        self.mutable, self.never_compared = set(mutable), frozenset(mutable)
         self.rows = {}  # partition -> live rows, oldest first; partitions in order of first use
         self.added = {}  # partition -> the ids of all rows ever added
         self.newest = {}  # (partition, stream) -> its last row, live or not
         self.marks = {}  # (partition, stream) -> "cut" or "gap", for its next row
+        self.has_had_rows = set()  # of (partition, stream)
+        self.defaults = {}  # by field
+        self.first_ids, self.lengths, self.attrs = {}, {}, {}  # by an episode's first serial
         self.last_queued = {}  # a stream's first serial -> the serial of the last row that the queue gave
         self.drawn_view = None  # of the last draw by priority, if not every row can start it
         self.start_priority = None  # the highest of a valid start, if the last update followed such a draw
@@ -77,8 +88,9 @@ class Model:
         other = copy.copy(self)
         other.rows = {name: list(rows) for name, rows in self.rows.items()}
         other.added = {name: list(ids) for name, ids in self.added.items()}
-        other.newest, other.marks = dict(self.newest), dict(self.marks)
-        other.last_queued = dict(self.last_queued)
+        for name, value in vars(self).items():
+            if isinstance(value, dict | set) and name not in ("rows", "added"):
+                setattr(other, name, value.copy())
         return other
 
     def live(self):
@@ -100,14 +112,11 @@ class Model:
         highest = max((row.priority for row in self.live()), default=1.0)
         highest = highest if self.start_priority is None else self.start_priority
         return [
-            self._add(values, stream, partition, highest if priority is None else priority)
+            self._add(self.defaults | values, stream, partition, highest if priority is None else priority)
             for values, stream, partition, priority in rows
         ]
 
     def _add(self, values, stream, partition, priority):
-        self._make_room(partition)
-        rows = self.rows.setdefault(partition, [])
-        added = self.added.setdefault(partition, [])
         previous = self.newest.get((partition, stream))
         mark = self.marks.pop((partition, stream), None)
         begins = (
@@ -116,19 +125,55 @@ class Model:
             or bool(np.all(ended(previous.values)))
             or any(not np.array_equal(values[x], previous.values["next_" + x]) for x in self._pairs(values))
         )
-        row_id = list(self.rows).index(partition) << PARTITION_SHIFT | len(added)
         first = Place(self.total_added(), 0)
         episode = first if begins else previous.episode.moved(1)
         stretch = first if previous is None or mark == "gap" else previous.stretch.moved(1)
         in_stream = first if previous is None else previous.in_stream.moved(1)
-        row = Row(row_id, first.first, partition, stream, values, priority, episode, stretch, in_stream)
-        rows.append(row)
-        added.append(row_id)
-        self.newest[partition, stream] = row
-        return row_id
+        self.lengths[episode.first] = episode.step + 1
+        return self._offer(
+            Row(-1, first.first, partition, stream, values, priority, episode, stretch, in_stream)
+        )
+
+    def _offer(self, row):
+        """Gives a row its id. It stays unless it is itself the one to go."""
+        rows, added = self.rows.setdefault(row.partition, []), self.added.setdefault(row.partition, [])
+        row = replace(row, id=list(self.rows).index(row.partition) << PARTITION_SHIFT | len(added))
+        added.append(row.id)
+        self.first_ids.setdefault(row.episode.first, row.id)
+        self.has_had_rows.add((row.partition, row.stream))
+        # Its arrival shows that an earlier episode has ended, but its own flags do not count until it is in.
+        self.newest[row.partition, row.stream] = replace(row, values={})
+        if self._make_room(row):
+            rows.append(row)
+        self.newest[row.partition, row.stream] = row
+        return row.id
+
+    def merge(self, other, into=None, kept=None, renames=True):
+        """Appends the other's live rows, or those with the ids `kept`, each at the step where it stood."""
+        for rows in other.rows.values():
+            episodes, stretches, streams = {}, {}, {}
+            for row in (row for row in rows if kept is None or row.id in kept):
+                serial = self.total_added()
+                episode, stretch, in_stream = (
+                    place._replace(first=firsts.setdefault(place.first, serial))
+                    for place, firsts in zip(
+                        (row.episode, row.stretch, row.in_stream), (episodes, stretches, streams), strict=True
+                    )
+                )
+                self.lengths[episode.first] = other.lengths[row.episode.first]
+                self.attrs[episode.first] = other.attrs_of(row)
+                partition = row.partition if into is None else into
+                stream = Merged(in_stream.first) if renames else row.stream
+                values = self.defaults | row.values
+                self._offer(
+                    Row(-1, serial, partition, stream, values, row.priority, episode, stretch, in_stream)
+                )
+            for key, row in list(self.newest.items()):
+                if row.in_stream.first in streams.values():
+                    del self.newest[key]
 
     def _pairs(self, values):
-        return [name for name in values if "next_" + name in values and name not in self.mutable]
+        return [x for x in values if "next_" + x in values and x not in self.never_compared]
 
     def _exempt(self):
         return self.partition_capacity if isinstance(self.partition_capacity, dict) else {}
@@ -137,25 +182,61 @@ class Model:
         limit = self.partition_capacity
         return limit.get(partition) if isinstance(limit, dict) else limit
 
-    def _make_room(self, partition):
-        if len(self.rows.get(partition, ())) == self._limit(partition):
-            del self.rows[partition][0]
-        elif len(self.live()) == self.capacity:
-            self._evict_from_largest(writing=partition)
+    def _make_room(self, row):
+        """Returns whether the row may come in."""
+        if len(self.rows[row.partition]) == self._limit(row.partition):
+            return self._evict([row.partition], row)
+        return len(self.live()) != self.capacity or self._evict(self._sharing(), row)
 
-    def _evict_from_largest(self, writing=None):
-        sizes = {name: size for name, size in self.sizes().items() if name not in self._exempt()}
+    def _sharing(self):
+        return [name for name in self.rows if name not in self._exempt()]
+
+    def _evict(self, partitions, coming=None):
+        """Returns False, having evicted nothing, if the row that is coming is worth the least."""
+        sizes = {name: size for name, size in self.sizes().items() if name in partitions}
         if not sizes:
             raise Refused
         largest = [name for name, size in sizes.items() if size == max(sizes.values())]
-        del self.rows[self._loser(largest, writing)][0]
+        loser = self._loser(largest, coming and coming.partition)
+        victims = self.policy.victims(self, [loser] if self.policy.evict == "oldest" else partitions)
+        if coming and coming.partition in partitions and self.policy.may_refuse:
+            worth = self.policy.worth(self)
+            if worth([coming]) < worth(victims):
+                return False
+        victims = victims or self.rows[loser][:1]
+        rows, going = self.rows[victims[0].partition], {row.serial for row in victims}
+        rows[:] = [row for row in rows if row.serial not in going]
+        return True
 
     def _loser(self, largest, writing):
         return writing if writing in largest else largest[0]
 
-    def end_episode(self, stream, partition, gap=False):
-        if (partition, stream) in self.newest and self.marks.get((partition, stream)) != "gap":
+    def end_episode(self, stream, partition, gap=False, attrs=None):
+        if attrs and (partition, stream) not in self.has_had_rows:
+            raise Refused
+        if (newest := self.newest.get((partition, stream))) is None:
+            return
+        if self.marks.get((partition, stream)) != "gap":
             self.marks[partition, stream] = "gap" if gap else "cut"
+        self.attrs[newest.episode.first] = self.attrs_of(newest) | (attrs or {})
+
+    def annotate(self, ids, attrs):
+        rows = [row for row in self.live() if row.id in ids]
+        if not rows:
+            raise Refused
+        self.attrs |= {row.episode.first: self.attrs_of(row) | attrs for row in rows}
+
+    def add_field(self, name, default):
+        self.mutable.add(name)
+        self.defaults[name] = default
+        for rows in self.rows.values():
+            rows[:] = [replace(row, values={name: default} | row.values) for row in rows]
+
+    def make_mutable(self, name):
+        self.mutable.add(name)
+
+    def close(self):
+        pass
 
     def reopen(self):
         """Returns the calls that do the same to a buffer that stays open."""
@@ -165,7 +246,7 @@ class Model:
         return [lambda buf, place=place: buf.end_episode(*place) for place in cut]
 
     def is_stream(self, shown, stream):
-        return shown == stream
+        return shown.startswith("merged-") if isinstance(stream, Merged) else shown == stream
 
     def update(self, row_id, **values):
         return self._rewrite(row_id, lambda row: replace(row, values=row.values | values))
@@ -188,16 +269,28 @@ class Model:
                     return True
         return False
 
-    def clear(self):
-        self.rows = {name: [] for name in self.rows}
-        self.newest, self.marks, self.start_priority = {}, {}, None
+    def remove(self, ids):
+        before, ids = len(self.live()), set(ids)
+        for rows in self.rows.values():
+            rows[:] = [row for row in rows if row.id not in ids]
+        return before - len(self.live())
 
-    def resize(self, capacity):
+    def clear(self, partition=None):
+        for key in [key for key in self.newest if partition in (None, key[0])]:
+            del self.newest[key]
+            self.marks.pop(key, None)
+        self.start_priority = None
+        return self.remove(row.id for row in self.live() if partition in (None, row.partition))
+
+    def resize(self, capacity, partition_capacity=None):
+        self.capacity, self.partition_capacity = capacity, partition_capacity or self.partition_capacity
         if capacity is not None and sum(self._exempt().values()) > capacity:
             raise Refused
-        self.capacity = capacity
+        for name, rows in self.rows.items():
+            while len(rows) > (self._limit(name) or len(rows)):
+                self._evict([name])
         while capacity is not None and len(self.live()) > capacity:
-            self._evict_from_largest()
+            self._evict(self._sharing())
 
     # Reading
 
@@ -212,6 +305,14 @@ class Model:
         if newest is None or newest.episode.first != row.episode.first:
             return True
         return (row.partition, row.stream) in self.marks or bool(np.all(ended(newest.values)))
+
+    def episode_is_complete(self, row):
+        first = row.episode.first
+        held = sum(other.episode.first == first for other in self.rows[row.partition])
+        return self.episode_has_ended(row) and held == self.lengths[first]
+
+    def attrs_of(self, row):
+        return self.attrs.get(row.episode.first, {})
 
     def is_waiting(self, row):
         """For the queue."""
@@ -233,10 +334,13 @@ class Timeline:
         self._in_stretches = {row.stretch: row for row in rows}
 
     def step(self, row, offset, cross_episodes=False):
-        """The live row that many steps along, or None."""
-        if cross_episodes:
-            return self._in_stretches.get(row.stretch.moved(offset))
-        return self._in_episodes.get(row.episode.moved(offset))
+        """The live row that many steps along, or None. No row on the way may have gone."""
+        rows, place = (
+            (self._in_stretches, row.stretch) if cross_episodes else (self._in_episodes, row.episode)
+        )
+        if all(place.moved(k) in rows for k in range(min(offset, 0), max(offset, 0) + 1)):
+            return rows[place.moved(offset)]
+        return None
 
     def rest(self, row, most=None, direction=1):
         """The row and the live steps after it in its episode, or before it."""
@@ -252,12 +356,17 @@ class ConnectionModel(Model):
 
     tells_ids = False
 
-    def reopen(self):
+    def close(self):
         """A connection's streams end with it."""
-        self.newest, self.marks = {}, {}
+        self.newest, self.marks, self.has_had_rows = {}, {}, set()
+
+    def reopen(self):
+        self.close()
         return [lambda buf: buf.reconnect()]
 
     def is_stream(self, shown, stream):
+        if isinstance(stream, Merged):
+            return super().is_stream(shown, stream)
         return re.fullmatch(f"connection-[0-9a-f]+.{stream}", shown)
 
 
@@ -280,9 +389,10 @@ class ShardedModel(Model):
         self.resize(self.capacity)
         return ids
 
-    def _make_room(self, partition):
-        if len(self.rows.get(partition, ())) == self._limit(partition):
-            del self.rows[partition][0]
+    def _make_room(self, row):
+        return len(self.rows[row.partition]) != self._limit(row.partition) or self._evict(
+            [row.partition], row
+        )
 
     def _loser(self, largest, writing):
         """By name, so that it does not matter when the trim comes."""

@@ -102,9 +102,10 @@ class Pool:
 
 
 class Draw:
-    def __init__(self, model, request):
+    def __init__(self, model, request, among=None):
+        """`among` are the ids of a subset."""
         self.request, self.timeline = request, Timeline(model)
-        starts = request.view.starts(self.timeline)
+        starts = request.view.starts(self.timeline, among)
 
         def pool(*names):
             return Pool(model, request, [starts.get(name, []) for name in names])

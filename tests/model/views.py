@@ -72,7 +72,7 @@ class Episodes:
         return True
 
     def can_start(self, timeline, row):
-        return row.episode.step == 0 and timeline.model.episode_has_ended(row)
+        return row.episode.step == 0 and timeline.model.episode_is_complete(row)
 
     def steps(self, timeline, start, batch):
         longest = max(len(timeline.rest(row, self.max_length)) for row in batch)
@@ -202,12 +202,14 @@ class View:
     def can_get(self, timeline, row):
         return self.shape is None or self.shape.can_get(timeline, row)
 
-    def starts(self, timeline):
-        """partition -> its valid starts, oldest first."""
-        return {
-            name: [row for row in rows if self.shape is None or self.shape.can_start(timeline, row)]
-            for name, rows in timeline.model.rows.items()
-        }
+    def starts(self, timeline, among=None):
+        """partition -> its valid starts, oldest first; of a subset, given its ids."""
+
+        def is_start(row):
+            is_chosen = among is None or row.id in among
+            return is_chosen and (self.shape is None or self.shape.can_start(timeline, row))
+
+        return {name: list(filter(is_start, rows)) for name, rows in timeline.model.rows.items()}
 
     def goals(self, timeline, start):
         return self.hindsight.goals(timeline, start) if self.hindsight else [None]
