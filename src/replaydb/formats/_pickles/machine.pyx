@@ -21,6 +21,7 @@ cdef extern from "Python.h":
     double PyFloat_Unpack8(const char* data, int little_endian) except? -1
 
 cdef Py_ssize_t CHUNK_BYTES = 1 << 16
+cdef Py_ssize_t STATE_PARTS = 32
 cdef object SKIPPED = object()
 
 
@@ -43,13 +44,14 @@ cdef class Machine:
     """Reads pickles from a seekable file with at most `size` bytes left.
 
     `builder` has `find(module, name)`, `build(target, state)`, `persistent(id)` and `checked_keys(keys)`.
-    `lists` are the types that may be appended to.
+    `lists` are the types that may be appended to. With `large`, a string of so many bytes or more is not read:
+    `builder.span(position, count)` takes its place. What `build` returns, if anything, replaces its target.
     """
 
     cdef object file, builder, build
     cdef tuple lists
     cdef bytes chunk
-    cdef Py_ssize_t at, unread
+    cdef Py_ssize_t at, unread, large
     # The stack is `slots[:height]`, of which the part since the last mark starts at `floor`. The list never
     # shrinks, since that is what takes time. `marks` is (the floor before, the marks before), or None.
     cdef list slots, memo
@@ -57,9 +59,9 @@ cdef class Machine:
     cdef tuple marks
     cdef dict sparse_memo
 
-    def __init__(self, file, Py_ssize_t size, builder, tuple lists):
+    def __init__(self, file, Py_ssize_t size, builder, tuple lists, Py_ssize_t large=0):
         self.file, self.unread, self.builder, self.lists = file, size, builder, lists
-        self.build, self.chunk = builder.build, b""
+        self.build, self.chunk, self.large = builder.build, b"", large
 
     def load(self):
         """The next pickle's value. The file is left at its end."""
@@ -86,6 +88,8 @@ cdef class Machine:
     cdef bint took_shortcut(self) except -1:
         cdef const unsigned char* start = <const unsigned char*>PyBytes_AS_STRING(self.chunk)
         cdef Cursor cursor = Cursor(start + self.at - 1, start + len(self.chunk))
+        if 0 < self.large < cursor.end - cursor.at:
+            cursor.end = cursor.at + self.large
         if self.sparse_memo or (value := read_numpy_value(&cursor, self.memo, SKIPPED)) is None:
             return False
         self.at = cursor.at - start
@@ -121,8 +125,22 @@ cdef class Machine:
             value |= <uint64_t>data[index] << 8 * index
         return value
 
-    cdef bytes counted(self, int width):
+    cdef object binary(self, int width):
         cdef uint64_t count = self.number(width)
+        cdef Py_ssize_t ahead = len(self.chunk) - self.at
+        if not self.large or count < <uint64_t>self.large:
+            return self.next_bytes(count)
+        if count > <uint64_t>(ahead + self.unread):
+            raise EOFError
+        position = self.file.tell() - ahead
+        self.file.seek(position + count)
+        self.chunk, self.at, self.unread = b"", 0, self.unread + ahead - <Py_ssize_t>count
+        return self.builder.span(position, count)
+
+    cdef bytes counted(self, int width):
+        return self.next_bytes(self.number(width))
+
+    cdef bytes next_bytes(self, uint64_t count):
         cdef const unsigned char* data = self.take(count)
         if count == <uint64_t>len(self.chunk):
             return self.chunk
@@ -184,6 +202,15 @@ cdef class Machine:
             raise _SkippedPartNeeded
         return value
 
+    cdef int replace_top(self, value) except -1:
+        """In the memo too, where only the parts of its state can have been put since."""
+        cdef Py_ssize_t index
+        for index in range(max(len(self.memo) - STATE_PARTS, 0), len(self.memo)):
+            if self.memo[index] is self.top():
+                self.memo[index] = value
+        self.pop()
+        return self.push(value)
+
     cdef int append(self, list items) except -1:
         target = self.top()
         if not isinstance(target, self.lists):
@@ -215,7 +242,8 @@ cdef class Machine:
             self.marks, self.floor = (self.floor, self.marks), self.height
         elif code == b"b":  # BUILD
             state = self.pop()
-            self.build(self.top(), state)
+            if (replacement := self.build(self.top(), state)) is not None:
+                self.replace_top(replacement)
         elif code == b"a":  # APPEND
             self.append([self.pop()])
         elif code == b"e":  # APPENDS
@@ -262,9 +290,10 @@ cdef class Machine:
         elif code == 0x8a or code == 0x8b:  # LONG1, LONG4
             return int.from_bytes(self.counted(1 if code == 0x8a else 4), "little", signed=True)
         elif code == b"C" or code == b"B" or code == 0x8e:  # SHORT_BINBYTES, BINBYTES, BINBYTES8
-            return self.counted(1 if code == b"C" else 4 if code == b"B" else 8)
+            return self.binary(1 if code == b"C" else 4 if code == b"B" else 8)
         elif code == 0x96:  # BYTEARRAY8
-            return bytearray(self.counted(8))
+            data = self.binary(8)
+            return bytearray(data) if type(data) is bytes else data
         elif code == 0x8c or code == b"X" or code == 0x8d:  # SHORT_BINUNICODE, BINUNICODE, BINUNICODE8
             return self.text(1 if code == 0x8c else 4 if code == b"X" else 8)
         elif code == b"U" or code == b"T":  # SHORT_BINSTRING, BINSTRING
@@ -298,9 +327,12 @@ cdef class Machine:
             return frozenset(self.builder.checked_keys(self.marked()))
         elif code == b"2":  # DUP
             return self.top()
-        elif code == b"R" or code == 0x81:  # REDUCE, NEWOBJ
+        elif code == b"R" or code == 0x81 or code == 0x92:  # REDUCE, NEWOBJ, NEWOBJ_EX
+            if code == 0x92 and self.pop():
+                self.builder.admit_keywords()
             arguments = self.pop()
-            stand_in = <StandIn?>self.pop()
+            called = self.pop()
+            stand_in = <StandIn?>(called if type(called) is StandIn else self.builder.stand_in_for(called))
             if stand_in is None or type(arguments) is not tuple:
                 raise ValueError("it makes a call that is not one")
             function = stand_in.call if code == b"R" else stand_in.new

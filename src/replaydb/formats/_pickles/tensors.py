@@ -142,7 +142,8 @@ def _parameter(builder: Builder, data: Any, requires_grad: Any, hooks: Any) -> A
 
 def _jax_array(builder: Builder, keep_type: bool, function: Any, arguments: Any, state: Any, _: Any) -> Any:
     array = builder.blank_array(*builder.spend(arguments, tuple))
-    builder.build(array, state)
+    if (stored := builder.build(array, state)) is not None:
+        return stored
     if keep_type and (jax := _installed("jax")) and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
         return _made(builder, jax.device_put(array))
     return array

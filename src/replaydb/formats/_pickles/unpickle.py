@@ -40,6 +40,9 @@ class _Queue(deque[Any]):
         return deque, (list(self), self.maxlen)
 
 
+LISTS = (list, _Queue)
+
+
 def load(
     file: IO[bytes], size: int, name: object, way_out: str = _WAY_OUT, *, instances: bool = False
 ) -> Any:
@@ -48,11 +51,18 @@ def load(
     Tensors become arrays. With `instances` they stay tensors if their library is installed, and the instances
     that `objects.py` can build are admitted.
     """
+    with explained(name, way_out), no_collection():
+        builder = PlainBuilder(size, instances)
+        value = Machine(file, size, builder, LISTS).load()
+        builder.weigh(value)
+    return value
+
+
+@contextmanager
+def explained(name: object, way_out: str = _WAY_OUT) -> Iterator[None]:
+    """Turns whatever goes wrong in reading a pickle into one of this module's errors."""
     try:
-        with no_collection():
-            builder = _Builder(size, instances)
-            value = Machine(file, size, builder, (list, _Queue)).load()
-            builder.weigh(value)
+        yield
     except Refusal as refusal:
         raise RefusedPickleError(
             f"{name} was refused: its pickle {refusal}. Only plain data is read. {way_out}"
@@ -62,7 +72,6 @@ def load(
     except Exception as error:  # Damaged opcodes fail in every way that the stack machine can.
         reason = "it ends too early" if isinstance(error, EOFError) else f"{type(error).__name__}: {error}"
         raise DamagedFileError(f"it is not a whole pickle ({reason})") from error
-    return value
 
 
 def load_or_trust(
@@ -96,11 +105,11 @@ def no_collection() -> Iterator[None]:
             gc.enable()
 
 
-class _Builder(Builder):
+class PlainBuilder(Builder):
     def __init__(self, size: int, instances: bool) -> None:
         limit = min(max(_FREE_BYTES, _MAX_EXPANSION * size), 1 << 60)
         super().__init__(min(8 * size + 1024, limit), limit, (list, tuple, _Queue, set, frozenset))
-        self._instances = instances
+        self._instances, self.most = instances, limit
 
     def find(self, module: str, name: str) -> StandIn:
         module = module.replace("numpy.core.", "numpy._core.").replace("__builtin__", "builtins")
@@ -113,9 +122,10 @@ class _Builder(Builder):
         found = tensors.find(self, module, name, self._instances)
         if found is None and self._instances:
             found = objects.find(self, module, name)
-        if found is None:
-            raise Refusal(f"names the global {f'{module}.{name}'[:200]!r}")
-        return found
+        return found or self.find_other(module, name)
+
+    def find_other(self, module: str, name: str) -> StandIn:
+        raise Refusal(f"names the global {f'{module}.{name}'[:200]!r}")
 
     def _function(self, module: str, name: str) -> Callable[..., Any] | None:
         match module, name:

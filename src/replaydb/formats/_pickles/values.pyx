@@ -23,7 +23,7 @@ cdef enum:
     REMEMBERED_BYTES = 4096
 
 cdef object DTYPE_CODE = re.compile(r"[biufcSUOMm][0-9]{1,9}")
-cdef str EXPANDS = "expands to far more than the file's size"
+EXPANDS = "expands to far more than the file's size"
 
 
 class Refusal(Exception):
@@ -145,6 +145,12 @@ cdef class Builder:
     def build_other(self, target, state):
         raise ValueError("it sets the state of something that is not a new array or dtype")
 
+    def stand_in_for(self, called):
+        """For something other than a global that the pickle calls; None if it may not."""
+
+    def admit_keywords(self):
+        raise Refusal("calls a class in a way of its own")
+
     cdef fill_array(self, array, tuple state):
         shape, stand_in, fortran, data = state[1], state[2], state[3], state[4]
         if not isinstance(stand_in, Dtype):
@@ -185,8 +191,9 @@ cdef class Builder:
     def weigh(self, value):
         """Refuses a value that is too deep, or too large with every shared reference copied."""
         cdef int levels
-        if self.weight(value, 0, &levels) > self.limit:
+        if (weight := self.weight(value, 0, &levels)) > self.limit:
             raise Refusal(EXPANDS)
+        return weight
 
     cdef Py_ssize_t weight(self, value, int depth, int* levels) except -1:
         cdef Py_ssize_t weight = BYTES_PER_VALUE
@@ -244,7 +251,7 @@ cdef tuple counts(shape):
     return shape
 
 
-cdef int check_size(shape, Py_ssize_t itemsize, Py_ssize_t length) except -1:
+cpdef int check_size(shape, Py_ssize_t itemsize, Py_ssize_t length) except -1:
     cdef double items = 1, count  # Exact as far as any real size, and it cannot wrap around.
     cdef bint empty = False
     if len(counts(shape)) > 32:
