@@ -4,7 +4,7 @@
     python examples/pettingzoo_parallel.py
 
 One row holds one step of all agents. PettingZoo's dicts by agent name go in as they are, so the agents may
-have observations of different sizes.
+have observations of different sizes, and may leave or join in the middle of an episode.
 """
 
 import argparse
@@ -24,7 +24,6 @@ def collect(env, buf, episodes):
             state = env.state()
             action = {agent: env.action_space(agent).sample() for agent in env.agents}
             next_obs, reward, terminated, truncated, _ = env.step(action)
-            # Every row needs every agent. Here they all stay to the end; fill in for any that leave early.
             buf.add(
                 obs=obs,
                 state=state,

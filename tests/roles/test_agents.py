@@ -91,6 +91,18 @@ def test_a_group_has_its_own_axis():
     assert blue.discount.tolist() == [[0.25] * 3, [0] * 3]
 
 
+def test_a_group_without_flags_ends_with_the_environment():
+    """As BenchMARL has VMAS."""
+    t = np.arange(3.0)
+    obs = t[:, None, None] * np.ones((4, 2))
+    after = {"agents": {"observation": obs + 1, "reward": np.arange(4.0)[:, None] * np.ones((3, 4, 1))}}
+    buf = rdb.Buffer(10)
+    buf.extend({"agents": {"observation": obs}, "next": after | {"done": t[:, None] == 2}})
+    batch = buf.get([0, 1], agent=[3, 1], view=TWO_STEPS)
+    assert batch["next/agents/reward"][..., 0].tolist() == [[4.5, 1.5]] * 2
+    assert (batch.discount.tolist(), batch.alive.tolist()) == ([0.25, 0], [[True, True]] * 2)
+
+
 def test_the_environments_flag_is_no_agent():
     buf = rdb.Buffer(10)
     for a, b, everyone in [

@@ -61,7 +61,8 @@ class Members:
             paths = [(key,) if key in known else path_of(key) for key in self.keys]
             self.teams = [team for path in paths for team in self.teams if team.key[: len(path)] == path]
         elif self.indexes:
-            self.teams = [team for team in self.teams if team.has_axis] or self.teams
+            with_axis = [team for team in self.teams if team.has_axis]
+            self.teams = with_axis or (self.teams if plan.teams.end_apart else [])
             self._check_indexes()
         self._picks = [self.indexes if self.indexes and team.has_axis else None for team in self.teams]
         self.least = max(self.indexes, default=-1) + 1
