@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from replaydb._engine.plans.flags import ending_teams, endings, state_columns
 from replaydb._engine.plans.plan import EVERY_FIELD, ReadPlan
 from replaydb._kernels import ROW_BITS
-from replaydb._names import ACTIONS, ALL_AGENTS, NEXT_OBSERVATIONS, OBSERVATIONS
+from replaydb._names import ACTIONS, ALL_AGENTS, NEXT_OBSERVATIONS, OBSERVATIONS, ROLE_NAMES
 from replaydb._roles import ENDING_ROLES, Declared, Roles, flat
 from replaydb._store.format.plan import Plan
 from replaydb.buffer import Buffer, engine_of
@@ -18,6 +18,8 @@ from replaydb.schema import PRESENCE, Field, path_of
 
 FLAGS = ("terminated", "truncated", "done")
 STANDARD_NAMES = ("obs", "next_obs", "action", "reward", *FLAGS)
+# Imports have always taken arrays of these names as they are, so they are neither reshaped nor refused.
+_UNCHECKED = ("terminateds", "termination", "truncateds", "truncation", "is_last", "episode_terminals")
 
 Flags = NDArray[np.bool_]
 
@@ -52,6 +54,17 @@ def find_roles(names: Iterable[str], declared: Declared | None = None) -> dict[s
     else:
         following = next((name for name in (*apart, *NEXT_OBSERVATIONS) if name in tops), None)
     return roles | ({"next_obs": following} if following and declared.get("next", True) else {})
+
+
+def strict_roles(roles: Mapping[str, str], declared: Declared) -> dict[str, str]:
+    """Those whose arrays have to be as the role needs them."""
+
+    def is_checked(role: str, name: str) -> bool:
+        if role in declared or role not in ROLE_NAMES:
+            return role in declared or "/" not in name
+        return name in ROLE_NAMES[role] and name not in _UNCHECKED
+
+    return {role: name for role, name in roles.items() if role in STANDARD_NAMES and is_checked(role, name)}
 
 
 def leaves(names: Iterable[str], *heads: str | None) -> list[str]:

@@ -1,7 +1,6 @@
 """Turns a source in any known format into a buffer or a store."""
 
 import dataclasses
-import inspect
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,12 +9,11 @@ from typing import Any
 from tqdm import tqdm
 
 from replaydb._kernels.write.writer import extend_marked
-from replaydb._roles import Declared, checked_roles
 from replaydb._store.remote.urls import local_path, remote_url, shown
 from replaydb.buffer import Buffer, engine_of
 from replaydb.errors import StoreError
-from replaydb.formats._registry import find_importer
-from replaydb.formats._source import Source, check_options
+from replaydb.formats._opening import open_source
+from replaydb.formats._source import Source
 from replaydb.formats._staging import staged_store
 from replaydb.schema import Field, checked_declarations, declaration_for
 
@@ -45,25 +43,14 @@ def import_from(
         roles: Which field means what, as for `Buffer`, by the names in the source.
         options: Passed to the format's reader.
     """
-    if remote_url(source):
-        raise ValueError(f"Cannot import straight from {shown(source)}. Download it to a folder first.")
-    source = Path(source).expanduser()
-    if not source.exists():
-        raise FileNotFoundError(f"There is nothing to import at {source}.")
-    importer = find_importer(source, format)
-    if name is not None:
-        options["name"] = name
-    roles = checked_roles(roles)
-    if roles and "roles" in inspect.signature(importer.open).parameters:
-        options["roles"], roles = roles, {}  # The source gives them back, under the names it chooses.
-    check_options(importer.name, importer.open, 1, options)
+    given = {**options, "roles": roles} | ({} if name is None else {"name": name})
     if path is None:
-        with importer.open(source, **options) as opened:
-            return build(opened, fields=fields, roles=roles)
+        with open_source(source, format, given) as opened:
+            return build(opened, fields=fields)
     if remote_url(path):
         raise StoreError(f"Cannot import straight to {shown(path)}. Import to a folder, then call save(url).")
-    with staged_store(local_path(path)) as staging, importer.open(source, **options) as opened:
-        with build(opened, staging, fields=fields, roles=roles) as buffer:
+    with staged_store(local_path(path)) as staging, open_source(source, format, given) as opened:
+        with build(opened, staging, fields=fields) as buffer:
             buffer.checkpoint(dict(opened.meta) if opened.meta else None)
         capacity = buffer.capacity
     return Buffer(capacity, path, verify=False)
@@ -74,7 +61,6 @@ def build(
     path: Path | None = None,
     *,
     fields: Mapping[str, Field] | None = None,
-    roles: Declared | None = None,
 ) -> Buffer:
     """A buffer that holds all of `source`."""
     buffer = Buffer(
@@ -82,7 +68,7 @@ def build(
         path,
         fields=_declarations(source.fields, checked_declarations(fields)),
         partition_capacity=source.partition_capacity,
-        roles={**(source.roles or {}), **(roles or {})},
+        roles=source.roles,
         save_on_close=None if path is None else False,
     )
     try:
@@ -120,3 +106,5 @@ def fill(buffer: Buffer, source: Source) -> None:
                 for rows, attrs in block.attrs:
                     buffer.annotate(ids[rows], **attrs)
                 progress.update(block.count)
+            if block.ends_episode:
+                buffer.end_episode(block.stream, block.partition)

@@ -1,22 +1,24 @@
 """The known formats, and which of them a source is in."""
 
-import dataclasses
-import functools
 import inspect
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 from replaydb._store.disk.layout import IDENTITY
-from replaydb._values import as_count, as_flag
 from replaydb.formats import _npz
 from replaydb.formats._datasets import d4rl, minari
 from replaydb.formats._legacy import hdf5_items, mtrl, multi_agent, multi_env, replay_memory
+from replaydb.formats._shapes.home_made import SHAPE_OPTIONS, home_made
 from replaydb.formats._source import FormatError, Importer, warn
+from replaydb.formats._trees.npy import npy_files
+from replaydb.formats._trees.zarr import is_zarr
 
 _ALL: list[Importer] = [
     d4rl.IMPORTER,
     minari.IMPORTER,
     _npz.IMPORTER,
+    home_made("npy", "a .npy file, or a folder with one for each field", lambda path: bool(npy_files(path))),
+    home_made("zarr", "a zarr group, as a folder or zipped", is_zarr),
     hdf5_items.IMPORTER,
     mtrl.IMPORTER,
     multi_agent.IMPORTER,
@@ -25,23 +27,7 @@ _ALL: list[Importer] = [
 ]
 
 
-def _with_checked_options(importer: Importer) -> Importer:
-    """An option whose default is True or False is a flag."""
-    parameters = inspect.signature(importer.open).parameters
-    flags = {name for name, parameter in parameters.items() if isinstance(parameter.default, bool)}
-
-    @functools.wraps(importer.open)
-    def open_checked(source: Path, **options: Any) -> Any:
-        for name in options.keys() & flags:
-            options[name] = as_flag(options[name], name)
-        if options.get("max_episode_steps") is not None:
-            options["max_episode_steps"] = as_count(options["max_episode_steps"], "max_episode_steps")
-        return importer.open(source, **options)
-
-    return dataclasses.replace(importer, open=open_checked)
-
-
-IMPORTERS = {importer.name: _with_checked_options(importer) for importer in _ALL}
+IMPORTERS = {importer.name: importer for importer in _ALL}
 
 FORMATS = tuple(IMPORTERS)
 """The names that `import_from` takes as `format`."""
@@ -50,27 +36,50 @@ FORMATS = tuple(IMPORTERS)
 _DROP_IN_STORES = ("replaydb", "[0-9]*/replaydb", "buffer/*/replaydb", "replay_memory-*.replaydb-*")
 
 
-def find_importer(source: Path, format: str | None) -> Importer:
-    """The importer named `format`, or the only one that recognises `source`."""
+def own_options(importer: Importer) -> dict[str, inspect.Parameter]:
+    return dict(list(inspect.signature(importer.open).parameters.items())[1:])
+
+
+def check_format(format: str | None) -> None:
     if format is not None and not (isinstance(format, str) and format in IMPORTERS):
         raise FormatError(f"Unknown format {format!r}. The formats are: {', '.join(IMPORTERS)}.")
+
+
+def find_importer(source: Path, format: str | None, options: Collection[str] = ()) -> Importer | None:
+    """The importer named `format`, or the only one that recognises `source`.
+
+    Options that describe a file's shape rule out the formats that have a shape of their own.
+    """
     candidates = list(IMPORTERS.values()) if format is None else [IMPORTERS[format]]
-    matches = [importer for importer in candidates if importer.detect(source)]
-    saved = _drop_in_saves(source)
-    if len(matches) == 1:
-        if saved:
-            warn(f"Only the original's files are imported, and they may be out of date. {saved}")
-        return matches[0]
-    if matches:
+    shape = set(SHAPE_OPTIONS) & set(options)
+    special = [own for own in candidates if not own.general]
+    matches = _recognising(source, [own for own in special if shape <= own_options(own).keys()])
+    matches = matches or _recognising(source, [own for own in candidates if own.general])[:1]
+    matches = matches or (_recognising(source, special) if shape and (format or source.is_file()) else [])
+    if len(matches) > 1:
         names = ", ".join(importer.name for importer in matches)
         raise FormatError(f"{source} holds several formats ({names}). Choose one with format= (--format).")
+    if matches and (saved := _drop_in_saves(source)):
+        warn(f"Only the original's files are imported, and they may be out of date. {saved}")
+    return matches[0] if matches else None
+
+
+def _recognising(source: Path, importers: list[Importer]) -> list[Importer]:
+    return [importer for importer in importers if importer.detect(source)]
+
+
+def check_is_no_store(source: Path, format: str | None) -> None:
     if (source / IDENTITY).is_file():
         raise FormatError(f"{source} is already a replaydb store. Open it with replaydb.open().")
-    if saved and format is None:
+    if format is None and (saved := _drop_in_saves(source)):
         raise FormatError(f"{source} needs no import. {saved}")
+
+
+def unknown(source: Path, format: str | None) -> FormatError:
+    candidates = IMPORTERS.values() if format is None else [IMPORTERS[format]]
     looked_for = "".join(f"\n  {importer.name}: {importer.looks_for}" for importer in candidates)
     verdict = "in no known format" if format is None else f"not in the format {format!r}"
-    raise FormatError(f"{source} is {verdict}. Looked for:{looked_for}")
+    return FormatError(f"{source} is {verdict}. Looked for:{looked_for}")
 
 
 def _drop_in_saves(source: Path) -> str | None:

@@ -3,7 +3,6 @@
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 
 from replaydb import _warnings
 from replaydb.errors import ReplayError
+from replaydb.formats._session import is_news
 from replaydb.schema import Field
 
 # Importers aim for blocks of about this size, so that memory stays flat.
@@ -45,6 +45,7 @@ class Block:
     stream: Any = 0
     marks: NDArray[np.uint8] | None = None
     attrs: Sequence[tuple[slice, Mapping[str, Any]]] = ()  # For the episodes that have these rows.
+    ends_episode: bool = False  # After it, its one stream's episode is over, with or without a flag.
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,9 @@ class Source:
     """An opened source. `blocks` is read once, oldest first; `rows` only sizes the progress bar.
 
     `first_slot` is where a ring held its oldest row. `roles` are those that the reader knows or was given,
-    under the buffer's names.
+    under the buffer's names. `named` is `find_roles` of the fields, and `observations` those that together
+    are the observation, from a reader that knows better than their names tell. `notes` and `ended_by`, which
+    is what the blocks' `BEGINS` stand for, go to the summary. `meta` may fill as the blocks are read.
     """
 
     blocks: Iterable[Block]
@@ -63,16 +66,25 @@ class Source:
     meta: Mapping[str, Any] | None = None
     first_slot: int = 0
     roles: Mapping[str, Any] | None = None
+    named: Mapping[str, str] | None = None
+    observations: Sequence[str] | None = None
+    notes: Sequence[str] = ()
+    ended_by: str = "the file's own boundaries"
 
 
 @dataclass(frozen=True)
 class Importer:
-    """One format. `open(path, **options)` takes `name` too, if a source can hold several buffers."""
+    """One format. `open(path, **options)` gives a `Dataset`, or else a context manager of a `Source`.
+
+    Its keywords are the format's own options, such as `name` if a source can hold several buffers. It is also
+    shown those of the common options that it names. A `general` importer is used only where no other fits.
+    """
 
     name: str
     looks_for: str
     detect: Callable[[Path], bool]
-    open: Callable[..., AbstractContextManager[Source]]
+    open: Callable[..., Any]
+    general: bool = False
 
 
 def check_options(format: str, function: Callable[..., Any], positional: int, options: Iterable[str]) -> None:
@@ -85,7 +97,8 @@ def check_options(format: str, function: Callable[..., Any], positional: int, op
 
 
 def warn(message: str, category: type[SourceWarning] = SourceWarning) -> None:
-    _warnings.warn(message, category)
+    if is_news(message):
+        _warnings.warn(message, category)
 
 
 def warn_skipped(path: str | os.PathLike[str], reason: object) -> None:

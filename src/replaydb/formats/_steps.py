@@ -1,6 +1,7 @@
 """Finds the episodes in a flat dataset's blocks of steps, and their next observations."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,6 @@ from replaydb.formats._columns import (
     renamed,
     step_endings,
 )
-from replaydb.formats._source import warn
 from replaydb.schema import PRESENCE
 
 
@@ -36,7 +36,7 @@ class Steps:
         return np.where(self.gaps, GAP, np.where(self.begins, BEGINS, 0)).astype(np.uint8)
 
     def select(self, index: NDArray[np.intp]) -> "Steps":
-        rows = {name: _select(values, index) for name, values in self.rows.items()}
+        rows = {name: selected(values, index) for name, values in self.rows.items()}
         return Steps(rows, len(index), self.gaps[index], self.begins[index])
 
     def __add__(self, later: "Steps") -> "Steps":
@@ -46,7 +46,7 @@ class Steps:
         )
 
 
-def _select(values: Any, index: NDArray[np.intp]) -> Any:
+def selected(values: Any, index: NDArray[np.intp]) -> Any:
     return [values[i] for i in index] if isinstance(values, list) else values[index]
 
 
@@ -76,10 +76,13 @@ def mark_episodes(blocks: Iterable[Steps], roles: Mapping[str, str], limit: int 
     ended_before, apart_before, age, last = False, False, 0, dict[str, Any]()
     for steps in blocks:
         rows, n = steps.rows, steps.count
+        if not n:
+            yield steps
+            continue
         if "truncated" in roles and not leaves(rows, roles["truncated"]):
             rows |= _blank_truncations(rows, roles, n)
         ended = np.logical_or(*step_endings(rows, roles, n))
-        begins = np.append(ended_before, ended[:-1])
+        begins = steps.begins | np.append(ended_before, ended[:-1])
         begins |= _announced_starts(rows, roles, n, last)
         # After one agent's end, the buffer compares the others' observations one by one.
         apart = _some_have_stopped(rows, roles, n) & ~ended
@@ -161,14 +164,16 @@ def _jumps(rows: Mapping[str, Any], roles: Mapping[str, str], n: int, last_next:
     return jumps
 
 
-def add_next_observations(blocks: Iterable[Steps], roles: Mapping[str, str]) -> Iterator[Steps]:
+def add_next_observations(
+    blocks: Iterable[Steps], roles: Mapping[str, str], observed: Iterable[str], dropped: Counter[str]
+) -> Iterator[Steps]:
     """Gives each row the following row's observation.
 
     No file holds the one after an episode's last row. A terminal row needs none, and repeats its own.
     Any other last row is dropped, and the row before it becomes the truncated one.
     """
     held: Steps | None = None
-    dropped, gap_before = 0, False
+    gap_before = False
     blocks = iter(blocks)
     while True:
         block = next(blocks, None)
@@ -186,14 +191,25 @@ def add_next_observations(blocks: Iterable[Steps], roles: Mapping[str, str]) -> 
         after_drop = np.append(gap_before, drop[:-1])
         keep = np.flatnonzero(~drop[:settled])
         kept = Steps(steps.rows, n, steps.gaps | after_drop, steps.begins).select(keep)
-        for name in leaves(steps.rows, roles["obs"]):
-            kept.rows["next_" + name] = _select(steps.rows[name], np.where(last[keep], keep, keep + 1))
+        for name in observed:
+            kept.rows["next_" + name] = selected(steps.rows[name], np.where(last[keep], keep, keep + 1))
         yield kept
-        dropped += settled - len(keep)
+        dropped["last rows"] += settled - len(keep)
         if block is None:
             break
         gap_before = bool(after_drop[settled])
-    if dropped:
-        warn(
-            f"{dropped:,} rows were left out: each ends an episode unterminated, and has no next observation."
-        )
+
+
+def without_reset_rows(
+    blocks: Iterable[Steps], led_to: Collection[str], with_next: Collection[str]
+) -> Iterator[Steps]:
+    """Makes a step of each two rows of an episode. Only `led_to` comes from the later one."""
+    held: Steps | None = None
+    for block in blocks:
+        steps = held + block if held else block
+        held = steps.select(np.array([steps.count - 1]))
+        later = np.flatnonzero(~(steps.begins | steps.gaps)[1:]) + 1
+        made = steps.select(later - 1)
+        made.rows.update({name: selected(steps.rows[name], later) for name in led_to})
+        made.rows.update({f"next_{name}": selected(steps.rows[name], later) for name in with_next})
+        yield made

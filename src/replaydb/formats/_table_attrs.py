@@ -83,7 +83,7 @@ def read_attrs(path: Path, arrays: Mapping[str, Any]) -> dict[int, dict[str, Any
     return by_episode
 
 
-def attrs_by_run(path: Path, numbers: Any, by_episode: Mapping[int, Attrs]) -> list[tuple[slice, Attrs]]:
+def attrs_by_run(path: str, numbers: Any, by_episode: Mapping[int, Attrs]) -> list[tuple[slice, Attrs]]:
     """For a block of `EPISODE_COLUMN`."""
     numbers = np.asarray(numbers)
     if numbers.ndim != 1 or numbers.dtype.kind not in "iu":

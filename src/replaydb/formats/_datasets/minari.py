@@ -11,11 +11,9 @@ from tqdm import tqdm
 
 from replaydb._extras import require
 from replaydb._kernels import BEGINS, GAP
-from replaydb._roles import Declared
-from replaydb.formats._columns import find_roles, nest, renamed, top
+from replaydb.formats._columns import nest, top
 from replaydb.formats._source import Block, FormatError, Importer, Source, warn
-from replaydb.formats._steps import renamed_roles, role_names
-from replaydb.formats._table import plain
+from replaydb.formats._trees.array import plain
 from replaydb.schema import Field
 
 PARTITION_KEY = "replaydb_partition"
@@ -52,7 +50,7 @@ def _data_folder(path: Path) -> Path | None:
 
 
 @contextmanager
-def _open(path: Path, *, standard_names: bool = False, roles: Declared | None = None) -> Iterator[Source]:
+def _open(path: Path) -> Iterator[Source]:
     folder = _data_folder(path) or path
     storage_type = require("minari.dataset.minari_storage", "minari").MinariStorage
     with _reading(folder):
@@ -66,16 +64,14 @@ def _open(path: Path, *, standard_names: bool = False, roles: Declared | None = 
         storage = storage_type.read(folder)
         notes = list(storage.get_episode_metadata(range(storage.total_episodes)))
     layouts, rows = _survey(folder, storage, notes)
-    names = role_names(find_roles([*layouts, "next_observations"], roles)) if standard_names else {}
     texts = [name for name, (_, _, dtype) in layouts.items() if dtype.kind == "O"]
     texts += ["next_" + name for name in texts if layouts[name][0]]
     kept: list[dict[str, Any]] = []  # filled as the episodes are read
     yield Source(
-        _blocks(folder, storage, notes, layouts, names, kept),
+        _blocks(folder, storage, notes, layouts, kept),
         rows=rows,
-        fields={renamed(name, names): Field(dtype=object) for name in texts},
+        fields={name: Field(dtype=object) for name in texts},
         meta={"minari": {"metadata": metadata, "episodes": kept}},
-        roles=renamed_roles(roles or {}, names),
     )
 
 
@@ -160,7 +156,6 @@ def _blocks(
     storage: Any,
     notes: list[dict[str, Any]],
     layouts: Mapping[str, _Layout],
-    names: Mapping[str, str],
     kept: list[dict[str, Any]],
 ) -> Iterator[Block]:
     first_rows: dict[int | str, int] = {}
@@ -196,8 +191,7 @@ def _blocks(
         marks[0] = BEGINS if ended else GAP
         ended = any(rows[name][-1].all() for name in _FLAGS)
         attrs = {key: value for key, value in kept[-1]["notes"].items() if key not in _MINARIS_NOTES}
-        rows = nest({renamed(name, names): values for name, values in rows.items()})
-        yield Block(rows, steps, partition, 0, marks, [(slice(None), attrs)] if attrs else [])
+        yield Block(nest(rows), steps, partition, 0, marks, [(slice(None), attrs)] if attrs else [])
 
 
 def _plain_tree(value: Any) -> Any:

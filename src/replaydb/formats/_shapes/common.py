@@ -1,0 +1,120 @@
+"""The options that can be carried out on any reader's blocks."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from replaydb.formats._columns import FLAGS, find_roles, flatten, leaves, nest, renamed
+from replaydb.formats._shapes.options import Options, with_names
+from replaydb.formats._shapes.reading import AT_END
+from replaydb.formats._source import Block, Source
+from replaydb.formats._steps import renamed_roles, role_names
+
+
+def peeked(source: Source) -> tuple[Source, dict[str, Any]]:
+    """The same source, and the rows of its first block by flat name."""
+    blocks = iter(source.blocks)
+    first = next((block for block in blocks if block.count), None)
+    again = itertools.chain(iter([first] if first else []), blocks)
+    return dataclasses.replace(source, blocks=again), flatten(first.rows) if first else {}
+
+
+def with_rows_changed(source: Source, change: Callable[[dict[str, Any]], Mapping[str, Any]]) -> Source:
+    blocks = (dataclasses.replace(own, rows=nest(change(flatten(own.rows)))) for own in source.blocks)
+    return dataclasses.replace(source, blocks=blocks)
+
+
+def with_fields_chosen(source: Source, options: Options) -> Source:
+    """Carries out `exclude` and `rename`, for a reader that does not."""
+    if not options.exclude and not options.rename:
+        return source
+    source, first = peeked(source)
+    options.check_names(first) if first else None
+    roles = {
+        role: given
+        for role, given in (source.roles or {}).items()
+        if not (isinstance(given, str) and options.excludes(given))
+    }
+    return dataclasses.replace(
+        with_rows_changed(source, options.chosen),
+        fields=options.chosen(source.fields),
+        roles=renamed_roles(roles, options.rename),
+        named=None,
+    )
+
+
+def with_standard_names(source: Source) -> Source:
+    source, first = peeked(source)
+    named = source.named or find_roles(first, source.roles if first else None)
+    names = {}
+    for role in FLAGS:
+        if named.get(role) == role + AT_END:
+            names[role] = f"{role}_in_file"
+    if "obs" not in named:
+        heads = [head for head in source.observations or () if leaves(first, head)]
+        for head in heads:
+            is_whole = len(heads) == 1 and head not in first
+            names |= {head: "obs" if is_whole else f"obs/{head}"}
+            names |= {f"next_{head}": f"next_{names[head]}"}
+    names |= role_names(named, [renamed(name, names) for name in first])
+    return dataclasses.replace(
+        with_rows_changed(source, lambda rows: with_names(rows, names)),
+        fields=with_names(source.fields, names),
+        roles=renamed_roles(source.roles or {}, names),
+        named={role: renamed(name, names) for role, name in named.items()},
+        observations=source.observations and [renamed(head, names) for head in source.observations],
+    )
+
+
+def in_partition(source: Source, partition: int | str) -> Source:
+    """Streams of different partitions stay apart."""
+    streams: dict[tuple[Any, Any], Any] = {}
+    taken: set[Any] = set()
+
+    def stream_for(key: tuple[Any, Any]) -> Any:
+        if key not in streams:
+            streams[key] = f"{key[0]}/{key[1]}" if key[1] in taken else key[1]
+            taken.add(streams[key])
+        return streams[key]
+
+    def moved(block: Block) -> Block:
+        given = block.partition, block.stream
+        if not any(map(_is_by_row, given)):
+            return dataclasses.replace(block, partition=partition, stream=stream_for(given))
+        each = (np.asarray(own, object).tolist() if _is_by_row(own) else [own] * block.count for own in given)
+        return dataclasses.replace(
+            block, partition=partition, stream=list(map(stream_for, zip(*each, strict=True)))
+        )
+
+    return dataclasses.replace(source, blocks=map(moved, source.blocks), partition_capacity=None)
+
+
+def _is_by_row(names: Any) -> bool:
+    return isinstance(names, list | np.ndarray)
+
+
+def first_rows(source: Source, limit: int) -> Source:
+    def blocks(given: Iterable[Block], left: int) -> Iterator[Block]:
+        for block in given:
+            if block.count > left:
+                yield _cut(block, left)
+                return
+            left -= block.count
+            yield block
+
+    return dataclasses.replace(
+        source, blocks=blocks(source.blocks, limit), rows=min(source.rows or limit, limit)
+    )
+
+
+def _cut(block: Block, count: int) -> Block:
+    def head(values: Any) -> Any:
+        if isinstance(values, Mapping):
+            return {key: head(own) for key, own in values.items()}
+        return values[:count] if _is_by_row(values) else values
+
+    attrs = [(rows, own) for rows, own in block.attrs if (rows.start or 0) < count]
+    return Block(head(block.rows), count, head(block.partition), head(block.stream), head(block.marks), attrs)

@@ -1,0 +1,1 @@
+"""Files as lazy trees of arrays, whatever holds them."""
