@@ -9,6 +9,9 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from replaydb._images.codecs import CODECS
+from replaydb._images.coder import Coder, encoded_parts, shape_of
+from replaydb._images.geometry import Geometry, geometry_of
 from replaydb._store.format import objects
 from replaydb._values import (
     as_array,
@@ -61,7 +64,9 @@ class Field:
         mutable: `Buffer.update` may change it.
         stack_axis: This axis is a stack of frames, and equal frames are stored once.
         stack_size: How many frames are joined along that axis, if not one per index.
-        compress: Lossless. `True` favours speed, and `"small"` size.
+        compress: `True` is lossless and favours speed, and `"small"` size. `"jpeg"` and `"video"` are lossy,
+            for uint8 pictures: grey or RGB, channels first or last, stacked or not.
+        quality: Of a lossy field, from 1 to 100. By default it is 90 for JPEG, and 80 for video.
         shared: It has no agent axis, so `agent=` leaves it whole.
         default: The value of a row that leaves the field out. One number stands for every element.
     """
@@ -71,9 +76,10 @@ class Field:
     mutable: bool = False
     stack_axis: int | None = None
     stack_size: int | None = None
-    compress: bool | Literal["small"] = False
+    compress: bool | Literal["small", "jpeg", "video"] = False
     shared: bool = False
     default: Any = ...
+    quality: int | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -85,7 +91,7 @@ class Field:
             if self.dtype is not None:
                 dtype = np.dtype(self.dtype)
                 self._set("dtype", dtype if dtype.kind == "O" else number_dtype(dtype))
-            for name in ("stack_axis", "stack_size"):
+            for name in ("stack_axis", "stack_size", "quality"):
                 if getattr(self, name) is not None:
                     self._set(name, _as_index(getattr(self, name), name))
             for name in ("mutable", "shared"):
@@ -93,10 +99,13 @@ class Field:
         except (TypeError, ValueError, SyntaxError) as error:
             raise SchemaError(f"bad Field: {error}") from None
         try:
-            small = isinstance(self.compress, str) and self.compress == "small"
-            self._set("compress", "small" if small else as_flag(self.compress, "compress"))
+            is_named = isinstance(self.compress, str) and self.compress in ("small", *CODECS)
+            self._set("compress", str(self.compress) if is_named else as_flag(self.compress, "compress"))
         except (TypeError, ValueError):
-            raise SchemaError(f'compress is True, False or "small", not {self.compress!r}') from None
+            raise SchemaError(
+                f'compress is True, False or "small", or the lossy "jpeg" or "video"; not {self.compress!r}'
+            ) from None
+        _check_lossy(self)
         if any(n is not None and n < 0 for n in self.shape or ()):
             raise SchemaError(f"shape {self.shape} has a negative length; write None for one that varies")
         if self.stack_size is not None and (self.stack_axis is None or self.stack_size < 1):
@@ -134,6 +143,38 @@ def _given(field: Field) -> dict[str, Any]:
         for name, value in values.items()
         if (has_default(field) if name == "default" else value is not None and value is not False)
     }
+
+
+def _check_lossy(field: Field) -> None:
+    if field.quality is not None and not (is_lossy(field) and 1 <= field.quality <= 100):
+        raise SchemaError('quality is from 1 to 100, and needs compress="jpeg" or "video"')
+    if is_lossy(field) and (field.mutable or is_ragged(field) or field.dtype not in (None, np.uint8)):
+        raise SchemaError(
+            f"compress={field.compress!r} is for uint8 pictures of a fixed shape, which are not mutable. "
+            "compress=True takes any field, and loses nothing"
+        )
+
+
+def is_lossy(field: Field) -> bool:
+    return field.compress in CODECS
+
+
+def as_plain_array(field: Field) -> Field:
+    """Neither compressed nor stacked."""
+    return dataclasses.replace(field, compress=False, quality=None, stack_axis=None, stack_size=None)
+
+
+def pictures_of(field: Field) -> Geometry | None:
+    """Of a resolved field: None unless it is grey or RGB frames."""
+    if field.dtype != np.uint8 or is_ragged(field):
+        return None
+    return geometry_of(tuple(n or 0 for n in field.shape or ()), field.stack_axis, field.stack_size)
+
+
+def coder_of(field: Field) -> Coder | None:
+    """Of a resolved field."""
+    geometry = pictures_of(field) if is_lossy(field) else None
+    return geometry and Coder(str(field.compress), field.quality or 0, geometry)
 
 
 def has_default(field: Field) -> bool:
@@ -287,12 +328,26 @@ def _resolved(name: str, field: Field) -> Field:
         )
     if has_default(field):
         default_of(name, field)
-    if field.stack_axis is None:
-        return field
-    if not -len(field.shape) <= field.stack_axis < len(field.shape):
+    field = field if field.stack_axis is None else _with_stack(name, field, field.shape, field.stack_axis)
+    return _with_quality(name, field) if is_lossy(field) else field
+
+
+def _with_quality(name: str, field: Field) -> Field:
+    codec, geometry = CODECS[str(field.compress)], pictures_of(field)
+    if geometry is None or max(geometry.size) > codec.LONGEST_SIDE:
+        raise SchemaError(
+            f"field {name!r} has shape {field.shape}, but compress={field.compress!r} takes frames of "
+            f"(height, width), with 1 or 3 channels first or last, up to {codec.LONGEST_SIDE:,} a side. For "
+            "a stack of frames, give its stack_axis"
+        )
+    return dataclasses.replace(field, quality=field.quality or codec.DEFAULT_QUALITY)
+
+
+def _with_stack(name: str, field: Field, shape: tuple[int | None, ...], stack_axis: int) -> Field:
+    if not -len(shape) <= stack_axis < len(shape):
         raise SchemaError(f"field {name!r} has shape {field.shape}, so no stack_axis {field.stack_axis}")
-    axis = field.stack_axis % len(field.shape)
-    length = field.shape[axis] or 0
+    axis = stack_axis % len(shape)
+    length = shape[axis] or 0
     frames = field.stack_size or length
     if not 0 < frames <= MAX_FRAMES or length % frames:
         raise SchemaError(
@@ -380,6 +435,8 @@ def completed(path: Path, field: Field, value: Any, many: bool) -> Field:
     if is_object(field):
         return dataclasses.replace(field, shape=())
     name = "/".join(path)
+    if is_lossy(field):
+        return _completed_lossy(name, field, as_rows(value, name)[0] if many else value)
     if many and is_ragged(field):
         value, many = (
             next((item for item in value if as_array(item, name).shape[:1] != (0,)), value[0]),
@@ -394,6 +451,19 @@ def completed(path: Path, field: Field, value: Any, many: bool) -> Field:
     )
 
 
+def _completed_lossy(name: str, field: Field, value: Any) -> Field:
+    if parts := encoded_parts(value):
+        shape = field.shape or shape_of(parts, name, field.stack_axis is not None)
+    elif (array := as_array(value, name)).dtype == np.uint8 or field.dtype is not None:
+        shape = array.shape if field.shape is None else field.shape
+    else:
+        raise SchemaError(
+            f"field {name!r} was given {array.dtype} values, but compress={field.compress!r} is for uint8 "
+            "pictures. Convert them; or for depth and other exact values, use compress=True"
+        )
+    return dataclasses.replace(field, shape=shape, dtype=np.uint8)
+
+
 def are_alike(name: str, field: Field, other: Field) -> bool:
     """Equal, but for how their defaults are written."""
 
@@ -401,6 +471,13 @@ def are_alike(name: str, field: Field, other: Field) -> bool:
         return dataclasses.replace(field, default=default_of(name, field)) if has_default(field) else field
 
     return spelled_out(field) == spelled_out(other)
+
+
+def _agrees(name: str, stored: Field, declared: Field) -> bool:
+    try:
+        return are_alike(name, _resolved(name, dataclasses.replace(stored, **_given(declared))), stored)
+    except SchemaError:
+        return False
 
 
 def check_agrees(schema: Schema, declared: Mapping[str, Field]) -> None:
@@ -411,7 +488,7 @@ def check_agrees(schema: Schema, declared: Mapping[str, Field]) -> None:
         if source is None:
             continue
         seen.add(source)
-        if not are_alike(name, _resolved(name, dataclasses.replace(stored, **_given(field))), stored):
+        if not _agrees(name, stored, field):
             raise SchemaError(
                 f"field {name!r} is declared as {field}, but the store has {stored}. "
                 "Leave the declaration out, or merge() this store into a new one"

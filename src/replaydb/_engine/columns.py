@@ -1,5 +1,6 @@
 """Gives a filled buffer a new mutable field, or makes one of its fields mutable, without rewriting rows."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -33,7 +34,7 @@ def add_field(contents: Contents, layouts: Layouts, name: str, field: Field) -> 
         declared = declarations(contents.options).get(name, field)
         if declared != field:
             raise SchemaError(f"field {name!r} cannot be added: it is declared as {declared}")
-        _declare(contents, name, field)
+        declare(contents, {name: field})
     elif (existing := layout.plan.schema.by_name().get(name)) is None:
         layouts.change(with_added_field(layout.plan, schema.path_of(name), field))
     elif not schema.are_alike(name, existing, field):
@@ -45,13 +46,15 @@ def make_mutable(contents: Contents, layouts: Layouts, name: Any) -> None:
     _check_name(name)
     layout = contents.table.layout
     if layout is None:
-        _declare(contents, name, replace(declarations(contents.options).get(name, Field()), mutable=True))
+        declare(contents, {name: replace(declarations(contents.options).get(name, Field()), mutable=True)})
         return
     names, fields = layout.plan.schema.names, layout.plan.schema.fields
     shown = layout.plan.schema.by_name()
     covered = [index for index, own in enumerate(names) if own in shown and f"{own}/".startswith(f"{name}/")]
     if not covered:
         raise SchemaError(f"unknown field {name!r}; the buffer has {list(shown)}")
+    if lossy := [names[index] for index in covered if schema.is_lossy(fields[index])]:
+        raise SchemaError(f"field {lossy[0]!r} has a lossy codec, and so cannot be made mutable")
     if fixed := [index for index in covered if not fields[index].mutable]:
         layouts.change(layout.plan.with_mutable(fixed))
 
@@ -62,7 +65,8 @@ def _check_name(name: Any) -> None:
     schema.checked_declarations({name: Field()})
 
 
-def _declare(contents: Contents, name: str, field: Field) -> None:
-    declared = contents.options.declared | declared_records({name: field})
+def declare(contents: Contents, fields: Mapping[str, Field]) -> None:
+    """Before the first row."""
+    declared = contents.options.declared | declared_records(fields)
     contents.options = structs.replace(contents.options, declared=declared)
     contents.table.version += 1

@@ -72,7 +72,7 @@ class EpisodeColumns(NamedTuple):
     def listed(self) -> list[Episode]:
         ends = np.cumsum(self.lengths).tolist()
         ids = map(self.ids.__getitem__, map(slice, [0, *ends], ends))
-        columns = [column.tolist() for column in self[2:8]]  # type: ignore[union-attr]
+        columns = [column.tolist() for column in self[2:8]]
         attrs = [] if self.attrs is None else [map(_attrs.own_copy, self.attrs)]
         return list(map(Episode, ids, *columns, *attrs))
 

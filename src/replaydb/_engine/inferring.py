@@ -51,10 +51,7 @@ def with_agents(plan: Plan, row: Row, many: bool, declared: Declarations) -> Pla
                     f"{flat(path)!r}. List every agent when the buffer is created: roles={{'agents': [...]}}"
                 )
         plan = plan.with_fields(
-            {
-                path: replace(field, mutable=True, compress=False, stack_axis=None, stack_size=None)
-                for path, field in added.items()
-            }
+            {path: replace(schema.as_plain_array(field), mutable=True) for path, field in added.items()}
         )
     return plan
 

@@ -263,8 +263,8 @@ class Reader:
             batch = Batch(fields, places, self.names(), chance, None, reading.selection.ragged, attributes)
             return self._context.for_users(batch, plan.with_attrs) if self._table.is_curated else batch
 
-    def read_checked(self, places: Ids) -> dict[str, Any]:
+    def read_checked(self, places: Ids, plan: ReadPlan = TO_COPY) -> dict[str, Any]:
         """Every field, with blocks that `verify=False` left unchecked verified first. Hold the lock."""
-        selection = self.prepare(TO_COPY).selection
+        selection = self.prepare(plan).selection
         values = gather(self._table, list(selection.columns.values()), places, False, True)
         return selection.assemble(dict(zip(selection.indexes, values, strict=True)), places.shape)

@@ -1,6 +1,6 @@
 """Which columns a read needs, given `fields=` and `agent=`, and how their values nest in the batch."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -38,9 +38,11 @@ def checked_selection(fields: Any, agent: Any) -> tuple[tuple[str, ...] | None, 
 
 class Selection:
     def __init__(
-        self, layout: Layout, fields: tuple[str, ...] | None, agent: Agent, with_presence: bool = False
-    ) -> None:
-        """`with_presence` is for rows that will be added to another buffer."""
+        self, layout: Layout, fields: tuple[str, ...] | None, agent: Agent, with_presence: bool = False,
+        pictures: Mapping[int, Column] | None = None,
+    ) -> None:  # fmt: skip
+        """`with_presence` is for rows that will be added to another buffer. `pictures` replace columns."""
+        self._pictures = pictures or {}
         self.layout, self.plan, self.agent = layout, layout.plan, agent
         self.schema = schema = layout.plan.schema
         self.members = members = Members(self.plan, agent)
@@ -56,6 +58,9 @@ class Selection:
         self._sliced = members.sliced(self.indexes)
         self._picks = members.indexes if members.is_list else next(iter(members.indexes), 0)
         self._fields: dict[int, Field] = {k: schema.fields[k] for k in self.indexes}  # As they are read.
+        for index in self._pictures.keys() & self._fields.keys():
+            shown = self._pictures[index].form.shown
+            self._fields[index] = Field(shape=shown.shape, dtype=np.uint8) if shown else Field(dtype=object)
         self._describe()
 
     def _describe(self) -> None:
@@ -89,7 +94,7 @@ class Selection:
         return padding_of(self._fields[index])
 
     def columns_at(self, indexes: Iterable[int]) -> dict[int, Column]:
-        return {index: self.layout.columns[index] for index in indexes}
+        return {index: self._pictures.get(index) or self.layout.columns[index] for index in indexes}
 
     def assemble(self, values: dict[int, Any], lead: Lead | Callable[[int], Lead]) -> dict[str, Any]:
         """`values` has each column's by index. They are for ids of shape `lead`, or each of its own."""

@@ -12,6 +12,7 @@ from replaydb._engine.curation import set_attrs
 from replaydb._engine.engine import Engine
 from replaydb._engine.episodes import step_words
 from replaydb._engine.options import declarations
+from replaydb._engine.plans.plan import TO_COPY
 from replaydb._engine.source import Ids, Name
 from replaydb._kernels import BEGINS, CONTINUES, FOLLOWS, GAP, LOSES_NEXT, ROW_BITS, STEP_BITS
 from replaydb._kernels.index.origins import to_places
@@ -22,7 +23,16 @@ from replaydb._kernels.write.writer import extend_marked
 from replaydb._store.format.fields import declared_records
 from replaydb._store.origins import Origins, origins_of
 from replaydb.errors import CapacityError, SchemaError
-from replaydb.schema import Field, Schema, declaration_for, has_default, is_object, is_ragged, value_bytes
+from replaydb.schema import (
+    Field,
+    Schema,
+    declaration_for,
+    has_default,
+    is_lossy,
+    is_object,
+    is_ragged,
+    value_bytes,
+)
 
 _BATCH_BYTES = 16 << 20
 _VARIABLE_BATCH_ROWS = 256
@@ -87,13 +97,14 @@ def copy_rows(
     }
     attrs = _attrs_by_first_row(source, partition, origins.episodes[kept])
     step = batch_rows(source.table.layout.plan.schema) if source.table.layout else 1
+    plan = replace(TO_COPY, encoded=_stay_encoded(source.fields, fields_to_hold(source, target)))
     has_priorities, curates = source.table.prioritized and target.table.prioritized, target.table.curates
     target.table.curates |= bool(attrs) or _need_origins(marks, streams)
     try:
         for part in (slice(start, start + step) for start in range(0, len(places), step)):
             ids[part] = extend_marked(
                 target,
-                source.reader.read_checked(places[part]),
+                source.reader.read_checked(places[part], plan),
                 stream=[names[index] for index in streams[part].tolist()],
                 partition=into,
                 priority=read_priorities(source.table, places[part]) if has_priorities else None,
@@ -105,6 +116,18 @@ def copy_rows(
         set_attrs(target.contents, {int(ids[first]): own for first, own in attrs.items()})
     for name in names.values():
         target.end_episode(name, into, gap=True)
+
+
+def _stay_encoded(theirs: Mapping[str, Field], ours: Mapping[str, Field]) -> tuple[str, ...]:
+    """The lossy fields whose frames the target can take as they are."""
+    return tuple(
+        name
+        for name, field in theirs.items()
+        if is_lossy(field)
+        and ours[name].compress == field.compress
+        and (ours[name].stack_axis is None) == (field.stack_axis is None)
+        and ours[name].stack_size in (None, field.stack_size)
+    )
 
 
 def _attrs_by_first_row(source: Engine, partition: Partition, keys: Ids) -> dict[int, Mapping[str, Any]]:

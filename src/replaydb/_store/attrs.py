@@ -43,7 +43,7 @@ class EpisodeAttrs:
         """`held_keys()` are those of the episodes that have rows, or may get more."""
         self.by_episode: dict[int, Mapping[str, Any]] = {}
         self.names: tuple[str, ...] = ()
-        self._saved_names = self.names  # They outlast their episodes, so that batches keep their keys.
+        self._saved_names: tuple[str, ...] = ()  # They outlast their episodes, so that batches keep their keys.
         self._held_keys = held_keys
         self._unsaved: dict[int, None] = {}
         self._prune_at = _SLACK_EPISODES
@@ -110,6 +110,7 @@ class EpisodeAttrs:
 def _fit(names: tuple[Any, ...], keys: NDArray[Any], each: list[Any]) -> bool:
     return (
         set(map(type, names)) <= {str}
-        and (keys.dtype, keys.shape) == (np.int64, (len(each),))
+        and keys.dtype == np.int64
+        and keys.shape == (len(each),)
         and set(map(type, each)) <= {dict}
     )

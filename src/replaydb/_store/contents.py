@@ -32,7 +32,7 @@ class Snapshot:
 
 
 def _partition_record(p: Partition) -> PartitionRecord:
-    curation = p.origins and CurationRecord(p.added, p.holes, p.hole_bytes)
+    curation = None if p.origins is None else CurationRecord(p.added, p.holes, p.hole_bytes)
     return PartitionRecord(p.name, p.first, p.end, p.slots, p.heap.log.start, p.heap.log.end, curation)
 
 
@@ -117,6 +117,8 @@ class Contents:
     def _snapshot(self) -> Snapshot:
         table, data_bytes = self.table, self.data_bytes()
         self.journals.record(data_bytes)
+        if table.layout and table.layout.recorder:
+            table.layout.recorder.restart()
         spans = {kind: (log.start, log.end) for kind, log in self.journals.logs.items()}
         state = State(
             store=self.store_id,

@@ -26,7 +26,7 @@ from replaydb.sampling.readable import Chosen, Mix, Readable, Subset, without_su
 from replaydb.sampling.request import Request
 from replaydb.sampling.samplers.sampler import Sampler
 from replaydb.sampling.samplers.stored import default_of, sampler_of, with_sampler
-from replaydb.sampling.views.view import Agents, Names, Views
+from replaydb.sampling.views.view import Agents, Names, Resize, Views
 from replaydb.schema import Field
 
 if TYPE_CHECKING:
@@ -255,6 +255,8 @@ class Buffer(Writer, LocalReadable, Saving):
         partition = checked_partition(partition)
         subset = other if isinstance(other, Subset) else None
         other = other.buffer if isinstance(other, Subset) else other
+        if subset is not None and not isinstance(other, Buffer):
+            raise TypeError("that subset's rows are in another process: use rdb.export_to(subset, ...)")
         if other is self:
             raise ValueError("a buffer cannot be merged into itself")
         with ExitStack() as stack:
@@ -282,12 +284,13 @@ class Buffer(Writer, LocalReadable, Saving):
         fields: Names = None,
         beta: float | None = None,
         sampler: Sampler | None = None,
+        resize: Resize = None,
     ) -> Batch:
         with self._lock:
             key: object = None
             limiter = self._limit.limiter
             if (
-                limiter is None
+                limiter is None and resize is None
                 and type(batch_size) is int
                 and 0 < batch_size < 1 << 30
                 and type(replace) is bool
@@ -298,7 +301,7 @@ class Buffer(Writer, LocalReadable, Saving):
                     key = shortcuts.key_of(replace, partition, mix, view, agent, fields, sampler)
                 if (draw := self._draws.get(key)) is not None:
                     return draw.batch(batch_size, replace, None if beta is None else as_real(beta, "beta"))
-            request = Request(batch_size, replace, partition, mix, view, agent, fields, beta, sampler)
+            request = Request(batch_size, replace, partition, mix, view, agent, fields, beta, sampler, resize)
             if key is not None and (draw := shortcuts.draw_for(self._reader, request, self._default_sampler)):
                 shortcuts.keep(self._draws, key, draw)
             if limiter is None:

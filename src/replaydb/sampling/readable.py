@@ -29,7 +29,7 @@ from replaydb.sampling.samplers.sampler import Sampler
 from replaydb.sampling.subset_source import SubsetSource
 from replaydb.sampling.views import building
 from replaydb.sampling.views.combining import Shape
-from replaydb.sampling.views.view import Agents, Names, Views
+from replaydb.sampling.views.view import Agents, Names, Resize, Views
 from replaydb.schema import Field
 
 __all__ = ["Subset"]
@@ -82,6 +82,7 @@ class Readable:
         fields: Names = None,
         beta: float | None = None,
         sampler: Sampler | None = None,
+        resize: Resize = None,
     ) -> Batch:
         """Draws exactly `batch_size` rows, or raises `NotEnoughRows`. A failure uses no random numbers.
 
@@ -95,12 +96,23 @@ class Readable:
             fields: Read only these.
             beta: Overrides the sampler's, for annealing.
             sampler: Chooses the rows in place of the buffer's own, such as `Recent(1000)`.
+            resize: A height and width for pictures, by field or dict, as in `{"obs/wrist": (224, 224)}`.
         """
-        return self._sample(Request(batch_size, replace, partition, mix, view, agent, fields, beta, sampler))
+        return self._sample(
+            Request(batch_size, replace, partition, mix, view, agent, fields, beta, sampler, resize)
+        )
 
-    def get(self, ids: ArrayLike, *, fields: Names = None, view: Views = None, agent: Agents = None) -> Batch:
+    def get(
+        self,
+        ids: ArrayLike,
+        *,
+        fields: Names = None,
+        view: Views = None,
+        agent: Agents = None,
+        resize: Resize = None,
+    ) -> Batch:
         """The rows with these ids, or a view at them. An evicted id is a `KeyError`."""
-        shape = Shape(view, fields, agent)
+        shape = Shape(view, fields, agent, resize)
         with self._source() as source:
             return pipeline.get(source, shape, as_ids(ids, source.id_ends))
 
@@ -138,9 +150,10 @@ class Readable:
         view: Views = None,
         partition: Name | None = None,
         agent: Agents = None,
+        resize: Resize = None,
     ) -> Iterator[Batch]:
         """Every valid start once, shuffled; the last batch may be short. Evicted rows are left out."""
-        size, shape = as_count(batch_size, "batch_size"), Shape(view, fields, agent)
+        size, shape = as_count(batch_size, "batch_size"), Shape(view, fields, agent, resize)
         with self._source() as source:
             ids = pipeline.shuffled_starts(source, shape, checked_partition(partition))
         return self._batches(shape, ids, size)
@@ -325,9 +338,17 @@ class Subset(Readable):
         with self._source() as source:
             return source.listing().of(checked_partition(partition)).copy()
 
-    def get(self, ids: ArrayLike, *, fields: Names = None, view: Views = None, agent: Agents = None) -> Batch:
+    def get(
+        self,
+        ids: ArrayLike,
+        *,
+        fields: Names = None,
+        view: Views = None,
+        agent: Agents = None,
+        resize: Resize = None,
+    ) -> Batch:
         """The rows with these ids, or a view at them. An id outside the subset is a `KeyError`."""
-        shape = Shape(view, fields, agent)
+        shape = Shape(view, fields, agent, resize)
         with self._source() as source:
             row_ids = source.own(as_ids(ids, source.id_ends))
             return source.evenly_likely(pipeline.get(source, shape, row_ids))

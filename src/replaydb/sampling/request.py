@@ -17,11 +17,11 @@ class Request:
 
     def __init__(
         self, batch_size: Any, replace: Any = True, partition: Any = None, mix: Any = None, view: Any = None,
-        agent: Any = None, fields: Any = None, beta: Any = None, sampler: Any = None,
+        agent: Any = None, fields: Any = None, beta: Any = None, sampler: Any = None, resize: Any = None,
     ) -> None:  # fmt: skip
         self.size = as_count(batch_size, "batch_size")
         self.replace = replace is True or as_flag(replace, "replace")
-        self.shape = Shape(view, fields, agent)
+        self.shape = Shape(view, fields, agent, resize)
         self.shares = _ONE_POOL if partition is None and mix is None else _checked_shares(partition, mix)
         self.beta = None if beta is None else as_real(beta, "beta")
         self.sampler: Sampler | None = None if sampler is None else checked_sampler(sampler)

@@ -9,6 +9,9 @@ from replaydb._kernels.rule import ANY_ROW, StartRule
 Padding = Literal["zero", "edge"] | None  # None: every step must be there.
 
 
+Sizes = tuple[tuple[str, tuple[int, int]], ...]  # By name, a height and a width.
+
+
 class Consecutive(Struct, frozen=True, tag=True):
     """Consecutive steps of every field. Those before the row are padded in any case."""
 
@@ -73,6 +76,8 @@ class ReadPlan(Struct, frozen=True):
     goals: Goals | None = None
     with_presence: bool = False  # For rows that will be added to another buffer.
     with_attrs: bool = True  # Looking them up costs more than reading a small field.
+    resize: Sizes = ()
+    encoded: bool | tuple[str, ...] = False  # Lossy fields, or these of them, are read as tuples of frames.
 
     def rule(self) -> StartRule:
         rule = ANY_ROW if self.steps is None else self.steps.rule()
@@ -80,4 +85,4 @@ class ReadPlan(Struct, frozen=True):
 
 
 EVERY_FIELD, NO_FIELD = ReadPlan(), ReadPlan(fields=())
-TO_COPY = ReadPlan(with_presence=True)
+TO_COPY = ReadPlan(with_presence=True, encoded=True)

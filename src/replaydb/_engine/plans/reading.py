@@ -7,6 +7,7 @@ import numpy as np
 
 from replaydb._engine.plans.alive import AliveReader
 from replaydb._engine.plans.goals import GoalFunction, GoalReader
+from replaydb._engine.plans.pictures import picture_columns
 from replaydb._engine.plans.plan import Consecutive, Picks, ReadPlan, ToTheEnd
 from replaydb._engine.plans.returns import Attributes, ReturnsReader
 from replaydb._engine.plans.rows import Ids, RowAccess, TableRows
@@ -30,7 +31,9 @@ Fields = dict[str, Any]
 
 class Reading:
     def __init__(self, layout: Layout, plan: ReadPlan) -> None:
-        self.selection = selection = Selection(layout, plan.fields, plan.agent, plan.with_presence)
+        self.selection = selection = Selection(
+            layout, plan.fields, plan.agent, plan.with_presence, picture_columns(layout, plan)
+        )
         self.rule = plan.rule()
         if present := selection.members.start_bits():
             self.rule = self.rule._replace(present=present)

@@ -34,7 +34,7 @@ class Sources:
     """
 
     def __init__(self, selection: Selection, indexes: Sequence[int]) -> None:
-        fields, plan, columns = selection.schema.fields, selection.plan, selection.layout.columns
+        fields, plan, columns = selection.schema.fields, selection.plan, selection.columns_at(indexes)
         rewards = selection.rewards("NStep")
         if any(fields[index].dtype.kind == "c" for index in rewards):
             raise SchemaError("NStep needs a real 'reward', not a complex one")

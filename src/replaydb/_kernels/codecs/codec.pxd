@@ -11,6 +11,14 @@ cdef enum Codec:
     ZSTD = 2
     ZSTD_PLANES = 3  # Zstandard of byte planes `argument` apart, each as differences.
     ZSTD_KEYED = 4  # Zstandard with a key frame, `argument` words back, as its dictionary.
+    FRAME = 5  # Of a lossy field: a `Frame`'s identity, and then its payload.
+    FRAME_KEYED = 6  # The same, with its key `argument` words back.
+
+cdef enum:
+    IDENTITY_BYTES = 8
+
+cdef inline bint has_key(int codec) noexcept nogil:
+    return codec == SPARSE or codec == ZSTD_KEYED or codec == FRAME_KEYED
 
 cdef Py_ssize_t encode_sparse(
     char* target, const char* frame, const char* key, Py_ssize_t size, Py_ssize_t budget

@@ -8,6 +8,7 @@ from replaydb._kernels.memory.log cimport Log
 @cython.final
 cdef class Key:
     cdef bytes frame
+    cdef bytes identity  # Of a lossy frame, whose payload is `frame`.
     cdef int64_t offset
 
 
@@ -26,6 +27,7 @@ cdef struct Stored:
 
 
 cdef int64_t store_raw(Log heap, const char* data, Py_ssize_t size) except -1
+cdef int store_frame(Stored* stored, Log heap, int64_t floor, Habit habit, object frame) except -1
 cdef int store_compressed(
     Stored* stored, Log heap, int64_t floor, Column column, Habit habit, Key borrowed,
     const char* frame, Py_ssize_t size, const char* previous,

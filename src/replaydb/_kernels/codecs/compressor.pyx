@@ -16,6 +16,8 @@ from libc.string cimport memcpy
 
 from replaydb._kernels.codecs.codec cimport (
     CODEC_BITS,
+    FRAME,
+    FRAME_KEYED,
     HEADER,
     MAX_ARGUMENT,
     RAW,
@@ -107,6 +109,23 @@ cdef int64_t store_alone(Log heap, Column column, Habit habit, const char* frame
 
 cdef inline bint reachable(Key key, Log heap, int64_t floor) noexcept:
     return key is not None and key.offset >= floor and (heap.end - key.offset) // 8 <= MAX_ARGUMENT
+
+
+cdef int store_frame(Stored* stored, Log heap, int64_t floor, Habit habit, object frame) except -1:
+    """Writes a lossy field's frame as it is, after its key unless that is the stream's latest."""
+    key = frame if frame.key is None else frame.key
+    cdef bytes data = <bytes?>frame.identity + <bytes?>frame.payload
+    cdef Key held = habit.key
+    if not (reachable(held, heap, floor) and held.identity == key.identity and held.frame == key.payload):
+        habit.key, held = None, Key.__new__(Key)
+        held.identity, held.frame = key.identity, key.payload
+        whole = data if key is frame else held.identity + held.frame
+        held.offset = store_blob(heap, FRAME, 0, <bytes>whole, len(whole))
+        habit.key = held
+    stored.offset = stored.oldest = held.offset
+    if key is not frame:
+        stored.offset = store_blob(heap, FRAME_KEYED, (heap.end - held.offset) // 8, data, len(data))
+    return 0
 
 
 cdef int store_compressed(

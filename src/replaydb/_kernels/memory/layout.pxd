@@ -33,6 +33,10 @@ cdef class Column:
     cdef Py_ssize_t frames, frame_size, outer  # A value is `outer` runs of `frames` interleaved parts.
     cdef Py_ssize_t pixel_size  # The distance at which bytes resemble each other.
     cdef object convert, decode, defaults
+    cdef readonly object coder  # Of a lossy field, whose values in a call are lists of frames; or None.
+    cdef readonly object form  # Of pictures that are decoded or scaled once they have been read; or None.
+    cdef Column stored  # The layout's own, if this is another way to read it.
+    cdef object spec
 
 
 @cython.final
@@ -78,6 +82,7 @@ cdef class Layout:
     cdef readonly Py_ssize_t carried_bytes  # What each stream keeps from one row to the next.
     cdef readonly list group_widths
     cdef readonly bint has_pairs
+    cdef public object recorder  # None without lossy fields.
     cdef public object boundaries  # None where the row's own flags and the pairs tell all.
     cdef Node root
     cdef list heap_current, heap_following, mutable_columns, casts

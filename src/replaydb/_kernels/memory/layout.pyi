@@ -5,6 +5,9 @@ class Column:
     name: str
     quick: bool
     group: int
+    coder: Any
+    form: Any
+    def read_as(self, shown: object, stored: object = None) -> Column: ...
     def __init__(
         self,
         spec: object,
@@ -22,4 +25,5 @@ class Layout:
     group_widths: list[int]
     has_pairs: bool
     boundaries: Any
+    recorder: Any
     def __init__(self, plan: object, columns: list[Column]) -> None: ...

@@ -5,6 +5,8 @@ from libc.stdlib cimport free
 
 from replaydb._kernels.memory.arena cimport grow
 
+from replaydb._images.coder import Form
+
 cnp.import_array()
 
 
@@ -25,6 +27,15 @@ cdef class Column:
         self.compress, self.family, self.pixel_size = spec.compress, spec.family, spec.pixel_size
         self.frames, self.frame_size, self.outer = spec.frames, spec.size // spec.frames, spec.outer
         self.convert, self.decode, self.defaults, self.group = convert, decode, defaults, spec.group
+        self.spec, self.coder = spec, spec.coder
+        if self.coder is not None:
+            self.form = Form(self.coder.geometry, self.coder.geometry)
+
+    def read_as(self, shown, stored=None):
+        """For `gather`: its pictures in another geometry or, with None, as the frames of a lossy field."""
+        cdef Column other = Column(self.spec, self.convert, self.decode, self.defaults)
+        other.stored, other.form = self.stored or self, Form(stored or self.coder.geometry, shown)
+        return other
 
 
 @cython.final

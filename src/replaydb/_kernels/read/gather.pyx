@@ -18,6 +18,7 @@ from replaydb._kernels.table.partition cimport Partition, group_of
 from replaydb._kernels.memory.side cimport SideColumn, cell
 from replaydb._kernels.table.table cimport Table, holder
 
+from replaydb._images.coder import finish_reading
 from replaydb._kernels.refusals import no_row
 
 cnp.import_array()
@@ -85,6 +86,7 @@ cpdef list gather(Table table, list columns, cnp.ndarray ids, bint pad=False, bi
     cdef Layout layout = table.layout
     cdef Column column
     cdef list results = [], heap_columns = None, heap_results = None
+    cdef bint has_pictures = False
     if cnp.PyArray_NDIM(ids) > MAX_ID_DIMS:
         raise ValueError(f"ids may have at most {MAX_ID_DIMS} axes")
     cdef Span* records = <Span*>malloc(count * sizeof(Span) + 2 * len(columns) * sizeof(Output) + 1)
@@ -95,9 +97,10 @@ cpdef list gather(Table table, list columns, cnp.ndarray ids, bint pad=False, bi
     table.reading += 1
     try:
         for column in columns:
-            if layout is None or column is not layout.columns[column.index]:
+            if layout is None or (column.stored or column) is not layout.columns[column.index]:
                 raise ValueError("the column is not one of this table's")
-            result = allocate(column, ids) if column.kind == FIXED else [None] * count
+            result = allocate(column, ids) if column.kind == FIXED and column.coder is None else [None] * count
+            has_pictures |= column.form is not None
             results.append(result)
             if is_read_from_heap(column):
                 if heap_columns is None:
@@ -115,10 +118,10 @@ cpdef list gather(Table table, list columns, cnp.ndarray ids, bint pad=False, bi
                 packed_count += 1
 
         if count == 0:
-            return results
+            return with_pictures(columns, results, ids) if has_pictures else results
         if packed_count == len(columns) and not check and are_runs(ids, row_ids):
             gather_runs(table, row_ids, count, records, packed, packed_count, pad)
-            return results
+            return with_pictures(columns, results, ids) if has_pictures else results
         # In strips, the searches overlap with the cache misses. A cold batch has to be known whole.
         strip = count if table.arena.has_files or count > MOST_IN_STRIPS else STRIP
         while start < count:
@@ -134,10 +137,18 @@ cpdef list gather(Table table, list columns, cnp.ndarray ids, bint pad=False, bi
             read_heap_columns(table, heap_columns, heap_results, row_ids, records, count, check)
         if mutable_count:
             gather_mutable(table, row_ids, count, records, mutable, mutable_count)
-        return results
+        return with_pictures(columns, results, ids) if has_pictures else results
     finally:
         table.reading -= 1
         free(records)
+
+
+cdef list with_pictures(list columns, list results, cnp.ndarray ids):
+    cdef list positions = [k for k in range(len(columns)) if (<Column>columns[k]).form is not None]
+    forms = [(<Column>columns[k]).form for k in positions]
+    for k, values in zip(positions, finish_reading(forms, [results[k] for k in positions], (<object>ids).shape)):
+        results[k] = values
+    return results
 
 
 cdef cnp.ndarray allocate(Column column, cnp.ndarray ids):

@@ -16,7 +16,10 @@ from libc.string cimport memcpy, memset
 
 from replaydb._kernels.codecs.codec cimport (
     CODEC_BITS,
+    FRAME,
+    FRAME_KEYED,
     HEADER,
+    IDENTITY_BYTES,
     MAX_VALUE,
     RAW,
     SPARSE,
@@ -24,6 +27,7 @@ from replaydb._kernels.codecs.codec cimport (
     ZSTD_KEYED,
     ZSTD_PLANES,
     from_planes,
+    has_key,
     join_colours,
     join_frames,
     patch_sparse,
@@ -36,6 +40,7 @@ from replaydb._kernels.native cimport load32, load64, prefetch, row_of
 from replaydb._kernels.table.partition cimport Partition, mutable_cell
 from replaydb._kernels.table.table cimport holder
 
+from replaydb._images.frame import Frame
 from replaydb._kernels.codecs.inflate import inflate_all
 from replaydb._platform.processes import usable_threads
 from replaydb.errors import CorruptionError
@@ -52,6 +57,8 @@ cdef enum:
     BYTES_PER_TURN = 64 << 10
     RELEASE_GIL_BYTES = 64 << 10
     TWIN_REACH = 16
+    VARIES = -1  # As a frame size.
+    LOSSY = -2
 
 
 cdef struct Blob:
@@ -60,7 +67,7 @@ cdef struct Blob:
     const char* decoded  # Where the frame has been written, if it lies there in one piece.
     int64_t offset
     const char* data
-    Py_ssize_t size, frame_size  # The latter is -1 where it varies.
+    Py_ssize_t size, frame_size  # The latter may be VARIES or LOSSY.
     int codec
     uint32_t argument
 
@@ -92,6 +99,8 @@ cdef int read_heap_columns(
     for column, result in zip(columns, results):
         if column.kind != FIXED:
             reading.build_values(column, position, result)
+        elif column.coder is not None:
+            reading.build_frames(column, position, result)
         position += column.frames
     return 0
 
@@ -105,6 +114,12 @@ cdef inline void find_twin(Blob* blob, Py_ssize_t reach) noexcept:
         if other.offset == blob.offset and other.log == blob.log and other.frame_size == blob.frame_size:
             blob.log, blob.twin = NULL, back
             return
+
+
+cdef inline bint suits_its_field(const Blob* blob) noexcept:
+    if blob.frame_size == LOSSY:
+        return FRAME <= blob.codec <= FRAME_KEYED and blob.size >= IDENTITY_BYTES
+    return blob.codec <= ZSTD_KEYED and not (blob.codec == RAW and 0 <= blob.frame_size != blob.size)
 
 
 cdef inline void ask_for(const char* data, Py_ssize_t size) noexcept nogil:
@@ -121,6 +136,7 @@ cdef class Reading:
     cdef Part* parts
     cdef Py_ssize_t rows, per_row, total, part_count, row_bytes, scratch_bytes, next_row
     cdef bint found_damage
+    cdef dict frames  # Lossy ones by address, so that each is decoded once.
     cdef list kept  # What inflated blobs point into.
 
     def __dealloc__(self):
@@ -132,7 +148,7 @@ cdef class Reading:
         cdef Column column
         grow(&self.parts, 0, len(columns) * sizeof(Part))
         for column, result in zip(columns, results):
-            if column.kind == FIXED:
+            if column.kind == FIXED and column.coder is None:
                 self.parts[self.part_count] = Part(
                     cnp.PyArray_BYTES(result), self.per_row, column.frames, column.frame_size, column.outer
                 )
@@ -166,9 +182,11 @@ cdef class Reading:
                         blob.offset = load64(mutable_cell(partition, column, row_of(ids[i])))
                     else:
                         blob.offset = load64(record) + 8 * <int64_t>load32(record + column.offset + 4 * frame)
-                    blob.frame_size = column.frame_size if column.kind == FIXED else -1
+                    blob.frame_size = column.frame_size if column.kind == FIXED else VARIES
+                    if column.coder is not None:
+                        blob.frame_size = LOSSY
                     blob.size = 0 if column.compress or column.kind != FIXED else column.frame_size
-                    if column.kind == FIXED:
+                    if blob.frame_size >= 0:
                         find_twin(blob, min(blob - (self.blobs + i * self.per_row), TWIN_REACH))
                     blob += 1
         return 0
@@ -202,7 +220,7 @@ cdef class Reading:
                 (<Log>blob.log).checked(blob.offset, HEADER + blob.size)
             blob.data += HEADER
             self.spans[i] = Span(blob.data, blob.size)
-            if blob.codec > ZSTD_KEYED or (blob.codec == RAW and 0 <= blob.frame_size != blob.size):
+            if not suits_its_field(blob):
                 raise damaged("a value has an unknown codec or the wrong length")
         if may_be_cold and more_to_read:
             read_ahead(self.spans, self.total)
@@ -214,12 +232,12 @@ cdef class Reading:
         cdef bint any_keys = False
         for i in range(self.total):
             blob = self.blobs + i
-            if blob.codec == SPARSE or blob.codec == ZSTD_KEYED:
-                if blob.frame_size < 0:
+            if has_key(blob.codec):
+                if blob.frame_size == VARIES:
                     raise damaged("a variable value refers to a key frame")
                 self.keys[i].log, self.keys[i].frame_size = blob.log, blob.frame_size
                 self.keys[i].offset = blob.offset - 8 * <int64_t>blob.argument
-                if any_keys:
+                if any_keys and blob.frame_size >= 0:
                     find_twin(self.keys + i, min(i, TWIN_REACH))
                 any_keys = True
         return any_keys
@@ -234,11 +252,11 @@ cdef class Reading:
         self.kept = []
         for i in range(2 * self.total):
             blob = self.blobs + i
-            if i >= self.total and (blob.codec == SPARSE or blob.codec == ZSTD_KEYED):
+            if i >= self.total and has_key(blob.codec):
                 raise damaged("a key frame refers to another")
             if blob.codec == ZSTD_KEYED:
                 by_key.setdefault(i - self.keys[i].twin, []).append(i)
-            elif blob.codec >= ZSTD:
+            elif blob.codec == ZSTD or blob.codec == ZSTD_PLANES:
                 alone.append(i)
         if alone:
             self._inflate(alone, None)
@@ -366,6 +384,27 @@ cdef class Reading:
             elif blob.log != NULL:
                 values[row] = column.decode(PyBytes_FromStringAndSize(blob.data, blob.size))
         return 0
+
+    cdef int build_frames(self, Column column, Py_ssize_t position, list values) except -1:
+        cdef Py_ssize_t row, at, first
+        if self.frames is None:
+            self.frames = {}
+        for row in range(self.rows):
+            first = row * self.per_row + position
+            if self.blobs[first].log != NULL:
+                values[row] = tuple([
+                    self._frame(column, self.blobs + at, self.keys + at) for at in range(first, first + column.frames)
+                ])
+        return 0
+
+    cdef object _frame(self, Column column, const Blob* blob, const Blob* key):
+        found = self.frames.get((<uintptr_t>blob.data, column.coder.codec))
+        if found is None:
+            found = self.frames[<uintptr_t>blob.data, column.coder.codec] = Frame(
+                column.coder.codec, blob.data[:IDENTITY_BYTES], blob.data[IDENTITY_BYTES:blob.size],
+                self._frame(column, key, NULL) if blob.codec == FRAME_KEYED else None,
+            )
+        return found
 
 
 cdef void assemble_in_turns(void* reading) noexcept nogil:

@@ -22,6 +22,7 @@ cdef class Memo:
     cdef int64_t turn
     cdef int shift[2]  # Where frames were last found, for x and for next_x.
     cdef Habit habit
+    cdef list coded  # Of a lossy field, whose slots hold only identities: each slot's `Frame`.
 
     cdef int64_t oldest(self, int64_t horizon, int64_t lowest) noexcept
     cdef int64_t size(self) noexcept

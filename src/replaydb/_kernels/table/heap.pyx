@@ -11,8 +11,8 @@ from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdlib cimport free
 from libc.string cimport memcmp, memcpy
 
-from replaydb._kernels.codecs.codec cimport split_frames
-from replaydb._kernels.codecs.compressor cimport Key, store_compressed, store_raw
+from replaydb._kernels.codecs.codec cimport IDENTITY_BYTES, split_frames
+from replaydb._kernels.codecs.compressor cimport Key, store_compressed, store_frame, store_raw
 from replaydb._kernels.memory.layout cimport FIXED
 from replaydb._kernels.memory.arena cimport grow
 from replaydb._kernels.native cimport store32
@@ -24,7 +24,8 @@ cdef enum:
 
 @cython.final
 cdef class Memo:
-    def __cinit__(self, int frames):
+    def __cinit__(self, int frames, bint is_coded):
+        self.coded = [None] * (2 * frames) if is_coded else None
         grow(&self.slots, 0, 2 * frames * sizeof(Slot))
         grow(&self.held, 0, 2 * frames * sizeof(int))
         self.frames, self.habit = frames, Habit.__new__(Habit)
@@ -50,7 +51,10 @@ cdef class Memo:
         return lowest
 
     cdef int64_t size(self) noexcept:
-        return self.frames * self.slots[self.held[0]].size
+        if self.coded is None or not self.turn:
+            return self.frames * self.slots[self.held[0]].size
+        frame = self.coded[self.held[0]]
+        return self.frames * len(frame.payload) + (0 if frame.key is None else len(frame.key.payload))
 
     cdef int feed(self, object digest) except -1:
         cdef int i
@@ -94,22 +98,29 @@ cdef class Heap:
     cdef int store(self, char* record, Column column, list memos, Value* value, Py_ssize_t row) except -1:
         """Writes one value and its references. Returns whether it differs from the family's latest."""
         cdef const char* data = value.data + row * value.size
+        cdef tuple coded = None
         cdef Py_ssize_t size = column.frame_size
         cdef bytes kept
         cdef bint is_stored = self.refused == NULL or not self.refused[row]
         if column.kind != FIXED:
             kept = <bytes?>(<list>value.owner)[row]
             data, size = kept, len(kept)
+        elif column.coder is not None:
+            coded = <tuple?>(<list>value.owner)[row]
+            kept, size = b"".join([frame.identity for frame in coded]), IDENTITY_BYTES
+            if len(coded) != column.frames or len(kept) != size * column.frames:
+                raise ValueError(f"field {column.name!r} was given frames that are not its own")
+            data = kept
         if column.family < 0:
             if is_stored:
                 store32(record + column.offset, (self.store_once(column, data, size) - self.floor) // 8)
             return True
-        if column.outer > 1:
+        if column.outer > 1 and coded is None:
             kept = PyBytes_FromStringAndSize(NULL, column.size)
             split_frames(kept, data, column.outer, column.frames, size // column.outer)
             data = kept
         if memos[column.family] is None:
-            memos[column.family] = Memo(column.frames)
+            memos[column.family] = Memo(column.frames, coded is not None)
 
         cdef Memo memo = <Memo>memos[column.family]
         cdef int* fresh = memo.held + memo.frames
@@ -131,8 +142,12 @@ cdef class Heap:
                 slot.size, slot.stored.oldest, slot.used = size, -1, memo.turn + 1
             fresh[position] = found
             slot = memo.slots + found
+            if coded is not None and memo.coded[found] != coded[position]:  # It may have been encoded twice.
+                memo.coded[found], slot.stored.oldest = coded[position], -1
             if is_stored and slot.stored.oldest < self.floor:
-                if column.compress:
+                if coded is not None:
+                    store_frame(&slot.stored, self.log, self.floor, memo.habit, coded[position])
+                elif column.compress:
                     previous = memo.slots[memo.held[position]].data if memo.turn else NULL
                     store_compressed(
                         &slot.stored, self.log, self.floor, column, memo.habit,

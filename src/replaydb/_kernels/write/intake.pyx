@@ -167,7 +167,7 @@ cdef inline int take_value(Intake* intake, Column column, object value) except -
     if taken.owner != NULL:
         raise SchemaError(f"field {column.name!r} was given twice")
     taken.size = column.size
-    if column.kind != FIXED:
+    if column.kind != FIXED or column.coder is not None:
         value = <list?>column.convert(value, intake.many)
         rows = len(<list>value)
     elif column.ndim == 0 and not intake.many and take_scalar(column, value, intake.scalars + column.index):

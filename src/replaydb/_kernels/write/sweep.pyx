@@ -12,7 +12,7 @@ from libc.stdint cimport uint32_t
 from libc.string cimport memcpy
 
 from replaydb._kernels.arrays cimport int64s, vector
-from replaydb._kernels.codecs.codec cimport CODEC_BITS, HEADER, SPARSE, ZSTD_KEYED
+from replaydb._kernels.codecs.codec cimport CODEC_BITS, HEADER, has_key
 from replaydb._kernels.index.links cimport StepCursor, next_step
 from replaydb._kernels.index.origins cimport place_from
 from replaydb._kernels.memory.layout cimport FIXED, Column, align8
@@ -76,7 +76,7 @@ cdef inline int64_t blob_bytes(Log heap, int64_t offset) except -1:
 cdef inline int64_t words_to_key(const char* blob) noexcept:
     """0 for a blob that needs no key frame."""
     cdef uint32_t kind = load32(blob + 4)
-    return kind >> CODEC_BITS if kind & ((1 << CODEC_BITS) - 1) in (SPARSE, ZSTD_KEYED) else 0
+    return kind >> CODEC_BITS if has_key(kind & ((1 << CODEC_BITS) - 1)) else 0
 
 
 cdef list heap_columns(Partition partition):

@@ -11,6 +11,7 @@ from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t
 
 from replaydb._kernels.write.append cimport append_rows
+from replaydb._kernels.write.frames cimport encode_frames
 from replaydb._kernels.write.intake cimport (
     Intake, clear_intake, close_intake, open_intake, refuse_missing, take_defaults, take_dict, take_item
 )
@@ -252,6 +253,12 @@ cdef object place(Table table, Layout layout, Intake* intake, stream, partition,
         else:
             placement.priorities = <double*>cnp.PyArray_DATA(per_row(priorities, PRIORITY, intake.rows))
 
+    if layout.recorder is not None:
+        encode_frames(table, layout, intake, list(zip(
+            names_by_row(partition, placement.partitions, partition_names, intake.rows, PARTITION),
+            names_by_row(stream, placement.streams, stream_names, intake.rows, STREAM),
+        )))
+
     table.lock.acquire()
     known = len(table.partitions)
     try:
@@ -271,6 +278,12 @@ cdef object place(Table table, Layout layout, Intake* intake, stream, partition,
     finally:
         table.lock.release()
     return only_id if ids is None else ids
+
+
+cdef list names_by_row(object only, const int64_t* codes, list names, Py_ssize_t rows, str role):
+    if codes == NULL:
+        return [checked_name(only, role)] * rows
+    return [codes[i] if names is None else names[codes[i]] for i in range(rows)]
 
 
 cdef inline bint is_sequence(object names) except -1:

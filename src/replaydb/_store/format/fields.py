@@ -1,11 +1,13 @@
 """How a manifest records fields, and where their bytes are."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
+from replaydb._images.codecs import CODECS
 from replaydb._roles import checked_roles
 from replaydb._store.format import objects
 from replaydb._store.format.plan import Group, Plan
@@ -20,9 +22,10 @@ class FieldRecord(Struct, omit_defaults=True):
     mutable: bool = False
     stack_axis: int | None = None
     stack_size: Count | None = None
-    compress: bool | Literal["small"] = False
+    compress: bool | Literal["small", "jpeg", "video"] = False
     shared: bool = False
     default: bytes | None = None  # An object.
+    quality: Count | None = None
 
     @classmethod
     def of(cls, field: Field) -> "FieldRecord":
@@ -31,7 +34,7 @@ class FieldRecord(Struct, omit_defaults=True):
         default = objects.encode(field.default, "a default") if has_default(field) else None
         return cls(
             shape, dtype, field.mutable, field.stack_axis, field.stack_size, field.compress, field.shared,
-            default,
+            default, field.quality,
         )  # fmt: skip
 
     def field(self) -> Field:
@@ -105,7 +108,12 @@ def _has_defaults(layout: LayoutRecord | None, declared: Iterable[FieldRecord]) 
     return any(field.default is not None for field in (*declared, *(layout.fields if layout else ())))
 
 
+def _has_codec(name: str, layout: LayoutRecord | None, declared: Iterable[FieldRecord]) -> bool:
+    return any(field.compress == name for field in (*declared, *(layout.fields if layout else ())))
+
+
 FIELD_FEATURES: dict[str, Callable[[LayoutRecord | None, Iterable[FieldRecord]], bool]] = {
+    **{f"codec:{name}": partial(_has_codec, name) for name in CODECS},
     "defaults": _has_defaults,
     "columns": lambda layout, _: bool(layout and layout.groups),
     "meanings": lambda layout, _: bool(layout and (layout.roles or layout.partners)),

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from replaydb._images.coder import Coder
+from replaydb._images.recorder import Recorder
 from replaydb._kernels.memory.layout import Column, Layout
 from replaydb._kernels.write.boundaries import Boundaries
 from replaydb._roles import Declared, Roles
@@ -29,9 +31,11 @@ from replaydb.schema import (
     Field,
     Path,
     Schema,
+    coder_of,
     current_of,
     default_of,
     has_default,
+    is_lossy,
     is_object,
     is_ragged,
     value_bytes,
@@ -60,6 +64,7 @@ class ColumnPlan:
     frames: int = 1
     outer: int = 1
     pixel_size: int = 1
+    coder: Coder | None = None
 
 
 class Group(NamedTuple):
@@ -96,7 +101,7 @@ class Plan:
         self._placed = _as_placed(schema, groups)
         self._added = {index for group in groups if not group.were_stored for index in group.fields}
         self.columns = [
-            ColumnPlan(name, index, field.dtype, field.shape or (), value_bytes(field))
+            ColumnPlan(name, index, field.dtype, field.shape or (), value_bytes(field), coder=coder_of(field))
             for index, (name, field) in enumerate(zip(schema.names, schema.fields, strict=True))
         ]
         self.roles = roles_of(schema, roles or {})
@@ -166,7 +171,9 @@ class Plan:
         if not all(0 <= index < len(self.columns) for pair in others for index in pair):
             raise SchemaError("the partners do not match the fields")
         return [
-            (a, b) for a, b in others if not 0 < self.columns[a].size < _SHARED_BYTES and self._join(a, b)
+            (a, b)
+            for a, b in others
+            if (self.columns[a].coder or not 0 < self.columns[a].size < _SHARED_BYTES) and self._join(a, b)
         ]
 
     def _join(self, index: int, next_index: int) -> bool:
@@ -175,6 +182,8 @@ class Plan:
         if index == next_index or a.mutable or b.mutable or current.partner >= 0 or following.partner >= 0:
             return False
         if (a.shape, a.dtype, a.stack_axis, a.stack_size) != (b.shape, b.dtype, b.stack_axis, b.stack_size):
+            return False
+        if current.coder != following.coder:
             return False
         current.partner, following.partner, following.is_next = next_index, index, True
         return True
@@ -187,6 +196,8 @@ class Plan:
             a, b = self._placed[index], self._placed[next_index]
             are_partners = current.partner == next_index and following.is_next
             if a.shape != b.shape or not (are_partners or (current.size and following.size)):
+                continue
+            if (current.coder or following.coder) and not are_partners:
                 continue
             comparison = _comparison(current, following)
             if not (a.mutable or b.mutable):
@@ -201,7 +212,7 @@ class Plan:
         for column, field in zip(self.columns, self._placed, strict=True):
             compress = field.compress or (column.partner >= 0 and self.schema.fields[column.partner].compress)
             shares = column.partner >= 0 or field.stack_axis is not None or bool(compress)
-            least = _SHARED_BYTES if shares else _LARGE_BYTES
+            least = 0 if column.coder else _SHARED_BYTES if shares else _LARGE_BYTES
             column.in_heap = (
                 is_object(field) or is_ragged(field) or (column.size >= least and not field.mutable)
             )
@@ -249,7 +260,9 @@ class Plan:
         columns = [
             Column(
                 column,
-                partial(convert, column.name, field),
+                partial(column.coder.convert, column.name)
+                if column.coder
+                else partial(convert, column.name, field),
                 objects.decode,
                 partial(_defaults, default_of(column.name, field), field) if has_default(field) else None,
             )
@@ -258,6 +271,12 @@ class Plan:
         layout = Layout(self, columns)
         if self.boundaries.is_needed():
             layout.boundaries = Boundaries(layout, self.boundaries)
+        if families := [
+            (column.coder, [column.index, column.partner][: 1 + (column.partner >= 0)])
+            for column in self.columns
+            if column.coder and not column.is_next
+        ]:
+            layout.recorder = Recorder(families)
         return layout
 
 
@@ -295,6 +314,8 @@ def _defaults(default: Any, field: Field, rows: int | None) -> Any:
 def convert(name: str, field: Field, value: Any, many: bool) -> Any:
     """What the kernels store: an array of the field's type; for variable values, a list of byte strings."""
     shape = field.shape or ()
+    if is_lossy(field) and (coder := coder_of(field)):
+        return coder.convert(name, value, many)
     if not is_object(field) and not is_ragged(field):
         return conform(value, name, shape, field.dtype, many)
     encoded = []

@@ -196,7 +196,7 @@ def _replay_intact_attrs(attrs: EpisodeAttrs, log: Log, piece_starts: list[int])
 def _drop_unreadable(contents: Contents, partition: Partition, kept: NDArray[np.bool_]) -> None:
     """A frame may serve many rows, so the only sure test is to read them."""
     table, first_id = contents.table, (partition.index << ROW_BITS) + partition.first
-    columns = table.layout.columns if table.layout else []
+    columns = [c.read_as(None) if c.coder else c for c in (table.layout.columns if table.layout else [])]
     rows = np.flatnonzero(kept)
     pending = [rows[at : at + _PROBE_ROWS] for at in range(0, len(rows), _PROBE_ROWS)]
     while pending:

@@ -36,7 +36,7 @@ from replaydb.sampling.readable import Chosen, Readable, Subset, without_subset
 from replaydb.sampling.request import Request
 from replaydb.sampling.samplers.stored import default_of
 from replaydb.sampling.views.combining import Shape
-from replaydb.sampling.views.view import Agents, Names, Views
+from replaydb.sampling.views.view import Agents, Names, Resize, Views
 from replaydb.schema import Field
 
 
@@ -201,13 +201,21 @@ class Connection(Adder, Readable):
             return None
         return self._client.call_for_batch("subclass", name, first, options_of(shape, request))[0]
 
-    def get(self, ids: ArrayLike, *, fields: Names = None, view: Views = None, agent: Agents = None) -> Batch:
+    def get(
+        self,
+        ids: ArrayLike,
+        *,
+        fields: Names = None,
+        view: Views = None,
+        agent: Agents = None,
+        resize: Resize = None,
+    ) -> Batch:
         if "get" in self._client.overridden:
-            shape = Shape(view, fields, agent)
+            shape = Shape(view, fields, agent, resize)
             if (batch := self._by_subclass("get", copied_ids(ids), shape)) is not None:
                 return self._run.note_steps(batch)
             fields = shape.plan.fields  # It may have been an iterator.
-        return self._run.note_steps(super().get(ids, fields=fields, view=view, agent=agent))
+        return self._run.note_steps(super().get(ids, fields=fields, view=view, agent=agent, resize=resize))
 
     get.__doc__ = Readable.get.__doc__
 

@@ -8,6 +8,7 @@ from libc.math cimport isnan
 from libc.stdint cimport int64_t
 
 from replaydb._kernels.write.append cimport append_rows
+from replaydb._kernels.write.frames cimport encode_frames
 from replaydb._kernels.write.staging cimport Placement
 from replaydb._kernels.write.intake cimport Intake, close_intake, open_intake, take_defaults
 from replaydb._kernels.memory.layout cimport FIXED, Column, Layout, align8
@@ -25,7 +26,7 @@ from replaydb.distributed._processes.area cimport (
     release,
 )
 
-from replaydb.errors import CapacityError, SchemaError
+from replaydb.errors import CapacityError, SchemaError, StateError
 
 cnp.import_array()
 
@@ -115,6 +116,11 @@ cdef class Inbox:
                 at = point_at(&intake, <Column>layout.columns[i], at)
             if record.columns < len(layout.columns):
                 take_defaults(&intake, layout.root)
+            if layout.recorder is not None:
+                lanes = [record.lane if record.lane >= 0 else placement.streams[i] for i in range(rows)]
+                encode_frames(table, layout, &intake, [(self.partitions[k], self.streams[k]) for k in lanes])
+                if layout is not table.layout:
+                    raise StateError("the fields were changed while rows were being taken in")
             append_rows(table, &intake, &placement, stream, stream_names, ids)
         except BaseException:
             table.forget_partitions(known)
@@ -128,7 +134,7 @@ cdef inline char* point_at(Intake* intake, Column column, char* at) except NULL:
     """Returns where the next column starts."""
     cdef int64_t size
     intake.values[column.index].size = column.size
-    if column.kind == FIXED:
+    if column.kind == FIXED and column.coder is None:
         intake.values[column.index].data, intake.values[column.index].owner = at, <PyObject*>column
         Py_XINCREF(<PyObject*>column)  # A value without an owner counts as left out.
         return at + align8(intake.rows * column.size)
@@ -137,6 +143,8 @@ cdef inline char* point_at(Intake* intake, Column column, char* at) except NULL:
         size = (<int64_t*>at)[0]
         values.append((at + 8)[:size])
         at += 8 + align8(size)
+    if column.coder is not None:
+        values = column.coder.unpacked(values)
     intake.values[column.index].owner = <PyObject*>values
     Py_XINCREF(<PyObject*>values)
     return at

@@ -11,6 +11,7 @@ from replaydb._attrs import RowAttrs
 from replaydb._engine.plans.plan import ReadPlan
 from replaydb._engine.plans.steps import MissingSteps
 from replaydb._engine.source import Name, Outdated
+from replaydb._images.frame import Frame
 from replaydb._store.format import objects
 from replaydb.batch import Batch, Parts
 from replaydb.distributed._processes.area import Area
@@ -51,7 +52,7 @@ def write(area: Area, message: Any) -> None:
             return [_PLAN, plan_bytes(value)]
         if kind in RECORDS:
             return [_RECORD, kind.__name__, *map(outline, values_of(value))]
-        if kind is list and value and (type(value[0]) in (np.ndarray, list) or type(value[0]) in RECORDS):
+        if kind is list and value and _has_parts(value[0]):
             return [_LIST, *map(outline, value)]  # A ragged field, say.
         if kind is dict and _KEYS.issuperset(map(type, value)):  # Agents, or a mixture's shares.
             return [_PAIRS, *map(outline, value.items())]
@@ -68,6 +69,11 @@ def write(area: Area, message: Any) -> None:
     area.write(end, text)
     area.store(_START, end)
     area.store(_END, end + len(text))
+
+
+def _has_parts(item: Any) -> bool:
+    is_frames = type(item) is tuple and bool(item) and type(item[0]) is Frame
+    return is_frames or type(item) in (np.ndarray, list) or type(item) in RECORDS
 
 
 def read(area: Area) -> Any:

@@ -58,6 +58,7 @@ def options_of(shape: Shape, request: Request | None = None) -> dict[str, Any] |
         return None
     options: dict[str, Any] = {"fields": shape.plan.fields, "agent": shape.plan.agent}
     options["view"] = views[0] if len(views) == 1 else views or None
+    options["resize"] = dict(shape.plan.resize) or None
     if request is not None:
         names, fractions, equally = request.shares
         options |= {"replace": None if request.replace else False, "beta": request.beta, "sampler": sampler}

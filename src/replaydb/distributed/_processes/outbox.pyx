@@ -98,6 +98,8 @@ cdef class Outbox:
                 layout = None
             if layout is None:
                 return self.publish(row, stream, partition, priority, many)
+            if layout.recorder is not None:
+                pack_frames(layout, &intake)
             if type(priority) is float:
                 table.check_priority(priority)
             elif priority is not None:
@@ -195,11 +197,21 @@ cdef object checked_priorities(Table table, priority, Py_ssize_t rows):
     return values
 
 
+cdef int pack_frames(Layout layout, Intake* intake) except -1:
+    """The owner encodes them, since it knows each stream's last."""
+    cdef Column column
+    for column in layout.columns:
+        if column.coder is not None:
+            values = <list>intake.values[column.index].owner
+            values[:] = column.coder.packed(values)
+    return 0
+
+
 cdef int64_t payload_bytes(Layout layout, Intake* intake, lane, priority) except -1:
     cdef Column column
     cdef int64_t size = 8 * intake.rows * (cnp.PyArray_Check(lane) + cnp.PyArray_Check(priority))
     for column in layout.columns:
-        if column.kind == FIXED:
+        if column.kind == FIXED and column.coder is None:
             size += align8(intake.rows * column.size)
         else:
             for value in <list>intake.values[column.index].owner:
@@ -220,7 +232,7 @@ cdef int fill(Record* record, Layout layout, Intake* intake, lane, priority) exc
     else:
         record.priority = -1 if priority is None else priority
     for column in layout.columns:
-        if column.kind == FIXED:
+        if column.kind == FIXED and column.coder is None:
             at = put(at, intake.values[column.index].data, intake.rows * column.size)
         else:
             for value in <list>intake.values[column.index].owner:

@@ -14,11 +14,11 @@ from replaydb._agents import NewAgents
 from replaydb._engine import opening
 from replaydb._engine.inferring import with_agents
 from replaydb._engine.options import declarations
-from replaydb._engine.plans.plan import ReadPlan
+from replaydb._engine.plans.plan import TO_COPY
 from replaydb._engine.source import Name
 from replaydb._kernels.memory.layout import Layout
 from replaydb._kernels.write.intake import check_row
-from replaydb._store.format.fields import layout_record
+from replaydb._store.format.fields import declared_records, layout_record
 from replaydb._store.format.manifest import Options
 from replaydb.batch import Parts
 from replaydb.distributed._names import Pair, names_of, paired
@@ -26,6 +26,7 @@ from replaydb.distributed._processes.area import ATTENTION, HEAD, INSERTED, RING
 from replaydb.distributed._processes.client import Client
 from replaydb.distributed._processes.outbox import Outbox
 from replaydb.distributed._processes.rate_limit import admit_insert, attempts
+from replaydb.schema import is_lossy
 
 _RING_BYTES, _LARGEST_KEPT_RING_BYTES = 4 << 20, 256 << 20
 _MAX_LANES = 1 << 16  # Beyond this they are numbered afresh, for users who name a stream for each episode.
@@ -75,7 +76,8 @@ class Publisher(Outbox):
             ids = np.atleast_1d(insert(row, stream=stream, partition=partition, priority=priority))
             if len(ids) == 0:
                 return False
-            rows = Parts.of(scratch.reader.read(ids, ReadPlan(with_presence=True), None)).fields
+            rows = Parts.of(scratch.reader.read(ids, TO_COPY, None)).fields
+            lossy = declared_records({name: own for name, own in scratch.fields.items() if is_lossy(own)})
             priority = None if priority is None else scratch.priorities(ids)
         finally:
             scratch.checkpoints.close(False)
@@ -88,7 +90,7 @@ class Publisher(Outbox):
             try:
                 self._client.table.check_writable()
                 lanes = np.broadcast_to(self._lanes_of(stream, partition, len(ids)), len(ids))
-                self._client.call("first_rows", rows, lanes, priority)
+                self._client.call("first_rows", rows, lanes, priority, lossy)
             except Exception:
                 if self._counts is not None:
                     self._counts.add(INSERTED, -len(ids))

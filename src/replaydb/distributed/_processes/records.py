@@ -10,8 +10,10 @@ import msgspec
 from replaydb._engine.episodes import EpisodeColumns
 from replaydb._engine.plans.plan import ReadPlan
 from replaydb._engine.source import ByPartition, Shares, Totals
+from replaydb._images.frame import Frame
 from replaydb._kernels.rule import StartRule
 from replaydb._store.format import objects
+from replaydb._store.format.fields import FieldRecord
 from replaydb.sampling.samplers.mixture import Mixture
 from replaydb.sampling.samplers.sampler import Sampler
 from replaydb.sampling.samplers.stored import BUILT_IN
@@ -26,6 +28,7 @@ _VIEWS = (NStep, Window, Offsets, Episodes)  # A subclass's methods need these, 
 # Each one's arguments.
 RECORDS: dict[type, tuple[str, ...]] = {
     **{kind: kind._fields for kind in _TUPLES},
+    **{kind: kind.__struct_fields__ for kind in (Frame, FieldRecord)},
     **{
         kind: tuple(field.name for field in dataclasses.fields(kind) if field.init)
         for kind in (*BUILT_IN.values(), *_VIEWS)

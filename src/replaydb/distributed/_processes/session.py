@@ -11,12 +11,13 @@ from typing import Any
 import msgspec
 from xxhash import xxh3_128_hexdigest
 
+from replaydb._engine.columns import declare
 from replaydb._engine.engine import Engine
 from replaydb._engine.source import Name
 from replaydb._kernels.write.writer import extend_marked
 from replaydb._platform.lines import Line
 from replaydb._platform.processes import private
-from replaydb._store.format.fields import LayoutRecord, layout_record, plan_of
+from replaydb._store.format.fields import FieldRecord, LayoutRecord, layout_record, plan_of
 from replaydb.batch import Batch
 from replaydb.distributed._names import called_as
 from replaydb.distributed._processes import messages
@@ -197,8 +198,13 @@ class Session(Inbox):
             if table.layout is not None and len(table.layout.plan.groups) == groups:
                 self._engine.layouts.change(plan_of(msgspec.json.decode(record, type=LayoutRecord)))
 
-    def _on_first_rows(self, rows: dict[str, Any], lanes: Any, priority: Any) -> None:
+    def _on_first_rows(
+        self, rows: dict[str, Any], lanes: Any, priority: Any, lossy: dict[str, FieldRecord]
+    ) -> None:
+        """The frames of `lossy` fields are encoded, and so cannot tell which axis has the channels."""
         with self._engine.lock:
+            if self._engine.table.layout is None:
+                declare(self._engine.contents, {name: record.field() for name, record in lossy.items()})
             extend_marked(
                 self._engine,
                 rows,

@@ -1,6 +1,5 @@
 """Checks rows in the caller's process and splits them, so that a bad call reaches no shard."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,11 +18,21 @@ from replaydb._engine.source import Ids
 from replaydb._engine.updates import converted_updates
 from replaydb._store.format.fields import layout_record, plan_of
 from replaydb._store.format.manifest import Options
-from replaydb._store.format.plan import Plan
+from replaydb._store.format.plan import Plan, convert
 from replaydb._values import as_dict, conform
 from replaydb.batch import Batch
 from replaydb.distributed._ray.fields import Fields, check_not_reserved, digest_of, with_time
-from replaydb.schema import PRESENCE, Field, Schema, Tree, is_object, is_ragged, key_of
+from replaydb.schema import (
+    PRESENCE,
+    Field,
+    Schema,
+    Tree,
+    as_plain_array,
+    is_lossy,
+    is_object,
+    is_ragged,
+    key_of,
+)
 
 
 def taken(values: Any, positions: NDArray[np.intp]) -> Any:
@@ -52,10 +61,7 @@ class Checker:
             timed = with_time(plan)
             timed.warned_of_doubts = True  # The blank one warns.
             self._stored.table.set_layout(timed.compile())
-            raw = [
-                dataclasses.replace(field, compress=False, stack_axis=None, stack_size=None)
-                for field in plan.schema.fields
-            ]
+            raw = [field if is_lossy(field) else as_plain_array(field) for field in plan.schema.fields]
             self._trial.layouts.imposed = Plan(Schema(plan.tree, raw), plan.groups, plan.roles.declared)
 
     def _engine(self, with_layout: bool = True) -> Engine:
@@ -127,6 +133,8 @@ class Checker:
 
 
 def _column(name: str, field: Field, value: Any, many: bool) -> Any:
+    if is_lossy(field):
+        return convert(name, field, value, many)
     if is_object(field):
         return list(value) if many else [value]
     if is_ragged(field):

@@ -88,6 +88,7 @@ class _Reading(NamedTuple):
 class _ViewSource:
     def __init__(self, source: Source, shape: Shape, ids: Ids, rng: Rng) -> None:
         self._source, self._agent, self._ids, self._rng = source, shape.plan.agent, ids, rng
+        self._resize = dict(shape.plan.resize)
         self.given_ids, self._building = ids.copy(), shape.own[-1]
         self._earlier: list[View] = [
             *(view for view in shape.planned if not any(view is own for own in shape.own[:-1])),
@@ -101,7 +102,7 @@ class _ViewSource:
         if view is None or view is self._building:
             view = []
         more = view if isinstance(view, list | tuple) else [view]
-        shape = Shape([*self._earlier, *more], fields, self._agent, self._building)
+        shape = Shape([*self._earlier, *more], fields, self._agent, self._resize, self._building)
         row_ids, rng = as_ids(ids, self._source.id_ends), self._rng
         # With a view of its own, other rows that happen to be the same must not lend their attributes.
         is_of_drawn_rows = (ids is self.given_ids or not more) and np.array_equal(row_ids, self._ids)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from replaydb._engine.plans.pictures import checked_sizes
 from replaydb._engine.plans.plan import Consecutive, Goals, ReadPlan, Returns
 from replaydb._engine.selection import checked_selection
 from replaydb.sampling.views.hindsight import Hindsight
@@ -21,10 +22,12 @@ class Shape:
     own: tuple[View, ...] = ()
     planned: tuple[PlannedView, ...] = ()
 
-    def __init__(self, view: Any, fields: Any, agent: Any, building: View | None = None) -> None:
+    def __init__(
+        self, view: Any, fields: Any, agent: Any, resize: Any = None, building: View | None = None
+    ) -> None:
         """`building` is a subclass of a built-in view whose `build` is asking, so only its plan counts."""
         fields, agent = checked_selection(fields, agent)
-        parts: dict[str, Any] = {}
+        parts: dict[str, Any] = {} if resize is None else {"resize": checked_sizes(resize)}
         for each in view if isinstance(view, list | tuple) else () if view is None else (view,):
             if not isinstance(each, View):
                 raise TypeError(

@@ -12,6 +12,7 @@ from replaydb.batch import Batch
 __all__ = ["View", "ViewSource"]
 
 Views: TypeAlias = "View | Sequence[View] | None"
+Resize = Mapping[str, tuple[int, int]] | None
 Names = Iterable[str] | str | None
 Agents = int | str | Sequence[int | str] | None
 

@@ -1,0 +1,1 @@
+"""Camera frames: their lossy codecs, and scaling."""
