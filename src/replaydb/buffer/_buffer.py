@@ -290,7 +290,8 @@ class Buffer(Writer, LocalReadable, Saving):
             key: object = None
             limiter = self._limit.limiter
             if (
-                limiter is None and resize is None
+                limiter is None
+                and resize is None
                 and type(batch_size) is int
                 and 0 < batch_size < 1 << 30
                 and type(replace) is bool
