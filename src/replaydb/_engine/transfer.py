@@ -95,7 +95,7 @@ def copy_rows(
         index: partition.streams.names[index] if stream_prefix is None else f"{stream_prefix}{index}"
         for index in np.unique(streams).tolist()
     }
-    attrs = _attrs_by_first_row(source, partition, origins.episodes[kept])
+    attrs = _attrs_by_first_row(source, partition, origins.episodes[kept], marks)
     step = batch_rows(source.table.layout.plan.schema) if source.table.layout else 1
     plan = replace(TO_COPY, encoded=_stay_encoded(source.fields, fields_to_hold(source, target)))
     has_priorities, curates = source.table.prioritized and target.table.prioritized, target.table.curates
@@ -130,13 +130,16 @@ def _stay_encoded(theirs: Mapping[str, Field], ours: Mapping[str, Field]) -> tup
     )
 
 
-def _attrs_by_first_row(source: Engine, partition: Partition, keys: Ids) -> dict[int, Mapping[str, Any]]:
+def _attrs_by_first_row(
+    source: Engine, partition: Partition, keys: Ids, marks: Ids
+) -> dict[int, Mapping[str, Any]]:
     """By position among the rows whose episodes have these keys."""
     attrs = source.contents.journals.attrs
     if partition.origins is None or not attrs.names:
         return {}
-    distinct, firsts = np.unique(keys, return_index=True)
-    found = zip(firsts.tolist(), attrs.of(partition.index << ROW_BITS | distinct), strict=True)
+    # A repair may have to cut an episode, and then each part gets them.
+    firsts = np.union1d(np.unique(keys, return_index=True)[1], np.flatnonzero(marks & BEGINS))
+    found = zip(firsts.tolist(), attrs.of(partition.index << ROW_BITS | keys[firsts]), strict=True)
     return {first: own for first, own in found if own}
 
 
