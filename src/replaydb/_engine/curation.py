@@ -49,8 +49,7 @@ def annotate_latest(contents: Contents, stream: Name, partition: Name, attrs: Ma
 
 def set_attrs(contents: Contents, by_episode: Mapping[int, Mapping[str, Any]]) -> None:
     contents.table.version += 1
-    for key, attrs in by_episode.items():
-        contents.journals.attrs.set(key, attrs)
+    contents.journals.attrs.set(by_episode)
     contents.journals.attrs.prune_if_due(contents.table.size)
 
 

@@ -5,6 +5,7 @@ An entry is a u64 size and one object: all the names so far, the keys of some ep
 
 import struct
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -55,11 +56,15 @@ class EpisodeAttrs:
     def of(self, keys: NDArray[np.int64]) -> list[Mapping[str, Any]]:
         return look_up(self.by_episode, keys.ravel(), NO_ATTRS)
 
-    def set(self, key: int, attrs: Mapping[str, Any]) -> None:
+    def set(self, by_episode: Mapping[int, Mapping[str, Any]]) -> None:
         """For checked attrs. Those of other names stay."""
-        self.names += tuple(name for name in attrs if name not in self.names)
-        self._unsaved[key] = None
-        self.by_episode[key] = {**self.by_episode.get(key, NO_ATTRS), **attrs}
+        find = self.by_episode.get
+        changed = {key: {**find(key, NO_ATTRS), **attrs} for key, attrs in by_episode.items()}
+        names, unsaved = tuple(dict.fromkeys(chain(self.names, *by_episode.values()))), dict.fromkeys(changed)
+        # No call comes between these, so no Ctrl-C can.
+        self.by_episode |= changed
+        self._unsaved |= unsaved
+        self.names = names
 
     def prune_if_due(self, rows: int) -> None:
         """Looking costs a visit to every row, so it waits until the episodes have grown by half."""

@@ -4,8 +4,6 @@ Rows keep their order and their ids, and stored bytes are copied as they are. Fi
 ends of the logs, which can fail but touches no page. Then they move, and each block is freed as it empties.
 """
 
-import numpy as np
-
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport uint32_t
@@ -92,6 +90,18 @@ cdef int64_t heap_bytes(Partition partition, int64_t place) except -1:
     ])
 
 
+cdef Py_ssize_t keep_distinct(cnp.ndarray array) except -1:
+    """Moves them to the front, in order, and counts them. In `np.unique`, a Ctrl-C would be raised and lost."""
+    cdef int64_t* values = int64s(array)
+    cdef Py_ssize_t i, count = 0
+    array.sort()
+    for i in range(cnp.PyArray_SIZE(array)):
+        if count == 0 or values[i] != values[count - 1]:
+            values[count] = values[i]
+            count += 1
+    return count
+
+
 @cython.final
 cdef class MovedBlobs:
     """Copies the blobs that live rows need, in their order, so that shared frames stay shared."""
@@ -136,7 +146,7 @@ cdef class MovedBlobs:
 
     cdef cnp.ndarray _needed(self, Partition partition):
         cdef Column column
-        cdef Py_ssize_t frame, count = 0, frames = sum([column.frames for column in self.columns])
+        cdef Py_ssize_t k, frame, count = 0, frames = sum([column.frames for column in self.columns])
         cdef cnp.ndarray found = vector(live_rows(partition) * frames, cnp.NPY_INT64)
         cdef int64_t* offsets = int64s(found)
         cdef int64_t place
@@ -150,12 +160,13 @@ cdef class MovedBlobs:
                     count += 1
                     if not partition.heap.log.start <= <int64_t>load64(record) <= offsets[count - 1]:
                         raise CorruptionError("the store is damaged: a value lies outside its heap")
-        found = np.unique(found)
-        cdef cnp.ndarray keys = found.copy()
-        offsets = int64s(keys)
-        for count in range(cnp.PyArray_SIZE(keys)):
-            offsets[count] -= 8 * words_to_key(partition.heap.log.checked(offsets[count], HEADER))
-        return np.union1d(found, keys)
+        count = keep_distinct(found)
+        cdef cnp.ndarray with_keys = vector(2 * count, cnp.NPY_INT64)
+        cdef int64_t* pairs = int64s(with_keys)
+        for k in range(count):
+            pairs[2 * k] = offsets[k] - 8 * words_to_key(partition.heap.log.checked(offsets[k], HEADER))
+            pairs[2 * k + 1] = offsets[k]
+        return with_keys[: keep_distinct(with_keys)]
 
     cdef int64_t moved(self, int64_t offset) noexcept:
         """The new offset of the first blob at or after an old one."""
