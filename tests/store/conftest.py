@@ -7,7 +7,9 @@ import pytest
 from replaydb._store.remote import location, mirror
 from tests.store.s3 import s3_server, s3_url  # noqa: F401
 
-pytest.register_assert_rewrite("tests.store.support", "tests.store.disk", "tests.store.scenario")
+pytest.register_assert_rewrite(
+    "tests.store.support", "tests.store.disk", "tests.store.scenario", "tests.store.curating"
+)
 
 
 @pytest.fixture(scope="module")

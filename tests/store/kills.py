@@ -13,6 +13,7 @@ import numpy as np
 import replaydb as rdb
 from replaydb import maintenance
 from tests.buffer.support import tuned
+from tests.store import curating
 from tests.store.support import assert_whole, rows
 
 SIZES = {"MAX_BLOCK_BYTES": 1 << 12, "SPILL_BYTES": 1 << 15, "MIN_SEGMENT_BYTES": 1 << 15}
@@ -41,26 +42,54 @@ def write(path, report, seed):
             os.write(report, b"%d\n" % future.result().meta["added"])
 
 
+def curate(path, report, seed):
+    os.write(report, b"0\n")
+    with tuned(SIZES), curating.open_buffer(path, keep=2) as buf:
+        run = curating.Run(buf).play()
+        while True:
+            future = buf.checkpoint_async({"rounds": run.progress["rounds"]})
+            run.play()
+            os.write(report, b"%d\n" % future.result().meta["rounds"])
+
+
+def kill_a_writer(write, path, seed, chance):
+    """Returns what it had reported."""
+    reports, report = os.pipe()
+    if (writer := os.fork()) == 0:
+        try:
+            write(path, report, seed)
+        except BaseException:
+            traceback.print_exc()
+        os._exit(1)
+    os.close(report)
+    with open(reports) as lines:
+        # A quarter are killed while opening, and the rest once they are under way.
+        returned = [int(lines.readline()) for _ in range(1 if seed % 4 == 3 else 2)]
+        time.sleep(chance.uniform(0, 0.01 if seed % 4 == 3 else 0.05))
+        os.kill(writer, signal.SIGKILL)
+        assert os.waitstatus_to_exitcode(os.waitpid(writer, 0)[1]) == -signal.SIGKILL
+        return returned + list(map(int, lines))
+
+
+def kill_curators(path, kills):
+    """After each, the store is a buffer that has played as many rounds and was never stopped."""
+    warnings.simplefilter("error", RuntimeWarning)
+    chance, twin = random.Random(0), curating.Run(curating.open_buffer())
+    for seed in range(kills):
+        returned = kill_a_writer(curate, path, seed, chance)
+        assert maintenance.verify(path).ok
+        with rdb.open(path, readonly=True) as buf:
+            assert buf.meta["rounds"] >= max(twin.progress["rounds"], *returned)
+            assert curating.Run(buf).state() == twin.play_to(buf.meta["rounds"]).state()
+    print(f"{kills} kills in {twin.progress['rounds']} rounds")
+
+
 def kill_writers(path, kills):
     warnings.simplefilter("error", RuntimeWarning)
     chance, counts, durable = random.Random(0), Counter(), 0
     open_buffer(path).close()
     for seed in range(kills):
-        reports, report = os.pipe()
-        if (writer := os.fork()) == 0:
-            try:
-                write(path, report, seed)
-            except BaseException:
-                traceback.print_exc()
-            os._exit(1)
-        os.close(report)
-        with open(reports) as lines:
-            # A quarter are killed while opening, and the rest once they are under way.
-            returned = [int(lines.readline()) for _ in range(1 if seed % 4 == 3 else 2)]
-            time.sleep(chance.uniform(0, 0.01 if seed % 4 == 3 else 0.05))
-            os.kill(writer, signal.SIGKILL)
-            assert os.waitstatus_to_exitcode(os.waitpid(writer, 0)[1]) == -signal.SIGKILL
-            returned += map(int, lines)
+        returned = kill_a_writer(write, path, seed, chance)
         durable = max(durable, *returned)
         assert maintenance.verify(path).ok
         with rdb.open(path, readonly=True) as buf:

@@ -13,6 +13,7 @@ import pytest
 import replaydb as rdb
 from replaydb import maintenance
 from replaydb._store import writer_thread
+from replaydb.buffer import engine_of
 from tests.buffer.support import files, tuned
 from tests.store.disk import Disk, Killed, write_image
 from tests.store.support import assert_tidy, fingerprint
@@ -22,13 +23,14 @@ SIZES = {"MAX_BLOCK_BYTES": 1024, "SPILL_BYTES": 8192, "MIN_SEGMENT_BYTES": 6000
 FIELDS = {"value": rdb.Field(mutable=True), "points": rdb.Field(shape=(None,), compress=True)}
 
 
-def open_buffer(path):
-    return rdb.Buffer(24, path, fields=FIELDS, sampler=rdb.Prioritized(), keep=1, seed=0, save_on_close=False)
+def open_buffer(path, **options):
+    options |= {"fields": FIELDS, "sampler": rdb.Prioritized(), "keep": 1, "seed": 0, "save_on_close": False}
+    return rdb.Buffer(24, path, **options)
 
 
 @dataclass
 class Promises:
-    """What has been promised of one store. Each attempt to checkpoint has its count as meta."""
+    """What has been promised of one store. An attempt to checkpoint has its count as meta, and tracked."""
 
     exists: bool = False
     last_returned: int = 0
@@ -42,6 +44,7 @@ class Scenario:
     def __init__(self, root, counts: Counter, fault=None, ignored_sync=None, cut_everywhere=False):
         self.root, self.counts, self.fault = root, counts, fault
         self.promises, self.attempts = {STORE: Promises(), COPY: Promises()}, {}
+        self.agent, self.sweeps = {}, 0
         self.buf, self.starts, self._seen = None, {}, set()
         after_change = self.cut_power if cut_everywhere else lambda: None
         self.disk = Disk(root / "live", fault, ignored_sync, lambda: self._in_scope() and after_change())
@@ -65,6 +68,13 @@ class Scenario:
             ("close", self.close),
             ("resume", self.open),
             ("checkpoint after resuming", self.checkpoint),
+            ("become a reservoir", lambda: self.open(evict="reservoir")),
+            ("curate", self.curate),
+            ("checkpoint the new records", self.checkpoint),
+            ("sweep", self.sweep),
+            ("refuse rows", lambda: [self.extend(12) for _ in range(3)]),
+            ("checkpoint moved rows", self.checkpoint),
+            ("save curated rows", self.save),
         ]
 
     def run(self):
@@ -111,11 +121,15 @@ class Scenario:
         self.open()
         assert_tidy(files(self.root / "live" / STORE))
 
-    def open(self):
+    def open(self, **options):
         self.close()
         self.buf = open_buffer(self.root / "live" / STORE)
         promises = self.promises[STORE]
         self._assert_kept(self.buf, promises)
+        if options:
+            self.close()
+            self.buf = open_buffer(self.root / "live" / STORE, **options)
+        self.buf.track(agent=self.agent)
         promises.exists, promises.last_returned = True, self.buf.meta.get("attempt", 0)
 
     def close(self):
@@ -145,8 +159,23 @@ class Scenario:
         buf.update_priorities(ids[::3], chance.random(len(ids[::3])))
         buf.update(buf.ids()[:2], value=chance.random(2))
 
+    def curate(self):
+        buf = self.buf
+        buf.add_field("score", np.float32([1, 2]))
+        buf.make_mutable("points")
+        buf.end_episode(partition="busy", attrs={"task": "lift", "goal": np.arange(3)})
+        buf.update(buf.ids()[5:7], score=[3, 4], points=[[5.0], []])
+        buf.remove(buf.ids()[3:5])
+
+    def sweep(self):
+        busy = engine_of(self.buf).table.by_name["busy"]
+        end, ids = busy.end, self.buf.ids("busy")
+        self.buf.annotate(ids[0], grade=0.5)
+        self.buf.remove(ids[1:-2])
+        self.sweeps += busy.first >= end
+
     def _attempt(self, where, write):
-        attempt = len(self.attempts) + 1
+        attempt = self.agent["attempt"] = len(self.attempts) + 1
         self.attempts[attempt] = fingerprint(self.buf)
         try:
             written = write({"attempt": attempt})
@@ -203,6 +232,8 @@ class Scenario:
         assert attempt >= promises.last_returned
         if attempt:
             assert fingerprint(buf) == self.attempts[attempt]
+            agent = {"attempt": 0}
+            assert buf.track(agent=agent) and agent == {"attempt": attempt}
         else:
             assert len(buf) == 0
         pinned = {found.number for found in buf.checkpoints if found.pinned}

@@ -38,7 +38,7 @@ def assert_whole(buf, width=16):
 
 
 def fingerprint(buf):
-    """Of all that `tests.buffer.support.contents` shows, for comparing quickly."""
+    """Of the rows, their episodes and how they are evicted, for comparing quickly."""
     ids = buf.ids()
     batch = buf.get(ids) if len(ids) else {}
     values = [
@@ -46,8 +46,15 @@ def fingerprint(buf):
         *(item for value in batch.values() for item in (value if isinstance(value, list) else [value])),
     ]
     values += [buf.priorities(ids)] if buf.sampler else []
-    values += [episode.ids for episode in buf.episodes()]
-    return hash((buf.capacity, *buf.partitions.items(), *((v.shape, v.tobytes()) for v in values)))
+    episodes = buf.episodes()
+    values += [buf.step_numbers(ids), *(episode.ids for episode in episodes)]
+    described = (
+        buf.capacity,
+        buf.evict,
+        buf.evict_by,
+        repr([buf.fields, *(episode.attrs for episode in episodes)]),
+    )
+    return hash((*described, *buf.partitions.items(), *((v.shape, v.tobytes()) for v in values)))
 
 
 def kept(location):

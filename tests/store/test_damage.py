@@ -38,10 +38,18 @@ def add_rows(buf, count, chance):
 def original(ram):
     """The path of a store with two checkpoints, and the fingerprint of each by its meta."""
     chance, states = np.random.default_rng(0), {}
-    with rdb.Buffer(12, ram / "original", fields=FIELDS, sampler=rdb.Prioritized()) as buf:
+    with rdb.Buffer(
+        12, ram / "original", fields=FIELDS, sampler=rdb.Prioritized(), evict="reservoir", seed=0
+    ) as buf:
+        buf.track(agent=(agent := {}))
         for name in ("older", "newer"):
+            agent["name"] = name
             add_rows(buf, 8, chance)
             buf.update(buf.ids()[:1], value=[7.0])
+            buf.add_field(name, 0.5)
+            buf.update(buf.ids()[2:4], **{name: [1.0, 2.0]})
+            buf.annotate(buf.ids()[1], **{name: "attr"})
+            buf.remove(buf.ids()[4])
             buf.checkpoint({"name": name})
             states[name] = fingerprint(buf)
     return ram / "original", states
@@ -60,6 +68,7 @@ def outcome(store, states):
             with rdb.open(store, readonly=True) as buf:
                 name = buf.meta["name"]
                 assert fingerprint(buf) == states[name]
+                assert buf.track(agent=(agent := {"name": ""})) and agent == {"name": name}
         except (rdb.CorruptionError, rdb.StoreError) as error:
             assert str(store) in str(error)
             return "refused"

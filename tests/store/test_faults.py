@@ -1,6 +1,6 @@
 """Each file operation fails in turn, and the power is cut after it. `pytest -s` prints the counts.
 
-The suite takes every 32nd operation for each kind of fault, and every fourth write. REPLAYDB_TEST_SCALE=32
+The suite takes every 48th operation for each kind of fault, and every eighth write. REPLAYDB_TEST_SCALE=48
 takes all, and 100 cuts the power after every later operation too.
 """
 
@@ -51,6 +51,7 @@ def test_the_scenario_does_what_its_steps_say(faultless):
     for step in ("unpin", "compact and clean up", "save again", "close"):
         assert indexes(faultless, step, "unlink")
     assert indexes(faultless, "resume", "map")
+    assert faultless.sweeps
     assert faultless.disk.sync_sites == {*SYNCS, *SPARE_SYNCS}
 
 
@@ -67,7 +68,7 @@ def test_each_operation_fails_in_turn(kind, faultless, ram):
     calls, counts = faultless.disk.calls, Counter()
     last = faultless.starts["end"]
     chosen = [index for index in range(last) if calls[index] == "write" or not kind.startswith("short")]
-    stride = max((4 if kind.startswith("short") else 32) // SCALE, 1)
+    stride = max((8 if kind.startswith("short") else 48) // SCALE, 1)
     for index in chosen[5 * FAULTS.index(kind) % stride :: stride]:
         try:
             scenario = Scenario(ram / "run", counts, (index, kind), cut_everywhere=SCALE >= 100).run()

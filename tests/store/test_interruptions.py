@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,14 +13,16 @@ import pytest
 import replaydb as rdb
 from replaydb import maintenance
 from tests.buffer.support import TINY, tuned
-from tests.store.support import SCALE, assert_whole, finish, grow, rows, start_python
+from tests.store import curating
+from tests.store.support import SCALE, assert_whole, fingerprint, finish, grow, rows, start_python
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
-def test_kills_at_random_moments(tmp_path):
+@pytest.mark.parametrize("killer", ["kill_writers", "kill_curators"])
+def test_kills_at_random_moments(killer, tmp_path):
     """20 kills, times REPLAYDB_TEST_SCALE. A process without threads forks the writers, for speed."""
-    code = "from tests.store.kills import kill_writers; kill_writers(sys.argv[1], int(sys.argv[2]))"
+    code = f"from tests.store import kills; kills.{killer}(sys.argv[1], int(sys.argv[2]))"
     out, _ = finish(start_python(code, tmp_path / "a", 20 * SCALE))
     print("\n" + out)
     assert out.startswith(f"{20 * SCALE} kills")
@@ -82,6 +85,48 @@ def test_ctrl_c_at_any_point(call, ram):
             print(f"\n{call}: {count} interruptions")
             assert count > 3
             break
+
+
+CURATIONS = {
+    "extend": lambda buf: buf.extend(curating.rows_at(np.arange(900, 940))),
+    "remove": lambda buf: buf.remove(buf.ids()[1:-3]),
+    "clear": lambda buf: buf.clear(0),
+    "annotate": lambda buf: buf.annotate(buf.ids(), task="lift"),
+    "add_field": lambda buf: buf.add_field("cost", 2.0),
+    "make_mutable": lambda buf: buf.make_mutable("frames"),
+    "resize": lambda buf: buf.resize(9),
+    "checkpoint": lambda buf: buf.path and buf.checkpoint(),
+}
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("call", CURATIONS)
+def test_ctrl_c_at_any_point_of_curation(call, ram):
+    """The call has happened or has not, and the run goes on alike either way once it has been repeated."""
+    start, path = ram / f"before {call}", ram / call
+    with curating.open_buffer(start) as buf:
+        curating.Run(buf).play(), buf.checkpoint()
+    twin = curating.Run(curating.open_buffer()).play_to(2)
+    before = fingerprint(twin.buf)
+    CURATIONS[call](twin.buf)
+    after = fingerprint(twin.buf)
+    twin.play()
+    stride = 1 if SCALE > 1 else {"remove": 11, "annotate": 7, "clear": 29, "resize": 29}.get(call, 199)
+    for at in itertools.count(0, stride):
+        with curating.open_buffer(shutil.copytree(start, path)) as buf:
+            run = curating.Run(buf).play()
+            hit = interrupted(partial(CURATIONS[call], buf), at)
+            assert fingerprint(buf) in (before, after), at
+            if fingerprint(buf) == before:
+                CURATIONS[call](buf)
+            run.play(), buf.checkpoint()
+        with rdb.open(path) as buf:
+            assert curating.Run(buf).state() == twin.state(), at
+        shutil.rmtree(path)
+        if not hit:
+            break
+    shutil.rmtree(start)
+    assert at
 
 
 def test_real_ctrl_c_in_a_training_loop(tmp_path):
@@ -157,7 +202,7 @@ def test_a_really_full_disk(tmp_path):
     mount = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=2m none "$0" && exec "$@"', str(tmp_path)]
     if not shutil.which("unshare") or subprocess.run([*mount, "true"], capture_output=True).returncode:
         pytest.skip("`unshare -rm` cannot mount a small file system here")
-    code = "from tests.store.full_disk import fill_and_free; fill_and_free(sys.argv[1])"
+    code = "from tests.store.full_disk import *; fill_and_free(sys.argv[1]); fill_while_curating(sys.argv[1])"
     out, _ = finish(start_python(code, tmp_path, prefix=mount))
     print("\n" + out)
-    assert "refused" in out
+    assert "refused" in out and "curated" in out
