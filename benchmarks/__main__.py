@@ -31,6 +31,7 @@ SECTIONS = (
     "scaling",
     "pixels",
     "sizes",
+    "cameras",
     "checkpoints",
     "writes",
     "memory",
