@@ -1,9 +1,10 @@
 """Two 480x640 robot cameras: size, quality, recording, and training batches beside LeRobot's.
 
-REPLAYDB_CAMERA_VIDEOS names two videos, separated by a colon; the first 500 frames of each are used, as five
-episodes. REPLAYDB_LEROBOT_PYTHON is a Python that has LeRobot, which writes them with its defaults. A batch is
-32 shuffled steps, each with both cameras as uint8, the state and 16 actions. LeRobot gets whichever of its two
-backends, and of 0, 2 and 4 workers, is quickest in a first round. "As imported" reads LeRobot's own packets.
+REPLAYDB_CAMERA_VIDEOS names two videos, separated by a colon; the first 500 frames of each are used, as
+five episodes. REPLAYDB_LEROBOT_PYTHON is a Python that has LeRobot, which writes them with its defaults. A
+batch is 32 shuffled steps, each with both cameras as uint8, the state and 16 actions. LeRobot gets
+whichever of its two backends, and of 0, 2 and 4 workers, is quickest in a first round. "As imported" reads
+LeRobot's own packets.
 """
 
 from __future__ import annotations
@@ -37,7 +38,9 @@ def frames_of(video: Path, count: int) -> np.ndarray:
 
 def decibels(found: Iterator[np.ndarray], frames: np.ndarray) -> float:
     """PSNR over all frames, in RGB."""
-    errors = [np.mean((own.astype(np.float32) - frame) ** 2) for own, frame in zip(found, frames, strict=True)]
+    errors = [
+        np.mean((own.astype(np.float32) - frame) ** 2) for own, frame in zip(found, frames, strict=True)
+    ]
     return float(10 * np.log10(255**2 / np.mean(errors)))
 
 

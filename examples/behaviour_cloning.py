@@ -24,7 +24,9 @@ class Policy(nn.Module):
 
     def __init__(self, stats):
         super().__init__()
-        self.stats = {name: {k: torch.tensor(v).float() for k, v in own.items()} for name, own in stats.items()}
+        self.stats = {
+            name: {k: torch.tensor(v).float() for k, v in own.items()} for name, own in stats.items()
+        }
         self.eyes = nn.Conv2d(6, 8, 3, padding=1, groups=2)
         self.grid = torch.cartesian_prod(*(torch.linspace(-2, 2, side) for side in SIZE))
         self.head = nn.Sequential(nn.Linear(18, 128), nn.GELU(), nn.Linear(128, 128), nn.GELU())

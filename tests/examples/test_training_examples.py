@@ -55,6 +55,21 @@ def test_cartpole_refuses_a_folder_that_is_not_a_store_without_a_traceback(tmp_p
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
 
 
+def test_a_killed_recording_goes_on_and_trains_a_policy(tmp_path):
+    killed = run("record_cameras.py", "demos", "--kill-after=5", cwd=tmp_path)
+    resumed = run("record_cameras.py", "demos", "--episodes=30", cwd=tmp_path)
+    unbroken = run("record_cameras.py", "unbroken", "--episodes=30", cwd=tmp_path)
+    assert (killed.returncode, resumed.returncode, unbroken.returncode) == (-9, 0, 0), resumed.stderr
+    assert resumed.stdout.startswith("Found 5 episodes")
+    with rdb.open(tmp_path / "demos") as first, rdb.open(tmp_path / "unbroken") as second:
+        np.testing.assert_equal(dict(first.get(first.ids())), dict(second.get(second.ids())))
+
+    trained = run("behaviour_cloning.py", "demos", "--steps=100", cwd=tmp_path)
+    assert trained.returncode == 0, trained.stderr
+    losses = list(map(float, re.findall(r"episodes is ([\d.]+)", trained.stdout)))
+    assert losses[-1] < losses[0] / 2
+
+
 def test_pettingzoo(tmp_path):
     result = run("pettingzoo_parallel.py", "--episodes=3", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
