@@ -7,7 +7,7 @@ TORCH := torch==2.13.0
 EXTRAS := gymnasium,hdf5,jax,minari,ray,remote,report,s3,sb3,torch,video
 KERNELS := $(shell find src -name "*.pyx" -o -name "*.pxd" -o -name "*.h")
 
-.PHONY: demo test lint bench fuzz install-check clean
+.PHONY: demo test lint bench fuzz install-check lerobot-check clean
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/kill_and_resume.py
@@ -31,6 +31,10 @@ fuzz: $(VENV)/.test
 install-check: $(VENV)/.test
 	$(BIN)/python .ci/install_check.py $(PYTHONS)
 
+LEROBOT_ENV ?= build/lerobot
+lerobot-check: $(VENV)/.test $(LEROBOT_ENV)/.made
+	REPLAYDB_LEROBOT_PYTHON=$(abspath $(LEROBOT_ENV))/bin/python $(BIN)/python -m pytest tests/formats/lerobot
+
 clean:
 	rm -rf $(VENV) build dist src/*.egg-info
 	find src -name "*.so" -delete
@@ -52,4 +56,13 @@ $(VENV)/.test: $(VENV)/.made pyproject.toml setup.py $(KERNELS)
 
 $(VENV)/.bench: $(VENV)/.test
 	$(PIP) $(TORCH) --group bench
+	touch $@
+
+# LeRobot needs Python 3.12 and an older PyAV. conda-forge has a torchcodec without CUDA, and its FFmpeg.
+# robomimic's dataset class needs none of its other dependencies.
+$(LEROBOT_ENV)/.made:
+	micromamba create --quiet --yes --prefix $(abspath $(LEROBOT_ENV)) --channel conda-forge \
+		python=3.12 pip "pytorch=2.10.0=cpu*" "torchvision=0.25.0=cpu*" "torchcodec=0.10.0=cpu*"
+	$(LEROBOT_ENV)/bin/python -m pip install --quiet "lerobot[dataset]==0.7.1" h5py
+	$(LEROBOT_ENV)/bin/python -m pip install --quiet --no-deps robomimic==0.3.0
 	touch $@

@@ -226,6 +226,20 @@ def _decode(wanted: list[Wanted], size: Size) -> None:
         raise damaged("its packets hold too few pictures")
 
 
+def display_order(group: Group) -> list[int]:
+    """Decodes it all, and gives the place of each picture's packet."""
+    order = []
+    try:
+        with scaling.borrowed(_idle_decoders, group[:3], partial(_new_decoder, group)) as decoder:
+            for picture in _pictures(decoder, group.packets):
+                _check(picture, group.size)
+                order.append(picture.pts)
+            decoder.flush_buffers()
+    except av().FFmpegError as error:
+        raise damaged(error) from None
+    return order
+
+
 def _new_decoder(group: Group) -> Any:
     decoder = av().CodecContext.create(_DECODERS.get(group.format, group.format), "r")
     decoder.thread_count, decoder.extradata = 1, group.extradata or None
@@ -235,17 +249,23 @@ def _new_decoder(group: Group) -> Any:
 
 
 def _pictures(decoder: Any, packets: list[bytes]) -> Iterator[Any]:
-    for data in packets:
+    for place, data in enumerate(packets):
         packet = av().Packet(len(data))  # With the padding that decoders read into.
         packet.update(data)
+        packet.pts = place
         yield from decoder.decode(packet)
     yield from decoder.decode(None)
 
 
-def _show(picture: Any, size: Size, targets: list[Pixels]) -> None:
-    height, width, channels = size
-    if picture.is_corrupt or not (0 <= picture.height - height <= 1 and 0 <= picture.width - width <= 1):
+def _check(picture: Any, size: Size) -> None:
+    spare = picture.height - size.height, picture.width - size.width
+    if picture.is_corrupt or not 0 <= min(spare) <= max(spare) <= 1:
         raise damaged("its picture has errors, or another size")
+
+
+def _show(picture: Any, size: Size, targets: list[Pixels]) -> None:
+    _check(picture, size)
+    height, width, channels = size
     first, *others = targets
     if channels == 1:
         scaling.copy(scaling.plane_of(picture)[:height, :width], first)

@@ -83,8 +83,8 @@ def build(
 def _declarations(found: Mapping[str, Field], given: Mapping[str, Field]) -> dict[str, Field]:
     declared = {**found, **given}
     for name, own in found.items():
-        _, asked = declaration_for(given, tuple(name.split("/")))
-        if asked.shape is None and asked.dtype is None:
+        key, asked = declaration_for(given, tuple(name.split("/")))
+        if key is not None and asked.shape is None and asked.dtype is None:
             declared[name] = dataclasses.replace(
                 asked,
                 shape=own.shape,

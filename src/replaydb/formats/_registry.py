@@ -6,7 +6,7 @@ from pathlib import Path
 
 from replaydb._store.disk.layout import IDENTITY
 from replaydb.formats import _npz
-from replaydb.formats._datasets import d4rl, minari
+from replaydb.formats._datasets import d4rl, lerobot, minari
 from replaydb.formats._legacy import hdf5_items, mtrl, multi_agent, multi_env, replay_memory
 from replaydb.formats._shapes.home_made import SHAPE_OPTIONS, home_made
 from replaydb.formats._source import FormatError, Importer, warn
@@ -16,6 +16,7 @@ from replaydb.formats._trees.zarr import is_zarr
 _ALL: list[Importer] = [
     d4rl.IMPORTER,
     minari.IMPORTER,
+    lerobot.IMPORTER,
     _npz.IMPORTER,
     home_made("npy", "a .npy file, or a folder with one for each field", lambda path: bool(npy_files(path))),
     home_made("zarr", "a zarr group, as a folder or zipped", is_zarr),
