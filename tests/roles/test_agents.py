@@ -126,11 +126,29 @@ def test_a_reset_still_shows_after_an_agents_end(filler):
     assert [len(episode) for episode in buf.episodes()] == [3, 2]
 
 
-def test_a_reset_shows_in_the_row_from_which_an_agent_is_first_missing():
-    buf = rdb.Buffer(10)
-    for t, agents in [(0, "ab"), (1, "ab"), (0, "b"), (1, "b")]:
-        buf.add(row(t, agents))
-    assert [len(episode) for episode in buf.episodes()] == [2, 2]
+@pytest.mark.parametrize("agents", ["b", "abc"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"obs": rdb.Field(dtype="float32"), "next_obs": rdb.Field(dtype="float64")},
+        {"obs": rdb.Field(shape=(None,))},
+    ],
+    ids=["alike", "cast", "ragged"],
+)
+@pytest.mark.parametrize("evict", ["oldest", "reservoir"])
+def test_a_reset_shows_in_the_row_where_agents_first_come_or_go(agents, fields, evict):
+    def add(t, agents, stream):
+        obs, next_obs = ({agent: [t + k + 0.1] for agent in agents} for k in (0, 1))
+        buf.add(row(t, agents) | {"obs": obs, "next_obs": next_obs}, stream=stream)
+
+    buf = rdb.Buffer(10, evict=evict, fields=fields, roles={"agents": list(agents)} if fields else None)
+    for stream in ("is reset", "goes on"):
+        add(0, "ab", stream)
+        add(1, "ab", stream)
+    add(0, agents, "is reset")
+    add(2, agents, "goes on")
+    assert [episode.ids.tolist() for episode in buf.episodes()] == [[0, 1], [2, 3, 5], [4]]
 
 
 def test_a_team_whose_size_varies_may_share_one_flag():

@@ -12,7 +12,7 @@ from replaydb import _attrs
 from replaydb._engine.plans.flags import endings_at, may_hide_endings
 from replaydb._kernels import ENDS, ROW_BITS, STEP_BITS, TERMINATED
 from replaydb._kernels.index.listing import GOES_ON, LOST_ROWS, list_episodes
-from replaydb._kernels.index.origins import to_places
+from replaydb._kernels.index.origins import number_at, to_places
 from replaydb._kernels.table.partition import Partition
 from replaydb._kernels.table.table import Table
 from replaydb._store.attrs import EpisodeAttrs
@@ -111,13 +111,17 @@ def end_flagged_episodes(table: Table) -> None:
     if table.layout is None or not may_hide_endings(table.layout.plan):
         return
     for partition in table.partitions:
-        names, rows = partition.streams.running(partition.first)
-        if (
-            rows and partition.origins is None
-        ):  # With origins, the last row that it holds may be an older one.
-            ended = np.logical_or(*endings_at(table, partition.index << ROW_BITS | np.array(rows, np.int64)))
-            for name in itertools.compress(names, ended):
-                partition.streams.end(name, False)
+        names, places = running_streams(table, partition)
+        for name in itertools.compress(names, np.logical_or(*endings_at(table, places)) if names else ()):
+            partition.streams.end(name, False)
+
+
+def running_streams(table: Table, partition: Partition) -> tuple[list[int | str], _Ints]:
+    """Those whose episodes go on from a live row, and the places of those rows."""
+    names, rows = partition.streams.running(partition.first)
+    ids = partition.index << ROW_BITS | np.array([number_at(partition, row) for row in rows], np.int64)
+    places = to_places(table, ids, False)
+    return list(itertools.compress(names, places >= 0)), places[places >= 0]
 
 
 def _joined(parts: list[NDArray[Any]], empty: NDArray[Any]) -> NDArray[Any]:

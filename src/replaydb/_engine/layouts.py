@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from replaydb import schema
+from replaydb._engine.episodes import running_streams
 from replaydb._engine.inferring import first_plan, with_agents
 from replaydb._engine.options import declarations
 from replaydb._kernels import ROW_BITS
@@ -83,7 +84,11 @@ class Layouts:
         groups = [[_filled_group(table, each, plan, group) for group in new] for each in table.partitions]
         plan.warned_of_doubts = table.layout.plan.warned_of_doubts
         self._forget_readings()
+        begin_to_vanish = plan.boundaries.may_vanish and not table.layout.plan.boundaries.may_vanish
         table.change_layout(layout, groups)
+        for partition in table.partitions if begin_to_vanish else ():
+            names, places = running_streams(table, partition)
+            layout.boundaries.remember(partition.streams, names, gather(table, layout.columns, places))
 
     def keep_quick(self, fields: Collection[str]) -> None:
         """From now on these fields are stored raw where `compress=True` would use Zstandard."""

@@ -78,9 +78,12 @@ cdef class Streams:
         return index >= 0
 
     def running(self, int64_t first_live):
-        """The names of the streams whose episodes go on from a row that has not been evicted, and those rows."""
+        """The names of the streams whose episodes go on from a row that still has its place, and those places."""
         cdef Py_ssize_t i
-        found = [i for i in self.indexes.values() if not self.states[i].pending and self.states[i].last >= first_live]
+        found = [
+            i for i in self.indexes.values()
+            if self.states[i].last >= first_live and not (self.states[i].pending or self.courses[i].lost)
+        ]
         return [self.names[i] for i in found], [self.states[i].last for i in found]
 
     def has_rows(self, name):

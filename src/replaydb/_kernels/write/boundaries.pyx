@@ -7,6 +7,7 @@ those that go on are compared, each by a hash of its own next values that the st
 cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
 from cpython.list cimport PyList_GET_ITEM
+from cpython.ref cimport PyObject
 from libc.stdlib cimport free
 from libc.string cimport memcpy
 
@@ -15,7 +16,7 @@ from replaydb._kernels.memory.layout cimport (
     ENDING_KINDS, FIRST_KIND, FIXED, Column, align8, flag_of, is_raised, is_termination, raised_in_row
 )
 from replaydb._kernels.native cimport BEGINS, ENDS, TERMINATED, load32, load64, store32, store64
-from replaydb._kernels.table.streams cimport CUT
+from replaydb._kernels.table.streams cimport CUT, Streams
 
 cdef enum:
     PRESENT = 1
@@ -77,6 +78,36 @@ cdef class Boundaries:
         free(self.squads)
         free(self.episode)
         free(self.first_flags)
+
+    def remember(self, Streams streams not None, list names not None, list stored not None):
+        """Carries on from these streams' last rows, which have been read back, a value for each column.
+
+        So no row need be hashed until an agent first goes missing.
+        """
+        cdef Layout layout = streams.layout
+        cdef Column column
+        cdef Value* values = NULL
+        cdef Census census
+        cdef Py_ssize_t k, i, index, count = len(names)
+        if layout.boundaries is not self or any([len(own) != count for own in stored]):
+            raise ValueError("the values are not those of these streams")
+        if not (self.compares and count):
+            return
+        kept = [column.convert(own, True) for column, own in zip(layout.columns, stored, strict=True)]
+        kept += [kept[column.index].astype(dtype) for column, dtype in layout.casts]
+        kept = [own if type(own) is list else own.tobytes() for own in kept]
+        grow(&values, 0, len(kept) * sizeof(Value))
+        try:
+            for k, own in enumerate(kept):
+                values[k].owner = <PyObject*>own
+                if type(own) is bytes:
+                    values[k].data, values[k].size = <bytes>own, len(own) // count
+            for i in range(count):
+                index, census = streams.indexes[names[i]], census_of(self, values, i)
+                carry(self, streams.carried + index * layout.carried_bytes, &census, values, i)
+                streams.states[index].changed = True
+        finally:
+            free(values)
 
     cdef int judge(self, Layout layout, char* carried, const Value* values, Py_ssize_t i, bint differs) noexcept:
         """The row's ENDS and TERMINATED, with BEGINS if it says so itself, and CUT if it does not follow on."""

@@ -48,8 +48,8 @@ class BoundaryPlan:
             )
             for team in tracked
         ]
-        # Whether an agent can be gone from a row with no warning in the one before.
-        self.may_vanish = any(team.key or team.size is None for team in tracked)
+        # Whether an agent can be gone from a row with no warning in the one before, under this layout.
+        self.may_vanish = any(team.presence >= 0 or team.size is None for team in tracked)
         self.carried_bytes = _EPISODE_BYTES * bool(episode)
         if owners:
             self.carried_bytes = _HEADER_BYTES + _HASH_BYTES * sum(squad.hashes for squad in self.squads)
