@@ -112,7 +112,7 @@ def test_links_text_ragged_and_compound_arrays(tmp_path, hopper):
 
 def test_another_kind_of_hdf5_file_is_refused_with_what_it_holds(tmp_path):
     with pytest.raises(FormatError, match=r"not a D4RL-style file.*only: data"):
-        rdb.import_from(write(tmp_path / "demos.hdf5", {"data/demo_0/actions": np.ones(3)}))
+        rdb.import_from(write(tmp_path / "demos.hdf5", {"data/run_0/actions": np.ones(3)}))
 
 
 def test_a_cut_download_is_refused(tmp_path, hopper):

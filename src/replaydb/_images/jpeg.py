@@ -13,6 +13,9 @@ from replaydb._images.frame import Frame, Job, Size, Wanted, damaged, frame_of
 DEFAULT_QUALITY = 90
 LONGEST_SIDE = 65_500
 
+_START = b"\xff\xd8"
+_REVERSED = _START + b"\xff\xfe\x00\x0ereplaydb:BGR"  # A comment, which other decoders pass over.
+
 
 @cache
 def _library() -> Any:
@@ -33,8 +36,15 @@ def frame_of_file(file: bytes) -> Frame:
     return frame
 
 
+def with_colours_reversed(file: bytes) -> bytes:
+    """Marks a file that was made with red and blue swapped, as OpenCV makes one of an RGB array."""
+    return _REVERSED + file[2:] if file.startswith(_START) else file
+
+
 def file_of(frame: Frame) -> bytes:
-    return frame.payload
+    if not frame.payload.startswith(_REVERSED):
+        return frame.payload
+    return bytes(_library().encode_jpeg(_library().decode_jpeg(frame.payload, "BGR", strict=False), 95))
 
 
 def size_of(frame: Frame) -> Size:
@@ -72,11 +82,12 @@ def _decode(wanted: Wanted, size: Size) -> None:
     # The decoder itself can halve a picture up to three times, which spares it most of its work.
     spare = min(size.height // first.shape[0], size.width // first.shape[1], 8)
     factor = 1 << max(spare, 1).bit_length() - 1
+    colours = "BGR" if wanted.frame.payload.startswith(_REVERSED) else "RGB"
     in_place = first.shape == size and first.flags.c_contiguous
     try:
         pixels = _library().decode_jpeg(
             wanted.frame.payload,
-            "RGB" if size.channels == 3 else "GRAY",
+            colours if size.channels == 3 else "GRAY",
             min_height=-(-size.height // factor) * (factor > 1),
             min_width=-(-size.width // factor) * (factor > 1),
             buffer=first.reshape(-1) if in_place else None,

@@ -1,34 +1,25 @@
 """The subcommands and their options."""
 
-import contextlib
 import dataclasses
 import json
-from collections.abc import Iterator
 from typing import Any
 
 import click
 
 import replaydb as rdb
 from replaydb import maintenance
-from replaydb._store.disk.scratch import Scratch
-from replaydb._store.remote.urls import PathLike, local_path, remote_url, shown
+from replaydb._store.remote.urls import local_path, remote_url, shown
 from replaydb.cli import _episodes, _info, _report
 from replaydb.cli import _wording as words
-from replaydb.cli._terminal import plain_messages, progress_bar, say, table
-from replaydb.formats import EXPORT_FORMATS, FORMATS
+from replaydb.cli._import import import_
+from replaydb.cli._terminal import not_blank, plain_messages, progress_bar, say, table
+from replaydb.formats import EXPORT_FORMATS
 from replaydb.formats._staging import staged_beside
-
-
-def _not_blank(_: click.Context, __: click.Parameter, value: str) -> str:
-    if not value:
-        raise click.BadParameter("it is empty.")
-    return value
-
 
 # Locations stay strings, as `Path` would turn "s3://bucket" into "s3:/bucket". They are printed through
 # `shown`, which hides a URL's password.
-_store = click.argument("store", callback=_not_blank)
-_dest = click.argument("dest", callback=_not_blank)
+_store = click.argument("store", callback=not_blank)
+_dest = click.argument("dest", callback=not_blank)
 _checkpoint = click.option(
     "--checkpoint", type=click.IntRange(min=1), metavar="N", help="Read this checkpoint, not the newest."
 )
@@ -40,19 +31,6 @@ def _conditions(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -
         return list(map(_episodes.Condition.parse, texts))
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
-
-
-def _roles(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict[str, Any] | None:
-    roles: dict[str, Any] = {}
-    for text in texts:
-        role, equals, name = text.partition("=")
-        if not equals or (role == "next" and name):
-            raise click.BadParameter(f"{text!r} is not a role and a field, as reward=r or next.obs=obs2 are.")
-        if role.startswith("next."):
-            roles["next"] = (roles.get("next") or {}) | {role.removeprefix("next."): name or None}
-        else:
-            roles[role] = name or None
-    return roles or None
 
 
 _where = click.option(
@@ -187,68 +165,7 @@ def repair(store: str, dest: str, as_json: bool) -> None:
     table([(note,) for note in done.notes])
 
 
-@main.command("import")
-@click.argument("source", callback=_not_blank)
-@_dest
-@click.option("--format", type=click.Choice(FORMATS), help="The source's format.  [default: detected]")
-@click.option("--name", help="Which buffer to read, where SOURCE holds several.")
-@click.option(
-    "--compress", multiple=True, metavar="FIELD", help="Compress this field, losslessly. May be repeated."
-)
-@click.option(
-    "--standard-names",
-    is_flag=True,
-    help="Call the fields obs, action, reward, next_obs, terminated and truncated (minari, d4rl, npz).",
-)
-@click.option(
-    "--max-episode-steps",
-    type=click.IntRange(min=1),
-    metavar="N",
-    help="The environment's time limit, for a file without timeouts (d4rl, npz).",
-)
-@click.option(
-    "--add-next", is_flag=True, help="Take missing next observations from the following rows (d4rl, npz)."
-)
-@click.option(
-    "--role",
-    "roles",
-    multiple=True,
-    callback=_roles,
-    metavar="ROLE=FIELD",
-    help="Which field means what, as reward=r or next.obs=obs2; done= turns one off. May be repeated.",
-)
-def import_(source: str, dest: str, format: str | None, compress: tuple[str, ...], **options: Any) -> None:
-    """Make a store from a dataset or another buffer's files.
-
-    SOURCE is a local file or folder, and is never changed. DEST must be new or empty, and appears only if
-    the import succeeds.
-
-    \b
-    Examples:
-      replaydb import hopper-medium-v2.hdf5 hopper --standard-names
-      replaydb import ~/.minari/datasets/D4RL/door/human-v2 door
-    """
-    if remote_url(source):
-        raise ValueError(f"Cannot import straight from {shown(source)}. Copy it to this machine first.")
-    given = {option: value for option, value in options.items() if value not in (None, False)}
-    fields = {name: rdb.Field(compress=True) for name in compress}
-    with (
-        _local(dest) as folder,
-        rdb.import_from(local_path(source), folder, format=format, fields=fields, **given) as buf,
-    ):
-        if remote_url(dest):
-            buf.save(dest, meta=buf.meta or None)
-        held = f"{words.count(len(buf), 'row')} in {words.count(len(buf.partitions), 'partition')}"
-        say(f"Imported {held} to {shown(dest)}. Fields: {', '.join(buf.fields) or 'none'}.")
-
-
-@contextlib.contextmanager
-def _local(dest: str) -> Iterator[PathLike]:
-    if not remote_url(dest):
-        yield local_path(dest)
-        return
-    with Scratch() as scratch:
-        yield scratch.path
+main.add_command(import_)
 
 
 @main.command()
@@ -305,7 +222,7 @@ def export(
 @click.option(
     "-o",
     "--output",
-    callback=_not_blank,
+    callback=not_blank,
     default="report.html",
     show_default=True,
     metavar="FILE",

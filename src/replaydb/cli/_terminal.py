@@ -12,6 +12,12 @@ from replaydb.cli._wording import printable
 from replaydb.errors import ReplayError
 
 
+def not_blank(_: click.Context, __: click.Parameter, value: Any) -> Any:
+    if not value or (isinstance(value, tuple) and not all(value)):
+        raise click.BadParameter("it is empty.")
+    return value
+
+
 def say(line: str = "") -> None:
     click.echo(printable(line))
 

@@ -3,16 +3,9 @@
 import datetime
 
 from replaydb._engine.episodes import Episode
+from replaydb._wording import count as count
+from replaydb._wording import printable as printable
 from replaydb.schema import Field, has_default
-
-
-def printable(value: object) -> str:
-    """Spells out control characters, so that a name cannot move the cursor or reverse the text."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(value))
-
-
-def count(n: int, noun: str) -> str:
-    return f"{n:,} {noun}{'' if n == 1 else 's'}"
 
 
 def size(n_bytes: float) -> str:

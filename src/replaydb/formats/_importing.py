@@ -2,82 +2,173 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
 from replaydb._kernels.write.writer import extend_marked
+from replaydb._roles import FIELD_ROLES
+from replaydb._store.disk.scratch import Scratch
 from replaydb._store.remote.urls import local_path, remote_url, shown
+from replaydb._values import as_flag
 from replaydb.buffer import Buffer, engine_of
-from replaydb.errors import StoreError
-from replaydb.formats._opening import open_source
-from replaydb.formats._source import Source
+from replaydb.errors import SchemaError, StoreError
+from replaydb.formats._columns import plan_of
+from replaydb.formats._files import Sources
+from replaydb.formats._opening import Opened, open_source
+from replaydb.formats._shapes.cameras import with_images_kept
+from replaydb.formats._shapes.common import first_rows, peeked, with_rows_changed
+from replaydb.formats._shapes.untangling import digests
+from replaydb.formats._source import SKIP_BAD, Block, FormatError, Source
 from replaydb.formats._staging import staged_store
-from replaydb.schema import Field, checked_declarations, declaration_for
+from replaydb.formats._summary import ImportSummary, Tally
+from replaydb.schema import PRESENCE, Field, checked_declarations, declaration_for
 
 
 def import_from(
-    source: str | os.PathLike[str],
+    source: Sources,
     path: str | os.PathLike[str] | None = None,
     *,
     format: str | None = None,
     name: str | None = None,
     fields: Mapping[str, Field] | None = None,
     roles: Mapping[str, Any] | None = None,
+    quiet: bool = False,
     **options: Any,
 ) -> Buffer:
     """Reads another program's replay files or dataset into a new buffer, oldest row first.
 
-    The source is never changed. Each file that cannot be used gives a `SkippedFileWarning`.
+    The source is never changed. What was understood is printed to standard error. What looks wrong gives a
+    `SourceWarning`, and each file or episode that is left out a `SkippedFileWarning`.
 
     Args:
-        source: The folder or file to read.
+        source: A file, folder, archive or glob, or a list of them. Files are read in natural order.
         path: A new or empty directory for the store, which is checkpointed and returned open. It appears
             only if the import succeeds. Without it the buffer is in memory.
         format: One of `replaydb.formats.FORMATS`. By default it is detected.
         name: Picks among several buffers in one folder.
-        fields: Declarations such as `Field(compress=True)`. One with a shape or dtype replaces the
-            importer's own; any other adds to it.
+        fields: Declarations such as `Field(compress="jpeg")`, by the buffer's names. One with a shape or
+            dtype replaces the importer's own; any other adds to it.
         roles: Which field means what, as for `Buffer`, by the names in the source.
-        options: Passed to the format's reader.
+        quiet: Print no summary.
+        options: For every format, `standard_names`, `rename`, `exclude`, `partition`, `rows`, `skip_bad` and
+            `compress`. For home-made files, `episodes`, `episode_ends`, `axes`, `num_envs` and `reset_row`.
+            docs/datasets.md has these and the rest.
     """
-    given = {**options, "roles": roles} | ({} if name is None else {"name": name})
+    quiet = as_flag(quiet, "quiet")
+    buffer, summary = imported(source, path, format=format, name=name, fields=fields, roles=roles, **options)
+    if not quiet and sys.stderr:
+        print(summary, file=sys.stderr)
+    return buffer
+
+
+def imported(
+    source: Sources, path: str | os.PathLike[str] | None, **options: Any
+) -> tuple[Buffer, ImportSummary]:
     if path is None:
-        with open_source(source, format, given) as opened:
-            return build(opened, fields=fields)
+        with _opened(source, Scratch, **options) as opened:
+            return _build(opened, None)
     if remote_url(path):
         raise StoreError(f"Cannot import straight to {shown(path)}. Import to a folder, then call save(url).")
-    with staged_store(local_path(path)) as staging, open_source(source, format, given) as opened:
-        with build(opened, staging, fields=fields) as buffer:
-            buffer.checkpoint(dict(opened.meta) if opened.meta else None)
+    with (
+        staged_store(local_path(path)) as staging,
+        _opened(source, lambda: Scratch(staging.parent), **options) as opened,
+    ):
+        buffer, summary = _build(opened, staging)
+        with buffer:
+            buffer.checkpoint(dict(opened.source.meta) if opened.source.meta else None)
         capacity = buffer.capacity
-    return Buffer(capacity, path, verify=False)
+    return Buffer(capacity, path, verify=False), summary
 
 
-def build(
-    source: Source,
-    path: Path | None = None,
+def preview_import(source: Sources, **options: Any) -> ImportSummary:
+    """What `import_from` would make of `source` with these keywords. It gives the same warnings and errors.
+
+    The whole source is read, but only a few bytes of each row are kept, and no store is written.
+    """
+    options.pop("quiet", None)
+    with _opened(source, Scratch, **options) as opened:
+        found, _ = peeked(opened.source)
+        first = next(iter(found.blocks), None)
+        with _new_buffer(found, None) as model:
+            fill(model, first_rows(dataclasses.replace(found, blocks=[first] if first else []), 1024))
+            found = dataclasses.replace(
+                found, blocks=(b for own in ([first], found.blocks) for b in own if b)
+            )
+            slim, tally = _slimmed(found, model), Tally()
+            with _new_buffer(slim, None) as buffer:
+                fill(buffer, slim, tally.see)
+                return tally.summary(opened, buffer, model)
+
+
+@contextmanager
+def _opened(
+    source: Sources,
+    scratch: Callable[[], Scratch],
     *,
+    format: str | None = None,
+    name: str | None = None,
     fields: Mapping[str, Field] | None = None,
-) -> Buffer:
-    """A buffer that holds all of `source`."""
-    buffer = Buffer(
+    compress: Any = None,
+    **options: Any,
+) -> Iterator[Opened]:
+    given = checked_declarations(fields)
+    with open_source(source, format, options | ({} if name is None else {"name": name}), scratch) as opened:
+        found = with_images_kept(opened.source, given, compress)
+        yield opened._replace(source=dataclasses.replace(found, fields=_declarations(found.fields, given)))
+
+
+def _new_buffer(source: Source, path: Path | None) -> Buffer:
+    return Buffer(
         source.capacity,
         path,
-        fields=_declarations(source.fields, checked_declarations(fields)),
+        fields=source.fields,
         partition_capacity=source.partition_capacity,
         roles=source.roles,
         save_on_close=None if path is None else False,
     )
+
+
+def _build(opened: Opened, path: Path | None) -> tuple[Buffer, ImportSummary]:
+    buffer, tally = _new_buffer(opened.source, path), Tally()
     try:
-        fill(buffer, source)
-        engine_of(buffer).checkpoints.imported_meta = dict(source.meta or {})
+        fill(buffer, opened.source, tally.see)
+        engine_of(buffer).checkpoints.imported_meta = dict(opened.source.meta or {})
+        return buffer, tally.summary(opened, buffer, buffer)
     except BaseException:
         buffer.close()
         raise
-    return buffer
+
+
+def _slimmed(source: Source, model: Buffer) -> Source:
+    """With the same episodes. Flags stay, observations become checksums, and all else one byte."""
+    if not model.fields:
+        return source
+    plan = plan_of(model)
+    names, fields = plan.schema.names, plan.schema.fields
+    kept = {names[index] for index in plan.roles.under(*FIELD_ROLES)}
+    paired = {
+        names[index] for pair in plan.roles.pairs if fields[pair[0]] == fields[pair[1]] for index in pair
+    }
+
+    def slim(name: str, values: Any) -> Any:
+        if name in kept or name.startswith(PRESENCE):
+            return values
+        if name not in paired or not (isinstance(values, np.ndarray) and values.size):
+            return np.zeros(len(values), np.bool_)
+        sums = np.array([own >> 65 for own in digests([values], len(values))], np.int64)
+        flat = values.reshape(len(values), -1)
+        return np.where(((flat == 0) | (flat != flat)).all(axis=1), 0, sums)
+
+    return dataclasses.replace(
+        with_rows_changed(source, lambda rows: {name: slim(name, own) for name, own in rows.items()}),
+        fields={name: field for name, field in model.fields.items() if name in kept},
+    )
 
 
 def _declarations(found: Mapping[str, Field], given: Mapping[str, Field]) -> dict[str, Field]:
@@ -95,16 +186,26 @@ def _declarations(found: Mapping[str, Field], given: Mapping[str, Field]) -> dic
     return declared
 
 
-def fill(buffer: Buffer, source: Source) -> None:
-    """Appends the rows of `source`, with a progress bar on a terminal."""
+def fill(buffer: Buffer, source: Source, see: Callable[[Block, Any], None] = lambda *_: None) -> None:
+    """Appends the rows of `source`, with a progress bar on a terminal. `see` gets each block, and its ids."""
     with tqdm(total=source.rows, desc="Importing", unit=" rows", disable=None, leave=False) as progress:
         for block in source.blocks:
-            if block.count:
-                ids = extend_marked(
-                    buffer, block.rows, stream=block.stream, partition=block.partition, marks=block.marks
-                )
-                for rows, attrs in block.attrs:
-                    buffer.annotate(ids[rows], **attrs)
-                progress.update(block.count)
+            ids = _extend(buffer, block) if block.count else None
             if block.ends_episode:
                 buffer.end_episode(block.stream, block.partition)
+            see(block, ids)
+            progress.update(block.count)
+
+
+def _extend(buffer: Buffer, block: Block) -> Any:
+    try:
+        ids = extend_marked(
+            buffer, block.rows, stream=block.stream, partition=block.partition, marks=block.marks
+        )
+    except SchemaError as error:
+        if block.origin and ("cannot be decoded" in str(error) or "has frames of shape" in str(error)):
+            raise FormatError(f"In {block.origin}, {error}. {SKIP_BAD}") from error
+        raise
+    for rows, attrs in block.attrs:
+        buffer.annotate(ids[rows], **attrs)
+    return ids

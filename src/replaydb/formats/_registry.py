@@ -6,8 +6,18 @@ from pathlib import Path
 
 from replaydb._store.disk.layout import IDENTITY
 from replaydb.formats import _npz
-from replaydb.formats._datasets import d4rl, lerobot, minari
+from replaydb.formats._datasets import (
+    aloha,
+    d4rl,
+    diffusion_policy,
+    dreamer,
+    lerobot,
+    maniskill,
+    minari,
+    robomimic,
+)
 from replaydb.formats._legacy import hdf5_items, mtrl, multi_agent, multi_env, replay_memory
+from replaydb.formats._shapes.advice import listing
 from replaydb.formats._shapes.home_made import SHAPE_OPTIONS, home_made
 from replaydb.formats._source import FormatError, Importer, warn
 from replaydb.formats._trees.npy import npy_files
@@ -20,6 +30,12 @@ _ALL: list[Importer] = [
     _npz.IMPORTER,
     home_made("npy", "a .npy file, or a folder with one for each field", lambda path: bool(npy_files(path))),
     home_made("zarr", "a zarr group, as a folder or zipped", is_zarr),
+    robomimic.IMPORTER,
+    maniskill.IMPORTER,
+    diffusion_policy.IMPORTER,
+    aloha.IMPORTER,
+    dreamer.DRQ,
+    dreamer.DREAMER,
     hdf5_items.IMPORTER,
     mtrl.IMPORTER,
     multi_agent.IMPORTER,
@@ -80,7 +96,7 @@ def unknown(source: Path, format: str | None) -> FormatError:
     candidates = IMPORTERS.values() if format is None else [IMPORTERS[format]]
     looked_for = "".join(f"\n  {importer.name}: {importer.looks_for}" for importer in candidates)
     verdict = "in no known format" if format is None else f"not in the format {format!r}"
-    return FormatError(f"{source} is {verdict}. Looked for:{looked_for}")
+    return FormatError(f"{source} is {verdict}.{listing(source)}\nLooked for:{looked_for}")
 
 
 def _drop_in_saves(source: Path) -> str | None:

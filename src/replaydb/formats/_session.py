@@ -14,6 +14,7 @@ _KEPT = 2
 
 @dataclass
 class _Session:
+    reword: Callable[[str], str] = str
     closers: list[Callable[[], Any]] = field(default_factory=list)
     recent: dict[Hashable, Any] = field(default_factory=dict)
     said: set[str] = field(default_factory=set)
@@ -23,8 +24,9 @@ _current: ContextVar[_Session] = ContextVar("replaydb import")
 
 
 @contextmanager
-def import_session() -> Iterator[None]:
-    token = _current.set(session := _Session())
+def import_session(reword: Callable[[str], str] = str) -> Iterator[None]:
+    """Warnings pass through `reword`."""
+    token = _current.set(session := _Session(reword))
     try:
         yield
     finally:
@@ -48,9 +50,10 @@ def remembered(key: Hashable, make: Callable[[], T]) -> T:
     return value
 
 
-def is_news(message: str) -> bool:
+def as_news(message: str) -> str | None:
     """Files are read more than once, and each warning is given once."""
-    said = _current.get(_Session()).said
-    is_new = message not in said
-    said.add(message)
-    return is_new
+    session = _current.get(_Session())
+    if message in session.said:
+        return None
+    session.said.add(message)
+    return session.reword(message)

@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 
 from replaydb import _warnings
 from replaydb.errors import ReplayError
-from replaydb.formats._session import is_news
+from replaydb.formats._session import as_news
 from replaydb.schema import Field
 
 # Importers aim for blocks of about this size, so that memory stays flat.
 BLOCK_BYTES = 16 << 20
+
+SKIP_BAD = "To leave out what is bad, pass skip_bad=True (--skip-bad)."
 
 
 class FormatError(ReplayError, ValueError):
@@ -46,6 +48,7 @@ class Block:
     marks: NDArray[np.uint8] | None = None
     attrs: Sequence[tuple[slice, Mapping[str, Any]]] = ()  # For the episodes that have these rows.
     ends_episode: bool = False  # After it, its one stream's episode is over, with or without a flag.
+    origin: str | None = None  # For messages.
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ class Source:
     observations: Sequence[str] | None = None
     notes: Sequence[str] = ()
     ended_by: str = "the file's own boundaries"
+    is_inferred: bool = False  # Its episodes were worked out from its arrays, so a doubt is worth a warning.
 
 
 @dataclass(frozen=True)
@@ -97,8 +101,8 @@ def check_options(format: str, function: Callable[..., Any], positional: int, op
 
 
 def warn(message: str, category: type[SourceWarning] = SourceWarning) -> None:
-    if is_news(message):
-        _warnings.warn(message, category)
+    if news := as_news(message):
+        _warnings.warn(news, category)
 
 
 def warn_skipped(path: str | os.PathLike[str], reason: object) -> None:

@@ -86,7 +86,7 @@ def mark_episodes(blocks: Iterable[Steps], roles: Mapping[str, str], limit: int 
         begins |= _announced_starts(rows, roles, n, last)
         # After one agent's end, the buffer compares the others' observations one by one.
         apart = _some_have_stopped(rows, roles, n) & ~ended
-        jumps = _jumps(rows, roles, n, last) & ~np.append(apart_before, apart[:-1])
+        jumps = jumps_in(rows, roles, n, last) & ~np.append(apart_before, apart[:-1])
         apart_before = bool(apart[-1])
         if limit is not None:
             positions = np.arange(n)
@@ -148,7 +148,7 @@ def _truncate(rows: dict[str, Any], roles: Mapping[str, str], where: Flags) -> N
         rows[name][where] = True
 
 
-def _jumps(rows: Mapping[str, Any], roles: Mapping[str, str], n: int, last_next: dict[str, Any]) -> Flags:
+def jumps_in(rows: Mapping[str, Any], roles: Mapping[str, str], n: int, last_next: dict[str, Any]) -> Flags:
     """Where an observation is not the one that the step before led to. `last_next` carries over blocks."""
     jumps = np.zeros(n, np.bool_)
     if "obs" not in roles or "next_obs" not in roles:

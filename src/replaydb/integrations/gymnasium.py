@@ -1,7 +1,8 @@
 """Gymnasium wrappers that record every step into a buffer.
 
 Both store `obs`, `action`, `reward`, `next_obs`, `terminated` and `truncated`. Dict spaces nest, and a Tuple
-becomes a dict with the keys "0", "1" and so on. Closing a wrapper leaves its buffer open.
+becomes a dict with the keys "0", "1" and so on. Closing a wrapper leaves its buffer open. In a buffer
+that has other names, such as an imported one, they write under its roles.
 """
 
 import warnings
@@ -20,6 +21,7 @@ import gymnasium as gym  # noqa: E402
 from gymnasium.envs.registration import EnvSpec  # noqa: E402
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper  # noqa: E402
 
+from replaydb.integrations._naming import Naming  # noqa: E402
 from replaydb.integrations._spaces import encode, put, take, to_numpy  # noqa: E402
 
 __all__ = ["Record", "RecordVector"]
@@ -39,8 +41,9 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         self.buffer = buf
         self._stream, self._partition = stream, partition
         self._autoresets = _has_autoreset_wrapper(env)
+        self._naming = Naming(buf)
         self._obs: Any = None
-        self._ended = False
+        self._ended, self._begins = False, True
 
     @property
     def spec(self) -> EnvSpec | None:  # type: ignore[override]
@@ -54,6 +57,7 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         if not self._ended:
             self.buffer.end_episode(self._stream, self._partition)
         self._obs, self._ended = encode(self.observation_space, obs), False
+        self._begins = True
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
@@ -61,22 +65,25 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
             raise gym.error.ResetNeeded(_RESET_NEEDED)
         taken = encode(self.action_space, action)  # Before the step, which may clip it in place.
         result = self.env.step(action)
-        next_obs, reward, terminated, truncated, _ = result
+        next_obs, reward, terminated, truncated, info = result
 
         was_reset = self._ended and self._autoresets
         obs, self._obs = self._obs, encode(self.observation_space, next_obs)
         self._ended = bool(terminated or truncated)
         if not was_reset:
-            self.buffer.add(
-                obs=obs,
-                action=taken,
-                reward=_reward(reward),
-                next_obs=self._obs,
-                terminated=bool(terminated),
-                truncated=bool(truncated),
-                stream=self._stream,
-                partition=self._partition,
-            )
+            row = {
+                "obs": obs,
+                "action": taken,
+                "reward": _reward(reward),
+                "next_obs": self._obs,
+                "terminated": bool(terminated),
+                "truncated": bool(truncated),
+            }
+            if self._naming.is_standard():
+                self.buffer.add(row, stream=self._stream, partition=self._partition)
+            else:
+                self._naming.add(row, self._begins, info, self._stream, self._partition)
+            self._begins = self._ended
         return result
 
 
@@ -115,7 +122,8 @@ class RecordVector(VectorWrapper):
                 "Two environments would write one stream. Give each its own name in stream=[...]."
             )
         self._obs: Any = None
-        self._ended = np.zeros(count, bool)
+        self._naming = Naming(buf)
+        self._ended, self._begins = np.zeros(count, bool), np.ones(count, bool)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -127,6 +135,7 @@ class RecordVector(VectorWrapper):
             self.buffer.end_episode(self._streams.item(i), self._partitions.item(i))
         self._obs = encode(self.single_observation_space, obs, self.num_envs)
         self._ended &= ~was_reset
+        self._begins |= was_reset
         return obs, info
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
@@ -147,12 +156,24 @@ class RecordVector(VectorWrapper):
             "terminated": terminated,
             "truncated": truncated,
         }
-        if self._mode is not AutoresetMode.NEXT_STEP or not had_ended.any():
+        if not self._naming.is_standard():
+            self._add_each(rows, info, had_ended & (self._mode is AutoresetMode.NEXT_STEP))
+        elif self._mode is not AutoresetMode.NEXT_STEP or not had_ended.any():
             self.buffer.extend(rows, stream=self._streams, partition=self._partitions)
         elif not had_ended.all():
             real = np.flatnonzero(~had_ended)  # For the others, this step was their reset.
             self.buffer.extend(take(rows, real), stream=self._streams[real], partition=self._partitions[real])
         return result
+
+    def _add_each(self, rows: Any, info: Any, were_reset: NDArray[np.bool_]) -> None:
+        for i in np.flatnonzero(~were_reset).tolist():
+            own = _info_of(info, i)
+            if self._mode is AutoresetMode.SAME_STEP and self._ended[i]:
+                own = own.get("final_info", {})
+            self._naming.add(
+                _row_of(rows, i), self._begins[i], own, self._streams.item(i), self._partitions.item(i)
+            )
+            self._begins[i] = self._ended[i]
 
     def _next_obs(self, info: Any) -> Any:
         """The observations that the step led to. With same-step autoreset, final ones come in `info`."""
@@ -169,6 +190,21 @@ class RecordVector(VectorWrapper):
                 ) from None
             put(next_obs, i, encode(self.single_observation_space, final))
         return next_obs
+
+
+def _row_of(rows: Any, i: int) -> Any:
+    return {key: _row_of(own, i) for key, own in rows.items()} if isinstance(rows, dict) else rows[i]
+
+
+def _info_of(info: Any, i: int) -> dict[str, Any]:
+    """One environment's. Beside each key, `_key` says which environments have it."""
+    if isinstance(info, list):
+        return dict(info[i])
+    return {
+        key: _info_of(own, i) if isinstance(own, dict) else info[key][i]
+        for key, own in info.items()
+        if not str(key).startswith("_") and np.iterable(own) and (f"_{key}" not in info or info[f"_{key}"][i])
+    }
 
 
 def _reward(reward: Any) -> Any:

@@ -1,7 +1,7 @@
 """Reads Minari datasets, in any of Minari's storage formats, an episode at a time."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,9 @@ from tqdm import tqdm
 
 from replaydb._extras import require
 from replaydb._kernels import BEGINS, GAP
-from replaydb.formats._columns import nest, top
-from replaydb.formats._source import Block, FormatError, Importer, Source, warn
+from replaydb.formats._columns import leaves, nest, top
+from replaydb.formats._source import SKIP_BAD, Block, FormatError, Importer, Source, warn, warn_skipped
+from replaydb.formats._steps import selected
 from replaydb.formats._trees.array import plain
 from replaydb.schema import Field
 
@@ -50,7 +51,7 @@ def _data_folder(path: Path) -> Path | None:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[Source]:
+def _open(path: Path, *, skip_bad: bool = False) -> Iterator[Source]:
     folder = _data_folder(path) or path
     storage_type = require("minari.dataset.minari_storage", "minari").MinariStorage
     with _reading(folder):
@@ -63,15 +64,16 @@ def _open(path: Path) -> Iterator[Source]:
             )
         storage = storage_type.read(folder)
         notes = list(storage.get_episode_metadata(range(storage.total_episodes)))
-    layouts, rows = _survey(folder, storage, notes)
+    layouts, rows, good = _survey(folder, storage, notes, skip_bad)
     texts = [name for name, (_, _, dtype) in layouts.items() if dtype.kind == "O"]
     texts += ["next_" + name for name in texts if layouts[name][0]]
     kept: list[dict[str, Any]] = []  # filled as the episodes are read
     yield Source(
-        _blocks(folder, storage, notes, layouts, kept),
+        _blocks(folder, storage, {number: notes[number] for number in good}, layouts, kept),
         rows=rows,
         fields={name: Field(dtype=object) for name in texts},
         meta={"minari": {"metadata": metadata, "episodes": kept}},
+        ended_by="the end of the dataset's episode",
     )
 
 
@@ -85,13 +87,13 @@ def _reading(folder: Path) -> Iterator[None]:
         raise FormatError(f"Minari cannot read {folder}: {type(error).__name__}: {error}") from error
 
 
-def _episodes(folder: Path, storage: Any, count: int) -> Iterator[dict[str, Any]]:
+def _episodes(folder: Path, storage: Any, numbers: Sequence[int]) -> Iterator[dict[str, Any]]:
     """Each episode's arrays by flat name. Text and other objects are lists."""
     with _reading(folder):
         if storage.FORMAT == "hdf5":
-            episodes = storage.get_episodes(range(count))
+            episodes = storage.get_episodes(numbers)
         else:  # asked for several, Minari's Arrow reader takes a long episode's second half for the next one
-            episodes = (next(iter(storage.get_episodes([number]))) for number in range(count))
+            episodes = (next(iter(storage.get_episodes([number]))) for number in numbers)
         for episode in episodes:
             yield dict(_leaves({part: episode[part] for part in _PARTS if episode[part] is not None}, ""))
 
@@ -125,42 +127,83 @@ def _merged(a: _Layout | None, b: _Layout | None) -> _Layout | None:
     return a[0], a[1], np.promote_types(a[2], b[2])
 
 
-def _survey(folder: Path, storage: Any, notes: list[dict[str, Any]]) -> tuple[dict[str, _Layout], int]:
-    """The arrays that every episode has in one shape, which become the fields; and the number of steps."""
+def _with_final_observation(episode: dict[str, Any]) -> dict[str, Any]:
+    """Some published episodes lack theirs. As with `add_next`, a last step goes unless it is terminal."""
+    steps, seen = len(episode["rewards"]), leaves(episode, "observations")
+    if not steps or not seen or any(len(episode[name]) != steps for name in seen):
+        return episode
+    if np.all(episode["terminations"][-1:]):
+        return episode | {name: selected(episode[name], np.r_[:steps, steps - 1]) for name in seen}
+    has_rows = [name for name, own in episode.items() if name not in seen and np.iterable(own)]
+    shorter = episode | {name: episode[name][:-1] for name in has_rows}
+    shorter["truncations"] = np.array(shorter["truncations"])
+    shorter["truncations"][-1:] = episode["truncations"][-1:]
+    return shorter
+
+
+def _survey(
+    folder: Path, storage: Any, notes: list[dict[str, Any]], skip_bad: bool
+) -> tuple[dict[str, _Layout], int, list[int]]:
+    """The arrays that every episode has in one shape; the number of steps; the good episodes."""
     layouts: dict[str, _Layout | None] = {}
-    rows = 0
-    episodes = _episodes(folder, storage, len(notes))
-    for number, episode in enumerate(tqdm(episodes, "Checking", len(notes), leave=False, disable=None)):
-        steps = len(episode["rewards"])
-        if steps != notes[number].get("total_steps", steps):
-            raise FormatError(
-                f"Minari reads {steps:,} of the {notes[number]['total_steps']:,} steps of episode {number} "
-                f"in {folder}."
-            )
-        for name in {**layouts, **episode} if steps else ():
-            layout = _layout(episode.get(name), steps)
-            layout = layouts[name] = _merged(layouts.get(name), layout) if rows else layout
-            if top(name) != "infos" and (layout is None or layout[0] != (top(name) == "observations")):
+    rows, good, shortened = 0, list[int](), 0
+    episodes = _episodes(folder, storage, range(len(notes)))
+    for number in tqdm(range(len(notes)), "Checking", leave=False, disable=None):
+        try:
+            read = next(episodes)
+            with _reading(folder):
+                episode = _with_final_observation(read)
+                steps = len(episode["rewards"])
+            if len(read["rewards"]) != notes[number].get("total_steps", len(read["rewards"])):
                 raise FormatError(
-                    f"{name!r} of episode {number} in {folder} does not fit the episode's {steps:,} steps, "
-                    "or differs in shape from the episodes before it."
+                    f"Minari reads {len(read['rewards']):,} of the {notes[number]['total_steps']:,} steps of "
+                    f"episode {number} in {folder}."
                 )
-        rows += steps
+            layouts |= _with_episode(layouts if rows else None, episode, f"episode {number} in {folder}")
+        except FormatError as error:
+            if not skip_bad or (number == len(notes) - 1 and not good):
+                raise FormatError(f"{error} {SKIP_BAD}" if not skip_bad else str(error)) from error
+            warn_skipped(f"Episode {number} in {folder}", error)
+            episodes = _episodes(folder, storage, range(number + 1, len(notes)))
+            continue
+        rows, shortened = rows + steps, shortened + (episode is not read)
+        good.append(number)
+    if shortened:
+        warn(
+            f"{shortened:,} of the episodes in {folder} lack their final observation. Unless it is terminal, "
+            "the last step of each was left out."
+        )
     if irregular := [name for name, layout in layouts.items() if layout is None]:
         warn(f"{', '.join(irregular)} in {folder} went to the store's meta: they do not fit every step.")
-    return {name: layout for name, layout in layouts.items() if layout}, rows
+    return {name: layout for name, layout in layouts.items() if layout}, rows, good
+
+
+def _with_episode(
+    earlier: Mapping[str, _Layout | None] | None, episode: Mapping[str, Any], where: str
+) -> dict[str, _Layout | None]:
+    steps, layouts = len(episode["rewards"]), {}
+    for name in {**(earlier or {}), **episode} if steps else ():
+        layout = _layout(episode.get(name), steps)
+        layout = layouts[name] = layout if earlier is None else _merged(earlier.get(name), layout)
+        if top(name) != "infos" and (layout is None or layout[0] != (top(name) == "observations")):
+            raise FormatError(
+                f"{name!r} of {where} does not fit the episode's {steps:,} steps, or differs in shape from "
+                "the episodes before it."
+            )
+    return layouts
 
 
 def _blocks(
     folder: Path,
     storage: Any,
-    notes: list[dict[str, Any]],
+    notes: Mapping[int, dict[str, Any]],
     layouts: Mapping[str, _Layout],
     kept: list[dict[str, Any]],
 ) -> Iterator[Block]:
     first_rows: dict[int | str, int] = {}
     ended = True
-    for note, episode in zip(notes, _episodes(folder, storage, len(notes)), strict=True):
+    episodes = map(_with_final_observation, _episodes(folder, storage, list(notes)))
+    for note, episode in zip(notes.values(), episodes, strict=True):
         steps = len(episode["rewards"])
         if not steps:
             warn(f"Episode {note.get('id')} in {folder} has no step, and was left out.")
@@ -191,7 +234,9 @@ def _blocks(
         marks[0] = BEGINS if ended else GAP
         ended = any(rows[name][-1].all() for name in _FLAGS)
         attrs = {key: value for key, value in kept[-1]["notes"].items() if key not in _MINARIS_NOTES}
-        yield Block(nest(rows), steps, partition, 0, marks, [(slice(None), attrs)] if attrs else [])
+        yield Block(
+            nest(rows), steps, partition, 0, marks, [(slice(None), attrs)] if attrs else [], ends_episode=True
+        )
 
 
 def _plain_tree(value: Any) -> Any:

@@ -9,9 +9,11 @@ import numpy as np
 
 from replaydb.formats._columns import FLAGS, find_roles, flatten, leaves, nest, renamed
 from replaydb.formats._shapes.options import Options, with_names
-from replaydb.formats._shapes.reading import AT_END
 from replaydb.formats._source import Block, Source
 from replaydb.formats._steps import renamed_roles, role_names
+
+AT_END = "_at_end"  # Ends the name of a flag's copy that is raised only on last rows.
+IN_FILE = "_in_file"  # Ends the name of the flag itself, where that copy needs its name.
 
 
 def peeked(source: Source) -> tuple[Source, dict[str, Any]]:
@@ -52,7 +54,7 @@ def with_standard_names(source: Source) -> Source:
     names = {}
     for role in FLAGS:
         if named.get(role) == role + AT_END:
-            names[role] = f"{role}_in_file"
+            names[role] = role + IN_FILE
     if "obs" not in named:
         heads = [head for head in source.observations or () if leaves(first, head)]
         for head in heads:
@@ -82,17 +84,23 @@ def in_partition(source: Source, partition: int | str) -> Source:
 
     def moved(block: Block) -> Block:
         given = block.partition, block.stream
-        if not any(map(_is_by_row, given)):
+        if not any(map(is_by_row, given)):
             return dataclasses.replace(block, partition=partition, stream=stream_for(given))
-        each = (np.asarray(own, object).tolist() if _is_by_row(own) else [own] * block.count for own in given)
         return dataclasses.replace(
-            block, partition=partition, stream=list(map(stream_for, zip(*each, strict=True)))
+            block, partition=partition, stream=list(map(stream_for, streams_of(block)))
         )
 
     return dataclasses.replace(source, blocks=map(moved, source.blocks), partition_capacity=None)
 
 
-def _is_by_row(names: Any) -> bool:
+def streams_of(block: Block) -> Iterator[tuple[Any, Any]]:
+    """Each row's partition and stream."""
+    given = block.partition, block.stream
+    each = (np.asarray(own, object).tolist() if is_by_row(own) else [own] * block.count for own in given)
+    return zip(*each, strict=True)
+
+
+def is_by_row(names: Any) -> bool:
     return isinstance(names, list | np.ndarray)
 
 
@@ -100,7 +108,7 @@ def first_rows(source: Source, limit: int) -> Source:
     def blocks(given: Iterable[Block], left: int) -> Iterator[Block]:
         for block in given:
             if block.count > left:
-                yield _cut(block, left)
+                yield sliced(block, 0, left)
                 return
             left -= block.count
             yield block
@@ -110,11 +118,18 @@ def first_rows(source: Source, limit: int) -> Source:
     )
 
 
-def _cut(block: Block, count: int) -> Block:
-    def head(values: Any) -> Any:
+def sliced(block: Block, start: int, stop: int) -> Block:
+    def own(values: Any) -> Any:
         if isinstance(values, Mapping):
-            return {key: head(own) for key, own in values.items()}
-        return values[:count] if _is_by_row(values) else values
+            return {key: own(inner) for key, inner in values.items()}
+        return values[start:stop] if is_by_row(values) else values
 
-    attrs = [(rows, own) for rows, own in block.attrs if (rows.start or 0) < count]
-    return Block(head(block.rows), count, head(block.partition), head(block.stream), head(block.marks), attrs)
+    spans = ((range(block.count)[rows], attrs) for rows, attrs in block.attrs)
+    attrs = [
+        (slice(max(span.start - start, 0), span.stop - start), attrs)
+        for span, attrs in spans
+        if span.start < stop and span.stop > start
+    ]
+    partition, stream, marks = map(own, (block.partition, block.stream, block.marks))
+    ends = block.ends_episode and stop == block.count
+    return Block(own(block.rows), stop - start, partition, stream, marks, attrs, ends, block.origin)

@@ -24,6 +24,7 @@ class Run:
         partition: Its name. With `PARTITION_COLUMN`, the list of names that this indexes.
         num_envs: So many environments take turns, a row each. They get the streams from `stream` on.
         count: The number of rows, where no reward or action tells.
+        needed: Arrays that must have a row for each step, besides those with a role.
     """
 
     arrays: Arrays
@@ -33,6 +34,7 @@ class Run:
     stream: int = 0
     num_envs: int | None = None
     count: int | None = None
+    needed: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Dataset:
         alike: Every part has the first one's arrays, so they need not all be loaded beforehand.
         rows: For the progress bar, with `alike`.
         ended_by: What the summary calls the runs' `ends`.
+        of_many_files: Each run's end then ends an episode, and its other values are its episodes' attrs.
     """
 
     parts: Sequence[Part]
@@ -67,3 +70,4 @@ class Dataset:
     alike: bool = False
     rows: int | None = None
     ended_by: str = "the file's own boundaries"
+    of_many_files: bool = False

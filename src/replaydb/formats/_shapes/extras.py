@@ -8,6 +8,7 @@ from replaydb.formats._shapes.dataset import Attrs
 from replaydb.formats._shapes.survey import Fit, Loaded
 from replaydb.formats._source import warn
 from replaydb.formats._table import METADATA
+from replaydb.formats._table_attrs import EPISODE_COLUMN
 from replaydb.formats._trees.array import plain
 
 _META_BYTES = 256 << 20
@@ -17,7 +18,8 @@ _ATTR_BYTES = 1 << 20
 class Extras:
     """`meta` fills as the runs are read."""
 
-    def __init__(self, meta: Mapping[str, Any], fields: Collection[str]) -> None:
+    def __init__(self, meta: Mapping[str, Any], fields: Collection[str], of_many_files: bool) -> None:
+        self._of_many_files = of_many_files
         self.meta, self._fields = dict(meta), fields
         self._values: dict[str, Any] = {}
         self._room = _META_BYTES
@@ -28,13 +30,14 @@ class Extras:
         attrs = {
             k: dict(own) for k, own in (given.items() if isinstance(given, Mapping) else enumerate(given))
         }
+        is_own_file = self._of_many_files and loaded.ends is None and EPISODE_COLUMN not in loaded.arrays
         for name, array in loaded.arrays.items():
             if name in self._fields or (loaded.columns[name].fit != Fit.OTHER and array.nbytes > _ATTR_BYTES):
                 continue
             if is_episode and array.nbytes > _ATTR_BYTES:
                 warn(f"{name!r} was left out: it has no row for each step, and is too large for an attr.")
-            elif is_episode:
-                attrs.setdefault(0, {})[name] = array.whole()
+            elif is_episode or (is_own_file and array.nbytes <= _ATTR_BYTES):
+                attrs.setdefault(0, {})[name.removeprefix(METADATA)] = array.whole()
                 if array.length == loaded.count - 1 > 1:
                     warn(f"{name!r} has a row fewer than there are steps, so it went to the episodes' attrs.")
             elif (

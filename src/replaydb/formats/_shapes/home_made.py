@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from replaydb.formats import _table
+from replaydb.formats._columns import find_roles
 from replaydb.formats._shapes import layouts
 from replaydb.formats._shapes.dataset import Arrays, Dataset, Part, Run
 from replaydb.formats._shapes.layouts import Opener
@@ -54,7 +55,7 @@ def home_made(
         if len(chosen := [option for option, value in given.items() if value is not None]) > 1:
             raise ValueError(f"{chosen[0]} and {chosen[1]} describe different shapes of file. Pass only one.")
         if episodes:
-            dataset = _by_episode(path, episodes, opener, rows)
+            dataset = _by_episode(path, episodes, opener)
         elif episode_ends is not None:
             dataset = Dataset(layouts.in_file(path, lambda tree: _indexed(tree, episode_ends, rows), opener))
         elif axes is not None:
@@ -123,14 +124,18 @@ def _flat_run(path: Path, arrays: Arrays) -> Run:
     return Run(own, attrs=attrs, partition=0 if partitions is None else partitions)
 
 
-def _by_episode(path: Path, pattern: str | bool, opener: Opener, rows: int | None) -> Dataset:
+def _by_episode(path: Path, pattern: str | bool, opener: Opener) -> Dataset:
     """`True` says that the file itself is the episode."""
-    if pattern is True:
-        return Dataset(layouts.in_file(path, layouts.whole_group, opener), ended_by="the end of a file")
-    if not isinstance(pattern, str):
+    if pattern is not True and not isinstance(pattern, str):
         raise TypeError(f'episodes is a pattern such as "data/demo_*", and cannot be {pattern!r}')
+    whole = Dataset(layouts.in_file(path, layouts.whole_group, opener), ended_by="the end of a file")
+    if pattern is True:
+        return whole
     tree = opener(path)
     names = [name for name in tree.matching(pattern) if isinstance(tree.get(name), Tree)]
+    has_own_steps = {"action", "reward"} & find_roles(tree.names()).keys()
+    if (has_own_steps or not names) and (path.match(pattern) or path.with_suffix("").match(pattern)):
+        return whole
     if not names:
         raise FormatError(f"No group in {path} matches episodes={pattern!r}.")
     parent = names[0].rpartition("/")[0]

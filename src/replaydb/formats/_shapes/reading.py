@@ -1,5 +1,7 @@
 """Reads a `Dataset` as blocks, with episodes marked, next observations and attrs."""
 
+import dataclasses
+import itertools
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -8,34 +10,41 @@ import numpy as np
 
 from replaydb._names import DOUBTFUL_NAMES
 from replaydb._roles import ENDING_ROLES
-from replaydb.formats._columns import FLAGS, leaves, nest, strict_roles
+from replaydb.formats._columns import FLAGS, leaves, nest, step_endings, strict_roles
+from replaydb.formats._images import encoding_of
+from replaydb.formats._shapes.common import AT_END, peeked
 from replaydb.formats._shapes.dataset import Attrs, Dataset
 from replaydb.formats._shapes.extras import Extras
 from replaydb.formats._shapes.options import Options
 from replaydb.formats._shapes.survey import HIDDEN, Fit, Loaded, Survey, as_flags
+from replaydb.formats._shapes.untangling import Untangler
 from replaydb.formats._source import Block, FormatError, Source, warn
 from replaydb.formats._steps import Steps, add_next_observations, mark_episodes, selected, without_reset_rows
-from replaydb.formats._table import GAP_COLUMN, PARTITION_COLUMN, PARTITION_NAMES
+from replaydb.formats._table import GAP_COLUMN, OWN, PARTITION_COLUMN, PARTITION_NAMES
 from replaydb.formats._table_attrs import EPISODE_COLUMN, attrs_by_run
 from replaydb.formats._trees.array import plain
-from replaydb.schema import Field
+from replaydb.schema import PRESENCE, Field, is_object
 
-AT_END = "_at_end"
 _WITH_THE_ACTION = ("logprob", "log_prob", "logp")
 
 
-def read_dataset(dataset: Dataset, options: Options) -> Source:
+def read_dataset(dataset: Dataset, options: Options, may_untangle: bool = False) -> Source:
     """Carries out `rename`, `exclude`, `skip_bad`, `roles`, `max_episode_steps` and `add_next`."""
-    return _Reader(dataset, options).source()
+    source, first = peeked(_Reader(dataset, options, may_untangle).source())
+    fields = {
+        n: own for n, own in source.fields.items() if not (is_object(own) and encoding_of(first.get(n)))
+    }
+    return dataclasses.replace(source, fields=fields)
 
 
 class _Reader:
-    def __init__(self, dataset: Dataset, options: Options) -> None:
+    def __init__(self, dataset: Dataset, options: Options, may_untangle: bool) -> None:
+        self._may_untangle = may_untangle and not options.max_episode_steps
         self._dataset, self._options = dataset, options
         self._survey = survey = Survey(dataset, options)
         self._notes: list[str] = []
         self._dropped: Counter[str] = Counter()
-        self._extras = Extras(dataset.meta, survey.columns)
+        self._extras = Extras(dataset.meta, survey.columns, dataset.of_many_files)
         names = list(survey.columns)
         self._declared = survey.declared(names)
         found = survey.roles_of(names, self._declared)
@@ -57,7 +66,7 @@ class _Reader:
             name in self._with_next or f"next_{name}" in names for name in self._observed
         )
         self._derives = options.add_next and not has_next
-        self._has_next = has_next
+        self._tells_limits = has_next or bool(roles.keys() & {"truncated", "done", "first", "episode"})
         if "obs" in roles and "next_obs" not in roles and (self._derives or has_next):
             roles["next_obs"] = "next_" + roles["obs"]
         if (options.max_episode_steps or self._derives) and "truncated" not in roles:
@@ -118,6 +127,7 @@ class _Reader:
             observations=self._survey.observations,
             notes=self._notes,
             ended_by=dataset.ended_by,
+            is_inferred=True,
         )
 
     def _blocks(self) -> Iterator[Block]:
@@ -141,31 +151,47 @@ class _Reader:
 
     def _run_blocks(self, loaded: Loaded, attrs: Mapping[int, Attrs]) -> Iterator[Block]:
         run = loaded.run
-        if self._hides_time_limits(loaded) and loaded.name == self._survey.parts[0].name:
+        steps = self._steps(loaded, bool(attrs))
+        first = next(steps)
+        untangler = Untangler(self._roles)
+        is_tangled = (
+            self._may_untangle
+            and not leaves(first.rows, OWN[:-1], PRESENCE)
+            and GAP_COLUMN not in loaded.arrays
+        )
+        is_tangled = is_tangled and untangler.is_needed_for(first)
+        steps = itertools.chain(iter([first]), steps)
+        del first
+        if is_tangled:
+            yield from _untangled(loaded, steps, untangler, attrs)
+            return
+        streams = [self._episodes(own) for own in _dealt(steps, run.num_envs or 1)]
+        partitions: dict[Any, None] = {}
+        while any(turn := [next(own, None) for own in streams]):
+            for env, own in enumerate(turn):
+                if own and own.count:
+                    self._doubt_time_limits(loaded, own)
+                    yield (block := _block(loaded, own, run.stream + env, attrs))
+                    partitions |= dict.fromkeys(
+                        block.partition if PARTITION_COLUMN in own.rows else [run.partition]
+                    )
+        if loaded.ends is not None or self._dataset.of_many_files:
+            for name, env in itertools.product(partitions, range(len(streams))):
+                yield Block({}, 0, name, run.stream + env, ends_episode=True)
+
+    def _doubt_time_limits(self, loaded: Loaded, steps: Steps) -> None:
+        """Once. Where no flag is ever raised, the summary has a warning of its own."""
+        is_known = self._tells_limits or self._options.max_episode_steps or GAP_COLUMN in loaded.arrays
+        if is_known or "terminated" not in self._roles or loaded.ends is not None:
+            return
+        if self._dataset.of_many_files or step_endings(steps.rows, self._roles, steps.count)[0].any():
+            self._tells_limits = True
+            by_file = " If each file is one episode, pass episodes=True." * self._dataset.of_many_files
             warn(
                 f"{loaded.name} has no timeouts and no next observations, so an episode that reached a time "
                 "limit is joined to the one after it. If the environment has a limit, pass max_episode_steps "
-                "(--max-episode-steps)."
+                f"(--max-episode-steps).{by_file}"
             )
-        streams = [self._episodes(own) for own in _dealt(self._steps(loaded, bool(attrs)), run.num_envs or 1)]
-        partitions: dict[Any, None] = {}
-        while any(turn := [next(own, None) for own in streams]):
-            for env, steps in enumerate(turn):
-                if steps and steps.count:
-                    yield (block := _block(loaded, steps, run.stream + env, attrs))
-                    partitions |= dict.fromkeys(
-                        block.partition if PARTITION_COLUMN in loaded.arrays else [run.partition]
-                    )
-        if loaded.ends is not None:
-            yield from (Block({}, 0, name, run.stream, ends_episode=True) for name in partitions)
-
-    def _hides_time_limits(self, loaded: Loaded) -> bool:
-        shown = self._survey.roles_of(
-            list(self._survey.columns), self._survey.declared(list(self._survey.columns))
-        )
-        told = (shown.keys() - self._survey.false_flags) & {"truncated", "done", "first", "episode"}
-        is_known = self._has_next or self._options.max_episode_steps or GAP_COLUMN in loaded.arrays
-        return "terminated" in self._roles and loaded.ends is None and not told and not is_known
 
     def _episodes(self, steps: Iterator[Steps]) -> Iterator[Steps]:
         """One stream's steps."""
@@ -201,6 +227,8 @@ class _Reader:
             gaps, begins = np.array(rows.pop(GAP_COLUMN, np.zeros(n)), np.bool_), np.zeros(n, np.bool_)
             if ends is None:
                 gaps[: max(envs - start, 0)] = True
+                if numbered and EPISODE_COLUMN not in rows:  # The file's own values are every episode's.
+                    rows[EPISODE_COLUMN] = np.zeros(n, np.int64)
             else:
                 begins = loaded.last_rows(start - 1, stop - 1) | (positions == 0)
                 rows |= {EPISODE_COLUMN: episodes} if numbered else {}
@@ -234,6 +262,19 @@ def _dealt(blocks: Iterator[Steps], envs: int) -> list[Iterator[Steps]]:
     return list(map(hand, queues))
 
 
+def _untangled(
+    loaded: Loaded, blocks: Iterator[Steps], untangler: Untangler, attrs: Mapping[int, Attrs]
+) -> Iterator[Block]:
+    """The buffer finds each stream's episodes by itself."""
+    for steps in blocks:
+        yield dataclasses.replace(_block(loaded, steps, 0, attrs), stream=untangler.streams_of(steps))
+    warn(
+        f"The rows in {loaded.name} are interleaved: environments take turns. They were sorted into "
+        f"{untangler.streams:,} streams, by matching each observation with an earlier next observation. To "
+        "keep them in one, pass num_envs=1 (--num-envs)."
+    )
+
+
 def _block(loaded: Loaded, steps: Steps, stream: int, attrs: Mapping[int, Attrs]) -> Block:
     rows, partition = steps.rows, loaded.run.partition
     if PARTITION_COLUMN in rows:
@@ -250,4 +291,4 @@ def _block(loaded: Loaded, steps: Steps, stream: int, attrs: Mapping[int, Attrs]
         partition = [partition[code] for code in codes.tolist()]
     runs = attrs_by_run(loaded.name, rows[EPISODE_COLUMN], attrs) if attrs and EPISODE_COLUMN in rows else []
     fields = {name: values for name, values in rows.items() if name not in (PARTITION_COLUMN, EPISODE_COLUMN)}
-    return Block(nest(fields), steps.count, partition, stream, steps.marks(), runs)
+    return Block(nest(fields), steps.count, partition, stream, steps.marks(), runs, origin=loaded.name)

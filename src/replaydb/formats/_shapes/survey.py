@@ -13,10 +13,10 @@ from tqdm import tqdm
 
 from replaydb._roles import Declared, holds_flags
 from replaydb.formats._columns import FLAGS, find_roles, leaves, raised, renamed, strict_roles
-from replaydb.formats._images import check_frames, is_image
+from replaydb.formats._images import decoded, encoding_of, is_image
 from replaydb.formats._shapes.dataset import Dataset, Part, Run
 from replaydb.formats._shapes.options import Options
-from replaydb.formats._source import FormatError, rows_per_block, warn, warn_skipped
+from replaydb.formats._source import SKIP_BAD, FormatError, rows_per_block, warn, warn_skipped
 from replaydb.formats._steps import renamed_roles
 from replaydb.formats._table import METADATA, OWN
 from replaydb.formats._trees.array import FileArray, plain
@@ -83,9 +83,11 @@ class Survey:
         self.early_flags: set[str] = set()
         self.false_flags: set[str] = set()
         self.rows, self._names = 0, dict[str, None]()
+        self._frame_shapes: dict[str, tuple[int, ...]] = {}
         self._first_problem: FormatError | None = None
         found = list(self._look_over(dataset.parts))
-        options.check_names(self._names) if self._names else None
+        if self._names:
+            options.check_names(self._names)
         if not found:
             raise self._first_problem or FormatError("The source holds no episode with a step.")
         self.columns = _agreed([columns for _, columns, _ in found], self.observations)
@@ -131,8 +133,7 @@ class Survey:
             yield
         except FormatError as error:
             if not self._options.skip_bad and len(self._dataset.parts) > 1:
-                hint = "To leave out what is bad, pass skip_bad=True (--skip-bad)."
-                error.args = (f"{str(error).rstrip('.')}. {hint}",)
+                error.args = (f"{str(error).removesuffix(SKIP_BAD).rstrip('. ')}. {SKIP_BAD}",)
             raise
 
     def declared(self, names: Sequence[str]) -> dict[str, Any]:
@@ -170,6 +171,7 @@ class Survey:
         ends = _checked_ends(part.name, run, count)
         seen = leaves(lengths, roles.get("obs"), *(self.observations or ()))
         needed = {*leaves(lengths, *strict_roles(roles, declared).values()), *seen, *hidden}
+        needed |= self._options.chosen(dict.fromkeys(run.needed)).keys()
         one_more = count + (len(ends) if ends is not None else run.num_envs or 1)
         columns = {}
         for name, array in arrays.items():
@@ -222,9 +224,18 @@ class Survey:
         for name, array in loaded.arrays.items():
             for start, stop in loaded.spans() if loaded.columns[name].fit != Fit.OTHER else [(0, 0)]:
                 values = plain(array.read(start, stop if stop < loaded.count and stop else array.length or 0))
-                check_frames(values, f"{name!r} in {loaded.name}", array.declared)
+                if encoding_of(values) and isinstance(values[0], bytes):
+                    self._check_frames(name, f"{name!r} in {loaded.name}", values)
                 if name in flags:
                     as_flags(loaded.name, name, values, start)
+
+    def _check_frames(self, name: str, where: str, files: list[bytes]) -> None:
+        for start in range(0, len(files), 16):
+            shape = decoded(files[start : start + 16], where).shape[1:]
+            if shape != self._frame_shapes.setdefault(name, shape):
+                raise FormatError(
+                    f"{where} has frames of {shape}, and those before it {self._frame_shapes[name]}."
+                )
 
     def _judge_flags(self, loaded: Loaded, is_first: bool) -> None:
         declared, roles = self.declared(list(loaded.arrays)), loaded.roles
