@@ -76,7 +76,7 @@ def test_one_partition_and_some_fields(buf, tmp_path):
     ("name", "options", "error", "message"),
     [
         ("out.csv", {}, FormatError, "does not tell the format"),
-        ("out.npz", {"format": "csv"}, FormatError, "d4rl, minari, npz"),
+        ("out.npz", {"format": "csv"}, FormatError, "d4rl, lerobot, minari, mp4, npz, robomimic"),
         ("out.npz", {"env": "CartPole-v1"}, ValueError, "no option 'env'"),
         ("out.npz", {"partition": "demo"}, rdb.NotEnoughRows, "The partitions are: 0"),
         ("out.npz", {"fields": ["ob"]}, rdb.SchemaError, "no field 'ob'"),

@@ -33,6 +33,16 @@ def _conditions(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -
         raise click.BadParameter(str(error)) from None
 
 
+def _json_object(_: click.Context, __: click.Parameter, text: str | None) -> dict[str, Any] | None:
+    try:
+        value = None if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise click.BadParameter(f"it is not JSON: {error}.") from None
+    if not (text is None or isinstance(value, dict)):
+        raise click.BadParameter("""give a JSON object, as in '{"env_name": "Lift", "type": 1}'.""")
+    return value
+
+
 _where = click.option(
     "--where",
     multiple=True,
@@ -186,6 +196,20 @@ main.add_command(import_)
     "--env", metavar="ID", help="The Gymnasium environment whose spaces and spec to record (minari)."
 )
 @click.option("--dataset-id", metavar="ID", help="The dataset's id (minari).  [default: from DEST]")
+@click.option(
+    "--fps",
+    type=click.FloatRange(min=0, min_open=True),
+    metavar="RATE",
+    help="Steps a second (lerobot, mp4).  [default: the imported dataset's, or from timestamp, or 30]",
+)
+@click.option("--task", metavar="TEXT", help="The task of episodes that have none (lerobot).")
+@click.option("--robot-type", metavar="NAME", help="The kind of robot (lerobot).")
+@click.option(
+    "--video", is_flag=True, default=None, help="Encode lossless and JPEG cameras as video too (lerobot)."
+)
+@click.option(
+    "--env-args", callback=_json_object, metavar="JSON", help="env_name, type and env_kwargs (robomimic)."
+)
 def export(
     store: str,
     dest: str,
@@ -195,14 +219,17 @@ def export(
     fields: tuple[str, ...],
     **options: Any,
 ) -> None:
-    """Write a store as a Minari, D4RL or .npz dataset.
+    """Write a store as a dataset, or its cameras as a video.
 
-    The end of DEST tells the format: .npz, .hdf5 or .h5 (d4rl), or a version such as -v0 (minari).
+    The end of DEST tells the format: .npz, .mp4, .hdf5 or .h5 (d4rl), or a version such as -v0 (minari).
+    For lerobot and robomimic, give --format.
 
     \b
     Examples:
       replaydb export runs/sac/replay pendulum.hdf5
       replaydb export demos good.npz --where success=true
+      replaydb export demos pick_cube --format lerobot --fps 30
+      replaydb export demos episode.mp4 --where first_id=320
       replaydb export runs/sac/replay ~/.minari/datasets/pendulum/sac-v0 --env Pendulum-v1
     """
     given = {option: value for option, value in options.items() if value is not None}

@@ -1,6 +1,7 @@
 """What an exporter is given: a buffer's rows, one whole episode after another."""
 
 import math
+import numbers
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -88,6 +89,23 @@ class Excerpt:
         meta = engine_of(self.buf).checkpoints.meta if isinstance(self.buf, Buffer) else None
         return meta if isinstance(meta, Mapping) else {}
 
+    @property
+    def lerobot_info(self) -> Mapping[str, Any]:
+        """The `info.json` of the LeRobot dataset that was imported, with its `tasks`."""
+        imported = self.meta.get("lerobot")
+        return imported if isinstance(imported, Mapping) else {}
+
+    def fps(self, given: Any) -> float | None:
+        """The user's, or the imported dataset's, or what a `timestamp` in seconds tells."""
+        if given is not None or (given := self.lerobot_info.get("fps")):
+            return _as_fps(given)
+        field = self.buf.fields.get("timestamp")
+        if field is None or field.dtype.kind != "f" or field.shape not in ((), (1,)):
+            return None
+        times = read_flat(self.buf, max(self.episodes, key=len).ids[:1000], ["timestamp"])["timestamp"]
+        step = float(np.median(np.diff(times.reshape(-1)))) if len(times) > 1 else 0
+        return round(1 / step) if 0.001 <= step <= 1 else None
+
     def adjoining(self) -> NDArray[np.bool_]:
         """For each episode but the last: whether the next is known to follow it with no gap."""
         lasts, firsts = self.ids[self.last_rows[:-1]], self.ids[self.last_rows[:-1] + 1]
@@ -100,13 +118,20 @@ class Excerpt:
 
     def blocks(self, name: str, *, counted: bool = True) -> Iterator[Any]:
         """One field of all the rows."""
-        field = self.fields[name]
-        size = 256
-        if not is_ragged(field) and not is_object(field):
-            size = rows_per_block(math.prod(fixed_shape(field)) * np.dtype(field.dtype).itemsize)
-        for ids in self.id_blocks(size):
+        for ids in self.blocks_of(self.ids, [name]):
             yield read_flat(self.buf, ids, [name])[name]
             self.advance(len(ids) * counted)
+
+    def by_episode(self, name: str, episode: Episode) -> Iterator[Any]:
+        """One field of one episode, in blocks."""
+        for ids in self.blocks_of(episode.ids, [name]):
+            yield read_flat(self.buf, ids, [name])[name]
+            self.advance(len(ids))
+
+    def blocks_of(self, ids: NDArray[np.int64], names: Iterable[str]) -> Iterator[NDArray[np.int64]]:
+        """As many at a time as memory allows, for these fields."""
+        size = _block_rows([self.fields[name] for name in names])
+        return (ids[start : start + size] for start in range(0, len(ids), size))
 
     def id_blocks(self, size: int = 65_536) -> Iterator[NDArray[np.int64]]:
         return (self.ids[start : start + size] for start in range(0, len(self.ids), size))
@@ -132,6 +157,17 @@ class Exporter:
 
 def fixed_shape(field: Field) -> tuple[int, ...]:
     return tuple(length for length in field.shape or () if length is not None)
+
+
+def _block_rows(fields: Sequence[Field]) -> int:
+    size = rows_per_block(sum(math.prod(fixed_shape(own)) * np.dtype(own.dtype).itemsize for own in fields))
+    return min(size, 256) if any(is_ragged(own) or is_object(own) for own in fields) else size
+
+
+def _as_fps(given: Any) -> float:
+    if isinstance(given, bool) or not isinstance(given, numbers.Real) or not 0.001 <= float(given) <= 100_000:
+        raise ValueError(f"fps is a positive number of frames a second, and cannot be {given!r}")
+    return int(float(given)) if float(given).is_integer() else float(given)
 
 
 def unfit(field: str, reason: str) -> SchemaError:

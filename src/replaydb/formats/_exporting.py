@@ -13,13 +13,14 @@ from replaydb._values import as_flag
 from replaydb.buffer import Buffer, engine_of
 from replaydb.buffer import open as open_store
 from replaydb.formats import _npz
-from replaydb.formats._datasets import d4rl, minari_export
+from replaydb.formats._datasets import d4rl, lerobot_export, minari_export, mp4_export, robomimic_export
 from replaydb.formats._excerpt import Excerpt, Exporter
 from replaydb.formats._source import FormatError, check_options
 from replaydb.formats._staging import staged_beside
 from replaydb.sampling.readable import Readable, Subset
 
-EXPORTERS = {each.name: each for each in (d4rl.EXPORTER, minari_export.EXPORTER, _npz.EXPORTER)}
+_WRITERS = d4rl, lerobot_export, minari_export, mp4_export, _npz, robomimic_export
+EXPORTERS: dict[str, Exporter] = {module.EXPORTER.name: module.EXPORTER for module in _WRITERS}
 
 EXPORT_FORMATS = tuple(EXPORTERS)
 """The names that `export_to` takes as `format`."""
@@ -43,14 +44,16 @@ def export_to(
 
     Args:
         source: A buffer, a subset, or the path or URL of a store, which is opened read-only.
-        dest: The local file to write, or for Minari the dataset's folder.
-        format: "d4rl", "minari" or "npz". By default it follows from how `dest` ends: `.hdf5` or `.h5`,
-            a version such as `-v0`, or `.npz`.
+        dest: The local file to write, or for LeRobot and Minari the dataset's folder.
+        format: "d4rl", "lerobot", "minari", "mp4", "npz" or "robomimic". By default it follows from how
+            `dest` ends: `.hdf5` or `.h5` (d4rl), a version such as `-v0` (minari), `.mp4` or `.npz`.
         partition: Exports only this one.
         fields: Exports only these, by top-level or flat name.
         exclude: Leaves these fields out.
         overwrite: Replaces an existing file. A folder is never replaced.
         options: For Minari, `env` (an environment or its id, for the spaces and the spec) and `dataset_id`.
+            For LeRobot, `fps`, `task` (for episodes that have none), `robot_type`, and `video` (encode every
+            camera as video). For robomimic, `env_args`. For MP4, `fps`.
     """
     if remote_url(dest):
         raise ValueError(f"Cannot export straight to {shown(dest)}. Export to a local path, then copy that.")
@@ -82,15 +85,15 @@ def _find_exporter(target: Path, format: str | None) -> Exporter:
         format = next((name for name, exporter in EXPORTERS.items() if exporter.claims(target)), None)
     if format is None:
         raise FormatError(
-            f"The name {target.name!r} does not tell the format. End it in .npz, in .hdf5 (d4rl) or in a "
-            "version such as -v0 (minari), or pass format (--format)."
+            f"The name {target.name!r} does not tell the format. End it in .npz, .mp4, .hdf5 (d4rl) or a "
+            f"version such as -v0 (minari), or pass format (--format): {', '.join(EXPORTERS)}."
         )
     if not isinstance(format, str) or format not in EXPORTERS:
         raise FormatError(f"Cannot export to the format {format!r}. The formats are: {', '.join(EXPORTERS)}.")
     return EXPORTERS[format]
 
 
-def _check_minari_options(env: Any = None, dataset_id: Any = None) -> None:
+def _check_minari_options(env: Any = None, dataset_id: Any = None, **_: Any) -> None:
     if not (env is None or isinstance(env, str) or hasattr(env, "observation_space")):
         raise TypeError(f"env is a Gymnasium environment or its id, not {env!r}")
     if not (dataset_id is None or isinstance(dataset_id, str)):

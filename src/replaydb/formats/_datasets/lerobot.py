@@ -40,7 +40,7 @@ def _open(
     reader = _Reader(meta, Options(exclude=exclude, skip_bad=skip_bad), tolerance)
     return Dataset(
         [Part(f"episode {own.number} of {path}", partial(reader.run, own)) for own in reader.episodes],
-        meta={"lerobot": {"info": meta.raw, "tasks": [meta.tasks[k] for k in sorted(meta.tasks)]}},
+        meta={"lerobot": meta.raw | {"tasks": [meta.tasks[k] for k in sorted(meta.tasks)]}},
         ended_by="the dataset's episodes",
     )
 

@@ -87,8 +87,8 @@ class Camera:
         # Else a row would get a frame of the episode next to its own.
         if (outside := (found < clip.start - half) | (found > clip.stop - half)).any():
             raise FormatError(
-                f"{file.path} has fewer frames than there are rows: {outside.sum():,} of {len(times):,} rows lie "
-                f"outside the episode's {clip.start:.3f} to {clip.stop:.3f} s."
+                f"{file.path} has fewer frames than there are rows: {outside.sum():,} of {len(times):,} "
+                f"rows lie outside the episode's {clip.start:.3f} to {clip.stop:.3f} s."
             )
         if len(far := np.flatnonzero(np.abs(found - times) > self._tolerance)):
             row = far[0]

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from replaydb._images import video
+from replaydb._images.frame import Frame
 from replaydb._images.geometry import geometry_of
 from replaydb.errors import SchemaError
 from replaydb.formats._columns import flatten, nest
@@ -38,10 +40,12 @@ def with_images_kept(source: Source, given: Mapping[str, Field], compress: Any) 
             example = values[:1]
         else:
             continue
+        is_chosen = key is not None or for_all is not None
         if key is None:
             asked = _unasked(own, encoding, example, for_all)
             fields[name] = dataclasses.replace(own, compress=asked.compress, quality=asked.quality)
-        if encoding == "png" or (encoding and not is_lossy(asked)):
+        is_transcoded = is_chosen and encoding == "video" and not _is_as_asked(values[0], asked)
+        if encoding == "png" or is_transcoded or (encoding and not is_lossy(asked)):
             conversions[name] = partial(_as_pixels, shape=own.shape or example.shape[1:])
             row_bytes += example.nbytes
         elif is_lossy(asked) and example.dtype != np.uint8:
@@ -61,6 +65,13 @@ def _unasked(own: Field, encoding: str | None, example: Any, for_all: Field | No
     if own.compress:
         return own
     return Field(compress=True if encoding in (None, "png") else encoding)  # type: ignore[arg-type]
+
+
+def _is_as_asked(frame: Frame, asked: Field) -> bool:
+    """A video that reads as quickly as one recorded here would gain nothing from a second loss."""
+    group = video.group_of(frame)
+    is_quick = group.format == "h264" and len(group.packets) <= 2
+    return is_quick and asked.compress == "video" and asked.quality is None
 
 
 def _holds_bytes(values: Any) -> bool:
