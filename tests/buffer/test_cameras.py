@@ -391,3 +391,52 @@ def test_without_the_extra_other_fields_are_read_and_the_error_names_it(tmp_path
     """
     done = run_python(program, tmp_path)
     assert done.stdout == "[3.]\n" and 'pip install "replaydb[video]"' in done.stderr
+
+
+def _team_step(form, t, start=0):
+    """Agent 0 ends at step 1, and is then left out or is a placeholder. Pictures count from `start`."""
+    agents = [0, 1, 2][form == "keys" and t > 1 :]
+
+    def by_agent(value):
+        return {a: value(a) for a in agents} if "keys" in form else np.stack([value(a) for a in agents])
+
+    def view(a, t):
+        picture = scene(start + 10 * a + t)
+        return picture[..., 0] if "grey" in form else picture
+
+    return {
+        "obs": by_agent(lambda a: view(a, t if a or t < 2 else 50 + t)),
+        "next_obs": by_agent(lambda a: view(a, t + 1)),
+        "reward": by_agent(lambda a: 1.0),
+        "terminated": by_agent(lambda a: a == 0 and t > 0),
+    }
+
+
+@CODECS
+@pytest.mark.parametrize("form", ["keys", "placeholder keys", "axis", "grey axis"])
+@pytest.mark.parametrize("reopens", [False, True])
+def test_agents_with_cameras_end_apart(codec, form, reopens, tmp_path):
+    fields = {"obs": rdb.Field(compress=codec, stack_axis=0 if "axis" in form else None)}
+    buf = rdb.Buffer(100, tmp_path, fields=fields)
+    for t in range(5):
+        buf.add(_team_step(form, t, start=100 * (t == 4)))  # The last follows a reset.
+        if reopens:
+            buf.close()
+            buf = rdb.Buffer(100, tmp_path)
+    with buf:
+        assert [len(episode) for episode in buf.episodes()] == [4, 1]
+        batch, rows = buf.get([0], view=rdb.NStep(3, 0.5)), buf.get([1, 2])
+        assert batch.discount.tolist() == [[0, 0.125, 0.125]]
+        for agent, row in [(0, 0), (1, 1)]:
+            at = agent if "keys" in form else (slice(None), agent)
+            assert_same(batch["next_obs"][at][0], rows["next_obs"][at][row])
+
+
+@CODECS
+def test_three_agents_views_are_not_taken_for_colours(codec):
+    with pytest.raises(rdb.SchemaError, match="stack_axis=0 if each agent"):
+        rdb.Buffer(9, fields={"obs": rdb.Field(compress=codec)}).add(_team_step("grey axis", 0))
+    assert (
+        rdb.Buffer(9, fields={"obs": rdb.Field(compress=codec, shared=True)}).add(_team_step("grey axis", 0))
+        == 0
+    )

@@ -88,7 +88,8 @@ class Layouts:
         table.change_layout(layout, groups)
         for partition in table.partitions if begin_to_vanish else ():
             names, places = running_streams(table, partition)
-            layout.boundaries.remember(partition.streams, names, gather(table, layout.columns, places))
+            columns = [column.read_as(None) if column.coder else column for column in layout.columns]
+            layout.boundaries.remember(partition.streams, names, gather(table, columns, places))
 
     def keep_quick(self, fields: Collection[str]) -> None:
         """From now on these fields are stored raw where `compress=True` would use Zstandard."""

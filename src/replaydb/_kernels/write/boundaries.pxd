@@ -7,7 +7,7 @@ from replaydb._kernels.memory.layout cimport Flag, Layout, Value
 # One column's bytes in a row. Those of a ragged value begin with its lengths.
 cdef struct Source:
     int column
-    bint is_variable, has_axis, has_ragged_axis
+    bint is_variable, is_lossy, has_axis, has_ragged_axis
     Py_ssize_t header
 
 

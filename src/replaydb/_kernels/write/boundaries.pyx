@@ -151,7 +151,8 @@ cdef Source source_of(Layout layout, int index, dtype, bint has_axis) except *:
     if dtype is not None and column.kind == FIXED:
         index = layout._as(column, dtype)
     return Source(
-        index, column.kind != FIXED, has_axis, has_axis and column.shape[0] < 0, align8(4 * column.ragged_dims)
+        index, column.kind != FIXED, column.coder is not None, has_axis, has_axis and column.shape[0] < 0,
+        align8(4 * column.ragged_dims),
     )
 
 
@@ -309,6 +310,9 @@ cdef uint64_t hash_of(
     cdef int k
     for k in range(squad.part_count):
         source, members = sources + k, squad.size
+        if source.is_lossy:
+            state = with_frames(state, (<list>values[source.column].owner)[i], source.has_axis, member)
+            continue
         if source.is_variable:
             data = variable_value(values + source.column, i, &size)
             if source.has_ragged_axis:
@@ -322,6 +326,17 @@ cdef uint64_t hash_of(
             data += member * size
         state = hashed(state, data, size)
     return state or 1
+
+
+cdef uint64_t with_frames(uint64_t state, tuple frames, bint has_axis, Py_ssize_t member) noexcept:
+    """Lossy frames are compared by what they were made from. Along an axis, each member has one."""
+    cdef bytes identity
+    cdef Py_ssize_t at
+    for at in range(len(frames)):
+        if at == member or not has_axis:
+            identity = frames[at].identity
+            state = hashed(state, identity, len(identity))
+    return state
 
 
 cdef inline uint64_t mixed(uint64_t state, uint64_t word) noexcept:

@@ -106,6 +106,7 @@ class Plan:
         ]
         self.roles = roles_of(schema, roles or {})
         self.teams = Teams(schema, self.roles, self._added)
+        self._check_agents_frames()
         self.partners = self._choose_partners(self.roles.pairs if partners is None else partners)
         self._choose_storage()
         self.width, self.group_widths = self._assign_offsets()
@@ -161,6 +162,18 @@ class Plan:
         names, fields = self.schema.names, self.schema.fields
         record = b"".join(default_of(names[k], fields[k]).tobytes() for k in self.groups[group - 1].fields)
         return record.ljust(self.group_widths[group], b"\0")
+
+    def _check_agents_frames(self) -> None:
+        """Three grey views would pass for one in colour, and blend into each other."""
+        for column in self.columns:
+            if column.coder and self.teams.owner(column.index)[1]:
+                geometry = column.coder.geometry
+                if (geometry.stack_axis or 0, geometry.frames) != (0, column.shape[0]):
+                    raise SchemaError(
+                        f"field {column.name!r} has a lossy codec, and a first axis as long as that of the "
+                        "agents. Declare it with stack_axis=0 if each agent has one picture, or with "
+                        "shared=True if that axis is not theirs. For a stack each, use a dict by agent"
+                    )
 
     def _choose_partners(self, others: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
         """Joins each `x` and `next_x` that are stored alike. Returns those of `others` that it joins too."""
