@@ -1,6 +1,6 @@
 """How a format describes its data. `reading` does the rest, with the options that every format takes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -58,6 +58,8 @@ class Dataset:
         rows: For the progress bar, with `alike`.
         ended_by: What the summary calls the runs' `ends`.
         of_many_files: Each run's end then ends an episode, and its other values are its episodes' attrs.
+        may_take_turns: Its rows may be those of several environments, in no stated order.
+        notes: Gives lines for the summary, once the parts have been loaded.
     """
 
     parts: Sequence[Part]
@@ -71,3 +73,5 @@ class Dataset:
     rows: int | None = None
     ended_by: str = "the file's own boundaries"
     of_many_files: bool = False
+    may_take_turns: bool = False
+    notes: Callable[[], Iterable[str]] = tuple

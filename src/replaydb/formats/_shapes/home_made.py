@@ -13,6 +13,7 @@ from replaydb.formats._columns import find_roles
 from replaydb.formats._shapes import layouts
 from replaydb.formats._shapes.dataset import Arrays, Dataset, Part, Run
 from replaydb.formats._shapes.layouts import Opener
+from replaydb.formats._shapes.masks import mask_roles
 from replaydb.formats._shapes.options import optional_count
 from replaydb.formats._source import FormatError, Importer
 from replaydb.formats._table_attrs import ATTR_PREFIXES, read_attrs
@@ -109,6 +110,7 @@ def flat_file(
     roles = dict(_table.exported_roles(path, found(_table.ROLES)))
     if agents := _table.presences(path, found(_table.AGENT_NAMES), found(_table.PRESENCE_COLUMN)):
         roles["agents"] = [*(roles.get("agents") or ()), *agents]
+    roles = roles or (mask_roles(arrays(tree)) if "masks" in tree else {})
     return Dataset(layouts.in_file(path, lambda tree: _flat_run(path, arrays(tree)), opener), roles=roles)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from replaydb.formats._source import FormatError
 from replaydb.formats._trees.array import FileArray
 from replaydb.formats._trees.objects import node_of
 from replaydb.formats._trees.opening import open_tree
+from replaydb.formats._trees.pickled import tree_of
 from replaydb.formats._trees.tree import Tree
 
 Opener = Callable[[Path], Tree]
@@ -90,18 +91,17 @@ def by_entry(arrays: Arrays, where: object, load: Callable[[Tree], Run] = whole_
     return [Part(f"episode {k} of {where}", functools.partial(entry, k)) for k in range(count)]
 
 
-def in_records(
-    records: Callable[[], Sequence[Any]], where: object, load: Callable[[Tree], Run] | None = None
-) -> list[Part]:
-    """A list with a dict for each step; or, for each episode, a dict of arrays or a list of steps."""
-    if not _are_episodes(found := records(), where):
-        flat = load or (lambda tree: Run(tree.arrays()))
-        return [Part(str(where), lambda: flat(_tree(list(records()), where)))]
+def in_records(records: Callable[[], Sequence[Any]], where: object) -> list[Part]:
+    """A list that has, for each episode, a dict of arrays or a list of steps."""
 
-    def entry(k: int) -> Run:
-        return (load or whole_group)(_tree(records()[k], f"episode {k} of {where}"))
+    def entry(k: int, name: str) -> Run:
+        record = records()[k]
+        if isinstance(record, list) and not record:
+            return episode({"actions": FileArray.of(np.zeros(0))})
+        return whole_group(tree_of(record, name))
 
-    return [Part(f"episode {k} of {where}", functools.partial(entry, k)) for k in range(len(found))]
+    names = (f"episode {k} of {where}" for k in range(len(records())))
+    return [Part(name, functools.partial(entry, k, name)) for k, name in enumerate(names)]
 
 
 def _tree(value: Any, where: object) -> Tree:
@@ -110,12 +110,12 @@ def _tree(value: Any, where: object) -> Tree:
     return node
 
 
-def _are_episodes(records: Sequence[Any], where: object) -> bool:
+def are_episodes(records: Sequence[Any], where: object) -> bool:
     """A step has one reward and one flag, and its arrays have no axis in common."""
-    if not all(isinstance(record, Mapping) for record in records):
-        return True
     for record in records[:100]:
-        arrays = _tree(record, where).arrays()
+        if isinstance(record, list) and record and all(isinstance(step, dict | tuple) for step in record):
+            return True
+        arrays = tree_of(record, where).arrays() if isinstance(record, dict) else {}
         roles = find_roles(arrays)
         single = [own for role in ("reward", "done", "terminated") for own in leaves(arrays, roles.get(role))]
         actions, seen = leaves(arrays, roles.get("action")), leaves(arrays, roles.get("obs"))

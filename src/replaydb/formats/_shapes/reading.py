@@ -39,10 +39,10 @@ def read_dataset(dataset: Dataset, options: Options, may_untangle: bool = False)
 
 class _Reader:
     def __init__(self, dataset: Dataset, options: Options, may_untangle: bool) -> None:
-        self._may_untangle = may_untangle and not options.max_episode_steps
+        self._may_untangle = (may_untangle or dataset.may_take_turns) and not options.max_episode_steps
         self._dataset, self._options = dataset, options
         self._survey = survey = Survey(dataset, options)
-        self._notes: list[str] = []
+        self._notes = list(dataset.notes())
         self._dropped: Counter[str] = Counter()
         self._extras = Extras(dataset.meta, survey.columns, dataset.of_many_files)
         names = list(survey.columns)

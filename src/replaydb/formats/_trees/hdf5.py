@@ -65,8 +65,11 @@ class _Group(Tree):
 
     @property
     def attrs(self) -> dict[str, Any]:
-        with self._file.reading(self.prefix):
-            found = dict(self._group.attrs)
+        return self.attrs_of("")
+
+    def attrs_of(self, name: str) -> dict[str, Any]:
+        with self._file.reading(self.prefix + name):
+            found = dict((self._group[name] if name else self._group).attrs)
         values = {key: np.asarray(value)[()] for key, value in found.items()}
         return {
             key: plain(value)

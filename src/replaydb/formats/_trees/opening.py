@@ -5,7 +5,7 @@ from pathlib import Path
 
 from replaydb.formats._session import remembered
 from replaydb.formats._source import FormatError
-from replaydb.formats._trees import hdf5, npy, zarr
+from replaydb.formats._trees import hdf5, npy, pickled, zarr
 from replaydb.formats._trees.tree import Tree
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
@@ -14,6 +14,7 @@ _KINDS: dict[str, tuple[Callable[[Path], object], Callable[[Path], Tree]]] = {
     "npz": (npy.is_npz, npy.open_npz),
     "zarr": (zarr.is_zarr, zarr.open_zarr),
     "npy": (npy.npy_files, npy.open_npy),
+    "pickle": (pickled.is_pickle, pickled.open_pickle),
 }
 
 
@@ -40,7 +41,7 @@ def open_tree(path: Path) -> Tree:
     def open_anew() -> Tree:
         check_downloaded(path)
         if (kind := kind_of(path)) is None:
-            raise FormatError(f"{path} is not an HDF5, NumPy or zarr file.")
+            raise FormatError(f"{path} is not an HDF5, NumPy, zarr or pickle file.")
         return _KINDS[kind][1](path)
 
     return remembered(path, open_anew)

@@ -41,6 +41,10 @@ class Tree(ABC):
     def attrs(self) -> dict[str, Any]:
         return {}
 
+    def attrs_of(self, name: str) -> dict[str, Any]:
+        """Those of one of its arrays."""
+        return {}
+
     def get(self, name: str) -> "Node | None":
         head, _, rest = name.strip("/").partition("/")
         try:
