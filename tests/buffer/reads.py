@@ -42,10 +42,15 @@ def table(machine, rng, of_subset=False):
     episodes = [
         [row for row in rows if not of_subset or row.id in machine.chosen] for rows in model.episodes()
     ]
+
+    def total(rows):
+        alive = machine.buf.get([row.id for row in rows]).alive
+        return np.sum([row.values["reward"] for row in rows], where=True if alive is None else alive)
+
     expected = {
         rows[0].id: (
             len(rows),
-            sum(row.values["reward"].sum() for row in rows),
+            total(rows),
             model.episode_is_complete(rows[0]) and len(rows) == model.lengths[rows[0].episode.first],
         )
         for rows in filter(None, episodes)

@@ -199,3 +199,33 @@ def test_agents_can_be_declared_or_turned_off():
         buf.add(row(1, "b"))
     with pytest.raises(rdb.SchemaError, match="'agents' names"):
         rdb.Buffer(10, roles={"agents": ["x"]}).add(obs=1.0)
+
+
+@pytest.mark.parametrize("form", ["axis", "keys", "groups", "ragged", "ragged groups"])
+@pytest.mark.parametrize("frame", [(), (4,), (16, 16, 3)])
+def test_placeholders_are_in_no_return_and_no_statistic(form, frame):
+    steps, last = np.arange(5)[:, None], np.array([1, 4, 2])
+    is_real = steps <= last
+    levels = np.where(is_real, steps + np.array([10, 20, 30]), 255).astype(np.uint8)
+    rewards = np.where(is_real, steps + 1.0, np.nan)
+
+    def shaped(values):
+        if "groups" in form:
+            return {"red": values[:2], "blue": values[2:]}
+        return dict(zip("abc", values, strict=True)) if form == "keys" else values
+
+    shapes = {"obs": frame, "reward": (), "terminated": ()} if "ragged" in form else {}
+    buf = rdb.Buffer(9, fields={name: rdb.Field(shape=(None, *shape)) for name, shape in shapes.items()})
+    for t in range(5):
+        obs = np.stack([np.full(frame, level) for level in levels[t]])
+        buf.add(obs=shaped(obs), reward=shaped(rewards[t]), terminated=shaped(t >= last))
+    assert buf.episode_table()["return"].tolist() == [3 + 15 + 6]
+
+    members = {"obs": [0, 1, 2], "obs/a": [0], "obs/b": [1], "obs/c": [2], "obs/red": [0, 1], "obs/blue": [2]}
+    for name, stats in buf.field_stats("obs").items():
+        each = [levels[is_real[:, k], k] for k in members[name]]
+        if "ragged" in form or len(frame) == 3:
+            each = [np.concatenate(each)]
+        for key, of in [("mean", np.mean), ("std", np.std), ("max", np.max)]:
+            found = stats[key].reshape(len(each), -1)
+            np.testing.assert_allclose(found, np.broadcast_to([[of(own)] for own in each], found.shape))

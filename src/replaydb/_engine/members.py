@@ -46,7 +46,8 @@ class Members:
         sized_by: A ragged column that tells a row's number of agents, if no flag does.
     """
 
-    def __init__(self, plan: Plan, agent: Agent) -> None:
+    def __init__(self, plan: Plan, agent: Agent, only: Team | None = None) -> None:
+        """`only` stands for all teams."""
         self._plan, self._agent, self.is_list = plan, agent, isinstance(agent, tuple)
         chosen = agent if isinstance(agent, tuple) else () if agent is None else (agent,)
         self._given = chosen
@@ -55,7 +56,7 @@ class Members:
         by_key |= any(isinstance(name, IntKey) for name in plan.teams.names)
         self.keys = [str(one) for one in chosen] if by_key else []
         self.indexes = [] if by_key else [int(one) for one in chosen]
-        self.teams: list[Team] = plan.teams.all
+        self.teams: list[Team] = [only] if only else plan.teams.all
         self.sized_by: list[int] = []
         if self.keys:
             paths = [(key,) if key in known else path_of(key) for key in self.keys]

@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaydb._engine.episodes import EpisodeColumns
-from replaydb._engine.plans.plan import EVERY_FIELD, ReadPlan
+from replaydb._engine.plans.plan import EVERY_FIELD
 from replaydb._engine.source import Floats, Ids, Name, Source
 from replaydb._store.format.plan import Plan
 from replaydb.errors import NotEnoughRows
+from replaydb.sampling.real_values import RealValues
 from replaydb.sampling.scanning import block_rows
-from replaydb.schema import Schema, is_ragged
+from replaydb.schema import is_ragged
 
 Flags = NDArray[np.bool_]
 
@@ -87,7 +88,7 @@ def returns_of(source: Source, ids: Ids, firsts: Ids) -> dict[str, Floats]:
     each: dict[str, Floats] = {}
     totals = []
     for name, agent in _rewards(plan).items():
-        sums = _sums(source, plan.schema, name, ids, firsts)
+        sums = _sums(source, plan, name, ids, firsts)
         totals.append(sums[:, 0] if sums.shape[1] == 1 else sums.sum(axis=1))
         if 1 < sums.shape[1] <= _MOST_AGENT_COLUMNS:
             each |= {f"return{agent}/{k}": sums[:, k].copy() for k in range(sums.shape[1])}
@@ -105,15 +106,16 @@ def _rewards(plan: Plan) -> dict[str, str]:
     }
 
 
-def _sums(source: Source, schema: Schema, name: str, ids: Ids, firsts: Ids) -> Floats:
+def _sums(source: Source, plan: Plan, name: str, ids: Ids, firsts: Ids) -> Floats:
     """By episode, and by agent where the field has a fixed shape. The first axis is the agents'."""
-    field, plan = schema.by_name()[name], ReadPlan((name,), with_attrs=False)
+    field, real = plan.schema.by_name()[name], RealValues(plan, name)
     shape = [] if is_ragged(field) else [n or 0 for n in field.shape or ()]
     agents = shape[0] if math.prod(shape) > 1 else 1
     sums, step = np.zeros((len(firsts), agents)), block_rows([field])
     for start in range(0, len(ids), step):
         block = ids[start : start + step]
-        values = source.read(block, plan, None)[name]
+        batch = source.read(block, real.read_plan, None)
+        values = real.zeroed(batch[name], real.among(batch))
         if is_ragged(field):
             values = np.array([row.sum(dtype=np.float64) for row in values])
         if values.size != len(block) * agents:

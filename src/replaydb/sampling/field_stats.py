@@ -2,20 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from itertools import compress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from replaydb._engine.source import Floats
-from replaydb._store.format.plan import Plan
-from replaydb._store.format.teams import HAS_NEXT, PRESENT
 from replaydb.batch import Batch
+from replaydb.sampling.real_values import RealValues
 from replaydb.schema import Field, is_ragged
 
 Stats = dict[str, Floats]
 
+_NAMES = ("mean", "std", "min", "max", "q01", "q99")
 _QUANTILE = 0.01
 _TAIL_VALUES = 1 << 20  # Kept at each end, over all of a field's elements.
 _SHORTEST_TAIL = 16
@@ -24,19 +23,6 @@ _SHORTEST_SIDE = 16
 
 def has_stats(field: Field) -> bool:
     return field.dtype.kind in "biuf"
-
-
-def values_in(batch: Batch, name: str, plan: Plan) -> Any:
-    """A field's values, in the rows that have its agent. The batch holds the presences too."""
-    index = plan.schema.names.index(name)
-    team, values = plan.teams.owner(index)[0], batch[name]
-    if team is None or team.presence < 0:
-        return values
-    is_there = (
-        batch[plan.schema.names[team.presence]] & (HAS_NEXT if index in plan.roles.following else PRESENT)
-        != 0
-    )
-    return list(compress(values, is_there)) if isinstance(values, list) else values[is_there]
 
 
 def _pooled_axes(field: Field) -> tuple[int, ...]:
@@ -56,52 +42,73 @@ def _pooled_axes(field: Field) -> tuple[int, ...]:
     return tuple(axis for axis, n in enumerate(shape) if n is None)
 
 
-def stats_of(field: Field, rows: int, blocks: Callable[[], Iterable[Any]]) -> Stats:
-    """`blocks` goes through the field's values, of which there are at most `rows`."""
+def stats_of(
+    name: str, field: Field, rows: int, batches: Callable[[], Iterable[Batch]], real: RealValues
+) -> Stats:
+    """`batches` goes through the field's values, of which there are at most `rows`."""
     shape, pooled = field.shape or (), _pooled_axes(field)
     kept = [axis for axis in range(len(shape)) if axis not in pooled]
     result_shape = [shape[axis] or 0 for axis in kept]
     width = math.prod(result_shape)
+    # Agents that end apart have different numbers of values, and so each is a part of its own.
+    parts = max(result_shape[0], 1) if real.by_member and 0 in kept else 1
 
-    def lines() -> Iterator[NDArray[Any]]:
-        """`[width, values]` arrays."""
-        for block in blocks():
+    def blocks() -> Iterator[tuple[int, Any]]:
+        for batch in batches():
+            values, is_real = batch[name], real.among(batch)
+            for part in range(parts):
+                if parts == 1:
+                    yield part, real.kept(values, is_real)
+                    continue
+                own = slice(part, part + 1)
+                members = [row[own] for row in values] if is_ragged(field) else values[:, own]
+                yield part, real.kept(members, None if is_real is None else is_real[:, own])
+
+    def lines() -> Iterator[tuple[int, NDArray[Any]]]:
+        """`[elements, values]` arrays, each with its part."""
+        order = [axis + 1 for axis in (*kept, -1, *pooled)]
+        for part, block in blocks():
             arrays = [row[np.newaxis] for row in block] if is_ragged(field) else [block]
-            order = [axis + 1 for axis in (*kept, -1, *pooled)]
-            if parts := [array.transpose(order).reshape(width, -1) for array in arrays if array.size]:
-                yield np.concatenate(parts, axis=1)
+            if found := [
+                array.transpose(order).reshape(width // parts, -1) for array in arrays if array.size
+            ]:
+                yield part, np.concatenate(found, axis=1)
 
+    totals: list[_Bytes] | list[_Numbers]
     if pooled and field.dtype == np.uint8 and width <= 256:
-        stats = _of_bytes(lines(), width)
-    elif is_ragged(field):
-        stats = _of_numbers(lines(), width, sum(line.shape[1] for line in lines()))
+        totals = [_Bytes(width // parts) for _ in range(parts)]
     else:
-        stats = _of_numbers(lines(), width, rows * math.prod(shape[axis] or 0 for axis in pooled))
-    if stats is None:
-        stats = [np.full(width, np.nan)] * 6
-    names = ("mean", "std", "min", "max", "q01", "q99")
-    return {
-        name: np.array(value, np.float64).reshape(result_shape)
-        for name, value in zip(names, stats, strict=True)
-    }
+        most = [rows * math.prod(shape[axis] or 0 for axis in pooled)] * parts
+        for part, line in lines() if is_ragged(field) else ():
+            most[part] += line.shape[1]
+        totals = [_Numbers(width // parts, own, _TAIL_VALUES // max(width, 1)) for own in most]
+    with np.errstate(all="ignore"):  # NaN and infinities show in the results.
+        for part, line in lines():
+            totals[part].add(line)
+        each = [own.stats() or np.full((len(_NAMES), width // parts), np.nan) for own in totals]
+    stats = np.concatenate(each, axis=1, dtype=np.float64)
+    return {key: values.reshape(result_shape) for key, values in zip(_NAMES, stats, strict=True)}
 
 
-def _of_bytes(lines: Iterable[NDArray[Any]], width: int) -> list[Any] | None:
+class _Bytes:
     """A count of each value is small, and gives everything exactly."""
-    counts, levels = np.zeros((width, 256), np.int64), np.arange(256.0)
-    for line in lines:
-        for own, values in zip(counts, line, strict=True):
+
+    def __init__(self, width: int) -> None:
+        self._counts = np.zeros((width, 256), np.int64)
+
+    def add(self, line: NDArray[Any]) -> None:
+        for own, values in zip(self._counts, line, strict=True):
             own += np.bincount(values, minlength=256)
-    if not counts.any():
-        return None
-    total, below = int(counts[0].sum()), counts.cumsum(axis=1)
-    mean = counts @ levels / total
-    std = np.sqrt((counts * (levels - mean[:, np.newaxis]) ** 2).sum(axis=1) / total)
-    return [
-        mean,
-        std,
-        *(_quantile(lambda k: (below <= k).sum(axis=1), total, q) for q in (0, 1, _QUANTILE, 1 - _QUANTILE)),
-    ]
+
+    def stats(self) -> list[Any] | None:
+        counts, levels = self._counts, np.arange(256.0)
+        if not counts.any():
+            return None
+        total, below = int(counts[0].sum()), counts.cumsum(axis=1)
+        mean = counts @ levels / total
+        std = np.sqrt((counts * (levels - mean[:, np.newaxis]) ** 2).sum(axis=1) / total)
+        shares = (0, 1, _QUANTILE, 1 - _QUANTILE)
+        return [mean, std, *(_quantile(lambda k: (below <= k).sum(axis=1), total, q) for q in shares)]
 
 
 def _quantile(nth: Callable[[int], Any], count: int, quantile: float) -> Any:
@@ -131,28 +138,36 @@ class _Lowest:
         return _quantile(lambda k: ordered[:, min(k, self._size - 1)], count, _QUANTILE)
 
 
-def _of_numbers(lines: Iterable[NDArray[Any]], width: int, most: int) -> list[Any] | None:
-    """The quantiles need only the outer hundredths. If those are too many, it takes a random share."""
-    room = max(_TAIL_VALUES // max(width, 1), _SHORTEST_TAIL)
-    share, rng = min(room / max(_QUANTILE * most, 1), 1), np.random.default_rng(0)
-    size = int(_QUANTILE * most) + 2 if share == 1 else room + room // 4 + 2
-    lowest, highest = _Lowest(size), _Lowest(size)
-    count = taken = 0
-    mean, squares = np.zeros(width), np.zeros(width)
-    low, high = np.full(width, np.inf), np.full(width, -np.inf)
-    with np.errstate(all="ignore"):  # NaN and infinities show in the results.
-        for given in lines:
-            line, more = given.astype(np.float64), given.shape[1]
-            own = line.mean(axis=1)
-            # Chan's update, which does not lose a small spread around a large mean.
-            squares += line.var(axis=1) * more + (own - mean) ** 2 * (count * more / (count + more))
-            mean, count = mean * (count / (count + more)) + own * (more / (count + more)), count + more
-            low, high = np.minimum(low, line.min(axis=1)), np.maximum(high, line.max(axis=1))
-            line = line if share == 1 else line[:, rng.random(more) < share]
-            taken += line.shape[1]
-            lowest.add(line)
-            highest.add(-line)
-        if not taken:
+class _Numbers:
+    """The quantiles need only the outer hundredths. If those exceed `room`, it takes a random share."""
+
+    def __init__(self, width: int, most: int, room: int) -> None:
+        room = max(room, _SHORTEST_TAIL)
+        self._share, self._rng = min(room / max(_QUANTILE * most, 1), 1), np.random.default_rng(0)
+        size = int(_QUANTILE * most) + 2 if self._share == 1 else room + room // 4 + 2
+        self._lowest, self._highest = _Lowest(size), _Lowest(size)
+        self._count = self._taken = 0
+        self._mean, self._squares = np.zeros(width), np.zeros(width)
+        self._low, self._high = np.full(width, np.inf), np.full(width, -np.inf)
+
+    def add(self, given: NDArray[Any]) -> None:
+        line, count, more = given.astype(np.float64), self._count, given.shape[1]
+        own, self._count = line.mean(axis=1), count + more
+        # Chan's update, which does not lose a small spread around a large mean.
+        self._squares += line.var(axis=1) * more + (own - self._mean) ** 2 * (count * more / self._count)
+        self._mean = self._mean * (count / self._count) + own * (more / self._count)
+        self._low, self._high = (
+            np.minimum(self._low, line.min(axis=1)),
+            np.maximum(self._high, line.max(axis=1)),
+        )
+        line = line if self._share == 1 else line[:, self._rng.random(more) < self._share]
+        self._taken += line.shape[1]
+        self._lowest.add(line)
+        self._highest.add(-line)
+
+    def stats(self) -> list[Any] | None:
+        if not self._taken:
             return None
-        quantiles = np.where(np.isnan(low), np.nan, [lowest.quantile(taken), 0 - highest.quantile(taken)])
-    return [mean, np.sqrt(squares / count), low, high, *quantiles]
+        outer = [self._lowest.quantile(self._taken), 0 - self._highest.quantile(self._taken)]
+        quantiles = np.where(np.isnan(self._low), np.nan, outer)
+        return [self._mean, np.sqrt(self._squares / self._count), self._low, self._high, *quantiles]

@@ -21,9 +21,10 @@ from replaydb.batch import Batch
 from replaydb.errors import NotEnoughRows, SchemaError
 from replaydb.sampling import pipeline, scanning
 from replaydb.sampling.episode_table import rows_of_episodes, split_rows, table_of
-from replaydb.sampling.field_stats import has_stats, stats_of, values_in
+from replaydb.sampling.field_stats import has_stats, stats_of
 from replaydb.sampling.listing import IDS_ALONE, Listing, listing_of
 from replaydb.sampling.members import Members
+from replaydb.sampling.real_values import RealValues
 from replaydb.sampling.request import Request
 from replaydb.sampling.samplers.sampler import Sampler
 from replaydb.sampling.subset_source import SubsetSource
@@ -200,7 +201,7 @@ class Readable:
 
         Memory is bounded. The quantiles are NumPy's for a field of up to 100 million values, and for 8-bit
         images; beyond that they come from a random share of that size. Object fields are left out, and so
-        are the zeros of a missing agent.
+        are the zeros of a missing agent and the placeholders of a finished one.
         """
         plan = Shape(None, fields, None).plan
         described, ids = self._fields_in(plan), self.ids()
@@ -214,15 +215,11 @@ class Readable:
         with self._source() as source:
             stored = source.prepare(plan).selection.plan
 
-        def blocks(name: str) -> Iterator[Any]:
-            alone = ReadPlan((name,), with_presence=True, with_attrs=False)
-            return (values_in(batch, name, stored) for batch in self._scan(ids, alone, [described[name]]))
+        def stats(name: str, field: Field) -> dict[str, NDArray[np.float64]]:
+            real = RealValues(stored, name)
+            return stats_of(name, field, len(ids), partial(self._scan, ids, real.read_plan, [field]), real)
 
-        return {
-            name: stats_of(field, len(ids), partial(blocks, name))
-            for name, field in described.items()
-            if has_stats(field)
-        }
+        return {name: stats(name, field) for name, field in described.items() if has_stats(field)}
 
     def _fields_in(self, plan: ReadPlan) -> dict[str, Field]:
         with self._source() as source:

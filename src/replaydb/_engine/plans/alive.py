@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from replaydb._engine.members import Members
 from replaydb._engine.plans.flags import all_ended, ending_teams, state_columns, states_of
 from replaydb._engine.plans.rows import Flags, Ids, TableRows
 from replaydb._engine.selection import Selection
@@ -16,8 +17,10 @@ class AliveReader:
     """An agent is alive up to the step at which it ends. If its flag is still raised in the next row, that
     is a placeholder; and if not, it has respawned."""
 
-    def __init__(self, selection: Selection) -> None:
+    def __init__(self, selection: Selection, of_field: bool = False) -> None:
         self._selection, self._plan, self._members = selection, selection.plan, selection.members
+        if of_field:
+            self._members = Members(self._plan, None, self._plan.teams.owner(selection.indexes[0])[0])
         self._columns = selection.columns_at(state_columns(ending_teams(self._plan)))
         fields, teams = selection.schema.fields, self._plan.teams
         self._boundaries = selection.layout.boundaries if teams.end_apart else None

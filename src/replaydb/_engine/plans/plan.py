@@ -76,6 +76,7 @@ class ReadPlan(Struct, frozen=True):
     goals: Goals | None = None
     with_presence: bool = False  # For rows that will be added to another buffer.
     with_attrs: bool = True  # Looking them up costs more than reading a small field.
+    alive_of_field: bool = False  # With one field of a team: `alive` is only for that team's members.
     resize: Sizes = ()
     encoded: bool | tuple[str, ...] = False  # Lossy fields, or these of them, are read as tuples of frames.
 

@@ -50,7 +50,9 @@ class Reading:
             self._returns = ReturnsReader(plan.returns, selection, selection.indexes)
         teams = layout.plan.teams
         has_agents = plan.agent is not None or teams.end_apart or teams.names
-        self._alive = AliveReader(selection) if has_agents and selection.indexes else None
+        self._alive = (
+            AliveReader(selection, plan.alive_of_field) if has_agents and selection.indexes else None
+        )
         self._plain = None if plan.steps or plan.returns or plan.goals else selection.flat
         self.flat = None if self._alive else self._plain
         if self.is_multi_step or plan.returns:
