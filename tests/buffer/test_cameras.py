@@ -230,6 +230,16 @@ def test_resize_scales_as_pillow_does(compress, size):
     assert batch["obs"]["x"].tolist() == [1]
 
 
+@pytest.mark.skipif(not hasattr(av.video.reformatter.Interpolation, "FULL_CHR_H_INP"), reason="older PyAV")
+@pytest.mark.parametrize("size", [(32, 32), (20, 21), (64, 16)])
+def test_resize_keeps_sharp_colours_apart(size):
+    tiles = np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8).repeat(4, 0).repeat(4, 1)
+    buf = rdb.Buffer(1)
+    scaled = buf.get(buf.add(obs=tiles), resize={"obs": size})["obs"]
+    expected = np.array(Image.fromarray(tiles).resize(size[::-1], Image.Resampling.BILINEAR), int)
+    assert np.abs(scaled - expected).max() <= 4
+
+
 class Later(rdb.View):
     def build(self, source, ids, rng):
         return {"obs": source.get(ids)["obs"]}

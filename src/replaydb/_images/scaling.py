@@ -29,6 +29,13 @@ def _one_thread() -> dict[str, int]:
     return {"threads": 1}
 
 
+@cache
+def _with_full_colour() -> Any:
+    """Or shrinking RGB would halve its colours' resolution first. Older PyAV cannot say so."""
+    flags = av().video.reformatter.Interpolation
+    return flags.BILINEAR | flags.FULL_CHR_H_INP if hasattr(flags, "FULL_CHR_H_INP") else "BILINEAR"
+
+
 @contextmanager
 def borrowed(idle: dict[Any, list[Any]], kind: Any, make: Any) -> Iterator[Any]:
     """An object for one thread at a time. One that has met an error is not used again."""
@@ -45,8 +52,9 @@ def borrowed(idle: dict[Any, list[Any]], kind: Any, make: Any) -> Iterator[Any]:
 def reformatted(picture: Any, format: str, height: int, width: int) -> Any:
     """Of PyAV's frames. Shrinking averages over the pixels that it covers."""
     kind = picture.format.name, picture.height, picture.width, format, height, width
+    method = _with_full_colour() if picture.format.name == format == "rgb24" else "BILINEAR"
     with borrowed(_idle, kind, av().video.reformatter.VideoReformatter) as scaler:
-        return scaler.reformat(picture, width, height, format, interpolation="BILINEAR", **_one_thread())
+        return scaler.reformat(picture, width, height, format, interpolation=method, **_one_thread())
 
 
 def picture_of(pixels: Pixels) -> Any:
