@@ -16,12 +16,12 @@ def lerobot(path, every=1, **options):
     return [dataset[k] for k in range(len(dataset) - 1, -1, -every)][::-1]
 
 
-def robomimic(path, low_dim, rgb, **options):
+def robomimic(path, low_dim, rgb, dataset_keys=("actions", "rewards", "dones"), **options):
     from robomimic.utils import obs_utils
     from robomimic.utils.dataset import SequenceDataset
 
     obs_utils.initialize_obs_utils_with_obs_specs({"obs": {"low_dim": low_dim, "rgb": rgb}})
-    dataset = SequenceDataset(path, low_dim + rgb, ["actions", "rewards", "dones"], **options)
+    dataset = SequenceDataset(path, low_dim + rgb, dataset_keys, **options)
     return [dataset[k] for k in range(len(dataset))]
 
 

@@ -42,7 +42,9 @@ def assert_lerobot_reads(path, rows, **options):
     assert [item["task"] for item in items] == tasks
     for name, values in rows_of(rows).items():
         key = name.replace("obs/", "observation/").replace("/", ".")
-        if "images" in name:  # Decoders round in their own ways.
+        if name.endswith("range"):  # It is stored in metres, and LeRobot reads millimetres.
+            assert_array_equal(pictures_in(items, key), values * 1000)
+        elif "images" in name:  # Decoders round in their own ways.
             assert_allclose(pictures_in(items, key), values, atol=2, err_msg=name)
         else:
             assert_array_equal([item[key] for item in items], values, name)
@@ -103,6 +105,7 @@ def test_frames_are_found_after_an_hour(tmp_path, backend):
 def test_robomimic_reads_a_recording_with_no_rewards(tmp_path, cache):
     rdb.export_to(buf := recorded(), tmp_path / "out.hdf5", format="robomimic")
     keys = {"low_dim": ["state"], "rgb": ["images_top"]}
+    keys |= {} if cache else {"dataset_keys": ["actions"]}  # Only its cache makes up missing rewards.
     items = read("robomimic", tmp_path / "out.hdf5", **keys, load_next_obs=False, hdf5_cache_mode=cache)
     rows = rows_of(buf)
     assert_array_equal([item["actions"][0] for item in items], rows["action"])
