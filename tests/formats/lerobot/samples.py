@@ -82,3 +82,18 @@ def recorded(path=None, compress="video", lengths=LENGTHS, shape=SHAPE):
             row += 1
         buf.end_episode(attrs={"task": TASKS[number % 3], "success": number != 1})
     return buf
+
+
+def stuttering(seed):
+    """From a camera that is slower than the control loop, and once stands still for long."""
+    rng, buf = (
+        np.random.default_rng(seed),
+        rdb.Buffer(None, fields={"obs/images": rdb.Field(compress="video")}),
+    )
+    noise = rng.integers(0, 40, (24, *SHAPE), np.uint8)
+    for number in np.repeat(range(24), [1, 40, *rng.integers(1, 4, 22)]):
+        buf.add(obs={"images": {"top": picture(number) + noise[number]}}, action=number)
+        if rng.random() < 0.05:
+            buf.end_episode(attrs={"task": "wait"})
+    buf.annotate(buf.episodes()[-1], task="wait")
+    return buf

@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import warnings
@@ -10,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import replaydb as rdb
 from replaydb.formats import SourceWarning
 from replaydb.formats._datasets import lerobot_export, lerobot_stats, lerobot_video_export
-from tests.formats.lerobot.pictures import numbers_in
+from tests.formats.lerobot.pictures import numbers_in, picture
 from tests.formats.lerobot.samples import (
     ROWS,
     TASKS,
@@ -19,6 +20,7 @@ from tests.formats.lerobot.samples import (
     packets_of,
     recorded,
     rows_of,
+    stuttering,
     videos_of,
 )
 
@@ -72,6 +74,28 @@ def test_a_recording_with_no_rewards_loses_nothing(out, compress, kind):
 def test_any_camera_can_become_a_video(out, compress):
     back = there_and_back(recorded(compress=compress), out, video=True)
     assert (back.fields[TOP].compress, numbers_in(rows_of(back)[TOP])) == ("video", ROWS)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_camera_that_repeats_frames_loses_nothing(out, seed):
+    buf = stuttering(seed)
+    back = there_and_back(buf, out, task="wait")
+    assert_same(back, buf)
+    assert_same(there_and_back(back, out.with_name("again")), buf)
+
+
+def test_a_camera_with_next_observations_from_two_streams(out):
+    buf = rdb.Buffer(None, fields={"obs": rdb.Field(compress="video")})
+    for step, stream in itertools.product(range(9), range(2)):
+        now = 100 * stream + step + 10 * (step // 3)
+        buf.add(
+            obs=picture(now), next_obs=picture(now + 1), action=now, truncated=step % 3 == 2, stream=stream
+        )
+    with pytest.warns(SourceWarning, match="Left out 'next_obs'"):
+        rows = rows_of(there_and_back(buf, out, task="wait"))
+    assert numbers_in(rows["observation/image"]) == rows["action"].tolist()
+    order = np.argsort(rows_of(buf)["action"])
+    assert_array_equal(rows["observation/image"], rows_of(buf)["obs"][order])
 
 
 @pytest.mark.parametrize("shape", [(47, 63, 3), (48, 64, 1)])
@@ -184,7 +208,7 @@ def test_what_is_guessed_is_said(out):
     buf.extend(action=np.zeros((3, 2)))
     with (
         pytest.warns(SourceWarning, match="30 steps a second"),
-        pytest.warns(SourceWarning, match="no attr 'task'"),
+        pytest.warns(SourceWarning, match="task of 1 episode is empty"),
     ):
         rdb.export_to(buf, out, format="lerobot")
     assert [(len(own), own.attrs) for own in rdb.import_from(out).episodes()] == [(3, {"task": ""})]

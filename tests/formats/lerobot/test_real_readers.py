@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import replaydb as rdb
 from tests.formats.lerobot.pictures import numbers_in, picture
-from tests.formats.lerobot.samples import ROWS, TOP, recorded, rows_of, videos_of, write_video
+from tests.formats.lerobot.samples import ROWS, TOP, recorded, rows_of, stuttering, videos_of, write_video
 
 PYTHON = os.environ.get("REPLAYDB_LEROBOT_PYTHON")
 pytestmark = pytest.mark.skipif(not PYTHON, reason="REPLAYDB_LEROBOT_PYTHON is not set")
@@ -73,6 +73,12 @@ def test_chosen_rows_of_a_video_with_reordered_frames(v3, tmp_path, backend):
     rdb.export_to(buf.select(buf.ids()[kept]), tmp_path / "out", format="lerobot")
     items = read("lerobot", tmp_path / "out", video_backend=backend)
     assert numbers_in(pictures_in(items, TOP.replace("/", "."))) == kept
+
+
+@pytest.mark.parametrize("backend", ["torchcodec", "pyav"])
+def test_a_camera_that_repeats_frames(tmp_path, backend):
+    rdb.export_to(buf := stuttering(0), tmp_path / "out", format="lerobot", fps=30)
+    assert_lerobot_reads(tmp_path / "out", buf, video_backend=backend)
 
 
 def test_chunks_of_chosen_episodes_from_cameras_that_were_encoded(tmp_path):

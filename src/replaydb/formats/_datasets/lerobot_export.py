@@ -15,6 +15,7 @@ from replaydb._engine.episodes import Episode
 from replaydb._images import jpeg
 from replaydb._images.threads import run_all
 from replaydb._values import as_flag
+from replaydb._wording import count
 from replaydb.errors import SchemaError
 from replaydb.formats._columns import read_flat
 from replaydb.formats._datasets import lerobot_features as features
@@ -59,7 +60,7 @@ def _write(
     columns = features.columns_of(excerpt, as_flag(video, "video"))
     splits = _splits(excerpt.episodes)
     if (rate := excerpt.fps(fps)) is None:
-        warn(f"The dataset says that it has {DEFAULT_FPS} steps a second. If it has not, pass fps (--fps).")
+        warn(f"The rate is unknown, so {DEFAULT_FPS} steps a second was taken. Set it with fps (--fps).")
     with ExitStack() as stack:
         writer = _Writer(excerpt, target, columns, rate or DEFAULT_FPS, task, stack)
         writer.write_episodes()
@@ -215,8 +216,8 @@ class _Writer:
             self._columns[key].about["info"] = videos.finish()
         if self._untasked:
             warn(
-                f"{self._untasked:,} episodes have no attr 'task', so their task is empty. To give them one, "
-                "pass task (--task)."
+                f"The task of {count(self._untasked, 'episode')} is empty, for lack of the attr 'task'. "
+                "Give one with task (--task)."
             )
 
     def _tasks_of(self, episode: Episode) -> list[str]:

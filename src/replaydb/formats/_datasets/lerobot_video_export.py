@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb._wording import count
 from replaydb.formats._datasets.exported_steps import Camera
 from replaydb.formats._media import mp4_writing
 from replaydb.formats._media.mp4_reading import Mp4
@@ -67,8 +68,8 @@ class Videos:
         self.close()
         if self._encoded_again:
             warn(
-                f"{self._encoded_again:,} episodes of {self._camera.name!r} were encoded a second time, at a "
-                "small loss: their frames are grey or of an odd size, or do not form an unbroken video."
+                f"{self._camera.name!r} was encoded again in {count(self._encoded_again, 'episode')}, at a "
+                "small loss: the frames are grey or of an odd size, or do not form an unbroken video."
             )
         first = Mp4(self._path(0))
         details = {"codec": first.codec, "pix_fmt": first.pixel_format, "fps": self._fps}

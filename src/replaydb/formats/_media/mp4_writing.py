@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 from replaydb._images import scaling, video
 from replaydb._images.frame import Frame, Pixels, Size
 from replaydb._images.scaling import av
+from replaydb.formats._media.packets import packet_of
+from replaydb.formats._media.repeats import lengthened
 
 _IVF_CODES = {"h264": b"H264", "av1": b"AV01", "vp9": b"VP90", "mpeg4": b"FMP4"}
 _QUALITY = "17"  # x264's crf, at which a loss is hard to see.
@@ -49,8 +51,7 @@ class Mp4Writer:
     def add(self, packets: Iterable[Packet]) -> None:
         first = self.count
         for data, shown, is_key in packets:
-            packet = av().Packet(len(data))
-            packet.update(data)
+            packet = packet_of(data)
             packet.stream, packet.time_base, packet.duration = self._stream, self._tick, 1
             packet.pts, packet.dts, packet.is_keyframe = first + shown, self.count - self._delay, is_key
             self._box.mux(packet)
@@ -99,24 +100,32 @@ class _Stretch(NamedTuple):
     stop: int
 
 
-def _stretches(frames: Iterable[Frame]) -> Iterator[_Stretch]:
-    last, start = None, 0
-    for frame in frames:
-        number = video.number_of(frame)
-        if last is None:
-            start = number
-        elif (
-            number != video.number_of(last) + 1 or (frame.key or frame).payload != (last.key or last).payload
-        ):
-            yield _Stretch(video.group_of(last), start, video.number_of(last) + 1)
-            start = number
-        last = frame
-    if last is not None:
-        yield _Stretch(video.group_of(last), start, video.number_of(last) + 1)
-
-
 class _Broken(Exception):
     """The frames are no unbroken part of one video."""
+
+
+def _stretches(frames: Iterable[Frame]) -> Iterator[_Stretch]:
+    last, start, repeats = None, 0, 0
+    for frame in frames:
+        number = video.number_of(frame)
+        if last is not None:
+            step = number - video.number_of(last)
+            is_along = (frame.key or frame).payload == (last.key or last).payload
+            is_repeat = is_along and frame.key is not None and frame.payload == last.payload
+            if is_repeat or (is_along and step == 1 and not repeats):
+                last, repeats = frame, repeats + is_repeat
+                continue
+            yield _stretch(last, start, repeats)
+        last, start, repeats = frame, number, 0
+    if last is not None:
+        yield _stretch(last, start, repeats)
+
+
+def _stretch(last: Frame, start: int, repeats: int) -> _Stretch:
+    group = lengthened(video.group_of(last), repeats) if repeats else video.group_of(last)
+    if group is None:
+        raise _Broken
+    return _Stretch(group, start, video.number_of(last) + 1 + repeats)
 
 
 def _shown(group: video.Group) -> list[int]:

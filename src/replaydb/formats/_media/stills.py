@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from replaydb._extras import require
 from replaydb._images.coder import pixels_of
 from replaydb._images.scaling import av
+from replaydb.formats._media.packets import packet_of
 
 _PNG = b"\x89PNG\r\n\x1a\n"
 # By channels and bytes a value: the pixel format as PyAV's arrays have it, and as PNG has it.
@@ -34,7 +35,7 @@ def decoded(file: bytes) -> NDArray[Any]:
         elif file.startswith(_PNG):
             decoder = av().CodecContext.create("png", "r")
             decoder.thread_count, decoder.options = 1, {"err_detect": "crccheck+explode"}
-            [picture] = decoder.decode(av().Packet(file))
+            [picture] = decoder.decode(packet_of(file))
             pixels = picture.to_ndarray(format=_FROM_PNG.get(picture.format.name, "rgb24"))
         else:  # Depth comes as TIFF, whose floats FFmpeg cannot read.
             opened = require("PIL.Image", "datasets").open(io.BytesIO(file), formats=("TIFF", "BMP", "WEBP"))
