@@ -85,6 +85,35 @@ def test_a_tracked_dict_holds_pytrees(tmp_path):
     assert seen(first) == seen(agent(0)["train"])
 
 
+@pytest.mark.parametrize("in_a_dict", [False, True])
+def test_nnx_objects_are_restored_in_place(in_a_dict, tmp_path):
+    def learner(seed, width=3):
+        rngs = nnx.Rngs(seed)
+        model = nnx.Sequential(nnx.Linear(2, width, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+        return model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param), rngs
+
+    def track(buf, model, optimizer, rngs):
+        objects = {"optimizer": optimizer, "rngs": rngs, "model": model}
+        return buf.track(agent=objects) if in_a_dict else buf.track(**objects)
+
+    def train(model, optimizer, rngs):
+        inputs = jax.random.normal(rngs(), (4, 2))
+        optimizer.update(model, nnx.grad(lambda own: own(inputs).sum())(model))
+        return seen(nnx.state((model, optimizer, rngs)))
+
+    old, new, wider = learner(0), learner(1), learner(1, 4)
+    with rdb.Buffer(9, tmp_path) as buf:
+        assert not track(buf, *old)
+        train(*old)
+        buf.checkpoint()
+    with rdb.Buffer(9, tmp_path) as buf:
+        with pytest.raises(rdb.SchemaError, match="bias"):
+            track(buf, *wider)
+        assert seen(nnx.state(wider)) == seen(nnx.state(learner(1, 4)))
+        assert track(buf, *new)
+    assert train(*new) == train(*old)
+
+
 def test_a_store_without_meta_gives_the_template_itself(tmp_path):
     template = (jnp.ones(2), {})
     assert rdb.Buffer(9).restore(template) is template

@@ -22,9 +22,9 @@ class Saving:
         `SchemaError`, and none is changed. From now on `close` saves nothing unless it is told to.
 
         Args:
-            objects: Anything with `state_dict` and `load_state_dict`; tensors and NumPy arrays; NumPy's,
-                Python's and torch's generators; the modules `random`, `numpy.random` and `torch`; and dicts
-                and lists of all these, of plain data and of JAX pytrees. None is skipped.
+            objects: Anything with `state_dict` and `load_state_dict`; Flax NNX objects; tensors and NumPy
+                arrays; NumPy's, Python's and torch's generators; the modules `random`, `numpy.random` and
+                `torch`; and dicts and lists of all these, of plain data and of JAX pytrees. None is skipped.
         """
         return self._engine.checkpoints.track(objects)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaydb._engine.saving.arrays import is_a
+from replaydb._engine.saving.arrays import describe, is_a, library_of, may_become
 
 
 class Stateful(NamedTuple):
@@ -32,6 +32,8 @@ def stateful(value: Any) -> Stateful | None:
         return Stateful(f"torch.Generator on {value.device.type}", value.get_state, value.set_state)
     if value is sys.modules.get("torch", ...):
         return Stateful("torch", partial(_get_torch, value), partial(_set_torch, value))
+    if any(is_a(value, "flax.nnx", name) for name in ("Pytree", "Module", "Optimizer", "Rngs")):
+        return Stateful(f"Flax {type(value).__name__}", partial(_get_nnx, value), partial(_set_nnx, value))
     if isinstance(value, type) or not (_has(value, "state_dict") and _has(value, "load_state_dict")):
         return None
     # These take any state without a word, even one that another class wrote.
@@ -75,6 +77,26 @@ def _set_torch(torch: Any, saved: dict[str, Any]) -> None:
         torch.cuda.set_rng_state_all(saved["cuda"][: torch.cuda.device_count()])
     if saved["mps"] is not None and torch.backends.mps.is_available():
         torch.mps.set_rng_state(saved["mps"])
+
+
+def _get_nnx(node: Any) -> dict[str, Any]:
+    """These are pytrees too, but programs change them in place, and so would not notice a replacement."""
+    jax = sys.modules["jax"]
+    found = jax.tree_util.tree_leaves_with_path(sys.modules["flax.nnx"].state(node))
+    return {jax.tree_util.keystr(path): leaf for path, leaf in found}
+
+
+def _set_nnx(node: Any, saved: dict[str, Any]) -> None:
+    nnx, now = sys.modules["flax.nnx"], _get_nnx(node)
+    if odd := sorted(now.keys() ^ saved.keys()):
+        raise ValueError(f"only {'it' if odd[0] in now else 'the checkpoint'} has {odd[0]}")
+    for key, leaf in now.items():
+        if library_of(leaf) and library_of(saved[key]):
+            own, was = describe(leaf).traits, describe(saved[key]).traits
+            if str(own) != str(was) and not may_become(own, was):
+                raise ValueError(f"its {key} is {own}, and was {was}")
+    structure = sys.modules["jax"].tree.structure(nnx.state(node))
+    nnx.update(node, structure.unflatten([saved[key] for key in now]))
 
 
 def _parameter_shapes(optimizer: Any) -> list[list[list[int] | None]]:
