@@ -164,6 +164,11 @@ def as_plain_array(field: Field) -> Field:
     return dataclasses.replace(field, compress=False, quality=None, stack_axis=None, stack_size=None)
 
 
+def may_be_added(field: Field) -> bool:
+    """Whether it is like those that `add_field` makes, and a late agent's. Copies know no more than that."""
+    return field.mutable and has_default(field) and field == as_plain_array(field)
+
+
 def pictures_of(field: Field) -> Geometry | None:
     """Of a resolved field: None unless it is grey or RGB frames."""
     if field.dtype != np.uint8 or is_ragged(field):
@@ -483,14 +488,21 @@ def _agrees(name: str, stored: Field, declared: Field) -> bool:
 def check_agrees(schema: Schema, declared: Mapping[str, Field]) -> None:
     """Declarations given on reopening must not contradict the store's."""
     seen = {"/".join(path[:depth]) for path in schema.paths for depth in range(1, len(path) + 1)}
+    agreed, disputed = set[str](), []
     for path, name, stored in zip(schema.paths, schema.names, schema.fields, strict=True):
         source, field = declaration_for(declared, path)
         if source is None:
             continue
         seen.add(source)
-        if not _agrees(name, stored, field):
+        if _agrees(name, stored, field):
+            agreed.add(source)
+        else:
+            disputed.append((source, name, stored))
+    for source, name, stored in disputed:
+        # A field that came later does not take the declaration of its dict, or of the field that it follows.
+        if not (source in agreed and source != name and may_be_added(stored)):
             raise SchemaError(
-                f"field {name!r} is declared as {field}, but the store has {stored}. "
+                f"field {name!r} is declared as {declared[source]}, but the store has {stored}. "
                 "Leave the declaration out, or merge() this store into a new one"
             )
     if absent := [name for name in declared if name not in seen]:

@@ -135,3 +135,72 @@ def test_padding_takes_a_value_and_a_side():
         batch.padded(0.5)
     with pytest.raises(ValueError, match="side is"):
         batch.padded(side="top")
+
+
+PICTURES = np.zeros((2, 16, 20), np.uint8)
+
+
+def _gains_an_agent(buf):
+    for agents in ("a", "ab"):
+        obs = dict.fromkeys(agents, PICTURES)
+        buf.add(obs=obs, next_obs=obs, done=dict.fromkeys(agents, False))
+
+
+def _adds_to_a_dict(buf):
+    buf.add(obs={"camera": PICTURES})
+    buf.add_field("obs/latent", np.zeros(3))
+
+
+def _adds_to_a_dict_first(buf):
+    buf.add_field("obs/latent", np.zeros(3))
+    buf.add(obs={"camera": PICTURES})
+
+
+def _adds_a_next_value(buf):
+    buf.add(obs=PICTURES)
+    buf.add_field("next_obs", PICTURES)
+
+
+@pytest.mark.parametrize(
+    "program", [_gains_an_agent, _adds_to_a_dict, _adds_to_a_dict_first, _adds_a_next_value]
+)
+@pytest.mark.parametrize("compress", [True, "video"])
+def test_the_same_line_resumes_a_store_that_gained_a_field_under_a_declaration(program, compress, tmp_path):
+    fields = {"obs": rdb.Field(compress=compress, stack_axis=0)}
+    with rdb.Buffer(99, tmp_path / "run", fields=fields) as buf:
+        program(buf)
+        rows = len(buf)
+        buf.select(buf.ids()).save(tmp_path / "subset")
+    with rdb.Buffer(99, tmp_path / "merged", fields=fields) as buf:
+        buf.merge(tmp_path / "run")
+    for name in ("run", "subset", "merged"):
+        with rdb.Buffer(99, tmp_path / name, fields=fields) as buf:
+            program(buf)
+            assert len(buf) == 2 * rows
+        with pytest.raises(rdb.SchemaError, match="is declared as"):
+            rdb.Buffer(99, tmp_path / name, fields={"obs": rdb.Field(compress="jpeg")})
+
+
+@pytest.mark.parametrize("declared, made_mutable", [("obs", "obs/camera"), ("obs/camera", "obs")])
+def test_make_mutable_before_the_first_row_keeps_what_was_declared(declared, made_mutable):
+    buf = rdb.Buffer(9, fields={declared: rdb.Field(dtype="float16")})
+    buf.make_mutable(made_mutable)
+    buf.add(obs={"camera": 1.0})
+    assert buf.fields["obs/camera"] == rdb.Field(shape=(), dtype="float16", mutable=True)
+
+
+@pytest.mark.parametrize("name, role, lost", [("reward", "rew", "rew"), ("terminal", None, "done")])
+def test_a_field_that_takes_anothers_meaning_says_so(name, role, lost, recwarn):
+    def filled(**options):
+        buf = rdb.Buffer(9, **options)
+        buf.extend(rew=[1.0, 1.0], done=[False, True])
+        return buf
+
+    roles = {"reward" if role else "terminated": role}
+    with pytest.warns(RuntimeWarning, match=f"not by '{lost}'.*roles={roles}"):
+        filled().add_field(name, 0.0)
+    buf = filled(roles=roles)
+    buf.add_field(name, 0.0)
+    buf.add_field("truncated", False)
+    batch = buf.get([0], view=rdb.NStep(2, 0.5))
+    assert (batch["rew"], batch.discount, len(recwarn)) == (1.5, 0, 0)

@@ -317,3 +317,11 @@ def test_a_format_1_store_keeps_its_boundaries(tmp_path):
         buf.extend(obs=0 * T, next_obs=0 * T, state=T + 6, state_next=T + 7, rewards=ONES, dones=T % 3 == 2)
     with rdb.open(tmp_path / "store") as buf:
         assert [len(episode) for episode in buf.episodes()] == [6, 2, 3, 3]
+
+
+def test_a_merge_says_when_rows_would_lose_their_roles():
+    ours, theirs = rdb.Buffer(9), rdb.Buffer(9, roles={"continues": "going"})
+    for buf in (ours, theirs):
+        buf.add(reward=1.0, going=False)
+    with pytest.warns(RuntimeWarning, match="has roles={'continues': 'going'}"):
+        ours.merge(theirs)

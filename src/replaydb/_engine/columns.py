@@ -10,9 +10,11 @@ from replaydb import schema
 from replaydb._engine.inferring import with_added_field
 from replaydb._engine.layouts import Layouts
 from replaydb._engine.options import declarations
+from replaydb._roles import FIELD_ROLES, Roles
 from replaydb._store.contents import Contents
 from replaydb._store.format.fields import declared_records
 from replaydb._values import as_array
+from replaydb._warnings import warn
 from replaydb.errors import SchemaError
 from replaydb.schema import Field
 
@@ -36,9 +38,27 @@ def add_field(contents: Contents, layouts: Layouts, name: str, field: Field) -> 
             raise SchemaError(f"field {name!r} cannot be added: it is declared as {declared}")
         declare(contents, {name: field})
     elif (existing := layout.plan.schema.by_name().get(name)) is None:
-        layouts.change(with_added_field(layout.plan, schema.path_of(name), field))
+        plan = with_added_field(layout.plan, schema.path_of(name), field)
+        _warn_of_lost_meanings(name, layout.plan.roles, plan.roles)
+        layouts.change(plan)
     elif not schema.are_alike(name, existing, field):
         raise SchemaError(f"field {name!r} cannot be added as {field}: the buffer has it as {existing}")
+
+
+def _warn_of_lost_meanings(name: str, before: Roles, after: Roles) -> None:
+    """The rows that are there would go by the default, in place of their own rewards or ends."""
+    for role in FIELD_ROLES:
+        if after.heads[role] == before.heads[role]:
+            continue
+        lost = [own for own in before.names(role) if own not in after.names(role)]
+        if role == "terminated" and not before.names("terminated", "continues", "discount"):
+            lost = before.names("done")
+        if lost:
+            warn(
+                f"from now on the role {role!r} goes by the new field {name!r}, and not by {lost[0]!r}, "
+                "in earlier rows too. Fill it with update(); or to keep things as they are, give it "
+                f"another name, or declare roles={ {role: before.shown().get(role)} }"
+            )
 
 
 def make_mutable(contents: Contents, layouts: Layouts, name: Any) -> None:
@@ -46,7 +66,10 @@ def make_mutable(contents: Contents, layouts: Layouts, name: Any) -> None:
     _check_name(name)
     layout = contents.table.layout
     if layout is None:
-        declare(contents, {name: replace(declarations(contents.options).get(name, Field()), mutable=True)})
+        declared = declarations(contents.options)
+        own = {name: schema.declaration_for(declared, schema.path_of(name))[1]}
+        own |= {leaf: field for leaf, field in declared.items() if leaf.startswith(f"{name}/")}
+        declare(contents, {each: replace(field, mutable=True) for each, field in own.items()})
         return
     names, fields = layout.plan.schema.names, layout.plan.schema.fields
     shown = layout.plan.schema.by_name()

@@ -20,8 +20,10 @@ from replaydb._kernels.table.partition import Partition
 from replaydb._kernels.table.table import MAX_PARTITIONS
 from replaydb._kernels.write.update import read_priorities
 from replaydb._kernels.write.writer import extend_marked
+from replaydb._roles import ENDING_ROLES
 from replaydb._store.format.fields import declared_records
 from replaydb._store.origins import Origins, origins_of
+from replaydb._warnings import warn
 from replaydb.errors import CapacityError, SchemaError
 from replaydb.schema import (
     Field,
@@ -31,6 +33,7 @@ from replaydb.schema import (
     is_lossy,
     is_object,
     is_ragged,
+    may_be_added,
     value_bytes,
 )
 
@@ -148,10 +151,12 @@ def fields_to_hold(source: Engine, target: Engine) -> dict[str, Field]:
     if target.table.layout is not None or source.table.layout is None:
         return target.fields
     schema, declared = source.table.layout.plan.schema, declarations(target.contents.options)
+    of_agents = source.table.layout.plan.teams.keyed_fields()
     fields: dict[str, Field] = schema.by_name()
     for path, name, theirs in zip(schema.paths, schema.names, schema.fields, strict=True):
         declared_as, own = declaration_for(declared, path)
-        if declared_as is not None and name in fields:
+        is_apart = declared_as != name and may_be_added(theirs) and name not in of_agents
+        if declared_as is not None and name in fields and not (is_apart and not has_default(own)):
             fields[name] = dataclasses.replace(
                 own,
                 shape=theirs.shape if own.shape is None and not is_object(own) else own.shape,
@@ -209,6 +214,7 @@ def merge(target: Engine, source: Engine, into: Name | None = None, among: Ids |
     if source.table.layout is None or not coming:
         return
     _check_fits(target, source, coming if into is None else {into: sum(coming.values())})
+    _warn_of_other_roles(target, source)
     options = target.contents.options
     adopt_fields(source, target)
     # Streams of their own keep the rows apart from the target's episodes, past and future.
@@ -219,6 +225,15 @@ def merge(target: Engine, source: Engine, into: Name | None = None, among: Ids |
             copy_rows(source, target, partition, masks[k] if masks else None, stream_prefix=own, into=into)
     finally:
         target.contents.options = options
+
+
+def _warn_of_other_roles(target: Engine, source: Engine) -> None:
+    """Rows keep their boundaries, but their returns follow the roles of the buffer that holds them."""
+    if target.table.layout is None:
+        return
+    ours, theirs = target.layouts.roles, source.layouts.roles
+    if lost := {r: theirs[r] for r in ("reward", *ENDING_ROLES) if theirs.get(r) not in (None, ours.get(r))}:
+        warn(f"the other buffer has roles={lost}, but its rows will be read by this buffer's, {ours}")
 
 
 def _check_fits(target: Engine, source: Engine, coming: Mapping[Name, int]) -> None:
