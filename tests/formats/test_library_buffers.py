@@ -162,6 +162,15 @@ def test_cpprb(tmp_path, steps, options):
     check_steps(buf, range(steps)[-10:], 1)
 
 
+def test_cpprb_is_not_taken_for_wrapped_because_a_state_recurs(tmp_path):
+    import cpprb
+
+    buffer = cpprb.ReplayBuffer(9, {"obs": {}, "act": {}, "next_obs": {}, "done": {}})
+    buffer.add(obs=[0, 1, 0, 1], act=[0, 1, 2, 3], next_obs=[1, 2, 1, 0], done=[0, 1, 0, 0])
+    buffer.save_transitions(tmp_path / "grid.npz")
+    assert endings(read(tmp_path / "grid.npz")) == [(2, "terminated"), (2, "neither")]
+
+
 def test_cpprb_environments_that_take_turns(tmp_path):
     source = save_cpprb(tmp_path / "saved.npz", 40, envs=3)
     check_steps(read(source, standard_names=True, num_envs=3), range(40), 3)

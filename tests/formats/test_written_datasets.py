@@ -153,3 +153,12 @@ def test_dopamine_skips_a_checkpoint_that_is_not_whole(tmp_path):
     check_refused(source, "no checkpoint 7, only 0, 1, 2", checkpoint=7)
     with pytest.warns(SkippedFileWarning, match="Checkpoint 2"):
         assert len(read(source, skip_bad=True)) == 12
+
+
+@pytest.mark.parametrize("name", ["dopamine_jax", "dopamine_jax_plain"])
+def test_dopamine_jax(tmp_path, name):
+    buf = read(WRITTEN / name, standard_names=True)
+    for key, values in np.load(WRITTEN / "dopamine_jax.expected.npz").items():
+        assert_array_equal(buf.get(buf.ids())[key], values)
+    source = copy_of(name, tmp_path)
+    check_partial_downloads(source, source / "3" / "replay" / "checkpoint.msgpack")

@@ -31,6 +31,7 @@ from replaydb.compat import _queue
 from replaydb.formats._pickles import unpickle
 from tests import every_field
 from tests.formats.data_objects import OBJECTS
+from tests.fuzz.datasets import fuzz_datasets
 from tests.fuzz.lerobot import fuzz_lerobot
 from tests.fuzz.mutations import EDGES, mutate_tree, mutated
 
@@ -267,6 +268,7 @@ TARGETS = {
     "legacy": fuzz_legacy,
     "pickle": fuzz_pickle,
     "lerobot": fuzz_lerobot,
+    "datasets": fuzz_datasets,
 }
 
 

@@ -146,6 +146,18 @@ def _partition(_: click.Context, __: click.Parameter, text: str | None) -> int |
     default=None,
     help="Whether OpenCV made the JPEG frames (aloha).  [default: it did]",
 )
+@click.option("--split", metavar="NAME", help="Read only this split (rlds).")
+@click.option(
+    "--last-step/--no-last-step",
+    default=None,
+    help="Whether an episode's last step is a row, or only its final observation (rlds).  [default: a row]",
+)
+@click.option("--checkpoint", type=click.IntRange(min=0), metavar="N", help="Read only this one (dopamine).")
+@click.option(
+    "--move-rewards/--no-move-rewards",
+    default=None,
+    help="Whether an early file's rewards go to the row before (d3rlpy).  [default: they do]",
+)
 @click.option(
     "--tolerance-s",
     type=click.FloatRange(min=0),
@@ -169,7 +181,7 @@ def import_(paths: tuple[str, ...], dry_run: bool, compress: dict[str, rdb.Field
         for name, value in options.items()
         if value is not None and value is not False and value != ()
     }
-    given |= {"opencv": False} if options["opencv"] is False else {}
+    given |= {name: False for name in ("opencv", "last_step", "move_rewards") if options[name] is False}
     given |= {"axes": tuple(options["axes"].split(","))} if options["axes"] else {}
     given |= {"compress": compress.pop("", None), "fields": compress}
     *sources, dest = paths

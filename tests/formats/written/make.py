@@ -221,6 +221,22 @@ def dopamine_jax():
     np.savez_compressed(HERE / "dopamine_jax.expected.npz", **rows)
 
 
+def for_fuzzing():
+    """The tests write these as they run. The fuzzer would take too long to import their libraries."""
+    sys.path.insert(0, str(HERE.parents[2]))
+    from tianshou.data import VectorReplayBuffer
+    from torchrl import data
+
+    from tests.formats import test_library_buffers as tests
+
+    tests.save_sb3(HERE / "sb3.pkl", "ReplayBuffer", 13, 2)
+    (HERE / "tianshou.pkl").write_bytes(pickle.dumps(tests.fill_tianshou(VectorReplayBuffer(8, 2), 6, 2)))
+    tests.save_cpprb(HERE / "cpprb.npz", 13, safe=False, next_of="obs")
+    buffer = data.ReplayBuffer(storage=data.LazyTensorStorage(12, ndim=2))
+    buffer.extend(tests.rollout(range(5), 2).exclude("done", "terminated", "truncated"))
+    buffer.dumps(HERE / "torchrl")
+
+
 if __name__ == "__main__":
     for name in sys.argv[1:]:
         globals()[name]()

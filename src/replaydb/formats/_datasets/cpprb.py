@@ -66,19 +66,18 @@ def _oldest(columns: Columns, count: int) -> int:
     """The cursor is not saved. It is where an episode breaks off, if the last slot leads on to the first."""
     roles = find_roles(columns)
     rows = {name: own for name, own in columns.items() if own.dtype.kind in "biuf" and own.size}
-    last_next = {name: own[-1:] for name, own in _next_observations(rows, roles).items()}
-    jumps = jumps_in(rows, roles, count, last_next)
+    if not all(roles.get(role) in rows for role in ("obs", "next_obs")):
+        return 0
+    jumps = jumps_in(rows, roles, count, {roles["obs"]: rows[roles["next_obs"]][-1:]})
     if jumps[0] or not jumps.any():
+        return 0
+    seen = rows[roles["obs"]].reshape(count, -1)
+    if (seen == seen[0]).all(axis=1).sum() > 1:  # Where observations recur, it proves nothing.
         return 0
     unflagged = np.flatnonzero(jumps & ~np.roll(np.logical_or(*step_endings(rows, roles, count)), 1))
     if len(unflagged) > 1:
         return 0
     return int(unflagged[0] if len(unflagged) else np.flatnonzero(jumps)[-1])
-
-
-def _next_observations(rows: Columns, roles: dict[str, str]) -> Columns:
-    """Under the observation's own name."""
-    return {roles["obs"]: rows[roles["next_obs"]]} if "obs" in roles and roles.get("next_obs") in rows else {}
 
 
 IMPORTER = Importer("cpprb", "a .npz file from cpprb's save_transitions", _detect, _describe)
