@@ -17,6 +17,7 @@ from tests.formats.lerobot.samples import (
     TASKS,
     TOP,
     WRIST,
+    change_column,
     packets_of,
     recorded,
     rows_of,
@@ -119,6 +120,15 @@ def test_any_rows_keep_their_frames(v3, out, make, seed):
     assert rows["observation/state"][:, 0].tolist() == np.flatnonzero(is_kept).tolist()
     for episode in back.episodes():  # None has a hole.
         assert (np.diff(back.get(episode.ids)["action"][:, 0]) == 1).all()
+
+
+def test_a_flag_that_is_raised_before_the_end_ends_nothing(v3, out):
+    early = [row in (5, 6, 9, 10) for row in ROWS]  # As in LeRobot's Push-T.
+    change_column(*v3.glob("data/*/*"), "next.done", lambda _: early)
+    back = there_and_back(rdb.import_from(v3), out)
+    assert [(len(own), own.terminated) for own in back.episodes()] == [(7, True), (4, True), (6, False)]
+    assert rows_of(back)["next/done"].tolist() == early
+    assert info_of(out)["features"].keys() == info_of(v3)["features"].keys()
 
 
 def test_chosen_episodes_are_numbered_anew(v3, out):

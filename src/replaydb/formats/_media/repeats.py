@@ -25,7 +25,7 @@ def _unchanged(size: Size) -> list[bytes]:
     encoder.height, encoder.width, encoder.pix_fmt = *size[:2], "yuv420p"
     encoder.time_base, encoder.thread_count = Fraction(1, 30), 1
     encoder.options = {"preset": "veryfast", "tune": "fastdecode,zerolatency", "qp": "26"}
-    grey, packets = np.full((size.height * 3 // 2, size.width), 128, np.uint8), []
+    grey, packets = np.full((size.height * 3 // 2, size.width), 128, np.uint8), list[bytes]()
     for number in range(2 + _PERIOD):
         picture = av().VideoFrame.from_ndarray(grey, format="yuv420p")
         picture.pts = number
