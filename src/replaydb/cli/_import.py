@@ -1,6 +1,7 @@
 """The import command, and the spelling of its options."""
 
 import contextlib
+import glob
 from collections.abc import Iterator
 from typing import Any
 
@@ -210,7 +211,7 @@ def _is_a_source(last: str) -> bool:
     """A destination is new, empty or a store."""
     path = None if remote_url(last) else local_path(last)
     if path is None or not path.is_dir():
-        return path is not None and path.exists()
+        return path is not None and (path.exists() or bool(glob.glob(str(path), recursive=True)))
     return any(path.iterdir()) and not (path / IDENTITY).exists()
 
 

@@ -116,7 +116,7 @@ class Files:
                 return
             if _is_data(path) or is_named:
                 check_downloaded(path)
-            importer = self._importer_of(path)
+            importer = None if _is_plain_tar(path) else self._importer_of(path)
             inner = self._unpack(path) if importer is None and (not depth or _is_data(path)) else None
         except FormatError as error:
             if is_named or not self._skip_bad:
@@ -154,7 +154,7 @@ class Files:
     def _unpack(self, path: Path) -> Path | None:
         """What an archive or a compressed file holds; None for anything else."""
         suffix = path.suffix.lower()
-        is_tar = suffix in (".tar", ".tgz") or path.stem.lower().endswith(".tar")
+        is_tar = suffix in (".tar", ".tgz") or path.stem.lower().endswith(".tar") or _is_plain_tar(path)
         if not path.is_file() or not (is_tar or suffix in (".zip", *_COMPRESSED)):
             return None
         if not self._unpacked:
@@ -188,6 +188,14 @@ def _is_data(path: Path) -> bool:
     )
 
 
+def _is_plain_tar(path: Path) -> bool:
+    """A zip reader would take it for its last member, if that is a `.npz`."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(262)[257:] == b"ustar"
+
+
 def _children(folder: Path) -> list[Path]:
     try:
         names = os.listdir(folder)
@@ -209,5 +217,9 @@ def _untar(path: Path, folder: Path) -> None:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 with target.open("wb") as file:
                     shutil.copyfileobj(content, file, 1 << 20)
-        while archive.fileobj and archive.fileobj.read(1 << 20):  # The checksum is at the very end.
+        # tarfile stops quietly at a missing or damaged header. A whole archive goes on with zeros.
+        rest: Any = archive.fileobj
+        if rest.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise EOFError("it ends too early")
+        while rest.read(1 << 20):  # A compressed one has its checksum at the very end.
             pass

@@ -13,7 +13,7 @@ from replaydb._kernels import BEGINS
 from replaydb._names import DOUBTFUL_NAMES
 from replaydb._wording import count, printable
 from replaydb.buffer import Buffer
-from replaydb.formats._columns import find_roles, flatten
+from replaydb.formats._columns import find_roles, flatten, leaves
 from replaydb.formats._opening import Opened
 from replaydb.formats._shapes.common import is_by_row
 from replaydb.formats._shapes.options import listed
@@ -116,12 +116,7 @@ class Tally:
             episodes = source.episodes(None)
         fields, roles = dict(model.fields), dict(model.roles)
         named = opened.source.named or find_roles(fields, roles if fields else None)
-        observed = named.get("obs") or opened.source.observations
-        notes = [
-            f'{name} has no role. If 0 in it marks a termination, pass roles={{"{role}": "{name}"}}'
-            for name, role in DOUBTFUL_NAMES.items()
-            if name in fields and role not in roles and name not in roles.values()
-        ]
+        observed = named.get("obs") or [h for h in opened.source.observations or () if leaves(fields, h)]
         partitions: Counter[Any] = Counter()
         for name, length in zip(episodes.partitions.tolist(), episodes.lengths.tolist(), strict=True):
             partitions[name] += length
@@ -140,7 +135,7 @@ class Tally:
             dict(partitions),
             len(set(episodes.streams.tolist())),
             episodes.attr_names,
-            (*opened.source.notes, *notes),
+            tuple(opened.source.notes),
         )
         doubts = tuple(self._doubts(summary, opened))
         if not opened.source.is_inferred:
@@ -189,6 +184,14 @@ class Tally:
                 f"Most rows are cut off: {cuts:,} of {rows:,} are not followed by a row that starts from "
                 f"their next observation, so views of several steps stop there.{opened.advice() or fallback}"
             )
+        declared = opened.source.roles or {}
+        for name, role in DOUBTFUL_NAMES.items():
+            if name in summary.fields and role not in declared and name not in declared.values():
+                yield (
+                    f"{name!r} has no role, since its meaning varies between libraries. If 0 in it marks a "
+                    f'termination, pass roles={{"{role}": "{name}"}} (--role {role}={name}); if not, '
+                    f'roles={{"{role}": None}}.'
+                )
         if _FEWEST_BLANK * len(self._blank) <= blank < rows:
             filled = (rows - blank) // (len(self._blank) if opened.counts_turns else 1)
             yield (

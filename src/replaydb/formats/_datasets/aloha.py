@@ -7,7 +7,7 @@ import numpy as np
 
 from replaydb._images.jpeg import with_colours_reversed
 from replaydb.formats._columns import find_roles
-from replaydb.formats._images import encoding_of
+from replaydb.formats._images import decoded, encoding_of
 from replaydb.formats._shapes import layouts
 from replaydb.formats._shapes.dataset import Dataset, Run
 from replaydb.formats._source import Importer
@@ -29,7 +29,7 @@ def _describe(path: Path, *, opencv: bool = True) -> Dataset:
 
     def load(tree: Tree) -> Run:
         arrays = {
-            name: _encoded(array, opencv) or array if name.startswith("observations/") else array
+            name: (name.startswith("observations/") and _encoded(array, opencv, f"{name!r} in {path}")) or array
             for name, array in tree.arrays().items()
             if not name.endswith("compress_len")  # Its cameras are in no stated order. The padding tells too.
         }
@@ -38,7 +38,7 @@ def _describe(path: Path, *, opencv: bool = True) -> Dataset:
     return Dataset(layouts.in_file(path, load), ended_by="the end of a file")
 
 
-def _encoded(array: FileArray, opencv: bool) -> FileArray | None:
+def _encoded(array: FileArray, opencv: bool, where: str) -> FileArray | None:
     """For an array with an image file in each row, padded with zeros."""
     is_padded = array.dtype == np.uint8 and len(array.shape) == 2
     if not (is_padded or array.dtype.kind in "SO") or not array.length:
@@ -50,8 +50,13 @@ def _encoded(array: FileArray, opencv: bool) -> FileArray | None:
         ]
         return [with_colours_reversed(file) for file in unpadded] if opencv else unpadded
 
-    if not encoding_of(files(array.read(0, 1))):
+    def pixels(rows: Any) -> Any:
+        return decoded(files(rows), where)[..., ::-1]
+
+    if not (encoding := encoding_of(first := files(array.read(0, 1)))):
         return None
+    if encoding == "png" and opencv and (frame := decoded(first, where)[0]).shape[2:] == (3,):
+        return array.mapped(pixels, shape=(array.length, *frame.shape), dtype=frame.dtype, declared=None)
     return array.mapped(files, shape=array.shape[:1], dtype=np.dtype(object), declared=None)
 
 

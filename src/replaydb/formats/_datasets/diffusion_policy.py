@@ -5,7 +5,7 @@ from pathlib import Path
 from replaydb.formats._columns import find_roles, top
 from replaydb.formats._shapes import layouts
 from replaydb.formats._shapes.dataset import Dataset, Run
-from replaydb.formats._source import Importer
+from replaydb.formats._source import Importer, warn
 from replaydb.formats._trees.opening import open_tree, tree_if
 from replaydb.formats._trees.tree import Tree
 
@@ -28,6 +28,8 @@ def _load(tree: Tree) -> Run:
 
 def _describe(path: Path) -> Dataset:
     tree = open_tree(path)
+    if any((videos := path.parent / "videos").glob("*/*.mp4")):
+        warn(f"The cameras in {videos} are not imported. Only the arrays in {path.name} are.")
     names = list(tree.group("data").arrays())
     roles = find_roles(names)
     others = {name for role, name in roles.items() if role != "obs"}

@@ -20,12 +20,12 @@ from replaydb.schema import Field
 
 # <time>-<uuid>-<successor>-<rows>
 _CHUNK = re.compile(r"[0-9]{8}T[0-9]{6}F?[0-9]*-([0-9A-Za-z]+)-([0-9A-Za-z]+)-([0-9]+)\.npz")
-_NUMBERED = re.compile(r"(?:[0-9]{8}T[0-9]{6}|episode)[-_].*[-_][0-9]+\.npz")
+_NUMBERED = re.compile(r"(?:[0-9]{8}T[0-9]{6}|episode)[-_].*[-_]([0-9]+)\.npz")
 _NOT_OBSERVED = ("discount", "logprob", "stepid", "id", "reset", "dyn", "enc", "dec", "deter", "stoch", "log")
 
 
 def _is_episode(path: Path, *needed: str) -> bool:
-    """Row 0 has no reward, and no later row begins or follows an end."""
+    """Its name counts one row fewer than it has; or row 0 is blank, and no later row begins an episode."""
     tree = tree_if(path, "npz")
     if (
         tree is None
@@ -35,17 +35,15 @@ def _is_episode(path: Path, *needed: str) -> bool:
         return False
     if "next_obs" in find_roles(tree.names()) or any(name.startswith("replaydb") for name in tree.names()):
         return False
-    if _NUMBERED.fullmatch(path.name):
-        return True
     marks = {name: tree.get(name) for name in ("action", "reward", "discount", "is_first")}
     arrays = {name: own for name, own in marks.items() if isinstance(own, FileArray)}
     if not all(own.length and own.dtype.kind in "biuf" for own in arrays.values()) or len(arrays) < 3:
         return False
-    if (
-        not arrays.keys() >= {"action", "reward"}
-        or arrays["action"].read(0, 1).any()
-        or arrays["reward"].read(0, 1).any()
-    ):
+    if not arrays.keys() >= {"action", "reward"}:
+        return False
+    if (named := _NUMBERED.fullmatch(path.name)) and int(named[1]) + 1 == arrays["reward"].length:
+        return True
+    if arrays["action"].read(0, 1).any() or arrays["reward"].read(0, 1).any():
         return False
     flags = find_roles(tree.names()).keys() & {"terminated", "truncated", "done"}
     if "is_first" in arrays:

@@ -6,9 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from replaydb.formats._shapes import layouts
 from replaydb.formats._shapes.dataset import Dataset, Run
 from replaydb.formats._source import FormatError, Importer, warn
+from replaydb.formats._trees.array import FileArray
 from replaydb.formats._trees.opening import open_tree, tree_if
 from replaydb.formats._trees.tree import Tree
 
@@ -46,6 +49,8 @@ def _describe(path: Path, *, mask: str | None = None) -> Dataset:
     def load(group: Tree) -> Run:
         name, arrays, attrs = group.prefix.rstrip("/"), group.arrays(), group.attrs
         steps = attrs.pop("num_samples", None)
+        if steps == 0 and "actions" not in arrays:  # Isaac Lab saves an episode that was only reset.
+            return layouts.episode({"actions": FileArray.of(np.zeros(0))})
         if "actions" in arrays and isinstance(steps, int) and steps != arrays["actions"].length:
             warn(f"{group} has {arrays['actions'].length:,} actions, but its num_samples is {steps:,}.")
         for key in [key for key, array in arrays.items() if key.startswith(_INITIAL) and array.length == 1]:

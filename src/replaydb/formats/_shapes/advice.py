@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from replaydb.formats._columns import find_roles, leaves
+from replaydb.formats._columns import FLAGS, find_roles, leaves
+from replaydb.formats._shapes.dataset import Arrays
 from replaydb.formats._shapes.options import listed
 from replaydb.formats._source import FormatError
 from replaydb.formats._trees.array import FileArray
@@ -48,6 +49,31 @@ def options_for(path: Path) -> str:
     except FormatError:
         return ""
     return f" Try {'; or '.join(found)}." if found else ""
+
+
+def proven_axes(arrays: Arrays) -> tuple[str, str] | None:
+    """For arrays whose next observations follow on along the second axis, and not along the first."""
+    roles = find_roles(arrays)
+    seen, following = (leaves(arrays, roles.get(role)) for role in ("obs", "next_obs"))
+    single = [name for role in ("reward", *FLAGS) for name in leaves(arrays, roles.get(role))]
+    if not (seen and following and single):
+        return None
+    now, after = arrays[seen[0]], arrays[following[0]]
+    if now.shape != after.shape or len(now.shape) < 2 or now.shape[1] < 3 or not now.nbytes:
+        return None
+    if any(
+        own.shape[:2] != now.shape[:2] or own.dtype.kind not in "biuf"
+        for own in (now, after, *(arrays[name] for name in single))
+    ):
+        return None
+    first, second = (own.read(0, min(2, now.shape[0])) for own in (now, after))
+    goes_on = (first[0, 1:] == second[0, :-1]).reshape(now.shape[1] - 1, -1).all(axis=1)
+    moves = (first[0] != second[0]).any()
+    if goes_on.mean() < 0.5 or not moves or (len(first) > 1 and (first[1] == second[0]).all()):
+        return None
+    flags = [arrays[name].whole() for name in leaves(single, *map(roles.get, FLAGS))]
+    holds_several = not goes_on.all() or any(own[:, :-1].any() for own in flags)
+    return "env" if holds_several else "episode", "step"
 
 
 def _families(tree: Tree) -> dict[str, list[str]]:

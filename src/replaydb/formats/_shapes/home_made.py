@@ -11,6 +11,7 @@ import numpy as np
 from replaydb.formats import _table
 from replaydb.formats._columns import find_roles
 from replaydb.formats._shapes import layouts
+from replaydb.formats._shapes.advice import proven_axes
 from replaydb.formats._shapes.dataset import Arrays, Dataset, Part, Run
 from replaydb.formats._shapes.layouts import Opener
 from replaydb.formats._shapes.masks import mask_roles
@@ -61,6 +62,9 @@ def home_made(
             dataset = Dataset(layouts.in_file(path, lambda tree: _indexed(tree, episode_ends, rows), opener))
         elif axes is not None:
             dataset = _two_axes(path, axes, opener, rows)
+        elif not (num_envs or reset_row) and (axes := proven_axes(opener(path).arrays())):
+            note = f"Next observations follow on along the second axis, so it was read with axes={axes}"
+            dataset = dataclasses.replace(_two_axes(path, axes, opener, rows), notes=lambda: [note])
         else:
             dataset = by_default(path, roles or {}) or flat_file(path, opener)
             parts = [

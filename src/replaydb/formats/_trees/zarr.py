@@ -1,6 +1,7 @@
 """Zarr groups of format 2 or 3, as folders or zipped."""
 
 import importlib
+import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +15,7 @@ from replaydb.formats._trees.array import FileArray
 from replaydb.formats._trees.tree import Node, Tree, natural
 
 _MARKERS = (".zgroup", "zarr.json")
+_CHUNK = re.compile(r"c|[0-9][0-9.]*")
 
 
 def is_zarr(path: Path) -> bool:
@@ -75,6 +77,12 @@ class _Group(Tree):
         self._store, self._group = store, group
 
     def names(self) -> list[str]:
+        for folder in (self._store.path / self.prefix).glob("[!.]*/") if self._store.path.is_dir() else ():
+            if _lacks_metadata(folder):
+                raise FormatError(
+                    f"{self.prefix + folder.name!r} in {self.file} is only partly downloaded: the file that "
+                    "describes it is missing."
+                )
         with self._store.reading(self.prefix):
             return sorted(_with_image_codecs(lambda: list(self._group.keys())), key=natural)
 
@@ -104,6 +112,17 @@ class _Group(Tree):
             return values
 
         return FileArray(array.shape, array.dtype, read)
+
+
+def _lacks_metadata(folder: Path) -> bool:
+    """zarr passes over such a folder, although it has chunks or members."""
+    if not folder.is_dir() or _is_described(folder):
+        return False
+    return any(_CHUNK.fullmatch(own.name) or _is_described(own) for own in folder.iterdir())
+
+
+def _is_described(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in (*_MARKERS, ".zarray"))
 
 
 def _with_image_codecs(look: Any) -> Any:
