@@ -46,7 +46,9 @@ def test_compress(run, tmp_path, how, kept):
     run("import", path, tmp_path / "store", "--compress", how, "--exclude", "obs/depth")
     with rdb.open(tmp_path / "store") as buf:
         assert buf.fields["obs/image"].compress == kept
-        assert np.abs(buf.get(buf.ids())["next_obs"]["image"] - 1.0 * writers.frames(1 + np.r_[:ROWS])).max() < 8
+        assert (
+            np.abs(buf.get(buf.ids())["next_obs"]["image"] - 1.0 * writers.frames(1 + np.r_[:ROWS])).max() < 8
+        )
 
 
 @pytest.mark.parametrize("option", [("--compress", "obs=gif"), ("--compress", "jpeg:500"), ("--rename", "r")])

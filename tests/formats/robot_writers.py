@@ -104,7 +104,8 @@ def write_zarr(path, arrays, **options):
         parent, _, key = name.rpartition("/")
         group = root.require_group(parent) if parent else root
         create = getattr(group, "create_array", None) or group.create_dataset
-        create(key, shape=values.shape, dtype=values.dtype, chunks=(16, *values.shape[1:]))[...] = values
+        chunks = (16,) * bool(values.ndim) + tuple(max(length, 1) for length in values.shape[1:])
+        create(key, shape=values.shape, dtype=values.dtype, chunks=chunks)[...] = values
     if path.suffix == ".zip":
         store.close()
     return path
@@ -171,9 +172,7 @@ def dreamer_episodes(folder):
 def dreamer_chunks(folder):
     """Two environments, with half of the episodes each. A chunk's name does not tell its place."""
     (folder := folder / "replay").mkdir()
-    episodes = [
-        _dreamer_rows(k, steps) | {"action": column([*steps, 0])} for k, steps in enumerate(spans())
-    ]
+    episodes = [_dreamer_rows(k, steps) | {"action": column([*steps, 0])} for k, steps in enumerate(spans())]
     for env, own in enumerate((episodes[:6], episodes[6:])):
         rows = {name: np.concatenate([episode[name] for episode in own]) for name in own[0]}
         rows["stepid"] = np.zeros((len(rows["reward"]), 20), np.uint8)

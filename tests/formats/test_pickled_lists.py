@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import replaydb as rdb
-from replaydb.formats import SkippedFileWarning, preview_import
+from replaydb.formats import SkippedFileWarning, SourceWarning, preview_import
 from tests.formats.written.reading import check_partial_downloads, check_refused, endings, read
 
 pytestmark = pytest.mark.filterwarnings("error::replaydb.formats.SourceWarning")
@@ -79,8 +79,9 @@ def test_masks_tell_terminations_from_time_limits(tmp_path):
 
 def test_masks_that_mean_something_else_get_no_role(tmp_path):
     np.savez(tmp_path / "rnn.npz", **as_arrays(serl_steps()) | {"masks": [0, 1, 1, 0, 1]})
-    summary = preview_import(tmp_path / "rnn.npz")
-    assert "continues" not in summary.roles and "masks has no role" in summary.notes[0]
+    with pytest.warns(SourceWarning, match="'masks' has no role"):
+        summary = preview_import(tmp_path / "rnn.npz")
+    assert "continues" not in summary.roles
 
 
 def test_episodes_with_values_of_their_own_and_one_that_is_bad(tmp_path):

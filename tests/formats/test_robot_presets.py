@@ -112,7 +112,7 @@ def test_robomimics_masks_become_partitions_and_attrs(tmp_path):
     assert [len(buf.ids(name)) for name in ("train", "valid")] == [sum(LENGTHS[:10]), sum(LENGTHS[10:])]
     assert episodes(buf)[10].attrs == {"model_file": "<mujoco 10/>", "masks": ["better", "valid"]}
     assert [len(own) for own in episodes(rdb.import_from(path, mask="better"))] == [5, 2, 5]
-    with pytest.raises(FormatError, match="no mask 'best'. Its masks are: better, train, valid"):
+    with pytest.raises(FormatError, match=r"no mask 'best'\. Its masks are: better, train, valid"):
         rdb.import_from(path, mask="best")
 
 
@@ -220,7 +220,9 @@ def test_jpeg_frames_read_as_acts_own_loader_reads_them(tmp_path):
 def test_compress_transcodes_every_camera(name, codec, tmp_path):
     buf = rdb.import_from(WRITERS[name](tmp_path), standard_names=True, compress=codec)
     assert buf.fields["obs" if name == "drq" else "obs/image"].compress == codec
-    assert_allclose(picture(in_order(buf)[0]["obs"]).astype(int), frames(STEPS), atol=7 if codec == "video" else 3)
+    assert_allclose(
+        picture(in_order(buf)[0]["obs"]).astype(int), frames(STEPS), atol=7 if codec == "video" else 3
+    )
     if name == "maniskill":
         assert_array_equal(in_order(buf)[0]["obs"]["depth"], frames(STEPS)[..., :1])
 

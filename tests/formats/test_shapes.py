@@ -274,7 +274,8 @@ def test_the_summary(tmp_path, capsys):
         "Read 16 rows in 4 episodes, as npz.",
         "  Lengths    2 to 7 steps, median 3",
         "  Endings    1 terminated, 1 truncated, 1 cut where a row does not follow on, 1 not ended",
-        "  Roles      obs=obs, action=action, reward=reward, truncated=timeouts, done=done, next.obs=next_obs",
+        "  Roles      obs=obs, action=action, reward=reward, truncated=timeouts, done=done, "
+        "next.obs=next_obs",
     ]
 
 

@@ -34,6 +34,7 @@ from tests.formats.data_objects import OBJECTS
 from tests.fuzz.datasets import fuzz_datasets
 from tests.fuzz.lerobot import fuzz_lerobot
 from tests.fuzz.mutations import EDGES, mutate_tree, mutated
+from tests.fuzz.shapes import fuzz_shapes
 
 LEGACY = sorted(Path(__file__).parents[1].glob("formats/**/expected.json"))
 LAST_CASE = Path(__file__).parents[2] / "build" / "fuzz" / "last-case"  # For when the process dies.
@@ -269,6 +270,7 @@ TARGETS = {
     "pickle": fuzz_pickle,
     "lerobot": fuzz_lerobot,
     "datasets": fuzz_datasets,
+    "shapes": fuzz_shapes,
 }
 
 

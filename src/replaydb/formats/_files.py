@@ -18,7 +18,7 @@ from replaydb._store.disk.layout import IDENTITY
 from replaydb._store.disk.scratch import Scratch
 from replaydb._store.remote.urls import remote_url, shown
 from replaydb.formats import _registry
-from replaydb.formats._source import SKIP_BAD, FormatError, Importer, warn_skipped
+from replaydb.formats._source import SKIP_BAD, FormatError, Importer, is_the_disks_fault, warn_skipped
 from replaydb.formats._trees.opening import check_downloaded, kind_of
 from replaydb.formats._trees.tree import natural
 
@@ -172,8 +172,8 @@ class Files:
                 with _COMPRESSED[suffix](path) as packed, target.open("wb") as file:
                     shutil.copyfileobj(packed, file, 1 << 20)
         except (*_DAMAGE, OSError) as error:
-            if isinstance(error, OSError) and error.errno is not None and error.errno != 22:
-                raise  # The disk's trouble, not the archive's.
+            if is_the_disks_fault(error):
+                raise
             raise FormatError(f"{path} is damaged or only partly downloaded: {error}.") from error
         while target.is_dir() and len(inside := _children(target)) == 1 and inside[0].is_dir():
             target = inside[0]

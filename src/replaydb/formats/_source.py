@@ -1,5 +1,6 @@
 """What an importer is: it recognises a source, and reads it as a stream of blocks."""
 
+import errno
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -107,6 +108,11 @@ def warn(message: str, category: type[SourceWarning] = SourceWarning) -> None:
 
 def warn_skipped(path: str | os.PathLike[str], reason: object) -> None:
     warn(f"{os.fspath(path)} was skipped: {reason}", SkippedFileWarning)
+
+
+def is_the_disks_fault(error: Exception) -> bool:
+    """Readers of archives raise `OSError` for damage too: with no number, or on seeking to a bad offset."""
+    return isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
 
 
 def rows_per_block(row_bytes: int) -> int:

@@ -29,7 +29,8 @@ def _describe(path: Path, *, opencv: bool = True) -> Dataset:
 
     def load(tree: Tree) -> Run:
         arrays = {
-            name: (name.startswith("observations/") and _encoded(array, opencv, f"{name!r} in {path}")) or array
+            name: (name.startswith("observations/") and _encoded(array, opencv, f"{name!r} in {path}"))
+            or array
             for name, array in tree.arrays().items()
             if not name.endswith("compress_len")  # Its cameras are in no stated order. The padding tells too.
         }

@@ -17,12 +17,12 @@ from numpy.lib import format as npy
 from replaydb.formats._columns import find_roles, nest, strict_roles
 from replaydb.formats._pickles import unpickle
 from replaydb.formats._session import close_with
-from replaydb.formats._source import BLOCK_BYTES, FormatError
+from replaydb.formats._source import BLOCK_BYTES, FormatError, is_the_disks_fault
 from replaydb.formats._trees.array import FileArray
 from replaydb.formats._trees.objects import node_of
 from replaydb.formats._trees.tree import DictTree, Node, Tree, UnusableError, natural
 
-_DAMAGE = (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, NotImplementedError)
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError)
 _BAD_HEADER = (ValueError, TypeError, SyntaxError, IndexError, OverflowError, tokenize.TokenError)
 _GZIP = b"\x1f\x8b"
 
@@ -92,7 +92,9 @@ def open_npz(path: Path) -> Tree:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except _DAMAGE as error:
+    except (*_DAMAGE, OSError) as error:
+        if is_the_disks_fault(error):
+            raise
         raise FormatError(
             f"{path} is damaged or only partly downloaded, or is not a NumPy file: {error}."
         ) from error

@@ -1,6 +1,8 @@
 """Zarr groups of format 2 or 3, as folders or zipped."""
 
+import functools
 import importlib
+import os
 import re
 import zipfile
 from collections.abc import Iterator
@@ -15,6 +17,7 @@ from replaydb.formats._trees.array import FileArray
 from replaydb.formats._trees.tree import Node, Tree, natural
 
 _MARKERS = (".zgroup", "zarr.json")
+_DESCRIPTIONS = {*_MARKERS, ".zarray"}
 _CHUNK = re.compile(r"c|[0-9][0-9.]*")
 
 
@@ -47,6 +50,24 @@ class _Store:
         if not isinstance(store, str):
             close_with(self, store.close)
 
+    def listed(self, prefix: str) -> set[str]:
+        """The files and folders under a prefix, which ends with a slash."""
+        if not self.path.is_dir():
+            return self._zipped.get(prefix, set())
+        return set(os.listdir(folder)) if (folder := self.path / prefix).is_dir() else set()
+
+    @functools.cached_property
+    def _zipped(self) -> dict[str, set[str]]:
+        folders: dict[str, set[str]] = {}
+        top = f"{_root(self.path)}/".lstrip("/")
+        with zipfile.ZipFile(self.path) as archive:
+            for name in (own.removeprefix(top) for own in archive.namelist() if own.startswith(top)):
+                prefix = ""
+                for part in filter(None, name.split("/")):
+                    folders.setdefault(prefix, set()).add(part)
+                    prefix += f"{part}/"
+        return folders
+
     @contextmanager
     def reading(self, name: str) -> Iterator[None]:
         try:
@@ -77,14 +98,18 @@ class _Group(Tree):
         self._store, self._group = store, group
 
     def names(self) -> list[str]:
-        for folder in (self._store.path / self.prefix).glob("[!.]*/") if self._store.path.is_dir() else ():
-            if _lacks_metadata(folder):
+        """zarr's own listing passes over a member whose description is missing."""
+        found, listed = [], self._store.listed
+        for key in sorted((own for own in listed(self.prefix) if not own.startswith(".")), key=natural):
+            inside = listed(folder := f"{self.prefix}{key}/")
+            if not inside.isdisjoint(_DESCRIPTIONS):
+                found.append(key)
+            elif any(_CHUNK.fullmatch(own) or listed(f"{folder}{own}/") & _DESCRIPTIONS for own in inside):
                 raise FormatError(
-                    f"{self.prefix + folder.name!r} in {self.file} is only partly downloaded: the file that "
-                    "describes it is missing."
+                    f"{folder[:-1]!r} in {self.file} is only partly downloaded: the file that describes it "
+                    "is missing."
                 )
-        with self._store.reading(self.prefix):
-            return sorted(_with_image_codecs(lambda: list(self._group.keys())), key=natural)
+        return found
 
     @property
     def attrs(self) -> dict[str, Any]:
@@ -94,6 +119,8 @@ class _Group(Tree):
         store, name = self._store, self.prefix + key
         with store.reading(name):
             item = _with_image_codecs(lambda: self._group.get(key))
+        if item is None and store.listed(f"{name}/") & _DESCRIPTIONS:
+            raise FormatError(f"{name!r} in {store.path} is damaged: zarr cannot read its description.")
         if item is None:
             return None
         if isinstance(item, store.zarr.Group):
@@ -112,17 +139,6 @@ class _Group(Tree):
             return values
 
         return FileArray(array.shape, array.dtype, read)
-
-
-def _lacks_metadata(folder: Path) -> bool:
-    """zarr passes over such a folder, although it has chunks or members."""
-    if not folder.is_dir() or _is_described(folder):
-        return False
-    return any(_CHUNK.fullmatch(own.name) or _is_described(own) for own in folder.iterdir())
-
-
-def _is_described(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in (*_MARKERS, ".zarray"))
 
 
 def _with_image_codecs(look: Any) -> Any:
