@@ -277,6 +277,7 @@ def test_bad_meta_is_named(v2, name, damage, message):
         ({"codebase_version": "v1.6"}, "format v1.6"),
         ({"fps": 0}, "must be positive"),
         ({"data_path": "../{episode_index}.parquet"}, "outside it"),
+        ({"data_path": "x" * 300}, "data files that are missing"),
         ({"video_path": "{video_key.__class__}"}, "cannot be filled in"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 from collections.abc import Iterable
 from functools import cache, partial
 from pathlib import Path
@@ -132,7 +133,7 @@ def _counter(arrays: dict[str, FileArray | None], key: str, episode: Listed) -> 
 
 
 def _absence(path: Path) -> str | None:
-    if not path.is_file():
+    if not os.path.isfile(path):  # Unlike `Path.is_file`, it takes a name that is too long.
         return "are missing"
     try:
         check_downloaded(path)

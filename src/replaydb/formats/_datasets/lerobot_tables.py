@@ -1,5 +1,6 @@
 """Finds a LeRobot episode's rows in the Parquet files, and reads their columns."""
 
+import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -137,7 +138,9 @@ class Tables:
             own = value if isinstance(value, dict) else {"bytes": value}
             if isinstance(own.get("bytes"), bytes):
                 files.append(own["bytes"])
-            elif isinstance(own.get("path"), str) and (beside := self._meta.inside(own["path"])).is_file():
+            elif isinstance(own.get("path"), str) and os.path.isfile(
+                beside := self._meta.inside(own["path"])
+            ):
                 check_downloaded(beside)
                 files.append(beside.read_bytes())
             else:
