@@ -1,3 +1,4 @@
+import gc
 import io
 import os
 import shutil
@@ -6,12 +7,15 @@ import sys
 
 import numpy as np
 import PIL.Image
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import replaydb as rdb
 from replaydb.formats import FormatError, SkippedFileWarning, SourceWarning, preview_import
+from replaydb.formats._datasets import lerobot_export
 from replaydb.formats._media import stills
+from replaydb.formats._media.parquet import Parquet
 from tests.formats.lerobot.pictures import numbers_in, picture
 from tests.formats.lerobot.samples import (
     LENGTHS,
@@ -188,6 +192,32 @@ def test_timestamps_between_frames_need_a_tolerance(v2):
     assert_refused(v2, "no frame at 0.0400 s.*tolerance_s")
     assert_refused(v2, "tolerance_s is a number", ValueError, tolerance_s=-1)
     assert_holds(rdb.import_from(v2, tolerance_s=0.05), ROWS)
+
+
+def test_memory_does_not_grow_with_the_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(lerobot_export, "_DATA_FILE_MB", 0)
+    read, peaks = Parquet.read, []
+
+    def noting(*arguments):
+        peaks[-1] = max(peaks[-1], pa.total_allocated_bytes() - before)
+        return read(*arguments)
+
+    monkeypatch.setattr(Parquet, "read", noting)
+    for files in 2, 20:
+        buf = rdb.Buffer(None)
+        buf.extend(
+            action=np.random.default_rng(0).random((100 * files, 64)), done=np.arange(100 * files) % 100 == 99
+        )
+        rdb.export_to(buf, tmp_path / str(files), format="lerobot", fps=10, task="wait")
+        gc.collect()
+        gc.disable()  # In a long import, a full collection is rare.
+        try:
+            before = pa.total_allocated_bytes()
+            peaks.append(0)
+            rdb.import_from(tmp_path / str(files))
+        finally:
+            gc.enable()
+    assert 0 < peaks[1] < 1.5 * peaks[0]
 
 
 def cut_short(path):

@@ -61,7 +61,7 @@ class Parquet:
         parts = []
         with self._reading():
             if start < first or self._starts[group] > first + len(batch):
-                first, batch, batches = int(self._starts[group]), (), self._batches(name, group)
+                first, batch, batches = int(self._starts[group]), (), _batches(self._file, name, group)
             while True:
                 if (low := max(start - first, 0)) < len(batch):
                     parts.append(batch[low : stop - first])
@@ -71,20 +71,22 @@ class Parquet:
             self._cursors[name] = first, batch, batches
             return parts[0] if len(parts) == 1 else arrow().concat_arrays(parts)
 
-    def _batches(self, name: str, first_group: int) -> Iterator[Any]:
-        metadata = self._file.metadata
-        paths = [metadata.schema.column(k).path for k in range(metadata.num_columns)]
-        own = [k for k, path in enumerate(paths) if f"{path}.".startswith(f"{name}.")]
-        is_file = arrow().types.is_struct(self._file.schema_arrow.field(name).type)
-        for number in range(first_group, metadata.num_row_groups):
-            group = metadata.row_group(number)
-            chunks = map(group.column, own)
-            size = sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks)
-            rows = min(max(_BATCH_BYTES * group.num_rows // max(size, 1), 1), 1 << 20)
-            rows = min(rows, _FILES_A_BATCH) if is_file else rows
-            for batch in self._file.iter_batches(rows, [number], [name], use_threads=False):
-                column = batch.column(name)
-                yield getattr(column, "storage", column)
+
+def _batches(file: Any, name: str, first_group: int) -> Iterator[Any]:
+    """No method, since a cursor that held its `Parquet` would keep its buffers until a full collection."""
+    metadata = file.metadata
+    paths = [metadata.schema.column(k).path for k in range(metadata.num_columns)]
+    own = [k for k, path in enumerate(paths) if f"{path}.".startswith(f"{name}.")]
+    is_file = arrow().types.is_struct(file.schema_arrow.field(name).type)
+    for number in range(first_group, metadata.num_row_groups):
+        group = metadata.row_group(number)
+        chunks = map(group.column, own)
+        size = sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks)
+        rows = min(max(_BATCH_BYTES * group.num_rows // max(size, 1), 1), 1 << 20)
+        rows = min(rows, _FILES_A_BATCH) if is_file else rows
+        for batch in file.iter_batches(rows, [number], [name], use_threads=False):
+            column = batch.column(name)
+            yield getattr(column, "storage", column)
 
 
 def values_of(column: Any) -> Any:
