@@ -93,6 +93,12 @@ def test_a_flipped_bit_costs_one_episode(tmp_path):
         assert len(read(source, skip_bad=True).episodes()) == 2
 
 
+def test_the_first_rows_need_only_the_first_episodes(tmp_path):
+    source = copy_of("rlds", tmp_path)
+    (source / VAL).write_bytes((source / VAL).read_bytes()[:-4] + b"bad!")
+    assert len(read(source, rows=5)) == 5
+
+
 def test_other_datasets_and_file_formats_are_refused(tmp_path):
     source = copy_of("rlds", tmp_path)
     features = json.loads((source / "features.json").read_text())

@@ -10,6 +10,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+import h5py
 import msgspec
 import numpy as np
 
@@ -18,10 +19,10 @@ from replaydb.formats._datasets.tfrecord import masked_checksum, records
 from tests.formats.written.reading import WRITTEN
 from tests.fuzz.mutations import mutate_tree, mutated
 
-# HDF5 files are left out: their parser is libhdf5, which a damaged file can crash.
 SOURCES = (
     *("rlds", "imitation", "imitation.pkl", "ogbench.npz", "dopamine", "dopamine_jax", "dopamine_jax_plain"),
     *("sb3.pkl", "tianshou.pkl", "cpprb.npz", "torchrl", "her.npz", "steps.pkl", "episodes.pkl"),
+    *("d3rlpy1.h5", "d3rlpy2.h5", "d3rlpy2_tuple.h5", "tianshou.h5"),
 )
 
 
@@ -64,10 +65,27 @@ def _change_a_member(rng, path):
             archive.writestr(name, data)
 
 
+def _change_a_dataset(rng, path):
+    """The file stays valid HDF5, whose parser is not this project's."""
+    with h5py.File(path, "r+") as file:
+        file.visit((names := []).append)
+        holder = file.attrs if file.attrs and rng.random() < 0.3 else file
+        name = rng.choice(names if holder is file else list(holder))
+        old = holder[name]
+        old = np.asarray(0 if isinstance(old, h5py.Group) else old[()] if holder is file else old)
+        choices = [None, -1, 3, 2**40, 0.5, "text", [], [1, 2], [[7]], old[None], old.ravel()[1:]]
+        choices += [old + 1, old[..., None], old.astype("f4")] if old.dtype.kind in "iuf" else []
+        del holder[name]
+        if (value := rng.choice(choices)) is not None:
+            holder[name] = value
+
+
 def _change(rng, path):
     """Mostly so that checksums and syntax stay right."""
     data, is_raw = path.read_bytes(), rng.random() < 0.2
-    if path.suffix in (".json", ".msgpack") and not is_raw:
+    if path.suffix == ".h5":
+        _change_a_dataset(rng, path)
+    elif path.suffix in (".json", ".msgpack") and not is_raw:
         codec = msgspec.json if path.suffix == ".json" else msgspec.msgpack
         tree = [json.loads(data) if path.suffix == ".json" else codec.decode(data)]
         mutate_tree(rng, tree)

@@ -230,10 +230,12 @@ def for_fuzzing():
     from tests.formats import test_library_buffers as tests
 
     tests.save_sb3(HERE / "sb3.pkl", "ReplayBuffer", 13, 2)
-    (HERE / "tianshou.pkl").write_bytes(pickle.dumps(tests.fill_tianshou(VectorReplayBuffer(8, 2), 6, 2)))
+    vector = tests.fill_tianshou(VectorReplayBuffer(8, 2), 6, 2)
+    (HERE / "tianshou.pkl").write_bytes(pickle.dumps(vector))
+    vector.save_hdf5(HERE / "tianshou.h5", compression="gzip")
     tests.save_cpprb(HERE / "cpprb.npz", 13, safe=False, next_of="obs")
     buffer = data.ReplayBuffer(storage=data.LazyTensorStorage(12, ndim=2))
-    buffer.extend(tests.rollout(range(5), 2).exclude("done", "terminated", "truncated"))
+    buffer.extend(tests.rollout(range(6), 2).exclude("done", "terminated", "truncated"))
     buffer.dumps(HERE / "torchrl")
 
 

@@ -4,6 +4,8 @@ import functools
 import itertools
 from pathlib import Path
 
+import numpy as np
+
 from replaydb.formats._shapes import layouts
 from replaydb.formats._shapes.dataset import Dataset, Part, Run
 from replaydb.formats._shapes.views import count_in, raised_at
@@ -39,7 +41,7 @@ def _describe(path: Path, *, move_rewards: bool = True) -> Dataset:
         )
     return Dataset(
         layouts.in_file(path, _flat),
-        meta={"d3rlpy": {"discrete_action": bool(tree.array("discrete_action").read(0, 1).all())}},
+        meta={"d3rlpy": {"discrete_action": np.array_equal(tree.value("discrete_action"), True)}},
         reset_row="action_follows" if is_early else False,
     )
 

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -83,18 +83,11 @@ def _flat(path: Path, endings: dict[Any, list[int]]) -> Run:
         raise FormatError(
             f"'indices' in {path} make {len(ends):,} episodes, but 'terminal' has {len(terminal):,}."
         )
-    if (
-        "infos" in arrays
-        and arrays["infos"].shape
-        and all(info in (None, {}) for info in _dicts(arrays["infos"].whole()))
-    ):
+    infos = arrays["infos"].whole() if "infos" in arrays else None
+    if isinstance(infos, list) and all(isinstance(own, dict | None) and not own for own in infos):
         del arrays["infos"]
     endings[path] = []
     return Run(_with_flags(arrays, ends, terminal, endings[path]), ends.tolist())
-
-
-def _dicts(infos: Sequence[Any]) -> Iterator[Any]:
-    return (info if info is None or isinstance(info, dict) else True for info in infos)
 
 
 def _episode(record: Callable[[], dict[str, Any]], where: str, endings: dict[Any, list[int]]) -> Run:

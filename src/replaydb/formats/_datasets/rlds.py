@@ -5,7 +5,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,12 @@ def _detect(path: Path) -> bool:
 
 
 def _describe(
-    path: Path, *, split: str | None = None, last_step: bool = True, skip_bad: bool = False
+    path: Path,
+    *,
+    split: str | None = None,
+    last_step: bool = True,
+    rows: int | None = None,
+    skip_bad: bool = False,
 ) -> Dataset:
     """Without `last_step`, an episode's last step gives only its final observation and flags."""
     folder, shards = path if path.is_dir() else path.parent, _shards(path)
@@ -72,8 +77,21 @@ def _describe(
         warn(f"{problem} The import has the {len(parts):,} episodes that are there.", SkippedFileWarning)
     # Many datasets leave `discount` at 0 or 1 throughout, so `is_terminal` is believed.
     return Dataset(
-        parts, roles={"discount": None}, meta={"rlds": about} if about else {}, ended_by="the end of a record"
+        parts if rows is None else list(_enough(parts, rows)),
+        roles={"discount": None},
+        meta={"rlds": about} if about else {},
+        ended_by="the end of a record",
     )
+
+
+def _enough(parts: list[Part], rows: int) -> Iterator[Part]:
+    """So that a look at the start of a large dataset does not read all of it."""
+    for part in parts:
+        if rows <= 0:
+            return
+        yield part
+        with suppress(FormatError):  # It is named when it is read.
+            rows -= min(own.shape[0] for own in part.load().arrays.values())
 
 
 def _about(file: Path) -> tuple[dict[str, str], dict[str, list[int]]]:
@@ -110,7 +128,7 @@ def _reading(what: str) -> Iterator[None]:
         yield
     except KeyError as error:
         raise FormatError(f"{what} cannot be read: the record lacks {error}.") from None
-    except (ValueError, TypeError, OverflowError, zlib.error) as error:
+    except (ValueError, TypeError, IndexError, OverflowError, zlib.error) as error:
         raise FormatError(f"{what} cannot be read: {str(error).rstrip('.')}.") from None
 
 
@@ -129,10 +147,7 @@ class _Reader:
                 if own.key.startswith(_STEPS) and own.nesting:
                     arrays[own.key.removeprefix(_STEPS)] = self._column(own, rows, what)
                 else:
-                    value = own.decoded(
-                        rows if own.nesting else rows[0] if len(rows) else [],
-                        len(own.nesting) or not len(rows),
-                    )
+                    value = own.decoded(rows if own.nesting else rows[0], len(own.nesting))
                     attrs[own.key.removeprefix("episode_metadata/")] = plain(value[()])
         if len({own.length for own in arrays.values()}) > 1:
             sizes = listed(f"{name} has {own.length:,}" for name, own in arrays.items())

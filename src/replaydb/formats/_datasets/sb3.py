@@ -3,6 +3,8 @@
 import dataclasses
 from pathlib import Path
 
+import numpy as np
+
 from replaydb.formats._pickles.inert import plain_data
 from replaydb.formats._shapes import layouts
 from replaydb.formats._shapes.dataset import Dataset, Part, Run
@@ -37,7 +39,9 @@ def _ring(path: Path, slots: int, envs: int) -> Run:
         {name: plain_data(own[name]) for name in _ARRAYS if own.get(name) is not None}, path
     ).arrays()
     check_slots(arrays, (slots, envs), path)
-    cursor, is_full = count_in(own, "pos", path, slots - 1), own["full"] is True
+    cursor, is_full = count_in(own, "pos", path, slots - 1), own["full"]
+    if not isinstance(is_full, int | np.bool_) or is_full not in (0, 1):
+        raise FormatError(f"{path} is damaged: its 'full' is not a flag.")
     size = slots if is_full else cursor
     if not size:
         raise FormatError(f"The buffer in {path} is empty.")
