@@ -195,7 +195,7 @@ def rollout(times, envs):
     return TensorDict({**now, "next": {**after, "observation": own["next_obs"]}}, [envs, len(times)])
 
 
-@pytest.mark.parametrize(("steps", "envs"), [(6, 1), (23, 1), (2, 3), (5, 2), (10, 2), (23, 3)])
+@pytest.mark.parametrize(("steps", "envs"), [(6, 1), (23, 1), (1, 3), (2, 3), (5, 2), (10, 2), (23, 3)])
 @pytest.mark.parametrize("storage", ["LazyTensorStorage", "LazyMemmapStorage"])
 def test_torchrl_dumps(tmp_path, storage, steps, envs):
     from torchrl import data
@@ -221,6 +221,28 @@ def test_torchrl_rollouts(tmp_path, how, envs):
     else:
         getattr(steps.squeeze(0), how)(path)
     check_steps(read(path, standard_names=True), range(9), envs)
+
+
+@pytest.mark.parametrize("steps", [1, 6, 10, 13])
+def test_torchrl_items_that_each_hold_a_step_of_every_environment(tmp_path, steps):
+    from torchrl import data
+
+    buffer = data.ReplayBuffer(storage=data.LazyTensorStorage(10))
+    for t in range(steps):
+        buffer.add(rollout([t], 2)[:, 0])
+    buffer.dumps(tmp_path)
+    check_steps(read(tmp_path, standard_names=True), range(steps)[-10:], 2)
+
+
+def test_torchrl_unwritten_slots_do_not_tell_which_axis_is_the_step(tmp_path):
+    from torchrl import data
+
+    stale = rollout(range(20), 9).transpose(0, 1).contiguous()
+    buffer = data.ReplayBuffer(storage=data.TensorStorage(stale))
+    buffer.empty()
+    buffer.extend(rollout(range(9), 1))
+    buffer.dumps(tmp_path)
+    check_steps(read(tmp_path, standard_names=True), range(9), 1)
 
 
 def test_torchrl_with_other_values_and_files_that_cannot_be_read(tmp_path):

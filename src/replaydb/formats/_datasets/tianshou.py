@@ -13,7 +13,7 @@ from replaydb.formats._shapes.views import check_slots, count_in, oldest_first
 from replaydb.formats._source import FormatError, Importer
 from replaydb.formats._trees.array import FileArray
 from replaydb.formats._trees.opening import open_tree, tree_if
-from replaydb.formats._trees.pickled import attributes_if, pickled, tree_of
+from replaydb.formats._trees.pickled import attributes_if, in_memory, pickled, tree_of
 from replaydb.formats._trees.tree import Tree
 
 _STATE = ("maxsize", "stack_num", "_size", "_index", "_insertion_idx", "_offset", "_lengths", "last_index")
@@ -58,9 +58,8 @@ def _lone_ring(state: dict[str, Any], slots: int, path: Path) -> tuple[int, int,
 
 
 def _vector_rings(state: dict[str, Any], slots: int, path: Path) -> list[tuple[int, int, int]]:
-    offsets, sizes, newest = lists = [
-        np.asarray(state.get(name)) for name in ("_offset", "_lengths", "last_index")
-    ]
+    saved = (state.get(name) for name in ("_offset", "_lengths", "last_index"))
+    offsets, sizes, newest = lists = [own if isinstance(own, np.ndarray) else np.zeros(()) for own in saved]
     if (
         not all(own.ndim == 1 and own.shape == offsets.shape and own.dtype.kind == "i" for own in lists)
         or not ((offsets >= 0) & (sizes >= 0) & (sizes <= np.diff(offsets, append=slots))).all()
@@ -76,7 +75,7 @@ def _saved(path: Path) -> tuple[dict[str, Any], dict[str, FileArray]]:
     def load() -> tuple[dict[str, Any], dict[str, FileArray]]:
         if tree_if(path, "hdf5") is None:
             own = pickled(path).attributes
-            state = {name: plain_data(own[name]) for name in _STATE if name in own}
+            state = {name: in_memory(plain_data(own[name])) for name in _STATE if name in own}
             return state, tree_of(plain_data(own["_meta"]), path).arrays()
         tree = open_tree(path)
         state = {name: _value(tree, name) for name in _STATE if name in tree}

@@ -10,7 +10,7 @@ from replaydb.formats._shapes import layouts
 from replaydb.formats._shapes.dataset import Arrays, Dataset, Part, Run
 from replaydb.formats._shapes.options import optional_count
 from replaydb.formats._shapes.views import check_slots, count_in, oldest_first, raised_at
-from replaydb.formats._source import FormatError, Importer
+from replaydb.formats._source import FormatError, Importer, rows_per_block
 from replaydb.formats._table import GAP_COLUMN
 from replaydb.formats._trees.opening import open_tree, tree_if
 from replaydb.formats._trees.tensordict import META, memmap, open_tensordict, own_folder, read_json
@@ -41,10 +41,11 @@ def _describe(path: Path, *, num_envs: int | None = None) -> Dataset:
     if not (arrays := {name: own for name, own in arrays.items() if own.shape}):
         raise FormatError(f"{path} holds no tensor with a row for each step.")
     check_slots(arrays, batch, path)
-    steps_first = len(batch) == 2 and _steps_come_first(arrays, about, batch)
+    counts_steps = False
     if about is not None:
-        size, head = _filled(storage, about, batch, steps_first)
+        size, head, counts_steps = _filled(storage, about, batch, arrays)
         arrays = {name: oldest_first(own, size, head) for name, own in arrays.items()}
+    steps_first = len(batch) == 2 and _steps_come_first(arrays, _PROBED_ROWS, by_default=counts_steps)
 
     def load() -> Run:
         if len(batch) == 1:
@@ -89,37 +90,42 @@ def _contents(path: Path, about: dict[str, Any]) -> tuple[Arrays, tuple[int, ...
     return {name: own for name, own in arrays.items() if name not in stale} | earlier, tuple(batch)
 
 
-def _steps_come_first(arrays: Arrays, about: dict[str, Any] | None, batch: tuple[int, ...]) -> bool:
-    """Neither is saved: a buffer with `ndim=2` is `[step, env]`, and a rollout `[env, step]`.
+def _steps_come_first(arrays: Arrays, rows: int, by_default: bool) -> bool:
+    """Whether next values follow on along the first axis, in its first `rows`. Unwritten slots hold anything.
 
-    So this looks for the axis along which next values follow on.
+    A buffer with `ndim=2` is usually `[step, env]`, and a rollout `[env, step]`. Neither says so.
     """
     votes = 0
     for name, own in arrays.items():
         if (after := arrays.get(f"next/{name}")) and after.shape == own.shape and own.dtype.kind in "iuf":
-            rows = min(batch[0], _PROBED_ROWS, max(2, (64 << 20) // max(own.row_bytes, 1)))
-            now, following = own.read(0, rows), after.read(0, rows)
+            count = min(own.shape[0], rows, max(2, rows_per_block(own.row_bytes)))
+            now, following = own.read(0, count), after.read(0, count)
             within = tuple(range(2, now.ndim))
             moved = (now != following).any(axis=within)
             votes += ((now[1:] == following[:-1]).all(axis=within) & moved[:-1]).sum()
             votes -= ((now[:, 1:] == following[:, :-1]).all(axis=within) & moved[:, :-1]).sum()
-    return bool(votes > 0) if votes else about is not None and count_in(about, "len", _STORAGE) > batch[0]
+    return bool(votes > 0) if votes else by_default
 
 
 def _filled(
-    storage: Path, about: dict[str, Any], batch: tuple[int, ...], steps_first: bool
-) -> tuple[int, int]:
-    """The number of slots in use, and the oldest. With `ndim=2`, `len` counts steps and not slots."""
+    storage: Path, about: dict[str, Any], batch: tuple[int, ...], arrays: Arrays
+) -> tuple[int, int, bool]:
+    """The number of slots in use, the oldest, and whether `len` counts steps, as it does with `ndim=2`."""
     length = count_in(about, "len", storage / _STORAGE, int(np.prod(batch)))
     file = storage.parent / "writer" / "metadata.json"
     writer = read_json(file) if file.is_file() else {}
     cursor = count_in(writer, "cursor", file, batch[0]) if "cursor" in writer else 0
-    has_wrapped = "write_count" in writer and count_in(writer, "write_count", file) >= batch[0]
-    if len(batch) == 2 and (
-        steps_first or length > batch[0] or (cursor * batch[1] == length and not has_wrapped)
-    ):
-        length = -(-length // batch[1])
-    return length, cursor
+    if len(batch) == 1:
+        return length, cursor, False
+    slots, width = batch
+    if length > slots:
+        counts_steps = True
+    elif "cursor" in writer:
+        has_wrapped = "write_count" in writer and count_in(writer, "write_count", file) >= slots
+        counts_steps = cursor * width == length and not has_wrapped
+    else:
+        counts_steps = not length % width and _steps_come_first(arrays, length // width, by_default=False)
+    return -(-length // width) if counts_steps else length, cursor, counts_steps
 
 
 IMPORTER = Importer(

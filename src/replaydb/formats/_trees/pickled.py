@@ -93,7 +93,7 @@ def _column(rows: Sequence[Any]) -> FileArray:
         return FileArray(
             (len(rows), *shape), dtype, lambda i, j: np.array([row[:] for row in rows[i:j]], dtype)
         )
-    return column_of([_as_numbers(_in_memory(row)) for row in rows])
+    return column_of([_as_numbers(in_memory(row)) for row in rows])
 
 
 def _as_numbers(row: Any) -> Any:
@@ -105,12 +105,12 @@ def _as_numbers(row: Any) -> Any:
 
 
 def objects_of(rows: Sequence[Any]) -> FileArray:
-    return FileArray((len(rows),), np.dtype(object), lambda start, stop: _in_memory(list(rows[start:stop])))
+    return FileArray((len(rows),), np.dtype(object), lambda start, stop: in_memory(list(rows[start:stop])))
 
 
-def _in_memory(data: Any) -> Any:
+def in_memory(data: Any) -> Any:
     if isinstance(data, dict):
-        return {key: _in_memory(own) for key, own in data.items()}
+        return {key: in_memory(own) for key, own in data.items()}
     if isinstance(data, list | tuple):
-        return type(data)(map(_in_memory, data))
+        return type(data)(map(in_memory, data))
     return np.array(data) if isinstance(data, StoredArray) else data
