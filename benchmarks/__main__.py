@@ -32,6 +32,8 @@ SECTIONS = (
     "pixels",
     "sizes",
     "cameras",
+    "device_torch",
+    "device_jax",
     "checkpoints",
     "writes",
     "memory",
@@ -42,7 +44,17 @@ SECTIONS = (
     "distributed",
     "sharded",
 )
-PACKAGES = ("replaydb", "numpy", "stable-baselines3", "cpprb", "tianshou", "torchrl", "torch")
+PACKAGES = (
+    "replaydb",
+    "numpy",
+    "stable-baselines3",
+    "cpprb",
+    "tianshou",
+    "torchrl",
+    "torch",
+    "jax",
+    "flashbax",
+)
 
 
 def describe_machine() -> dict[str, Any]:
@@ -59,7 +71,7 @@ def describe_machine() -> dict[str, Any]:
     }
 
 
-def run_section(name: str, quick: bool, only: frozenset[str]) -> tuple[list[Result], bool]:
+def run_section(name: str, quick: bool, only: frozenset[str], device: str) -> tuple[list[Result], bool]:
     """Prints one section's table. Returns its results, and whether it ran to the end."""
     results: list[Result] = []
     start = time.perf_counter()
@@ -69,7 +81,7 @@ def run_section(name: str, quick: bool, only: frozenset[str]) -> tuple[list[Resu
             module = importlib.import_module(f"benchmarks.{name}")
             click.echo(f"\n## {name}: {(module.__doc__ or '').strip().splitlines()[0]}\n")
             results.extend(
-                result for result in module.run(Bench(Path(scratch), quick, only)) if result.values
+                result for result in module.run(Bench(Path(scratch), quick, only, device)) if result.values
             )
             finished = True
         except Exception:
@@ -85,7 +97,8 @@ def run_section(name: str, quick: bool, only: frozenset[str]) -> tuple[list[Resu
 @click.argument("sections", nargs=-1, type=click.Choice(SECTIONS))
 @click.option("--quick", is_flag=True, help="Small sizes, to check that it works. The figures mean little.")
 @click.option("--only", default="", metavar="NAMES", help="Contenders to run, such as replaydb,numpy.")
-def main(sections: tuple[str, ...], quick: bool, only: str) -> None:
+@click.option("--device", default="cpu", help="Where the device sections run, such as cuda or cuda:1.")
+def main(sections: tuple[str, ...], quick: bool, only: str, device: str) -> None:
     """Run the benchmarks: all sections, or those named.
 
     Results go to build/benchmarks/results.json, replacing those of the same sections. A run with --quick
@@ -98,7 +111,7 @@ def main(sections: tuple[str, ...], quick: bool, only: str) -> None:
     click.echo(", ".join(f"{key} {value}" for key, value in machine.items()))
     failed, missed = [], []
     for name in sections or SECTIONS:
-        results, finished = run_section(name, quick, contenders)
+        results, finished = run_section(name, quick, contenders, device)
         missed += [f"{name}: {r.title}" for r in results if any(v.met is False for v in r.verdicts())]
         if not finished:
             failed.append(name)

@@ -27,6 +27,7 @@ class Bench:
     scratch: Path
     quick: bool = False
     only: frozenset[str] = frozenset()
+    device: str = "cpu"
     _serial: itertools.count[int] = field(default_factory=itertools.count)
 
     def size(self, full: T, quick: T) -> T:

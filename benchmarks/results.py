@@ -16,6 +16,9 @@ LABELS = {
     "sb3": "SB3",
     "tianshou": "Tianshou",
     "torchrl": "TorchRL",
+    "ring": "Hand-written ring",
+    "flashbax": "Flashbax",
+    "flashbax_once": "Flashbax (no next_obs)",
     "floor": "Floor",
 }
 

@@ -1,6 +1,6 @@
 """An embedded replay buffer for reinforcement learning: crash-safe, exact on resume, larger than RAM."""
 
-from replaydb import _moved
+from replaydb import _moved, batch
 from replaydb._engine.episodes import Episode
 from replaydb._store.local.checkpoint import Checkpoint
 from replaydb.batch import Batch
@@ -38,6 +38,7 @@ from replaydb.schema import Field
 __version__ = "1.0.0"
 
 _moved.register()
+batch.register_with_jax()
 
 __all__ = [
     "Batch",

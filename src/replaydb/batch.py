@@ -1,7 +1,9 @@
 """What reading returns."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -63,6 +65,7 @@ class Batch(Mapping[str, Any]):
     lengths: dict[str, Any] | None = None
     _attrs: dict[str, Any] | RowAttrs | None = None
     _partitions: NDArray[Any] | None = None  # Where the ids do not tell them.
+    _leaves: dict[str, Any] | None = None  # Of one that JAX has put together; they may be anything.
 
     def __init__(
         self,
@@ -107,7 +110,7 @@ class Batch(Mapping[str, Any]):
             for name, value in flattened(self._fields)
             if isinstance(value, list) or hasattr(value, "dtype")
         )
-        return f"<Batch of {self.ids.size} rows: {', '.join(described)}>"
+        return f"<Batch of {math.prod(np.shape(self.ids))} rows: {', '.join(described)}>"
 
     # Most training loops never read these, so they are made on first use.
 
@@ -116,19 +119,23 @@ class Batch(Mapping[str, Any]):
         """Each row's partition: int64 if all the buffer's are named by ints, or else objects."""
         if self._partitions is not None:
             return self._partitions
+        if len(self._names) == 1:  # The ids may be on a device.
+            return _as_array(self._names).take(np.zeros(self.ids.shape, np.intp))
+        if self._leaves is not None:  # JAX may have cut the ids to 32 bits.
+            return np.asarray(_as_array(self._names).take(self._leaves["partition_indexes"]))
         return np.asarray(_as_array(self._names).take(self.ids >> ROW_BITS))
 
     @property
     def weights(self) -> Any:
         """Importance weights (float32), the largest of them 1. All ones without priorities."""
-        if self._weights is None:
+        if self._weights is None and self._leaves is None:
             self._weights = np.ones(self.ids.shape, np.float32)
         return self._weights
 
     @property
     def probabilities(self) -> Any:
         """Each row's chance per draw (float64)."""
-        if isinstance(self._probabilities, float):
+        if isinstance(self._probabilities, float) and self._leaves is None:
             self._probabilities = np.full(self.ids.shape, self._probabilities)
         return self._probabilities
 
@@ -181,7 +188,9 @@ class Batch(Mapping[str, Any]):
 
     def jax(self) -> "Batch":
         """The same with JAX arrays. Ids stay NumPy arrays."""
-        return converted(self, _tensors.to_jax)
+        batch = converted(self, _tensors.to_jax)
+        register_with_jax()
+        return batch
 
 
 class Parts(NamedTuple):
@@ -228,6 +237,52 @@ class Parts(NamedTuple):
         else:
             batch._partitions = self.partitions
         return batch
+
+
+_is_pytree = False
+
+
+def register_with_jax() -> None:
+    """Makes `Batch` a pytree, if the program has imported JAX."""
+    global _is_pytree
+    register = getattr(sys.modules.get("jax.tree_util"), "register_pytree_with_keys", None)
+    if register is not None and not _is_pytree:
+        _is_pytree = True
+        register(Batch, _to_pytree, _from_pytree)
+
+
+def _to_pytree(batch: Batch) -> tuple[list[tuple[Any, Any]], Any]:
+    """Attrs that are not numbers are left out: JAX refuses them as leaves, and would compile for each."""
+    leaves = {name: getattr(batch, name) for name in ("ids", "probabilities", "weights", *VIEW_ATTRIBUTES)}
+    leaves["attrs"] = {name: own for name, own in batch.attrs.items() if not _holds_objects(own)}
+    names = tuple(batch._names)
+    if batch._leaves is not None:
+        leaves["partition_indexes"] = batch._leaves["partition_indexes"]
+    elif batch._partitions is not None:
+        own = batch._partitions.ravel().tolist()
+        names = tuple(sorted(set(own), key=repr))
+        leaves["partition_indexes"] = np.fromiter(map(names.index, own), np.intp).reshape(batch.ids.shape)
+    else:
+        leaves["partition_indexes"] = batch.ids >> ROW_BITS if len(names) > 1 else None
+    keys = sys.modules["jax.tree_util"]
+    fields = [(keys.DictKey(name), batch._fields[name]) for name in sorted(batch._fields)]
+    constant = tuple(sorted(batch._fields)), tuple(leaves), names, tuple((batch._ragged or {}).items())
+    return fields + [(keys.GetAttrKey(name), leaf) for name, leaf in leaves.items()], constant
+
+
+def _holds_objects(values: Any) -> bool:
+    return isinstance(values, np.ndarray) and values.dtype.hasobject
+
+
+def _from_pytree(constant: Any, children: Iterable[Any]) -> Batch:
+    (field_names, leaf_names, names, ragged), values = constant, list(children)
+    leaves = dict(zip(leaf_names, values[len(field_names) :], strict=True))
+    batch = Batch(
+        dict(zip(field_names, values, strict=False)), leaves["ids"], names, leaves["probabilities"],
+        leaves["weights"], dict(ragged) or None, {name: leaves[name] for name in VIEW_ATTRIBUTES},
+    )  # fmt: skip
+    batch._leaves = leaves
+    return batch
 
 
 def set_chances(batch: Batch, probabilities: Any, weights: Any) -> None:

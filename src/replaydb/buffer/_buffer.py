@@ -17,7 +17,7 @@ from replaydb._engine.source import Name
 from replaydb._kernels.write.writer import Writer
 from replaydb._store.remote.urls import PathLike
 from replaydb._values import as_real
-from replaydb.batch import Batch
+from replaydb.batch import Batch, register_with_jax
 from replaydb.buffer._loader import Loader
 from replaydb.buffer._saving import Saving
 from replaydb.buffer._selecting import LocalReadable
@@ -97,6 +97,7 @@ class Buffer(Writer, LocalReadable, Saving):
     def _hold(self, engine: Engine, sampler: Sampler | None) -> None:
         """The native `add` and `extend` write to the engine's table themselves."""
         Writer.__init__(self, engine.table, engine.layouts.infer, engine.checkpoints.make_room, engine.limit)
+        register_with_jax()
         self._draws = engine.reader.draws
         self._engine, self._reader, self._lock = engine, engine.reader, engine.lock
         self._default_sampler, self._limit = default_of(engine.contents.options, sampler), engine.limit

@@ -1,4 +1,4 @@
-"""A PyTorch dataset that samples a store, in the main process or in `DataLoader` workers."""
+"""For PyTorch: `DeviceBuffer`, and a dataset that samples a store in `DataLoader` workers."""
 
 import itertools
 import operator
@@ -21,7 +21,9 @@ require("torch", "torch")
 import torch  # noqa: E402
 from torch.utils.data import IterableDataset, get_worker_info  # noqa: E402
 
-__all__ = ["ReplayDataset"]
+from replaydb.integrations._device.torch_buffer import DeviceBuffer  # noqa: E402
+
+__all__ = ["DeviceBuffer", "ReplayDataset"]
 
 _BATCH_ATTRIBUTES = ("ids", "partitions", "weights", "probabilities", *VIEW_ATTRIBUTES)
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")  # torchrun, MPI and Slurm.

@@ -56,7 +56,7 @@ class Reading:
         self._plain = None if plan.steps or plan.returns or plan.goals else selection.flat
         self.flat = None if self._alive else self._plain
         if self.is_multi_step or plan.returns:
-            _warn_of_doubts(layout.plan)
+            warn_of_doubts(layout.plan)
 
     def read(
         self, stored: TableRows, ids: Ids, rng: np.random.Generator | None, check: bool
@@ -133,7 +133,7 @@ def _at_positions(steps: Any, at: Ids) -> Any:
     return np.concatenate([flat, np.zeros((1, *flat.shape[1:]), bool)])[at]
 
 
-def _warn_of_doubts(plan: Plan) -> None:
+def warn_of_doubts(plan: Plan) -> None:
     if plan.warned_of_doubts or not (doubts := plan.roles.doubts()):
         return
     plan.warned_of_doubts = True

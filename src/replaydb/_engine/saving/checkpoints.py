@@ -84,10 +84,10 @@ class Checkpoints:
     def _saved_meta(self) -> bytes | None:
         return self.backing.saved.meta if self.backing else encode_meta(self.imported_meta)
 
-    def _rows_changed(self) -> bool:
+    def rows_changed(self) -> bool:
         return self.backing is not None and self.backing.saved.version != self._table.version
 
-    def _meta_once_written(self) -> bytes | None:
+    def meta_once_written(self) -> bytes | None:
         with self._lock:
             backing = self.backing
         if backing is not None:
@@ -95,12 +95,12 @@ class Checkpoints:
         return self._saved_meta
 
     def track(self, objects: Mapping[str, Any]) -> bool:
-        resumed = self._tracker.track(objects, self._meta_once_written())
+        resumed = self._tracker.track(objects, self.meta_once_written())
         self._note_tracking()
         return resumed
 
     def untrack(self, names: Iterable[str]) -> None:
-        self._tracker.untrack(names, self._meta_once_written())
+        self._tracker.untrack(names, self.meta_once_written())
         self._note_tracking()
 
     def _note_tracking(self) -> None:
@@ -108,7 +108,7 @@ class Checkpoints:
             self._unsaved.follow(self._tracker)
 
     def restore(self, template: Any) -> Any:
-        restored = self._tracker.restore(template, self._meta_once_written())
+        restored = self._tracker.restore(template, self.meta_once_written())
         if self._unsaved is not None:
             self._unsaved.note_meta_read()
         return restored
@@ -116,7 +116,7 @@ class Checkpoints:
     def encode(self, meta: Any) -> bytes | None:
         """What `write` and `begin` take: `meta`, with the tracked objects as they are now."""
         with self._lock:
-            saved, changed = self._writable_backing().saved.meta, self._rows_changed()
+            saved, changed = self._writable_backing().saved.meta, self.rows_changed()
         return self._tracker.encode(meta, saved, rows_changed=changed)
 
     def kept(self) -> list[Checkpoint]:
@@ -158,6 +158,10 @@ class Checkpoints:
             raise StateError("a buffer without a path has no checkpoints: give it one, or use buf.save(path)")
         return self.backing
 
+    def check_writable(self) -> None:
+        with self._lock:
+            self._writable_backing()
+
     def write(self, meta: bytes | None, pin: bool) -> Checkpoint:
         with self._lock:
             backing = self._writable_backing()
@@ -195,7 +199,7 @@ class Checkpoints:
         with self.copying:
             self.take_in_published()
             with self._lock:
-                saved, changed = self._saved_meta, self._rows_changed()
+                saved, changed = self._saved_meta, self.rows_changed()
                 if meta is None and not changed:
                     encoded = self._tracker.encode_again(saved, rows_changed=False)
                 else:

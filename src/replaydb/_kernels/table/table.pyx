@@ -3,14 +3,15 @@
 cimport cython
 from libc.math cimport isfinite
 from libc.stdlib cimport free
+from libc.string cimport memset
 
-from replaydb._kernels.memory.log cimport Log
+from replaydb._kernels.memory.log cimport Log, drop_before
 from replaydb._kernels.memory.arena cimport grow
 from replaydb._kernels.memory.packing cimport is_stranded, pack_logs, packing_is_due
 from replaydb._kernels.table.partition cimport Origin, evict_oldest, is_hole, live_rows
 from replaydb._kernels.table.heap cimport Heap
 from replaydb._kernels.memory.side cimport SideColumn, cell, new_side_column
-from replaydb._kernels.table.streams cimport checked_name
+from replaydb._kernels.table.streams cimport Course, checked_name
 from replaydb._kernels.table.tree cimport FAN, new_tree
 
 from replaydb.errors import CapacityError, CorruptionError, StateError
@@ -90,6 +91,31 @@ cdef class Table:
         for partition in partitions:
             partition.streams.end_all()
             self.evict(len(partition), partition)
+
+    def pass_over(self, Partition partition not None, int64_t count):
+        """Empties a partition, as if `count` more rows had come and gone. Its streams begin afresh."""
+        cdef Log log
+        cdef Py_ssize_t i
+        cdef int64_t width = self.layout.width
+        if not 0 <= count <= min(UNLIMITED, (1 << 61) // width) - partition.added:
+            raise CapacityError(f"a partition can take at most {UNLIMITED:,} rows in all")
+        self.clear([partition])
+        if partition.origins is None:
+            partition.first = partition.end = partition.released_end = partition.end + count
+            for log, offset in ((partition.rows, partition.end * width), (partition.steps, partition.end * 4)):
+                drop_before(log, offset)
+                log.end = offset
+            if partition.ring_slots:
+                partition.lap = partition.first - partition.first % partition.ring_slots
+        else:
+            partition.numbered += count
+        for i in range(partition.streams.count):
+            partition.streams.states[i].last, partition.streams.courses[i] = -1, Course(-1, 0, -1, -1, False)
+        if partition.streams.count and self.layout.carried_bytes:
+            memset(partition.streams.carried, 0, partition.streams.count * self.layout.carried_bytes)
+        partition.links = partition.episodes = partition.victims = None
+        partition.forget_starts()
+        self.version += 1
 
     def set_sampler(self, double alpha, double eps):
         """Rows that have no priority yet get 1."""

@@ -1,0 +1,133 @@
+"""The ring's array calls in torch. They change tensors in place, so a captured CUDA graph stays valid."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# SplitMix64's increment and multipliers, as signed numbers.
+_GOLDEN, _FIRST, _SECOND = (n - 2**64 for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype)[len("torch.") :]
+
+
+class TorchArrays:
+    index, id_mask = "int64", 2**63 - 1
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.is_host = device.type == "cpu"
+
+    @property
+    def xp(self) -> Any:
+        return torch
+
+    def _has_numbers_at_hand(self) -> bool:
+        """On the CPU a counter is in the host's memory anyway, and Python adds to it faster than torch."""
+        return self.is_host and not torch.compiler.is_compiling()
+
+    def as_ids(self, numbers: Tensor) -> Tensor:
+        return numbers
+
+    def arange(self, start: int, stop: int) -> Tensor:
+        return torch.arange(start, stop, device=self.device)
+
+    def full(self, shape: tuple[int, ...], value: Any, dtype: str) -> Tensor:
+        if isinstance(value, Tensor):
+            return value.to(getattr(torch, dtype)).expand(shape).clone()
+        return torch.full(shape, value, dtype=getattr(torch, dtype), device=self.device)
+
+    def cast(self, array: Tensor, dtype: str) -> Tensor:
+        wanted = getattr(torch, dtype)
+        return array if array.dtype == wanted else array.to(wanted)
+
+    def scalars(self, array: Tensor) -> Sequence[Any]:
+        return array.tolist() if self._has_numbers_at_hand() else array.unbind()
+
+    def set_scalars(self, array: Tensor, values: Sequence[Any]) -> Tensor:
+        if self._has_numbers_at_hand():
+            array.numpy()[:] = [int(value) for value in values]
+            return array
+        return array.copy_(torch.stack(list(values)))
+
+    def assign(self, array: Tensor, values: Tensor) -> Tensor:
+        return array.copy_(values)
+
+    def span(self, start: Any, length: int) -> Any:
+        return self.arange(0, length) + start if isinstance(start, Tensor) else slice(start, start + length)
+
+    def zeroed(self, array: Tensor, mask: Tensor) -> Tensor:
+        return array.masked_fill(mask, 0)
+
+    def read(self, array: Tensor, span: Any) -> Tensor:
+        return array[span] if isinstance(span, slice) else array.index_select(0, span)
+
+    def write(self, array: Tensor, span: Any, values: Tensor, start: int | None = None) -> Tensor:
+        assert start is None, "torch's fields share no tensor"
+        array[span] = values
+        return array
+
+    def take(self, array: Tensor, slots: Tensor) -> Tensor:
+        if slots.ndim == 1:
+            return array.index_select(0, slots)
+        return array.index_select(0, slots.reshape(-1)).reshape((*slots.shape, *array.shape[1:]))
+
+    def put(self, array: Tensor, slots: Tensor, values: Tensor) -> Tensor:
+        return array.index_put_((slots,), values)
+
+    def put_least(self, array: Tensor, slots: Tensor, values: Tensor) -> Tensor:
+        return array.scatter_reduce_(0, slots, values, "amin")
+
+    def choose(self, masses: Tensor, rows: Tensor, fractions: Tensor) -> Tensor:
+        is_small = len(masses) <= len(rows)
+        own = masses if is_small else masses.index_select(0, rows)
+        sums = own.cumsum(1)
+        if not self.is_host:  # A parallel sum may rise where nothing was added.
+            sums = (sums * (own > 0)).cummax(1).values
+        sums = sums.index_select(0, rows) if is_small else sums
+        found = torch.searchsorted(sums, fractions[:, None] * sums[:, -1:], right=True)
+        return found.reshape(-1) & masses.shape[1] - 1
+
+    def differ(self, these: Tensor, those: Tensor) -> Tensor:
+        if these.is_complex():
+            these, those = torch.view_as_real(these), torch.view_as_real(those)
+        if these.is_floating_point():
+            these, those = these.view(_BITS[these.itemsize]), those.view(_BITS[these.itemsize])
+        rows, width = these.shape[0], these.numel() // these.shape[0]
+        if not self._has_numbers_at_hand():
+            return (these != those).reshape(rows, width).any(dim=1)
+        found = np.zeros(rows, bool)  # Few differ, and this takes a fifth of the time that torch does.
+        found[np.flatnonzero(these.numpy() != those.numpy()) // max(width, 1)] = True
+        return torch.from_numpy(found)
+
+    def power(self, array: Tensor, exponent: float) -> Tensor:
+        # A vector's last elements take another routine than the others, which may round a float32 otherwise.
+        return array**exponent if self.device.type == "mps" else (array.double() ** exponent).float()
+
+
+class CountedRandom:
+    """Hashes a count that is kept on the device. A `torch.Generator` cannot be compiled."""
+
+    def __init__(self, count: Tensor, most: int) -> None:
+        """No bound will be above `most`."""
+        self.count, self._bits = count, 63 - most.bit_length()
+
+    def _numbers(self, size: int, bits: int) -> Tensor:
+        numbers = torch.arange(size, device=self.count.device).add_(self.count).mul_(_GOLDEN)
+        self.count.add_(size)
+        for multiplier in (_FIRST, _SECOND):
+            numbers = numbers.bitwise_xor_(numbers >> 32).mul_(multiplier)
+        return numbers.bitwise_right_shift_(64 - bits).bitwise_and_((1 << bits) - 1)
+
+    def integers(self, count: int, bound: int | Tensor) -> Tensor:
+        if self._bits < 38:  # Too few to scale evenly, so it takes a division.
+            return self._numbers(count, 62) % bound
+        return self._numbers(count, self._bits).mul_(bound).bitwise_right_shift_(self._bits)
+
+    def fractions(self, rows: int, count: int) -> Tensor:
+        return self._numbers(rows * count, 24).reshape(rows, count).float() * 2.0**-24
