@@ -25,7 +25,7 @@ _NOT_OBSERVED = ("discount", "logprob", "stepid", "id", "reset", "dyn", "enc", "
 
 
 def _is_episode(path: Path, *needed: str) -> bool:
-    """Its name counts one row fewer than it has; or row 0 is blank, and no later row begins an episode."""
+    """Its name counts its steps; or row 0 is blank, and no later row begins an episode."""
     tree = tree_if(path, "npz")
     if (
         tree is None
@@ -41,8 +41,10 @@ def _is_episode(path: Path, *needed: str) -> bool:
         return False
     if not arrays.keys() >= {"action", "reward"}:
         return False
-    if (named := _NUMBERED.fullmatch(path.name)) and int(named[1]) + 1 == arrays["reward"].length:
-        return True
+    if named := _NUMBERED.fullmatch(path.name):
+        counts_the_reset = "is_first" in arrays and path.name[0].isdigit()  # As dreamerv3-torch does.
+        if arrays["reward"].shape[0] - int(named[1]) in (1, 0 if counts_the_reset else 1):
+            return True
     if arrays["action"].read(0, 1).any() or arrays["reward"].read(0, 1).any():
         return False
     flags = find_roles(tree.names()).keys() & {"terminated", "truncated", "done"}
