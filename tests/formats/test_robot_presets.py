@@ -9,10 +9,12 @@ import cv2
 import h5py
 import numpy as np
 import pytest
+import zarr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import replaydb as rdb
 from replaydb.formats import FormatError, SkippedFileWarning, SourceWarning, _source, preview_import
+from replaydb.formats._columns import flatten
 from tests.formats import robot_writers as writers
 from tests.formats.robot_writers import LENGTHS, ROWS, WRITERS, frames
 
@@ -87,6 +89,11 @@ def test_a_file_that_is_only_named_like_drqs_keeps_its_rows(tmp_path):
         assert len(rdb.import_from(tmp_path)) == 3
 
 
+def test_dreamer_chunks_that_a_glob_names_are_joined_too(tmp_path):
+    buf = rdb.import_from(writers.dreamer_chunks(tmp_path) / "*.npz")
+    assert tuple(map(len, episodes(buf))) == LENGTHS
+
+
 def test_a_lost_dreamer_chunk_is_never_bridged(tmp_path):
     folder = writers.dreamer_chunks(tmp_path)
     (lost,) = folder.glob("*F000000-0bx*")
@@ -159,6 +166,12 @@ def test_zarrs_older_format_and_a_zipped_folder(tmp_path):
         assert [own.attrs["operator"] for own in episodes(buf)] == list(range(12))
 
 
+def test_a_sharded_zarr_lacks_nothing(tmp_path):
+    root = zarr.open_group(writers.diffusion_policy(tmp_path), mode="a")
+    root.create_array("data/force", data=writers.column(STEPS + 1), chunks=(4, 2), shards=(16, 2))
+    assert_array_equal(in_order(rdb.import_from(tmp_path))[0]["force"][:, 0], STEPS + 1)
+
+
 def test_a_partly_downloaded_zarr_is_named(tmp_path):
     folder = writers.diffusion_policy(tmp_path, zarr_format=2)
     (folder / "data/image/1.0.0.0").unlink()
@@ -213,6 +226,18 @@ def test_jpeg_frames_read_as_acts_own_loader_reads_them(tmp_path):
         buf = rdb.import_from(folder, **options)
         assert_array_equal(buf.get(buf.ids()[:3])["observations"]["image"], expected)
     assert buf.episodes()[0].attrs == {"sim": False}
+
+
+def test_opencvs_colours_stay_right_in_a_copy_a_scaled_read_and_an_export(tmp_path):
+    buf = rdb.import_from(writers.aloha(tmp_path, ".jpg"), standard_names=True)
+    buf.save(tmp_path / "copy")
+    with rdb.open(tmp_path / "copy") as copy:
+        small = copy.get(copy.ids(), resize={"obs/image": (8, 12)})["obs"]["image"]
+    assert_allclose(small.astype(int), frames(STEPS)[:, :8, :12], atol=2)
+    rdb.export_to(buf, tmp_path / "out", format="lerobot", fps=50, task="lift")
+    back = rdb.import_from(tmp_path / "out")
+    (camera,) = (name for name, field in back.fields.items() if len(field.shape) == 3)
+    assert_allclose(flatten(back.get(back.ids()))[camera].astype(int), frames(STEPS), atol=12)
 
 
 @pytest.mark.parametrize("codec", ["jpeg", "video", True, False])

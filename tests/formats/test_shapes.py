@@ -138,6 +138,18 @@ def test_an_episodes_own_values_become_attrs(tmp_path):
     assert buf.meta["metadata"] == {"robot": "arm"}
 
 
+def test_an_attr_may_have_any_name_that_is_text(tmp_path):
+    attrs = {"ids": 1, "self": 2, "length": 3, "a/b": 4}
+    arrays = {f"run_0/{name}": own for name, own in episode(0, 4).items()}
+    path = write_hdf5(tmp_path / "a.h5", arrays, {"run_0": attrs | {b"\xff": 5}})
+    assert rdb.import_from(path, episodes="run_*").episodes()[0].attrs == attrs
+
+
+def test_the_summary_names_the_field_that_begins_episodes(tmp_path):
+    path = save(tmp_path / "a.npz", {"action": np.ones(6), "episode_starts": np.arange(6) % 2 == 0})
+    assert preview_import(path).endings == {"by episode_starts": 2, "not ended": 1}
+
+
 def test_rename_exclude_partition_and_rows(tmp_path):
     arrays = combined([transitions(k, 4) for k in range(3)])
     arrays |= {"r": arrays.pop("reward"), "debug/a": np.ones(12), "left_depth": np.ones(12)}

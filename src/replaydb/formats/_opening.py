@@ -111,6 +111,8 @@ def _read(
 def _each_opened(
     importer: Importer, paths: list[Path], own: Mapping[str, Any], skip_bad: bool
 ) -> dict[Path, Any]:
+    if importer.together and (whole := importer.together(paths, **own)):
+        return {paths[0]: whole}
     opened = {}
     for path in paths:
         try:

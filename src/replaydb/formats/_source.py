@@ -83,6 +83,7 @@ class Importer:
 
     Its keywords are the format's own options, such as `name` if a source can hold several buffers. It is also
     shown those of the common options that it names. A `general` importer is used only where no other fits.
+    `together(paths, **options)` is tried first on several files; it gives None unless they are pieces of one.
     """
 
     name: str
@@ -90,6 +91,7 @@ class Importer:
     detect: Callable[[Path], bool]
     open: Callable[..., Any]
     general: bool = False
+    together: Callable[..., Any] | None = None
 
 
 def check_options(format: str, function: Callable[..., Any], positional: int, options: Iterable[str]) -> None:

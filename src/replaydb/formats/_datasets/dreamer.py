@@ -88,21 +88,27 @@ def _chunks(path: Path) -> dict[Path, re.Match[str]]:
 
 
 def _describe_dreamer(path: Path, *, skip_bad: bool = False) -> Dataset:
-    if not (chunks := _chunks(path)):
-        tree = open_tree(path)
-        # Some wrappers zero `discount` at a time limit too, so `is_terminal` is believed where there is one.
-        return Dataset(
-            layouts.in_file(path, layouts.whole_group),
-            roles={"discount": None if "is_terminal" in tree else "discount"},
-            observations=_observations(tree),
-            reset_row=True,
-            ended_by="the end of a file",
-        )
-    chains = list(
-        _chains({file: found for file, found in chunks.items() if _is_whole(file, found, skip_bad)})
+    if chunked := _describe_chunks([path], skip_bad=skip_bad):
+        return chunked
+    tree = open_tree(path)
+    # Some wrappers zero `discount` at a time limit too, so `is_terminal` is believed where there is one.
+    return Dataset(
+        layouts.in_file(path, layouts.whole_group),
+        roles={"discount": None if "is_terminal" in tree else "discount"},
+        observations=_observations(tree),
+        reset_row=True,
+        ended_by="the end of a file",
     )
+
+
+def _describe_chunks(paths: list[Path], *, skip_bad: bool = False) -> Dataset | None:
+    """For one folder of chunks, or for chunks that were named one by one."""
+    if not all(map(_chunks, paths)) or (len(paths) > 1 and any(map(Path.is_dir, paths))):
+        return None
+    chunks = {file: name for path in paths for file, name in _chunks(path).items()}
+    chains = list(_chains({file: name for file, name in chunks.items() if _is_whole(file, name, skip_bad)}))
     if not chains:
-        raise FormatError(f"None of the chunks in {path} can be read.")
+        raise FormatError(f"None of the chunks in {next(iter(chunks)).parent} can be read.")
     return Dataset(
         [
             Part(f"the chunks from {own[0]} on", functools.partial(_chain, own, k))
@@ -172,4 +178,5 @@ DREAMER = Importer(
     ".npz episodes with is_first and a reset row, or chunks named <time>-<uuid>-<successor>-<rows>.npz",
     lambda path: bool(_chunks(path)) or _is_dreamer_episode(path),
     _describe_dreamer,
+    together=_describe_chunks,
 )

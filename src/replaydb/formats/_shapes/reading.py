@@ -116,6 +116,7 @@ class _Reader:
         }
         followed = [*self._with_next, *(self._observed if self._derives else ())]
         fields |= {f"next_{name}": own for name, own in fields.items() if leaves(followed, name)}
+        marker = self._roles.get("first") or self._roles.get("episode") or Dataset.ended_by
         return Source(
             self._blocks(),
             rows=dataset.rows if dataset.alike else self._survey.rows,
@@ -126,7 +127,7 @@ class _Reader:
             named=self._roles,
             observations=self._survey.observations,
             notes=self._notes,
-            ended_by=dataset.ended_by,
+            ended_by=dataset.ended_by if dataset.ended_by != Dataset.ended_by else marker,
             is_inferred=True,
         )
 

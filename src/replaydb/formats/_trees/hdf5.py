@@ -70,7 +70,7 @@ class _Group(Tree):
     def attrs_of(self, name: str) -> dict[str, Any]:
         with self._file.reading(self.prefix + name):
             found = dict((self._group[name] if name else self._group).attrs)
-        values = {key: np.asarray(value)[()] for key, value in found.items()}
+        values = {key: np.asarray(value)[()] for key, value in found.items() if isinstance(key, str)}
         return {
             key: plain(value)
             for key, value in values.items()

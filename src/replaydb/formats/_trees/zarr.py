@@ -131,7 +131,7 @@ class _Group(Tree):
             with store.reading(name):
                 missing = item.nchunks - item.nchunks_initialized if start == 0 and item.ndim > 1 else 0
                 values = array.read(start, stop)
-            if missing:
+            if missing > 0:  # A last shard counts as full.
                 warn(
                     f"{name!r} in {store.path} lacks {missing:,} of its {item.nchunks:,} chunks, which read "
                     f"as {item.fill_value}. Unless that is what they held, the download is partial."
