@@ -22,7 +22,7 @@ from replaydb.formats._trees.array import FileArray
 from replaydb.formats._trees.objects import node_of
 from replaydb.formats._trees.tree import DictTree, Node, Tree, UnusableError, natural
 
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError)
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError)
 _BAD_HEADER = (ValueError, TypeError, SyntaxError, IndexError, OverflowError, tokenize.TokenError)
 _GZIP = b"\x1f\x8b"
 
