@@ -7,16 +7,20 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import replaydb as rdb
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+def environment(cwd):
+    return os.environ | {"OMP_NUM_THREADS": "1", "TMPDIR": str(cwd)}
+
+
 def run(script, *arguments, cwd):
     command = [sys.executable, EXAMPLES / script, *map(str, arguments)]
-    env = os.environ | {"OMP_NUM_THREADS": "1", "TMPDIR": str(cwd)}
-    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, check=False)
+    return subprocess.run(command, cwd=cwd, env=environment(cwd), capture_output=True, text=True, check=False)
 
 
 def test_a_killed_run_resumes_to_the_same_weights_and_the_demo_fails_if_it_did_not_learn(tmp_path):
@@ -84,3 +88,23 @@ def test_sac_on_pendulum(tmp_path):
     assert result.returncode == 0, result.stderr
     assert re.search(r"stock buffer: mean return -\d+.*\nreplaydb: mean return -\d+", result.stdout)
     assert "Saved 110 steps" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("script", "options"),
+    [
+        ("gymnax_dqn.py", ["--rounds=20", "--round-steps=100"]),
+        ("vector_dqn_torch.py", ["--steps=600", "--checkpoint-every=50"]),
+    ],
+)
+def test_a_device_agent_learns_and_resumes_to_the_same_weights_after_a_kill(script, options, tmp_path):
+    command = [sys.executable, EXAMPLES / script, "killed", *options]
+    with subprocess.Popen(command, cwd=tmp_path, env=environment(tmp_path), stdout=subprocess.PIPE) as victim:
+        for _ in range(5):
+            assert victim.stdout.readline().startswith(b"Step")
+        victim.kill()
+    resumed, unbroken = (run(script, path, *options, cwd=tmp_path) for path in ("killed", "unbroken"))
+    assert (victim.returncode, resumed.returncode) == (-9, 0), resumed.stderr
+    assert resumed.stdout.startswith("Resuming at step") and "\nStep " in resumed.stdout
+    assert resumed.stdout.splitlines()[-1] == unbroken.stdout.splitlines()[-1]
+    assert int(re.search(r"Mean return: (\d+)\. Weights: \w{16}", resumed.stdout)[1]) > 60
