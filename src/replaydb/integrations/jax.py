@@ -1,8 +1,8 @@
 """`DeviceBuffer` for JAX: pure functions of a state, whose checkpoints are ordinary stores."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +12,6 @@ import numpy as np
 from replaydb._engine.options import Stored
 from replaydb._engine.plans.reading import warn_of_doubts
 from replaydb._extras import require
-from replaydb._platform import memory
 from replaydb._store.local.checkpoint import Checkpoint
 from replaydb._store.remote.urls import PathLike
 from replaydb._tensors import to_jax
@@ -25,7 +24,7 @@ from replaydb.integrations._device.base import (
     check_mask,
     check_one_each,
     check_prioritized,
-    no_room,
+    room_for_ring,
 )
 from replaydb.integrations._device.layout import (
     Column,
@@ -295,21 +294,10 @@ def _batch(state: _State, drawn: draws.Drawn) -> Batch:
     return Batch(fields, drawn.ids, (0,), drawn.probabilities, drawn.weights, None, drawn.attributes)
 
 
-@contextmanager
-def _room_for(layout: Layout) -> Iterator[None]:
+def _room_for(layout: Layout) -> AbstractContextManager[None]:
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     device = jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
-    stats = device.memory_stats() or {}
-    free = stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else None
-    free = memory.physical_bytes() if device.platform == "cpu" else free
-    if free is not None and layout.bytes_needed > free:
-        raise no_room(layout, device, free)
-    try:
-        yield
-    except (RuntimeError, ValueError) as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        raise no_room(layout, device, None) from None
+    return room_for_ring(layout, device)
 
 
 def _fetch(array: Any, start: int, stop: int) -> Any:

@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
+from replaydb._devices import room_for
 from replaydb._engine.options import Stored
 from replaydb._store.local.checkpoint import Checkpoint
 from replaydb._store.remote.urls import PathLike
 from replaydb._values import as_flag
-from replaydb.errors import CapacityError
 from replaydb.integrations._device.layout import Layout
 from replaydb.integrations._device.ring import Ring
 from replaydb.integrations._device.store import RECORD, Fetch, Store
@@ -132,17 +133,9 @@ class OnDevice:
         return f"<DeviceBuffer: {', '.join(parts + ['closed'] * self.closed)}>"
 
 
-def no_room(layout: Layout, device: object, free: int | None) -> CapacityError:
-    needed = layout.bytes_needed
-    has = (
-        ""
-        if free is None
-        else f", which has {free / 1e9:,.2f} GB: room for {free * layout.capacity // needed:,}"
-    )
-    return CapacityError(
-        f"{layout.capacity:,} rows need {needed / 1e9:,.2f} GB on {device}{has}. Lower the capacity, use "
-        "narrower dtypes, or keep the rows on the host in an rdb.Buffer"
-    )
+def room_for_ring(layout: Layout, device: object) -> AbstractContextManager[None]:
+    advice = "Lower the capacity, use narrower dtypes, or keep the rows on the host in an rdb.Buffer"
+    return room_for(device, layout.capacity, layout.bytes_needed, advice)
 
 
 def check_prioritized(sampler: Prioritized | None, what: str) -> None:

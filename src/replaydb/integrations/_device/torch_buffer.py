@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from replaydb._devices import torch_device
 from replaydb._engine.options import Stored
 from replaydb._engine.plans.reading import warn_of_doubts
 from replaydb._engine.saving.unsaved import MetaUse
-from replaydb._platform import memory
 from replaydb._store.local.checkpoint import Checkpoint
 from replaydb._store.remote.urls import PathLike
 from replaydb._tensors import to_torch
@@ -27,7 +27,7 @@ from replaydb.integrations._device.base import (
     check_mask,
     check_one_each,
     check_prioritized,
-    no_room,
+    room_for_ring,
 )
 from replaydb.integrations._device.layout import (
     Column,
@@ -79,7 +79,7 @@ class DeviceBuffer(OnDevice):
         mirror: PathLike | None = None,
         checkpoint: int | None = None,
     ) -> None:
-        self._arrays = TorchArrays(_checked_device(device))
+        self._arrays = TorchArrays(torch_device(device))
         drawn = int(np.random.default_rng(seed).integers(2**62))
         super().__init__(capacity, path, num_envs, sampler, roles, keep, mirror, checkpoint)
         self._ring: Ring | None = None
@@ -113,16 +113,9 @@ class DeviceBuffer(OnDevice):
     # Making the ring.
 
     def _allocated(self, layout: Layout) -> Ring:
-        free = _free_bytes(self.device)
-        if free is not None and layout.bytes_needed > free:
-            raise no_room(layout, self.device, free)
-        try:
-            with torch.inference_mode(False):  # Or only calls in that mode could add to it.
-                return ring.empty(self._arrays, layout)
-        except RuntimeError as error:
-            if "memory" not in str(error):
-                raise
-        raise no_room(layout, self.device, None)
+        # In inference mode, it would make a ring that only calls in that mode could add to.
+        with room_for_ring(layout, self.device), torch.inference_mode(False):
+            return ring.empty(self._arrays, layout)
 
     def _loaded(self, layout: Layout) -> Ring:
         loaded, saved = self._allocated(layout), self._store.saved(layout)
@@ -372,20 +365,3 @@ def _fetch(tensor: Tensor, start: int, stop: int) -> Any:
 
 
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
-
-
-def _checked_device(device: Any) -> torch.device:
-    """With its index, as a tensor there has it."""
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, TypeError, AssertionError) as error:
-        raise ValueError(
-            f"device must be a torch device that this machine has, not {device!r}: {error}"
-        ) from None
-
-
-def _free_bytes(device: torch.device) -> int | None:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    return memory.physical_bytes() if device.type == "cpu" else None
