@@ -2,9 +2,9 @@
 
 REPLAYDB_CAMERA_VIDEOS names two videos, separated by a colon; the first 500 frames of each are used, as
 five episodes. REPLAYDB_LEROBOT_PYTHON is a Python that has LeRobot, which writes them with its defaults. A
-batch is 32 shuffled steps, each with both cameras as uint8, the state and 16 actions. LeRobot gets
-whichever of its two backends, and of 0, 2 and 4 workers, is quickest in a first round. "As imported" reads
-LeRobot's own packets.
+batch is 32 shuffled steps, each with both cameras as uint8, the state and 16 actions. LeRobot tries its
+two backends with 0, 2 and 4 workers. The three quickest go on to the timed rounds, and the best counts. "As
+imported" reads LeRobot's own packets.
 """
 
 from __future__ import annotations
@@ -96,7 +96,7 @@ def run(bench: Bench) -> Iterator[Result]:
     with lerobot(folder := bench.path(), steps) as ask, contextlib.ExitStack() as stack:
         for name, video in zip(CAMERAS, videos, strict=True):
             yield from sizes(bench, video.stem, steps[name], folder / "dataset" / "videos" / name)
-        buffers = {"as imported": stack.enter_context(rdb.import_from(folder / "dataset", bench.path()))}
+        buffers = {"as imported": stack.enter_context(rdb.import_from(folder / "dataset", bench.path(), quiet=True))}
         for codec in ("video", "jpeg"):
             buffers[codec], rate = recorded(bench.path(), steps, compress=codec)
             stack.enter_context(buffers[codec])
@@ -134,12 +134,13 @@ def batches(
         for backend in ("torchcodec", "pyav")
         for workers in (0, 2, 4)
     }
-    best = min(theirs, key=lambda settings: theirs[settings](batches=count // 2))
+    quickest = sorted(theirs, key=lambda settings: theirs[settings](batches=count // 3))[:3]
     trials = {name: functools.partial(timed, buffer) for name, buffer in buffers.items()}
-    times = bench.medians(trials | {"LeRobot": theirs[best]})
+    times = bench.medians(trials | {settings: theirs[settings] for settings in quickest}, rounds=3)
+    best = min(quickest, key=times.__getitem__)
     for name in buffers:
         floor = None if size else {"video": 3, "jpeg": 4}.get(name)
-        values = {"replaydb": times[name], "LeRobot": times["LeRobot"]}
+        values = {"replaydb": times[name], "LeRobot": times[best]}
         note = "LeRobot with {} and {} workers".format(*best) * (name == "as imported")
         title = f"A batch{' at 224x224' if size else ''}: {name}"
         yield Result(title, "s", values, [Ratio(["LeRobot"], floor)], note=note)

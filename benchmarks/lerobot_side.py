@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from lerobot.datasets import video_utils
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
 from torchvision.transforms import v2
 
@@ -34,6 +35,7 @@ def write(folder: Path) -> None:
 
 
 def seconds_a_batch(folder: Path, backend: str, workers: int, size: list[int] | None, batches: int) -> float:
+    video_utils._default_decoder_cache.clear()  # Forked workers would share its open files.
     dataset = LeRobotDataset(
         "local/cameras",
         root=folder / "dataset",
