@@ -2,7 +2,7 @@
 
 The reservoir holds 100,000 transitions and is offered 10 million, from empty, beside a buffer that evicts its
 oldest. Evenness is the chi-square test of the rows kept from each hundredth of those offered. Memory is the
-highest that another process saw, and disk the highest after a checkpoint, with `keep=1` and one every 100,000
+highest rise in a fresh process, and disk the highest after a checkpoint, with `keep=1` and one every 100,000
 rows. Both are held to twice the live rows as they were given, plus the constants that the guarantees name.
 `episodes()` is timed as the last release has it.
 """
@@ -20,7 +20,7 @@ from scipy import stats
 
 import replaydb as rdb
 from benchmarks.data import EPISODE, ROW_BYTES, fill, steps_of, transitions
-from benchmarks.harness import Bench, seconds
+from benchmarks.harness import Bench, in_new_process, seconds
 from benchmarks.probes import MemoryWatch, disk_bytes, remove
 from benchmarks.release import built_release
 from benchmarks.results import AtMost, Ratio, Result
@@ -86,11 +86,17 @@ def adding(bench: Bench, capacity: int, offered: int) -> Iterator[Result]:
             yield Result(f"{how}, for each row: {title}", "s", bench.medians(trials, 3, 1e-6), [target])
 
 
-def reservoir(bench: Bench, capacity: int, offered: int) -> Iterator[Result]:
-    block, path, disk, live = transitions(1000), bench.path(), 0, capacity * ROW_BYTES
+def reservoir_memory(capacity: int, offered: int) -> int:
+    block = transitions(1000)
     with MemoryWatch() as memory, rdb.Buffer(capacity, evict="reservoir", seed=0) as buffer:
         for _ in range(offered // 1000):
             buffer.extend(block)
+    return memory.extra
+
+
+def reservoir(bench: Bench, capacity: int, offered: int) -> Iterator[Result]:
+    block, path, disk, live = transitions(1000), bench.path(), 0, capacity * ROW_BYTES
+    memory = in_new_process(reservoir_memory, capacity, offered)
     with rdb.Buffer(capacity, path, evict="reservoir", seed=0, keep=1) as buffer:
         for _ in range(offered // capacity):
             for _ in range(capacity // 1000):
@@ -100,7 +106,7 @@ def reservoir(bench: Bench, capacity: int, offered: int) -> Iterator[Result]:
         kept = np.bincount(buffer.ids() * 100 // offered, minlength=100)
     remove(path)
     yield Result("Reservoir: evenness", "(p-value)", {"replaydb": stats.chisquare(kept).pvalue})
-    for what, peak, constant in (("memory", memory.extra, 6 << 20), ("disk", disk, 1 << 20)):
+    for what, peak, constant in (("memory", memory, 6 << 20), ("disk", disk, 1 << 20)):
         values = {"replaydb": peak, "live rows": live}
         yield Result(f"Reservoir: {what}", "B", values, [AtMost(2 * live + constant)])
 

@@ -90,8 +90,8 @@ cdef class Arena:
         """Blocks grow with what the log holds, so that small partitions stay small."""
         cdef bint in_file = self.scratch_template is not None and self.log_bytes > self.log_limit
         cdef Py_ssize_t size = max(held // 8, min(held // 4, SMALLEST_SHARE), SMALLEST_BLOCK)
-        if size > HUGE_PAGE:
-            size -= size % HUGE_PAGE
+        if size > SMALLEST_MAPPING:  # Few sizes, so that the spare block fits.
+            size -= size % (HUGE_PAGE if size > HUGE_PAGE else SMALLEST_MAPPING)
         size = min(size, LARGEST_SCRATCH_BLOCK if in_file else self.max_block)
         if needed > size // 8:
             size = max(size // needed, 1) * needed
@@ -138,7 +138,7 @@ cdef class Arena:
         cdef Block block = Block.__new__(Block)
         cdef void* data = NULL
         block.arena, block.size, block.in_file, block.for_log = self, size, in_file, for_log
-        block.mapped = in_file or size >= HUGE_PAGE
+        block.mapped = in_file or size >= SMALLEST_MAPPING
         if in_file:
             data = map_scratch_file(self.scratch_template, size)
             self.has_files = True
