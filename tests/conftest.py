@@ -18,6 +18,8 @@ pytest.register_assert_rewrite(
     "tests.roles.games",
 )
 
+os.environ["NUMBA_DISABLE_JIT"] = "1"  # Tianshou would compile for ten seconds.
+
 _SCALE = int(os.environ.get("REPLAYDB_TEST_SCALE", "1"))
 
 settings.register_profile(

@@ -350,6 +350,7 @@ def test_a_full_disk_keeps_rows_waiting_and_loses_none(buf, conn):
 
 
 def test_closing_the_buffer_disconnects_and_rows_left_out_are_reported(buf):
+    before = set(threading.enumerate())
     handle = buf.share()
     idle, late = handle.connect(), handle.connect()
     idle.add(x=0)
@@ -364,9 +365,7 @@ def test_closing_the_buffer_disconnects_and_rows_left_out_are_reported(buf):
     for call in (lambda: idle.add(x=3), lambda: late.sample(1), buf.share):
         with pytest.raises(rdb.StateError, match="is closed"):
             call()
-    eventually(
-        lambda: not any(t.name in ("replaydb-share", "replaydb-connection") for t in threading.enumerate())
-    )
+    eventually(lambda: not set(threading.enumerate()) - before)
 
 
 def test_a_read_only_buffer_can_be_shared_for_sampling(buf, tmp_path):

@@ -95,8 +95,7 @@ def test_torchrls_groups_of_agents():
 
 
 @pytest.mark.parametrize("how", ["batch", "row by row"])
-def test_a_tianshou_collection(how, monkeypatch):
-    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")  # Compiling would take ten seconds.
+def test_a_tianshou_collection(how):
     from tianshou.algorithm.algorithm_base import Policy
     from tianshou.data import Batch, Collector, VectorReplayBuffer
     from tianshou.env import DummyVectorEnv
