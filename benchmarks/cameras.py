@@ -96,7 +96,9 @@ def run(bench: Bench) -> Iterator[Result]:
     with lerobot(folder := bench.path(), steps) as ask, contextlib.ExitStack() as stack:
         for name, video in zip(CAMERAS, videos, strict=True):
             yield from sizes(bench, video.stem, steps[name], folder / "dataset" / "videos" / name)
-        buffers = {"as imported": stack.enter_context(rdb.import_from(folder / "dataset", bench.path(), quiet=True))}
+        buffers = {
+            "as imported": stack.enter_context(rdb.import_from(folder / "dataset", bench.path(), quiet=True))
+        }
         for codec in ("video", "jpeg"):
             buffers[codec], rate = recorded(bench.path(), steps, compress=codec)
             stack.enter_context(buffers[codec])

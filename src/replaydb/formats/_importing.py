@@ -176,8 +176,11 @@ def _declarations(found: Mapping[str, Field], given: Mapping[str, Field]) -> dic
     for name, own in found.items():
         key, asked = declaration_for(given, tuple(name.split("/")))
         if key is not None and asked.shape is None and asked.dtype is None:
+            stacked = own if asked.stack_axis is None and not asked.mutable else asked
             declared[name] = dataclasses.replace(
                 asked,
+                stack_axis=stacked.stack_axis,
+                stack_size=stacked.stack_size,
                 shape=own.shape,
                 dtype=own.dtype,
                 mutable=asked.mutable or own.mutable,

@@ -115,7 +115,8 @@ class Tally:
         with source_of(buffer) as source:
             episodes = source.episodes(None)
         fields, roles = dict(model.fields), dict(model.roles)
-        named = opened.source.named or find_roles(fields, roles if fields else None)
+        if (named := opened.source.named) is None:
+            named = find_roles(fields, roles if fields else None)
         observed = named.get("obs") or [h for h in opened.source.observations or () if leaves(fields, h)]
         partitions: Counter[Any] = Counter()
         for name, length in zip(episodes.partitions.tolist(), episodes.lengths.tolist(), strict=True):

@@ -19,6 +19,9 @@ _DEMO = re.compile(r"data/demo_?[0-9]+")
 _SPLITS = ("train", "valid", "val", "validation", "test")
 _INITIAL = "initial_state/"
 _UNSPLIT = "other"
+_LIBERO_NOTE = (
+    "LIBERO's converter saves each observation after its row's action. The rows are kept as they are"
+)
 
 
 def _demos(tree: Tree) -> list[str]:
@@ -50,7 +53,7 @@ def _describe(path: Path, *, mask: str | None = None) -> Dataset:
         name, arrays, attrs = group.prefix.rstrip("/"), group.arrays(), group.attrs
         steps = attrs.pop("num_samples", None)
         if steps == 0 and "actions" not in arrays:  # Isaac Lab saves an episode that was only reset.
-            return layouts.episode({"actions": FileArray.of(np.zeros(0))})
+            return layouts.episode({"actions": FileArray.of(np.zeros(0))}, count=0)
         if "actions" in arrays and isinstance(steps, int) and steps != arrays["actions"].length:
             warn(f"{group} has {arrays['actions'].length:,} actions, but its num_samples is {steps:,}.")
         for key in [key for key, array in arrays.items() if key.startswith(_INITIAL) and array.length == 1]:
@@ -67,6 +70,7 @@ def _describe(path: Path, *, mask: str | None = None) -> Dataset:
         observations=["obs"],  # `states` is the simulator's.
         meta={"robomimic": tree.attrs | about} if about else {},
         ended_by="the end of a demonstration",
+        notes=lambda: [_LIBERO_NOTE] if "macros_image_convention" in about else [],
     )
 
 

@@ -14,7 +14,7 @@ from replaydb.errors import SchemaError
 from replaydb.formats._columns import flatten, nest
 from replaydb.formats._images import decoded, encoding_of, is_image
 from replaydb.formats._shapes.common import peeked, sliced
-from replaydb.formats._source import SKIP_BAD, Block, FormatError, Source, rows_per_block
+from replaydb.formats._source import SKIP_BAD, Block, FormatError, Source, rows_per_block, warn
 from replaydb.schema import Field, declaration_for, is_lossy, is_object, path_of
 
 Conversion = Callable[[Any, str], Any]
@@ -28,6 +28,7 @@ def with_images_kept(source: Source, given: Mapping[str, Field], compress: Any) 
     for_all = compress if compress is None or isinstance(compress, Field) else Field(compress=compress)
     source, first = peeked(source)
     fields, conversions, row_bytes = dict(source.fields), dict[str, Conversion](), 0
+    has_images = False
     for name, values in first.items():
         own, (key, asked) = (
             declaration_for(source.fields, path_of(name))[1],
@@ -41,9 +42,18 @@ def with_images_kept(source: Source, given: Mapping[str, Field], compress: Any) 
         else:
             continue
         is_chosen = key is not None or for_all is not None
+        wish = for_all if key is None else asked
+        if wish and is_lossy(wish) and wish.stack_axis is None and _is_an_undeclared_stack(own, example):
+            fields[name] = own = dataclasses.replace(own, stack_axis=0, stack_size=example.shape[1])
         if key is None:
             asked = _unasked(own, encoding, example, for_all)
             fields[name] = dataclasses.replace(own, compress=asked.compress, quality=asked.quality)
+            if wish and is_lossy(wish) and not is_lossy(asked) and not _is_depth(example):
+                warn(
+                    f"{name!r} was not compressed as {wish.compress}, which takes only grey or RGB pictures "
+                    "of whole numbers from 0 to 255. For a stack of them, declare stack_axis with fields=."
+                )
+        has_images = True
         is_transcoded = is_chosen and encoding == "video" and not _is_as_asked(values[0], asked)
         if encoding == "png" or is_transcoded or (encoding and not is_lossy(asked)):
             conversions[name] = partial(_as_pixels, shape=own.shape or example.shape[1:])
@@ -51,6 +61,8 @@ def with_images_kept(source: Source, given: Mapping[str, Field], compress: Any) 
         elif is_lossy(asked) and example.dtype != np.uint8:
             conversions[name] = _as_bytes
             fields[name] = dataclasses.replace(fields.get(name, own), dtype=None)
+    if for_all and for_all.compress and not has_images:
+        warn("compress changed nothing, since the source has no images. To compress a field, declare it.")
     blocks = _converted(source, conversions, rows_per_block(row_bytes)) if conversions else source.blocks
     return dataclasses.replace(source, blocks=blocks, fields=fields)
 
@@ -59,12 +71,22 @@ def _unasked(own: Field, encoding: str | None, example: Any, for_all: Field | No
     if own.mutable:
         return Field()
     is_picture = geometry_of(example.shape[1:], own.stack_axis, own.stack_size) and _holds_bytes(example)
-    is_depth = example.dtype != np.uint8 and 3 not in example.shape[1:]
-    if for_all and (not is_lossy(for_all) or (is_picture and not is_depth)):
+    if for_all and (not is_lossy(for_all) or (is_picture and not _is_depth(example))):
         return for_all
     if own.compress:
         return own
     return Field(compress=True if encoding in (None, "png") else encoding)  # type: ignore[arg-type]
+
+
+def _is_depth(example: Any) -> bool:
+    return example.dtype != np.uint8 and 3 not in example.shape[1:]
+
+
+def _is_an_undeclared_stack(own: Field, example: Any) -> bool:
+    """Frames with their channels, after an axis for time, as in SERL."""
+    shape = example.shape[1:]
+    is_free = own.stack_axis is None and not own.mutable
+    return is_free and len(shape) == 4 and shape[0] > 0 and bool(geometry_of(shape, 0, shape[0]))
 
 
 def _is_as_asked(frame: Frame, asked: Field) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from replaydb.formats._columns import FLAGS, find_roles, flatten, leaves, nest, renamed
 from replaydb.formats._shapes.options import Options, with_names
+from replaydb.formats._shapes.renaming import roles_kept
 from replaydb.formats._source import Block, Source
 from replaydb.formats._steps import renamed_roles, role_names
 
@@ -40,17 +41,21 @@ def with_fields_chosen(source: Source, options: Options) -> Source:
         for role, given in (source.roles or {}).items()
         if not (isinstance(given, str) and options.excludes(given))
     }
+    shapes = {
+        name: getattr(own, "shape", ())[1:] for name, own in first.items() if not options.excludes(name)
+    }
+    kept = roles_kept(shapes, {**roles, **options.roles}, options.rename).declared
     return dataclasses.replace(
         with_rows_changed(source, options.chosen),
         fields=options.chosen(source.fields),
-        roles=renamed_roles(roles, options.rename),
+        roles=kept | renamed_roles(roles, options.rename),
         named=None,
     )
 
 
 def with_standard_names(source: Source) -> Source:
     source, first = peeked(source)
-    named = source.named or find_roles(first, source.roles if first else None)
+    named = find_roles(first, source.roles if first else None) if source.named is None else source.named
     names = {}
     for role in FLAGS:
         if named.get(role) == role + AT_END:

@@ -97,7 +97,7 @@ def in_records(records: Callable[[], Sequence[Any]], where: object) -> list[Part
     def entry(k: int, name: str) -> Run:
         record = records()[k]
         if isinstance(record, list) and not record:
-            return episode({"actions": FileArray.of(np.zeros(0))})
+            return episode({"actions": FileArray.of(np.zeros(0))}, count=0)
         return whole_group(tree_of(record, name))
 
     names = (f"episode {k} of {where}" for k in range(len(records())))

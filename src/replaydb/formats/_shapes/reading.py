@@ -15,7 +15,7 @@ from replaydb.formats._images import encoding_of
 from replaydb.formats._shapes.common import AT_END, peeked
 from replaydb.formats._shapes.dataset import Attrs, Dataset
 from replaydb.formats._shapes.extras import Extras
-from replaydb.formats._shapes.options import Options
+from replaydb.formats._shapes.options import Options, listed
 from replaydb.formats._shapes.survey import HIDDEN, Fit, Loaded, Survey, as_flags
 from replaydb.formats._shapes.untangling import Untangler
 from replaydb.formats._source import Block, FormatError, Source, warn
@@ -57,6 +57,7 @@ class _Reader:
         self._at_end = {
             role: self._end_only_at_the_end(role) for role in sorted(survey.early_flags & set(roles))
         }
+        self._doubt_exclusions()
         self._with_next = self._names_with_next(names)
         self._observed = leaves(names, roles.get("obs"), *(survey.observations or ()))
         if options.add_next and not self._observed:
@@ -72,6 +73,19 @@ class _Reader:
         if (options.max_episode_steps or self._derives) and "truncated" not in roles:
             roles["truncated"] = "truncated" if roles.get("terminated") == "terminated" else "timeouts"
 
+    def _doubt_exclusions(self) -> None:
+        excluded, roles = self._survey.roles_excluded(), self._roles
+        lost = [excluded[role] for role in (*ENDING_ROLES, "first", "episode") if role in excluded]
+        if not lost:
+            return
+        tells_how = roles.keys() & set(ENDING_ROLES) - {"done"}
+        if "done" in roles and not tells_how and excluded.keys() & set(ENDING_ROLES):
+            warn(
+                f"Without {listed(map(repr, lost))}, every ending counts as a termination, a time limit too."
+            )
+        elif not (self._survey.has_ends or roles.keys() & {"done", "first", "episode", "next_obs"}):
+            warn(f"Without {listed(map(repr, lost))}, some episodes may be joined to those after them.")
+
     def _are_alike(self, *heads: str | None) -> bool:
         columns = self._survey.columns
         first, second = ([(columns[n].shape, columns[n].declared) for n in leaves(columns, h)] for h in heads)
@@ -82,8 +96,7 @@ class _Reader:
         name = self._roles[role]
         self._roles[role] = self._declared[role] = name + AT_END
         self._notes.append(
-            f"{name} is also raised in mid-episode, so {name + AT_END}, its value on each last row, takes "
-            "its role"
+            f"{name} is also raised in mid-episode, so a copy with its value on each last row takes its role"
         )
         return name
 

@@ -16,6 +16,7 @@ from replaydb.formats._columns import FLAGS, find_roles, leaves, raised, renamed
 from replaydb.formats._images import decoded, encoding_of, is_image
 from replaydb.formats._shapes.dataset import Dataset, Part, Run
 from replaydb.formats._shapes.options import Options
+from replaydb.formats._shapes.renaming import Kept, roles_kept
 from replaydb.formats._source import SKIP_BAD, FormatError, rows_per_block, warn, warn_skipped
 from replaydb.formats._steps import renamed_roles
 from replaydb.formats._table import METADATA, OWN
@@ -73,6 +74,7 @@ class Survey:
     columns: The arrays that become fields, in a shape and dtype that fit every part.
     early_flags: Roles whose flags are raised before the file itself ends an episode.
     false_flags: Roles that were guessed for arrays that hold no flags.
+    has_ends: The file itself says where episodes end.
     """
 
     def __init__(self, dataset: Dataset, options: Options) -> None:
@@ -85,12 +87,17 @@ class Survey:
         self.rows, self._names = 0, dict[str, None]()
         self._frame_shapes: dict[str, tuple[int, ...]] = {}
         self._first_problem: FormatError | None = None
+        self._kept, self.has_ends = Kept({}, {}), False
         found = list(self._look_over(dataset.parts))
         if self._names:
             options.check_names(self._names)
         if not found:
             raise self._first_problem or FormatError("The source holds no episode with a step.")
-        self.columns = _agreed([columns for _, columns, _ in found], self.observations)
+        names = list({name: None for _, columns, _ in found for name in columns})
+        fixed = leaves(
+            names, *self.roles_of(names, self.declared(names)).values(), *(self.observations or ())
+        )
+        self.columns = _agreed([columns for _, columns, _ in found], fixed)
         self.parts = []
         for part, columns, count in found:
             with self.skipping_if_bad(part):
@@ -139,12 +146,13 @@ class Survey:
     def declared(self, names: Sequence[str]) -> dict[str, Any]:
         """The dataset's roles, where it has their arrays, and the user's."""
         rename = self._options.rename
-        own = renamed_roles(self._dataset.roles, rename)
+        own = self._kept.declared | renamed_roles(self._dataset.roles, rename)
         present = {role: given for role, given in own.items() if _is_there(role, given, names)}
         return present | renamed_roles(self._options.roles, rename)
 
     def roles_of(self, names: Sequence[str], declared: Declared) -> dict[str, str]:
         roles = find_roles(names, _without_derived(declared, names))
+        roles |= {role: name for role, name in self._kept.named.items() if leaves(names, name)}
         if self.observations is not None:
             heads = [head for head in self.observations if leaves(names, head)]
             if heads != [roles.get("obs")]:
@@ -161,16 +169,20 @@ class Survey:
                 warn(f"{name!r} was left out: a field cannot hold its dtype, {array.dtype}.")
                 del arrays[name]
         lengths = {n: a.shape[0] for n, a in arrays.items() if a.shape and not n.startswith(METADATA)}
-        if not lengths:
+        if not lengths and run.count != 0:
             raise FormatError(f"{part.name} holds no array with a row for each step.")
+        self._keep_roles(run)
         declared = self.declared(list(lengths))
         roles = self.roles_of(list(lengths), declared)
-        counted = [name for role in ("reward", "action", "obs") for name in leaves(lengths, roles.get(role))]
+        strict = strict_roles(roles, declared)
+        telling = roles.get("reward"), roles.get("action"), *map(strict.get, FLAGS), roles.get("obs")
+        counted = [name for head in telling for name in leaves(lengths, head)]
         votes = Counter(lengths[name] for name in counted[:1] or lengths)
         count = max(votes, key=lambda length: (votes[length], length)) if run.count is None else run.count
         ends = _checked_ends(part.name, run, count)
+        self.has_ends |= ends is not None
         seen = leaves(lengths, roles.get("obs"), *(self.observations or ()))
-        needed = {*leaves(lengths, *strict_roles(roles, declared).values()), *seen, *hidden}
+        needed = {*leaves(lengths, *strict.values()), *seen, *hidden}
         needed |= self._options.chosen(dict.fromkeys(run.needed)).keys()
         one_more = count + (len(ends) if ends is not None else run.num_envs or 1)
         columns = {}
@@ -191,6 +203,19 @@ class Survey:
         if ends is None and len({lengths[name] for name in leaves(lengths, roles.get("obs"))}) > 1:
             raise FormatError(f"The parts of {roles['obs']!r} in {part.name} differ in length.")
         return Loaded(part.name, run, arrays, count, ends, columns, roles)
+
+    def _keep_roles(self, run: Run) -> None:
+        options = self._options
+        shapes = {n: own.shape[1:] for n, own in run.arrays.items() if own.shape and not options.excludes(n)}
+        kept = roles_kept(shapes, {**self._dataset.roles, **options.roles}, options.rename)
+        self._kept = Kept(self._kept.named | kept.named, self._kept.declared | kept.declared)
+
+    def roles_excluded(self) -> dict[str, str]:
+        """Those that `exclude` takes away, with the file's names."""
+        given = {**self._dataset.roles, **self._options.roles}
+        names = list(self._names)
+        roles = find_roles(names, {r: n for r, n in given.items() if r != "next" and _is_there(r, n, names)})
+        return {role: name for role, name in roles.items() if self._options.excludes(name)}
 
     def check_fits(self, where: str, own: Mapping[str, Column]) -> None:
         for name, agreed in self.columns.items():
@@ -307,14 +332,13 @@ def _checked_ends(where: str, run: Run, count: int) -> NDArray[np.int64] | None:
     return ends
 
 
-def _agreed(layouts: Sequence[dict[str, Column]], observations: Sequence[str] | None) -> dict[str, Column]:
-    """The columns that at least half of the parts have a row of for each step."""
+def _agreed(layouts: Sequence[dict[str, Column]], fixed: Sequence[str]) -> dict[str, Column]:
+    """The columns that at least half of the parts have a row of for each step. `fixed` ones have a role."""
     uses = Counter(map(id, layouts))
     variants: dict[str, Counter[Column]] = {}
     for layout in {id(layout): layout for layout in layouts}.values():
         for name, column in layout.items():
             variants.setdefault(name, Counter())[column] += uses[id(layout)]
-    fixed = leaves(variants, *find_roles(variants).values(), *(observations or ()))
     agreed = {}
     for name, seen in variants.items():
         fits: Counter[Fit] = Counter()
@@ -361,7 +385,6 @@ def as_flags(where: str, name: str, values: Any, start: int) -> Any:
     if len(wrong):
         raise FormatError(
             f"{name!r} in {where} holds {values[tuple(wrong[0])]} in row {start + wrong[0][0]}. "
-            "A flag must be 0 or 1; if this is a discount or a mask, give it another name, or say so with "
-            "roles=."
+            "A flag must be 0 or 1; if this is a discount or a mask, say so with roles= (--role)."
         )
     return raised(values, len(values)).reshape(values.shape)
