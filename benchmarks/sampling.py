@@ -33,6 +33,7 @@ from benchmarks.data import ROW_BYTES, Rows, transitions
 from benchmarks.harness import Bench
 from benchmarks.probes import plain_copy
 from benchmarks.results import Ratio, Result
+from benchmarks.vector_steps import CAPACITY, ENVS, QUICK_CAPACITY, vector_steps
 
 Calls = dict[str, Callable[[], object]]
 
@@ -42,6 +43,7 @@ def run(bench: Bench) -> Iterator[Result]:
     for measure in (prioritized, views, tasks, vector_step):
         with contextlib.ExitStack() as stack:
             yield from measure(bench, rows, stack)
+    yield from wide_vector_step(bench)
 
 
 def prioritized(bench: Bench, rows: Rows, stack: contextlib.ExitStack) -> Iterator[Result]:
@@ -157,3 +159,25 @@ def vector_step(bench: Bench, rows: Rows, stack: contextlib.ExitStack) -> Iterat
             calls[name] = call_on_each(filled(kind, rows, bench.path()).fill, steps)
     values = {name: value / count for name, value in bench.per_call(calls, rounds=5, turn=0.2).items()}
     yield Result("One step of 1,024 environments", "s", values, [Ratio(["numpy", "views"], 1)])
+
+
+def wide_vector_step(bench: Bench) -> Iterator[Result]:
+    """Both are in memory. The ring always gets NumPy arrays, and only copies them."""
+    import jax
+    import torch
+
+    capacity, whole = bench.size(CAPACITY, QUICK_CAPACITY), vector_steps(4)
+    whole["done"] = whole.pop("terminated") | whole.pop("truncated")
+    steps = [{name: own[t] for name, own in whole.items()} for t in range(4)]
+    ring = baselines.Ring(capacity, steps[0])
+    extend = functools.partial(rdb.Buffer(capacity).extend, stream=np.arange(ENVS))
+    for t in range(capacity // ENVS):
+        ring.extend(steps[t % 4])
+        extend(steps[t % 4])
+    libraries = {"NumPy": (np.asarray, 0.8), "torch": (torch.as_tensor, 0.7), "JAX": (jax.device_put, None)}
+    for library, (convert, goal) in libraries.items():
+        given = [{name: convert(own) for name, own in step.items()} for step in steps]
+        calls = {"replaydb": call_on_each(extend, given), "numpy": call_on_each(ring.extend, steps)}
+        values = {name: value / 4 for name, value in bench.per_call(calls, rounds=5, turn=0.2).items()}
+        title = f"The same with 48-float observations, from {library}"
+        yield Result(title, "s", values, [Ratio(["numpy"], goal)])

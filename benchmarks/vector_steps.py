@@ -1,4 +1,4 @@
-"""The steps that both device sections add: those of a legged robot, in 1,024 environments."""
+"""Steps like those of a legged robot, in 1,024 environments."""
 
 from __future__ import annotations
 

@@ -123,3 +123,26 @@ def test_a_non_blocking_copy_to_cuda_has_the_values():
     array[:] = 0  # The copy reads pinned memory, not this.
     assert tensor.is_cuda
     assert torch.equal(tensor.cpu(), torch.arange(1 << 20, dtype=torch.float32))
+
+
+def test_tensors_are_added_with_their_values_whether_or_not_numpy_can_view_them():
+    values = np.arange(6, dtype=np.float32).reshape(2, 3)
+    tensor, buf = torch.tensor(values), rdb.Buffer(99)
+    given = [
+        values,
+        tensor,
+        tensor.T.contiguous().T,
+        tensor.double(),
+        tensor.bfloat16(),
+        tensor.clone().requires_grad_(),
+        torch._neg_view(-tensor),
+        jax.device_put(values),
+        jax.device_put(values).astype("bfloat16"),
+    ]
+    for each in given:
+        buf.extend(x=each)
+    tensor += 1
+    assert buf.get(buf.ids())["x"].tolist() == values.tolist() * len(given)
+    for wrong in (tensor[:, :2], tensor.to("meta"), jax.random.split(jax.random.key(0))):
+        with pytest.raises(rdb.SchemaError, match="'x'"):
+            buf.extend(x=wrong)

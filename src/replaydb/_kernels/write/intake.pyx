@@ -202,7 +202,24 @@ cdef inline bint fits(Column column, object value, bint many) noexcept:
     return PyArray_ISCARRAY_RO(array)
 
 
+cdef object viewed(object value):
+    """A torch or JAX array on the CPU as a NumPy one, with no copy. Anything else is left for the converter."""
+    kind = type(value)
+    try:
+        if kind.__name__ == "Tensor" and kind.__module__ == "torch":
+            return value.numpy()
+        if kind.__name__ == "ArrayImpl" and kind.__module__.startswith("jax"):
+            return np.asarray(value)
+    except (TypeError, RuntimeError):  # It needs gradients, is on a GPU, or has a dtype that NumPy lacks.
+        pass
+    return value
+
+
 cdef object convert(Column column, object value, bint many):
+    if not PyArray_CheckExact(value):
+        array = viewed(value)
+        if fits(column, array, many):
+            return array
     if PyArray_CheckExact(value) and cnp.PyArray_ISFLOAT(value) and column.dtype.kind == b"f":
         cast = (<cnp.ndarray>value).astype(column.dtype, "C")
         if fits(column, cast, many):

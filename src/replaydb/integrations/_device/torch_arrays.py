@@ -62,7 +62,7 @@ class TorchArrays:
         return self.arange(0, length) + start if isinstance(start, Tensor) else slice(start, start + length)
 
     def zeroed(self, array: Tensor, mask: Tensor) -> Tensor:
-        return array.masked_fill(mask, 0)
+        return array * ~mask
 
     def read(self, array: Tensor, span: Any) -> Tensor:
         return array[span] if isinstance(span, slice) else array.index_select(0, span)
