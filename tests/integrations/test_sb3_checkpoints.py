@@ -9,7 +9,7 @@ import pytest
 from stable_baselines3 import DQN
 
 import replaydb as rdb
-from replaydb.integrations.sb3 import _schedule
+from replaydb.integrations import _schedule
 from tests.integrations.sb3_helpers import adapter, fill, filled
 
 TRAIN_UNTIL_KILLED = """

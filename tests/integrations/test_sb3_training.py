@@ -110,12 +110,13 @@ def test_a_model_goes_on_with_its_converted_buffer(tmp_path):
     assert [len(episode) for episode in model.replay_buffer.buffer.episodes()] == [80]
 
 
-def test_converting_a_hindsight_buffer_says_that_it_stops_relabelling():
+def test_converting_a_hindsight_buffer_lets_its_model_go_on():
     model = model_for(DQN, BitFlippingEnv(4), "MultiInputPolicy", replay_buffer_class=HerReplayBuffer).learn(
         20
     )
-    with pytest.warns(UserWarning, match="will not relabel"):
-        assert convert(model.replay_buffer).size() == 20
+    model.replay_buffer = convert(model.replay_buffer)
+    assert_learns(model, 20, reset_num_timesteps=False)
+    assert isinstance(model.replay_buffer, HerReplayBuffer) and model.replay_buffer.size() == 40
 
 
 def longest_discount(model):

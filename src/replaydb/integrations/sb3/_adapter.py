@@ -20,12 +20,12 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import replaydb as rdb
 from replaydb.buffer import engine_of
+from replaydb.integrations._schedule import Every, checked_every
 from replaydb.integrations.sb3._backing import InMemory, OnDisk, Settings, load
 from replaydb.integrations.sb3._callers import calling_model
 from replaydb.integrations.sb3._fields import Layout
 from replaydb.integrations.sb3._infos import TIMEOUT, timeouts_in, timeouts_listed
 from replaydb.integrations.sb3._returns import DEFAULTS, ReturnOptions
-from replaydb.integrations.sb3._schedule import Every, checked_every
 
 
 def _each(function: Callable[[Any], Any], value: Any) -> Any:
@@ -187,12 +187,14 @@ class ReplayBuffer(buffers.ReplayBuffer):
         """
         if not self._returns.compared:
             self._returns.compare_with_model()
-        timeouts = self._timeouts(infos, done)
+        timeouts, more = self._timeouts(infos, done), self._more_fields(infos)
         if len(timeouts) == 1:
             row = self._layout.row(obs, next_obs, action, reward, done, timeouts[0])
+            for name, values in more.items():
+                row[name] = values[0]
             (buffer := self._backing.for_writing()).add(row)
         else:
-            rows = self._layout.rows(obs, next_obs, action, reward, done, timeouts)
+            rows = self._layout.rows(obs, next_obs, action, reward, done, timeouts) | more
             (buffer := self._backing.for_writing()).extend(rows, stream=np.arange(len(timeouts)))
         if any(timeouts) and self.handle_timeout_termination:
             # A time limit ends an n-step return even where `done` holds only terminations.
@@ -200,6 +202,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 buffer.end_episode(stream)
         if schedule := self._backing.schedule:
             schedule.added(len(timeouts), self.checkpoint_every)
+
+    def _more_fields(self, infos: Any) -> dict[str, list[Any]]:
+        """What else is stored of a step, with a value for each environment."""
+        return {}
 
     def _timeouts(self, infos: Any, done: Any) -> list[Any]:
         if type(infos) is list and self.handle_timeout_termination:  # As the algorithms call it.
@@ -250,15 +256,26 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def _n_steps(
         self, buffer: rdb.Buffer, step_ids: NDArray[Any], rewards: NDArray[Any], env: VecNormalize | None
     ) -> Any:
-        """Sums the rewards itself, because VecNormalize scales and clips each one before the sum."""
-        mask = step_ids >= 0
-        lengths = mask.sum(axis=1)
-        last_ids = step_ids[np.arange(len(step_ids)), lengths - 1]
+        return self._summed(*self._first_and_last(buffer, step_ids), step_ids >= 0, rewards, env)
+
+    @staticmethod
+    def _first_and_last(buffer: rdb.Buffer, step_ids: NDArray[Any]) -> tuple[rdb.Batch, rdb.Batch]:
+        last_ids = step_ids[np.arange(len(step_ids)), (step_ids >= 0).sum(axis=1) - 1]
         first = buffer.get(step_ids[:, 0], fields=["obs", "action"])
-        last = buffer.get(last_ids, fields=["next_obs", "terminated", "truncated"])
+        return first, buffer.get(last_ids, fields=["next_obs", "terminated", "truncated"])
+
+    def _summed(
+        self,
+        first: rdb.Batch,
+        last: rdb.Batch,
+        mask: NDArray[Any],
+        rewards: NDArray[Any],
+        env: VecNormalize | None,
+    ) -> Any:
+        """Sums the rewards itself, because VecNormalize scales and clips each one before the sum."""
         powers = (self.gamma ** np.arange(mask.shape[1] + 1)).astype(np.float32)
         returns = (self._normalize_reward(rewards, env) * mask) @ powers[:-1]
-        return self._samples(first, last, returns, powers[lengths], env)
+        return self._samples(first, last, returns, powers[mask.sum(axis=1)], env)
 
     def _samples(
         self, first: rdb.Batch, last: rdb.Batch, reward: NDArray[Any], discount: Any, env: VecNormalize | None
@@ -324,14 +341,14 @@ class ReplayBuffer(buffers.ReplayBuffer):
     @property
     def timeouts(self) -> NDArray[np.float32]:  # type: ignore[override]
         """A read-only copy: [step, env], oldest first."""
-        return _frozen(self._read_all("truncated") * np.float32(self.handle_timeout_termination))
+        return frozen(self._read_all("truncated") * np.float32(self.handle_timeout_termination))
 
     @property
     def dones(self) -> NDArray[np.float32]:  # type: ignore[override]
         """A copy: [step, env], oldest first."""
         dones: NDArray[np.float32] = (self._read_all("terminated") | self._read_all("truncated")).astype("f4")
         # With optimize_memory_usage, learn() marks its reset here. The buffer notices resets by itself.
-        return dones if self.optimize_memory_usage else _frozen(dones)
+        return dones if self.optimize_memory_usage else frozen(dones)
 
     def _held_ids(self) -> range | NDArray[np.int64]:
         """Of whole steps, oldest first. They are listed only if the user has added partitions."""
@@ -343,11 +360,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
         ids = self.buffer.ids()
         ids = ids[len(ids) % self.n_envs :].reshape(-1, self.n_envs)
         if ids.size == 0:
-            return _each(_frozen, self._layout.no_rows(field, self.n_envs))
-        return _each(_frozen, self.buffer.get(ids, fields=[field])[field])
+            return _each(frozen, self._layout.no_rows(field, self.n_envs))
+        return _each(frozen, self.buffer.get(ids, fields=[field])[field])
 
 
-def _frozen(array: NDArray[Any]) -> NDArray[Any]:
+def frozen(array: NDArray[Any]) -> NDArray[Any]:
     """Writing to a copy would be lost unnoticed, so it is made an error."""
     array.flags.writeable = False
     return array

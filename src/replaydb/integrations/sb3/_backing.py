@@ -23,10 +23,10 @@ from replaydb._store.disk.layout import LOCK
 from replaydb._store.disk.scratch import Scratch
 from replaydb._store.format.manifest import NewerFormatError
 from replaydb.buffer import engine_of
+from replaydb.integrations._schedule import Schedule
 from replaydb.integrations.sb3._callers import file_being_pickled_to
 from replaydb.integrations.sb3._pins import FOLDER, Pins
 from replaydb.integrations.sb3._saved_files import Stamp, label
-from replaydb.integrations.sb3._schedule import Schedule
 
 logger = logging.getLogger("replaydb")
 

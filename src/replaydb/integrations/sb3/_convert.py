@@ -1,17 +1,17 @@
 """Copies one of Stable-Baselines3's own replay buffers into the adapter."""
 
 import os
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from stable_baselines3 import HerReplayBuffer
+from stable_baselines3 import her
 from stable_baselines3.common import buffers
 
 import replaydb as rdb
 from replaydb.integrations.sb3._adapter import ReplayBuffer
+from replaydb.integrations.sb3._her import HerReplayBuffer
 
 _BYTES_AT_A_TIME = 16 << 20
 
@@ -21,23 +21,22 @@ def convert(
 ) -> ReplayBuffer:
     """Returns an adapter with a copy of the transitions of `stock`, oldest first, and its settings.
 
-    With a `path`, which must hold no rows yet, they are checkpointed there. `options` go to `ReplayBuffer`.
+    With a `path`, which must hold no rows yet, they are checkpointed there. `options` go to the adapter,
+    which is a `HerReplayBuffer` if `stock` is one.
     """
     if not isinstance(stock, buffers.ReplayBuffer) or isinstance(stock, ReplayBuffer):
         raise TypeError(
             f"convert takes a stock Stable-Baselines3 replay buffer, not {type(stock).__module__}."
             f"{type(stock).__name__}. Pass model.replay_buffer, after load_replay_buffer if it is in a file."
         )
-    if isinstance(stock, HerReplayBuffer):
-        warnings.warn(
-            "The transitions are converted, but sample() will not relabel goals as HerReplayBuffer does. "
-            "For that, sample the adapter's .buffer with view=replaydb.Hindsight(...).",
-            stacklevel=2,
-        )
-    inherited = ("optimize_memory_usage", "handle_timeout_termination", "device", "n_steps", "gamma")
+    kind: type[ReplayBuffer] = ReplayBuffer
+    inherited = ["optimize_memory_usage", "handle_timeout_termination", "device", "n_steps", "gamma"]
+    if isinstance(stock, her.HerReplayBuffer):
+        kind = HerReplayBuffer
+        inherited += ["env", "n_sampled_goal", "goal_selection_strategy", "copy_info_dict"]
     settings = {name: getattr(stock, name) for name in inherited if hasattr(stock, name)} | options
     size = settings.pop("buffer_size", stock.buffer_size * stock.n_envs)
-    adapter = ReplayBuffer(
+    adapter = kind(
         size, stock.observation_space, stock.action_space, n_envs=stock.n_envs, path=path, **settings
     )
     _check_empty(adapter, adapter.buffer)  # Before opening, which would take the store from its writer.
@@ -51,6 +50,8 @@ def convert(
         for start in range(0, len(slots), at_a_time):
             part = slots[start : start + at_a_time]
             rows = adapter._layout.rows(*_transitions(stock, part))
+            if isinstance(stock, her.HerReplayBuffer):
+                rows |= adapter._more_fields(stock.infos[part].ravel())
             buffer.extend(rows, stream=np.tile(np.arange(stock.n_envs), len(part)))
     except BaseException:
         buffer.clear()  # Or closing would checkpoint a part as if it were the whole.

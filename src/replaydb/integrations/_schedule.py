@@ -69,7 +69,7 @@ class Schedule:
             self._warned_of_meta = True
             logger.warning(
                 "%s is not checkpointed automatically while its latest checkpoint has meta, which new rows "
-                "would not match. Call replay_buffer.open().checkpoint() to drop the meta, or pass "
+                "would not match. Checkpoint its Buffer without meta to drop that, or pass "
                 "checkpoint_every=None and make the checkpoints yourself",
                 self._writer.path,
             )
