@@ -33,6 +33,7 @@ NOT_MADE_BY_USERS = {
     "Batch",
     "Checkpoint",
     "Connection",
+    "DeviceCopy",
     "Episode",
     "Handle",
     "Loader",

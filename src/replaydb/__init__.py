@@ -4,7 +4,7 @@ from replaydb import _moved, batch
 from replaydb._engine.episodes import Episode
 from replaydb._store.local.checkpoint import Checkpoint
 from replaydb.batch import Batch
-from replaydb.buffer import Buffer, Loader, open
+from replaydb.buffer import Buffer, DeviceCopy, Loader, open
 from replaydb.errors import (
     CapacityError,
     CorruptionError,
@@ -47,6 +47,7 @@ __all__ = [
     "CapacityError",
     "Checkpoint",
     "CorruptionError",
+    "DeviceCopy",
     "Episode",
     "Episodes",
     "Field",

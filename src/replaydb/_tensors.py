@@ -18,10 +18,8 @@ def to_torch(array: NDArray[Any], device: Any = None, *, non_blocking: bool = Fa
     With `non_blocking`, a copy to a CUDA device goes through pinned memory and returns before it has ended.
     """
     torch = require("torch", "torch")
-    array = _plain_numbers(array, "PyTorch")
     device = None if device is None else torch.device(device)
-    if device is not None and device.type == "mps" and array.dtype.char in _ON_MPS:
-        array = _narrow(array, np.dtype(_ON_MPS[array.dtype.char]), "MPS", "Use another device")
+    array = for_torch(array, device)
     if not (array.flags.writeable and array.flags.aligned) or min(array.strides, default=0) < 0:
         array = array.copy()  # Tensors cannot be read-only, misaligned or reversed.
     tensor = torch.from_numpy(array)
@@ -32,18 +30,31 @@ def to_torch(array: NDArray[Any], device: Any = None, *, non_blocking: bool = Fa
     return tensor.to(device)
 
 
+def for_torch(array: NDArray[Any], device: Any) -> NDArray[Any]:
+    """In the dtype that `to_torch` gives it on this `torch.device`."""
+    array = _plain_numbers(array, "PyTorch")
+    if device is not None and device.type == "mps" and array.dtype.char in _ON_MPS:
+        return _narrow(array, np.dtype(_ON_MPS[array.dtype.char]), "MPS", "Use another device")
+    return array
+
+
 def to_jax(array: NDArray[Any]) -> Any:
     """Returns a JAX array on the default device. On the CPU, JAX may share the array's memory.
 
     Unless `jax_enable_x64` is set, JAX holds 64-bit numbers in 32 bits. Floats are then rounded;
     a number that does not fit is a `ValueError`, where JAX would wrap it around or make it infinite.
     """
+    return require("jax", "jax").device_put(for_jax(array))
+
+
+def for_jax(array: NDArray[Any]) -> NDArray[Any]:
+    """In the dtype that `to_jax` gives it."""
     jax = require("jax", "jax")
     array = _plain_numbers(array, "JAX")
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     if dtype != array.dtype:
         array = _narrow(array, dtype, "JAX", 'Call jax.config.update("jax_enable_x64", True)')
-    return jax.device_put(array)
+    return array
 
 
 def _plain_numbers(array: NDArray[Any], framework: str) -> NDArray[Any]:

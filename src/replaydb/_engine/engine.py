@@ -1,8 +1,9 @@
 """Changes one table's rows. Its `reader` reads them, and its `checkpoints` keep them."""
 
-from collections.abc import Mapping
+import weakref
+from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from msgspec.structs import replace
@@ -16,6 +17,7 @@ from replaydb._engine.reader import Reader
 from replaydb._engine.saving.checkpoints import Checkpoints
 from replaydb._engine.source import Floats, Ids, Name
 from replaydb._engine.updates import converted_updates
+from replaydb._kernels.memory.layout import Column
 from replaydb._kernels.table.streams import plain_name
 from replaydb._kernels.write import update
 from replaydb._kernels.write.writer import Limit, Writer, as_priorities
@@ -25,6 +27,11 @@ from replaydb._store.contents import Contents
 from replaydb._store.origins import live_ids
 from replaydb._values import as_flag, as_ids
 from replaydb.schema import Field, Schema
+
+
+class Watcher(Protocol):
+    def note_update(self, ids: Ids, columns: Iterable[Column]) -> None:
+        """Called under the lock, before these values are rewritten. Some ids may not be live."""
 
 
 def _forget_fields(reader: Reader, checkpoints: Checkpoints) -> None:
@@ -49,6 +56,7 @@ class Engine(Writer):
         self.checkpoints = Checkpoints(contents, backing, readonly, save_on_close)
         self.layouts = Layouts(contents, partial(_forget_fields, self.reader, self.checkpoints))
         self.limit: Limit[Limiter] = Limit()
+        self.watchers: weakref.WeakSet[Watcher] | None = None
         Writer.__init__(self, self.table, self.layouts.infer, self.checkpoints.make_room, self.limit)
 
     @property
@@ -122,7 +130,7 @@ class Engine(Writer):
         with self.lock:
             self.table.check_writable()
             converted = converted_updates(self.table.layout, row_ids.shape, fields)
-            return update.update_fields(self.table, self.reader.places_or_padding(row_ids), converted)
+            return self._rewrite(row_ids, converted)
 
     def update_converted(self, ids: Ids, values: Mapping[str, Any]) -> int:
         """For what `converted_updates` has given in another process, by column name."""
@@ -132,11 +140,16 @@ class Engine(Writer):
             by_name = (
                 {column.name: column for column in self.table.layout.columns} if self.table.layout else {}
             )
-            return update.update_fields(
-                self.table,
-                self.reader.places_or_padding(ids),
-                {by_name[name]: value for name, value in values.items()},
-            )
+            return self._rewrite(ids, {by_name[name]: value for name, value in values.items()})
+
+    def _rewrite(self, ids: Ids, values: dict[Column, Any]) -> int:
+        for watcher in self.watchers or ():
+            watcher.note_update(ids, values)
+        return update.update_fields(self.table, self.reader.places_or_padding(ids), values)
+
+    def watch(self, watcher: Watcher) -> None:
+        """For as long as it lives. Hold the lock."""
+        self.watchers = weakref.WeakSet([*(self.watchers or ()), watcher])
 
     def _make_room_to_update(self) -> None:
         if self.table.arena.log_bytes > self.table.arena.alarm:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -18,11 +19,12 @@ from replaydb._kernels.write.writer import Writer
 from replaydb._store.remote.urls import PathLike
 from replaydb._values import as_real
 from replaydb.batch import Batch, register_with_jax
+from replaydb.buffer._copy.device_copy import DeviceCopy
 from replaydb.buffer._loader import Loader
 from replaydb.buffer._saving import Saving
 from replaydb.buffer._selecting import LocalReadable
 from replaydb.sampling import pipeline, shortcuts
-from replaydb.sampling.readable import Chosen, Mix, Readable, Subset, without_subset
+from replaydb.sampling.readable import Chosen, Mix, Readable, Subset, reads_of, without_subset
 from replaydb.sampling.request import Request
 from replaydb.sampling.samplers.sampler import Sampler
 from replaydb.sampling.samplers.stored import default_of, sampler_of, with_sampler
@@ -330,6 +332,19 @@ class Buffer(Writer, LocalReadable, Saving):
         numbers count from `start`.
         """
         return Loader(self._engine, self.sample, batch_size, prefetch, device, start, sample_options)
+
+    def to_device(self, device: Any, *, fields: Names = None, resize: Resize = None) -> DeviceCopy:
+        """A copy of the rows on a torch or JAX device, which gives this buffer's batches from there.
+
+        It follows the buffer: each read first uploads the rows that are new or changed.
+
+        Args:
+            device: A torch device or its name, or one of `jax.devices()`.
+            fields: Keep only these there. A batch's other fields are read on the host, and sent.
+            resize: Keep these pictures scaled. It is the default `resize` of the copy's reads.
+        """
+        draw = partial(pipeline.sample, self._reader, default=self._default_sampler)
+        return DeviceCopy(self._engine, self, reads_of(self, draw), device, fields, resize)
 
     def reseed(self, seed: int | None) -> None:
         """Replaces the random state, as each of several readers of one checkpoint should."""

@@ -10,8 +10,9 @@ from replaydb._store.local.checkpoint import Checkpoint
 from replaydb._store.remote.urls import PathLike, local_path, remote_url
 from replaydb._values import as_count, as_flag
 from replaydb.batch import Batch
+from replaydb.buffer._copy.device_copy import DeviceCopy
 from replaydb.buffer._loader import Loader
-from replaydb.sampling.readable import Readable
+from replaydb.sampling.readable import Readable, Reads, Subset
 
 
 class LocalReadable(Readable):
@@ -26,6 +27,9 @@ class LocalReadable(Readable):
 
     def _loader_for_subset(self, sample: Callable[..., Batch], *arguments: Any) -> Loader:
         return Loader(self._engine, sample, *arguments)
+
+    def _copy_for_subset(self, subset: Subset, reads: Reads, *arguments: Any) -> DeviceCopy:
+        return DeviceCopy(self._engine, subset, reads, *arguments)
 
     def _save_subset(self, ids: Callable[[], Ids], path: PathLike, *arguments: Any) -> Checkpoint:
         rows, meta, overwrite, pin = arguments

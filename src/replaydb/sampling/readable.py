@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -39,6 +39,14 @@ Mix = Literal["equal"] | Mapping[Any, float] | None
 Chosen: TypeAlias = "Episode | Subset | Iterable[Episode | Subset] | ArrayLike"
 
 
+class Reads(NamedTuple):
+    """The reading calls, for arguments that have been checked. `draw` heeds no rate limit."""
+
+    draw: Callable[[Request], Batch]
+    get: Callable[[Shape, ArrayLike], Batch]
+    batches: Callable[[Shape, Ids, int], Iterator[Batch]]
+
+
 class Readable:
     """A subclass says where its rows are."""
 
@@ -62,6 +70,12 @@ class Readable:
 
     def _loader_for_subset(self, sample: Callable[..., Batch], *arguments: Any) -> Any:
         raise TypeError(f"a {type(self).__name__} has no loader, and so its subsets have none: call sample()")
+
+    def _copy_for_subset(self, subset: "Subset", reads: Reads, *arguments: Any) -> Any:
+        raise TypeError(
+            f"a {type(self).__name__} has no device copy, and so its subsets have none: the rows are in "
+            "another process. Use sample(...).torch(device)"
+        )
 
     def _save_subset(self, ids: Callable[[], Ids], path: PathLike, *arguments: Any) -> Checkpoint:
         raise TypeError(
@@ -113,7 +127,9 @@ class Readable:
         resize: Resize = None,
     ) -> Batch:
         """The rows with these ids, or a view at them. An evicted id is a `KeyError`."""
-        shape = Shape(view, fields, agent, resize)
+        return self._get_shaped(Shape(view, fields, agent, resize), ids)
+
+    def _get_shaped(self, shape: Shape, ids: ArrayLike) -> Batch:
         with self._source() as source:
             return pipeline.get(source, shape, as_ids(ids, source.id_ends))
 
@@ -345,7 +361,9 @@ class Subset(Readable):
         resize: Resize = None,
     ) -> Batch:
         """The rows with these ids, or a view at them. An id outside the subset is a `KeyError`."""
-        shape = Shape(view, fields, agent, resize)
+        return self._get_shaped(Shape(view, fields, agent, resize), ids)
+
+    def _get_shaped(self, shape: Shape, ids: ArrayLike) -> Batch:
         with self._source() as source:
             row_ids = source.own(as_ids(ids, source.id_ends))
             return source.evenly_likely(pipeline.get(source, shape, row_ids))
@@ -376,6 +394,13 @@ class Subset(Readable):
             self.sample, batch_size, prefetch, device, start, sample_options
         )
 
+    def to_device(self, device: Any, *, fields: Names = None, resize: Resize = None) -> Any:
+        """A `DeviceCopy` of the subset's rows, as `Buffer.to_device` describes.
+
+        A step outside the subset is uploaded when a view first reads it.
+        """
+        return self._buffer._copy_for_subset(self, reads_of(self, self._draw), device, fields, resize)
+
     def save(
         self,
         path: PathLike,
@@ -392,6 +417,11 @@ class Subset(Readable):
 def source_of(readable: Readable) -> AbstractContextManager[Source]:
     """For replaydb's other packages."""
     return readable._source()
+
+
+def reads_of(readable: Readable, draw: Callable[[Request], Batch]) -> Reads:
+    """For replaydb's other packages."""
+    return Reads(draw, readable._get_shaped, readable._batches)
 
 
 def without_subset(rows: Chosen, called: Readable) -> Any:

@@ -36,6 +36,7 @@ class GoalReader:
         if plan.returns or goals.terminates:
             needed += state_columns(ending_teams(selection.plan))
         self._columns = selection.columns_at(needed)
+        self.inputs = [self._achieved, *self._desired, *(self._info.indexes if self._info else ())]
 
     def fetch(
         self, stored: TableRows, ids: Ids, rng: np.random.Generator

@@ -79,6 +79,7 @@ class ReadPlan(Struct, frozen=True):
     alive_of_field: bool = False  # With one field of a team: `alive` is only for that team's members.
     resize: Sizes = ()
     encoded: bool | tuple[str, ...] = False  # Lossy fields, or these of them, are read as tuples of frames.
+    elsewhere: tuple[int, ...] = ()  # Columns that are read as stand-ins, if the views can do with those.
 
     def rule(self) -> StartRule:
         rule = ANY_ROW if self.steps is None else self.steps.rule()

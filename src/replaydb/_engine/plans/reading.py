@@ -11,6 +11,7 @@ from replaydb._engine.plans.pictures import picture_columns
 from replaydb._engine.plans.plan import Consecutive, Picks, ReadPlan, ToTheEnd
 from replaydb._engine.plans.returns import Attributes, ReturnsReader
 from replaydb._engine.plans.rows import Ids, RowAccess, TableRows
+from replaydb._engine.plans.stand_ins import StandIns
 from replaydb._engine.plans.steps import ConsecutiveReader, PicksReader, ToTheEndReader, require_steps
 from replaydb._engine.selection import Selection
 from replaydb._kernels.memory.layout import Layout
@@ -53,7 +54,10 @@ class Reading:
         self._alive = (
             AliveReader(selection, plan.alive_of_field) if has_agents and selection.indexes else None
         )
-        self._plain = None if plan.steps or plan.returns or plan.goals else selection.flat
+        self.stand_ins = (
+            StandIns(plan, selection, self._goals.inputs if self._goals else []) if plan.elsewhere else None
+        )
+        self._plain = None if plan.steps or plan.returns or plan.goals or plan.elsewhere else selection.flat
         self.flat = None if self._alive else self._plain
         if self.is_multi_step or plan.returns:
             warn_of_doubts(layout.plan)
@@ -64,18 +68,19 @@ class Reading:
         """With goals, these are only what `finish` needs. `check`: the ids need not be valid starts."""
         if self.flat is not None:
             return gather_named(stored.table, self.flat, ids), None
+        rows = stored if self.stand_ins is None else self.stand_ins.over(stored)
         if self._goals is None:
             if self._plain is not None:
                 fields, attributes = gather_named(stored.table, self._plain, ids), None
             else:
-                fields, attributes = self._read(stored, stored, ids, check)
+                fields, attributes = self._read(rows, rows, ids, check)
             return fields, attributes if self._alive is None else self._with_alive(stored, ids, attributes)
         assert rng is not None
         if check and self.rule.after + self.rule.before:
             require_steps(
                 ids, stored.walk(ids, np.array([-self.rule.before, self.rule.after]), False, False)[1]
             )
-        fields, attributes = self._goals.fetch(stored, ids, rng)
+        fields, attributes = self._goals.fetch(rows, ids, rng)
         return fields, attributes if self._alive is None else self._with_alive(stored, ids, attributes)
 
     def _with_alive(self, stored: TableRows, ids: Ids, attributes: Attributes | None) -> Attributes:

@@ -11,7 +11,6 @@ from replaydb._engine.plans.plan import Returns
 from replaydb._engine.plans.rows import Ids, RowAccess, Values
 from replaydb._engine.plans.sums import Sources, Sums
 from replaydb._engine.selection import Selection
-from replaydb._kernels.read.gather import gather_named
 from replaydb._kernels.read.returns import packed_returns
 
 Attributes = dict[str, Any]
@@ -33,8 +32,8 @@ class ReturnsReader:
             last_ids, returns, discount, steps = packed_returns(
                 table, reward, ids, self._n, self._gamma, sources.stops_at_flags
             )
-            values = gather_named(table, sources.current, ids)
-            values |= gather_named(table, sources.following, last_ids)
+            values = stored.gather(sources.current, ids)
+            values |= stored.gather(sources.following, last_ids)
             values[sources.packed_reward] = returns
             return values, {"discount": discount, "steps": steps}
         if self._n * len(ids) <= _STEPS_AT_ONCE:

@@ -1,5 +1,6 @@
 """The rows that a plan is carried out on: a table's, or a few that have been fetched from one."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
@@ -31,9 +32,9 @@ class RowAccess(Protocol):
 
 
 class TableRows:
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, gather: Callable[..., Values] = gather_named) -> None:
         self.table = table
-        self.gather, self.follow = partial(gather_named, table), partial(follow, table)
+        self.gather, self.follow = partial(gather, table), partial(follow, table)
         self.count_steps, self.walk = partial(count_steps, table), partial(walk, table)
         self.begins = partial(begins, table)
 
