@@ -37,6 +37,8 @@ def test_a_forgotten_destination_harms_no_source(run, tmp_path):
     [
         ("video", "video"),
         ("*=none", False),
+        ("none", False),
+        ("lossless", True),
         ("obs/image=jpeg:95", "jpeg"),
         ("obs=small", "small"),
     ],

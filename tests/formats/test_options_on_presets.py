@@ -95,6 +95,18 @@ def test_leaving_out_a_flag_that_is_needed_warns(name, flag, warning):
         rdb.import_from(WRITTEN / name, exclude=[flag])
 
 
+@pytest.mark.parametrize("format", ["robomimic", "lerobot"])
+def test_a_flag_that_is_raised_early_has_a_standard_name_and_is_exported(tmp_path, format):
+    source = writers.robomimic(tmp_path)
+    raised = rows_of(rdb.import_from(source))["dones"]
+    options = {"fps": 10, "task": "lift"} if format == "lerobot" else {}
+    for name in "first", "second":
+        buf = rdb.import_from(source, standard_names=True, exclude=["next_obs"] * (name == "first"))
+        assert_array_equal(rows_of(buf)["done_in_file"], raised)
+        assert np.flatnonzero(rows_of(buf)["done"]).tolist() == (np.cumsum(LENGTHS) - 1).tolist()
+        rdb.export_to(buf, source := tmp_path / name, format=format, **options)
+
+
 def test_every_observation_goes_under_obs_where_nothing_else_has_a_role(tmp_path):
     steps = np.arange(5)
     arrays = {"data/state": column(steps), "data/image": frames(steps), "meta/episode_ends": np.array([2, 5])}

@@ -51,7 +51,7 @@ def _compression(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) 
     fields = {}
     for text in texts:
         name, equals, how = text.rpartition("=")
-        if not equals and text.partition(":")[0] not in ("jpeg", "video"):
+        if not equals and text.partition(":")[0] not in ("jpeg", "video", "lossless", "none"):
             name, how = text, "lossless"
         codec, colon, quality = how.partition(":")
         if codec not in _CODECS or (colon and not quality.isdecimal()):
@@ -88,8 +88,8 @@ def _partition(_: click.Context, __: click.Parameter, text: str | None) -> int |
     multiple=True,
     callback=_compression,
     metavar="FIELD[=HOW]",
-    help="Keep this field lossless, small, jpeg, video or none; jpeg:95 sets a quality. Just jpeg or "
-    "video, or '*=HOW', is for every image. May be repeated.",
+    help="Keep this field lossless, small, jpeg, video or none; jpeg:95 sets a quality. Just jpeg, video, "
+    "lossless or none, or '*=HOW', is for every image. May be repeated.",
 )
 @click.option(
     "--standard-names",

@@ -14,7 +14,7 @@ from replaydb.formats._source import Block, Source
 from replaydb.formats._steps import renamed_roles, role_names
 
 AT_END = "_at_end"  # Ends the name of a flag's copy that is raised only on last rows.
-IN_FILE = "_in_file"  # Ends the name of the flag itself, where that copy needs its name.
+IN_FILE = "_in_file"  # Ends the name of the flag itself, where that copy takes the standard name.
 
 
 def peeked(source: Source) -> tuple[Source, dict[str, Any]]:
@@ -58,8 +58,9 @@ def with_standard_names(source: Source) -> Source:
     named = find_roles(first, source.roles if first else None) if source.named is None else source.named
     names = {}
     for role in FLAGS:
-        if named.get(role) == role + AT_END:
-            names[role] = role + IN_FILE
+        flag = named.get(role, "")
+        if flag.endswith(AT_END) and flag.removesuffix(AT_END) in first:
+            names[flag.removesuffix(AT_END)] = role + IN_FILE
     if "obs" not in named:
         heads = [head for head in source.observations or () if leaves(first, head)]
         for head in heads:
