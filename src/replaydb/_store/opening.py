@@ -17,7 +17,7 @@ from replaydb._store.local.loading import Loaded
 from replaydb._store.remote import downloading, remote_copying
 from replaydb._store.remote.mending import load_or_mend
 from replaydb._store.remote.mirror import OPENING_PATIENCE_SECONDS, Mirror, open_mirrored
-from replaydb._store.remote.remote_store import RemoteStore
+from replaydb._store.remote.remote_store import Listing, RemoteStore
 from replaydb._store.remote.uploading import conflict, follows
 from replaydb._store.remote.urls import PathLike, local_path, remote_url
 from replaydb.errors import CorruptionError, RemoteError
@@ -50,7 +50,7 @@ def open_store(
             directory = open_mirrored(path, create or _existing_identity(path, remote), remote)
             on_failure.callback(directory.close)
             if number is not None and number not in directory.manifests:
-                _fetch_checkpoint(directory, remote, number)
+                fetch_checkpoints(directory, remote, remote.listing(), {number})
             loaded = load_or_mend(directory, remote, number, verify) or loading.load(
                 directory, number, verify, directory.path / SEGMENTS
             )
@@ -75,14 +75,13 @@ def _existing_identity(path: Path, remote: RemoteStore) -> Identity:
     raise FileNotFoundError(f"there is no replaydb store at {path}, nor at its mirror {remote.shown}")
 
 
-def _fetch_checkpoint(directory: Directory, remote: RemoteStore, number: int) -> None:
-    """Catching up brings only the newer checkpoints, and the mirror may keep an older one too."""
-    listing = remote.listing()
-    if number in listing.manifests:
+def fetch_checkpoints(directory: Directory, remote: RemoteStore, listing: Listing, numbers: set[int]) -> None:
+    """Catching up brings only the newer checkpoints, and the mirror may keep older ones too."""
+    if numbers & listing.manifests.keys():
         listing = downloading.fetch_segments(
-            remote, listing, directory.path, lambda found: downloading.files_of(found, [number])
+            remote, listing, directory.path, lambda found: downloading.files_of(found, numbers)
         )
-        downloading.place_manifests(listing, directory.path, [number])
+        downloading.place_manifests(listing, directory.path, numbers)
         directory.scan()
 
 

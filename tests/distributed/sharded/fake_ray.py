@@ -66,6 +66,7 @@ def _local_actor(key):
 def run_actors_here(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)  # A use of Ray that is not faked fails, and starts nothing.
     monkeypatch.setattr(_ray, "start", LocalActor)
+    monkeypatch.setattr(_ray, "on_this_node", dict)
     monkeypatch.setattr(_ray, "named", _local_actor)
     monkeypatch.setattr(_ray, "stop", lambda actors: [actor.stop() for actor in actors])
     monkeypatch.setattr(_ray, "was_restarted", lambda: LocalActor.restarting)

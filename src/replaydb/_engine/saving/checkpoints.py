@@ -216,16 +216,21 @@ class Checkpoints:
                     return self._remote_copier.save(target, snapshot, encoded, pin, overwrite)
                 return self._copier.save(target, snapshot, encoded, pin, overwrite)
             finally:
-                snapshot.logs.clear()
-                self._release_journals(snapshot)
+                self.release_copied(snapshot)
 
     def pickled(self) -> Pickled:
         with self.copying, self._lock:
             self.take_in_published()
             return pickled(self._snapshot())
 
-    def _release_journals(self, copied: Snapshot) -> None:
+    def snapshot_to_copy(self) -> Snapshot:
+        """Any thread may write it out. Then pass it to `release_copied`."""
+        with self._lock:
+            return self._snapshot()
+
+    def release_copied(self, copied: Snapshot) -> None:
         """After a copy, which has put the priorities and mutable values in the journals."""
+        copied.logs.clear()
         with suppress(StateError), self._lock:  # Another thread may have closed the buffer.
             if self.backing is None:
                 self._contents.journals.release(copied.copied_to)

@@ -56,7 +56,7 @@ class Directory(Inventory):
         self._token, self._segments_made = secrets.token_hex(8), 0
         self._marker: int | None = None
         self._on_disk: set[str] = set()
-        self._holds: list[list[str]] = []
+        self._holds: list[tuple[int, list[str]]] = []
         self._holds_lock = threading.Lock()
         self._doomed: set[int] = set()  # Failed or retired, but perhaps still on disk.
         self._has_told_of_loss = False
@@ -123,14 +123,22 @@ class Directory(Inventory):
     def holding(self, number: int) -> Iterator[Manifest | None]:
         """A checkpoint, whose files stay even if it is retired meanwhile; None if it is no longer kept."""
         found = self.manifest_of(number)
-        names = found.file_names() if found else []
+        hold = number, found.file_names() if found else []
         with self._holds_lock:
-            self._holds.append(names)
+            self._holds.append(hold)
         try:
             yield found if number in self.summaries else None
         finally:
             with self._holds_lock:
-                self._holds.remove(names)
+                self._holds.remove(hold)
+
+    def held_numbers(self) -> set[int]:
+        with self._holds_lock:
+            return {number for number, _ in self._holds}
+
+    def skip_numbers(self, up_to: int) -> None:
+        """Later checkpoints get higher ones, since these name checkpoints in other copies of the store."""
+        self.highest = max(self.highest, up_to)
 
     def next_history(self) -> list[tuple[str, int]]:
         earlier = [entry for entry in self.newest.history if entry[0] != self._token] if self.newest else []
@@ -228,7 +236,7 @@ class Directory(Inventory):
             self._listed.discard(manifest_name(number))
             self.needed.remove(number)
         with self._holds_lock:
-            unneeded = self._on_disk.difference(self.needed.names, in_use, *self._holds)
+            unneeded = self._on_disk.difference(self.needed.names, in_use, *(n for _, n in self._holds))
         self._on_disk -= {name for name in unneeded if self._try_removing(self.segment_path(name))}
 
     @staticmethod

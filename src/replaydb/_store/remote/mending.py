@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from replaydb._store.disk.layout import SEGMENTS
+from replaydb._store.format.manifest import Manifest
 from replaydb._store.format.segment import Segment
 from replaydb._store.local import loading
 from replaydb._store.local.directory import Directory
@@ -24,11 +25,15 @@ def load_or_mend(directory: Directory, store: RemoteStore, number: int | None, v
     with suppress(CorruptionError):
         return loading.load_checkpoint(directory, found, verify, directory.path / SEGMENTS)
     with suppress(RemoteError):
-        sizes = store.listing(OPENING_PATIENCE_SECONDS, every_text=False).sizes
-        for name in sizes.keys() & found.file_names():
-            if not _is_intact(path := directory.segment_path(name)):
-                store.remote.download(segment_key(name), sizes[name], path)
+        mend(directory, store, found)
     return None
+
+
+def mend(directory: Directory, store: RemoteStore, checkpoint: Manifest) -> None:
+    sizes = store.listing(OPENING_PATIENCE_SECONDS, every_text=False).sizes
+    for name in sizes.keys() & checkpoint.file_names():
+        if not _is_intact(path := directory.segment_path(name)):
+            store.remote.download(segment_key(name), sizes[name], path)
 
 
 def _is_intact(path: Path) -> bool:

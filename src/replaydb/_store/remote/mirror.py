@@ -3,9 +3,10 @@
 import logging
 import threading
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from replaydb._store.disk import files
 from replaydb._store.disk.held import FolderLostError
@@ -31,14 +32,13 @@ RETRY_SECONDS = (2.0, 60.0)
 
 def open_mirrored(path: Path, identity: Identity, store: RemoteStore) -> Directory:
     """Opens or creates the local store for writing, with any newer checkpoints that the mirror has."""
-    if (folder := store.remote.folder) and (folder.is_relative_to(path) or path.is_relative_to(folder)):
-        raise ValueError(f"the mirror {folder} and the store {path} overlap: choose separate directories")
-    has_checkpoints = is_store(path) and _has_checkpoints(path)
+    check_apart(path, store.remote.folder)
+    has_checkpoints = holds_checkpoints(path)
     try:
         listing = store.listing(OPENING_PATIENCE_SECONDS if has_checkpoints else None)
     except RemoteError as error:
         if not has_checkpoints:
-            raise _cannot_start(path, error) from None
+            raise cannot_start(path, error) from None
         warnings.warn(
             f"{error}. Going on from {path}, without knowing whether its mirror has newer checkpoints",
             RuntimeWarning,
@@ -58,12 +58,19 @@ def open_mirrored(path: Path, identity: Identity, store: RemoteStore) -> Directo
     return directory
 
 
-def _has_checkpoints(path: Path) -> bool:
+def check_apart(path: Path, folder: Path | None) -> None:
+    if folder and (folder.is_relative_to(path) or path.is_relative_to(folder)):
+        raise ValueError(f"the mirror {folder} and the store {path} overlap: choose separate directories")
+
+
+def holds_checkpoints(path: Path) -> bool:
+    if not is_store(path):
+        return False
     segments = files.names_in(path / SEGMENTS)
     return highest_number(files.names_in(path / CHECKPOINTS), segments) > 0
 
 
-def _cannot_start(path: Path, error: RemoteError) -> RemoteError:
+def cannot_start(path: Path, error: RemoteError) -> RemoteError:
     return RemoteError(
         f"{error}. {path} has no checkpoint, and starting empty could set aside a run that the mirror holds: "
         "check the URL and try again, or leave out mirror="
@@ -75,7 +82,7 @@ def _claim(directory: Directory, store: RemoteStore, identity: Identity) -> None
     try:
         store.remote.write(IDENTITY, manifest.encode(identity))
     except MissingError as error:
-        raise _cannot_start(directory.path, error) from None
+        raise cannot_start(directory.path, error) from None
     except RemoteError as error:
         warnings.warn(f"{error}. Checkpoints stay local until that works", RuntimeWarning, stacklevel=5)
 
@@ -145,12 +152,22 @@ class _StoppedError(Exception):
     pass
 
 
+class Parts(Protocol):
+    """What a store's checkpoints name in other stores. It is uploaded before them, and removed after."""
+
+    def send(self, checkpoint: Manifest) -> None: ...
+    def tidy(self, listing: Listing, check_wanted: Callable[[], None]) -> None: ...
+
+
 class Mirror:
     """Each round uploads the checkpoints that the directory has by then, so a slow link skips some."""
 
-    def __init__(self, store: RemoteStore, directory: Directory, *, required: bool = False) -> None:
+    def __init__(
+        self, store: RemoteStore, directory: Directory, *, required: bool = False, parts: Parts | None = None
+    ) -> None:
         """`required` is for a temporary directory, whose checkpoints last only once they are uploaded."""
         self.store, self._directory, self.required = store, directory, required
+        self._parts, self._send_parts = parts, parts.send if parts else None
         self._changed = threading.Condition()
         # Requests are counted. A round serves all that were made before it began.
         self._requested = self._tried = self._served = self._warned_at = 0
@@ -264,7 +281,7 @@ class Mirror:
             upload = Upload(self.store, self._directory, self._directory.newest or latest, self._check_wanted)
             try:
                 try:
-                    upload.send(latest)
+                    upload.send(latest, self._send_parts)
                 except CorruptionError:
                     self._send_older(upload, older, serving)
                     raise
@@ -275,6 +292,8 @@ class Mirror:
                 self._untidy |= upload.changed
             if self._untidy:  # A buffer that has uploaded nothing may be beside the real writer.
                 upload.tidy()
+                if self._parts is not None:
+                    self._parts.tidy(upload.listing, self._check_wanted)
                 self._untidy = False
 
     def _send_older(self, upload: Upload, older: list[Summary], serving: int) -> None:
@@ -285,6 +304,6 @@ class Mirror:
             try:
                 with self._directory.holding(summary.number) as checkpoint:
                     if checkpoint is not None:
-                        upload.send(checkpoint)
+                        upload.send(checkpoint, self._send_parts)
             except CorruptionError as error:
                 logger.warning("checkpoint %d cannot be mirrored: %s", summary.number, error)

@@ -9,12 +9,13 @@ from replaydb._store.disk.layout import CHECKPOINTS, IDENTITY, marker_name
 from replaydb._store.format import manifest
 from replaydb._store.format.logs import needed_spans
 from replaydb._store.format.manifest import Identity, Manifest
-from replaydb._store.format.segment import Ints, Segment
+from replaydb._store.format.segment import Segment
 from replaydb._store.local import kept
 from replaydb._store.local.inventory import Inventory
 from replaydb._store.local.kept import Summary
 from replaydb._store.remote.downloading import is_whole
-from replaydb._store.remote.remote_store import RemoteStore, segment_key
+from replaydb._store.remote.location import Remote
+from replaydb._store.remote.remote_store import Listing, RemoteStore, segment_key
 from replaydb.errors import RemoteError, StoreError
 
 
@@ -41,6 +42,36 @@ def conflict(store: RemoteStore, ours: Manifest, theirs: Manifest) -> StoreError
         f"{store.shown} {problem}, so neither copy was changed. To go on from that one, open it with an "
         "empty path; to go on from this one, give it another URL"
     )
+
+
+def send_segments(
+    remote: Remote,
+    directory: Inventory,
+    checkpoint: Manifest,
+    names: set[str],
+    check_wanted: Callable[[], None],
+) -> dict[str, int]:
+    """Uploads these files of a checkpoint, and returns their sizes."""
+    spans = needed_spans(checkpoint.state)
+
+    def send(name: str) -> int:
+        check_wanted()
+        segment = Segment.read(directory.segment_path(name))
+        segment.verify_live(spans)  # Or damage here could push out intact checkpoints there.
+        remote.upload(segment_key(name), segment.size, segment.path)
+        return segment.size
+
+    return remote.for_each({name: files.size_of(directory.segment_path(name)) or 0 for name in names}, send)
+
+
+def check_arrived(store: RemoteStore, listing: Listing, sent: dict[str, int]) -> None:
+    if short := [name for name, size in sent.items() if listing.sizes.get(name) != size]:
+        raise RemoteError(f"{store.shown}/{segment_key(short[0])} did not arrive whole")
+
+
+def has_better_copy(directory: Inventory, name: str, size_there: int) -> bool:
+    path = directory.segment_path(name)
+    return files.size_of(path) not in (None, size_there) and is_whole(path)
 
 
 class Upload:
@@ -75,17 +106,13 @@ class Upload:
         self._store.compared = self._good = {
             name: size
             for name, size in listing.sizes.items()
-            if compared.get(name) == size or not self._has_better_copy(name, size)
+            if compared.get(name) == size or not has_better_copy(self._directory, name, size)
         }
         self._incomplete = set(listing.needed.needing(listing.needed.names - self._good.keys()))
         self._is_outdated = False
 
-    def _has_better_copy(self, name: str, size_there: int) -> bool:
-        path = self._directory.segment_path(name)
-        return files.size_of(path) not in (None, size_there) and is_whole(path)
-
-    def send(self, checkpoint: Manifest) -> None:
-        """The caller keeps its files from being removed."""
+    def send(self, checkpoint: Manifest, send_first: Callable[[Manifest], None] | None = None) -> None:
+        """The caller keeps its files from being removed. `send_first` sends what it names elsewhere."""
         self._check_wanted()
         listing, number = self.listing, checkpoint.number
         if listing.identity is None or (
@@ -96,8 +123,11 @@ class Upload:
             listing.identity = identity
         if not listing.markers:
             self._mark(0)
+        if send_first is not None:
+            send_first(checkpoint)
         if missing := {*checkpoint.file_names()} - self._good.keys():
-            self._confirm(self._send_segments(missing, needed_spans(checkpoint.state)), number)
+            sent = send_segments(self._remote, self._directory, checkpoint, missing, self._check_wanted)
+            self._confirm(sent, number)
         self._incomplete.discard(number)
         listing = self.listing
         if number not in listing.manifests or self._tells_of_more_unpinning(checkpoint):
@@ -125,19 +155,6 @@ class Upload:
         newer = [n for n, found in there.items() if n > checkpoint.number and not found.pinned]
         return len({*newer} - self._incomplete) < keep
 
-    def _send_segments(self, names: set[str], spans: Ints) -> dict[str, int]:
-        """Returns their sizes."""
-
-        def send(name: str) -> int:
-            self._check_wanted()
-            segment = Segment.read(self._directory.segment_path(name))
-            segment.verify_live(spans)  # Or damage here could push out intact checkpoints there.
-            self._remote.upload(segment_key(name), segment.size, segment.path)
-            return segment.size
-
-        sizes = {name: files.size_of(self._directory.segment_path(name)) or 0 for name in names}
-        return self._remote.for_each(sizes, send)
-
     def _confirm(self, sent: dict[str, int], number: int) -> None:
         """An upload takes a while, in which another writer may come, so the newest checkpoint looks again.
 
@@ -150,8 +167,7 @@ class Upload:
                 self._is_outdated = True
                 return
         self._look()
-        if short := [name for name, size in sent.items() if self.listing.sizes.get(name) != size]:
-            raise RemoteError(f"{self._store.shown}/{segment_key(short[0])} did not arrive whole")
+        check_arrived(self._store, self.listing, sent)
 
     def _publish(self, checkpoint: Manifest) -> None:
         self._check_wanted()

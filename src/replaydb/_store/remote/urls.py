@@ -36,6 +36,14 @@ def local_path(location: PathLike) -> Path:
     return Path(text).expanduser().resolve()
 
 
+def below(location: Path | str, name: str) -> Path | str:
+    """A folder within a directory, or within a URL, whose query stays at its end."""
+    if isinstance(location, Path):
+        return location / name
+    base, mark, query = location.partition("?")
+    return f"{base.rstrip('/')}/{name}{mark}{query}"
+
+
 def shown(location: PathLike) -> str:
     """For messages: without a user, password or query."""
     text = os.fspath(location)

@@ -35,6 +35,13 @@ def start(kind: type, options: Mapping[str, Any], *args: Any) -> Actor:
     return _actor_class(kind).options(**{**_DEFAULTS, **options}).remote(*args)
 
 
+def on_this_node() -> dict[str, Any]:
+    """Options for an actor that uses the caller's disk."""
+    strategies = _ray().util.scheduling_strategies
+    node = _ray().get_runtime_context().get_node_id()
+    return {"scheduling_strategy": strategies.NodeAffinitySchedulingStrategy(node, soft=True)}
+
+
 def named(name: str) -> Actor:
     return _ray().get_actor(name)
 

@@ -4,10 +4,13 @@ No rows pass through it. If it dies, it learns the state again from the shards a
 """
 
 import logging
+import secrets
 import threading
 import time
-from collections.abc import Collection, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,27 +25,30 @@ from replaydb._store.format import parcel
 from replaydb._store.format.fields import LayoutRecord, layout_record, plan_of
 from replaydb._store.format.manifest import Options
 from replaydb._store.local.checkpoint import Checkpoint
-from replaydb.distributed._ray import actors, giving
+from replaydb.distributed._ray import actors, copying, giving
+from replaydb.distributed._ray.background import Background
 from replaydb.distributed._ray.capacity import Limits, surplus
 from replaydb.distributed._ray.commits import FIRST_PART, CommitRecord, Commits
 from replaydb.distributed._ray.fields import Fields, latest_of
 from replaydb.distributed._ray.group import Group, ShardLost
 from replaydb.distributed._ray.ledger import Ledger, Ledgers
+from replaydb.distributed._ray.mirroring import MirroredCommits
+from replaydb.distributed._ray.parts import Wanted
 from replaydb.distributed._ray.routing import Turns
 from replaydb.distributed._ray.shard import Status
-from replaydb.errors import CapacityError, CorruptionError, ReplayError, StateError
+from replaydb.errors import CapacityError, CorruptionError, RemoteError, ReplayError, StateError
 from replaydb.schema import check_agrees
 
 logger = logging.getLogger("replaydb")
 
 _TRIM_SECONDS = 0.1
-_LONGEST_POLL_SECONDS = 0.05
 
 
 class Arguments(NamedTuple):
     """What the constructor was given."""
 
     root: Path | None
+    mirror: Path | str | None
     options: Options
     keep: Any
     entropy: str
@@ -52,7 +58,7 @@ class Arguments(NamedTuple):
 class Started(NamedTuple):
     options: Options
     entropy: str
-    warning: str | None
+    warnings: list[str]
     turns: list[Turns] | None  # None for a store whose streams do not take turns.
 
 
@@ -67,9 +73,11 @@ class Coordinator:
         self._commits: Commits | None = None
         parts, eras = [FIRST_PART] * len(shards), [0] * len(shards)
         self._record = CommitRecord(0, parts, eras, 0, 0, arguments.entropy, arguments.options, by_turns=True)
+        self._run = names[0]  # Its own and lasting, for a buffer with no store to be named after.
         self._options, self._eras = arguments.options, list(self._record.eras)
         self._layout: LayoutRecord | None = None
         self._is_configured = True  # Every shard has those options and that layout.
+        self._background, self._copy_lock = Background(), threading.Lock()
         self._ledgers = Ledgers(len(shards))
         self._turns_taken, self._turns_lock = 0, threading.Lock()
         self._queue_lock = threading.Lock()  # Not `_lock`, which is held while a checkpoint is written.
@@ -108,17 +116,32 @@ class Coordinator:
             if self._closed.is_set():
                 raise StateError("the sharded buffer is closed: open it again")
             if self._started is None:
-                given = self._given
-                if given.root is not None:
-                    self._commits = self._commits or Commits(given.root, len(self._shards), given.keep)
-                warning = None
+                said = self._open_commits()
                 if self._restarted:
                     self._rejoin(self._shards.all("status"))
-                else:
-                    warning = self._open_all()
+                elif problem := self._open_all():
+                    said.append(problem)
                 turns = self._shards.all("turns") if self._record.by_turns else None
-                self._started = Started(self._options, self._record.entropy, warning, turns)
+                self._started = Started(self._options, self._record.entropy, said, turns)
+                if mirrored := self._mirrored:
+                    mirrored.mirror.request()
             return self._started
+
+    def _open_commits(self) -> list[str]:
+        """Returns any warnings, for the caller's process to give."""
+        given, shards = self._given, len(self._shards)
+        if given.root is None or self._commits is not None:
+            return []
+        if given.mirror is None:
+            self._commits = Commits(given.root, shards, given.keep)
+            return []
+        with warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as caught:
+            self._commits = MirroredCommits(given.root, shards, given.keep, given.mirror, self._healing)
+        return [str(each.message) for each in caught if each.category is RuntimeWarning]
+
+    @property
+    def _mirrored(self) -> MirroredCommits | None:
+        return self._commits if isinstance(self._commits, MirroredCommits) else None
 
     def _candidates(self) -> list[CommitRecord]:
         kept = self._commits.kept()[::-1] if self._commits else []
@@ -129,16 +152,22 @@ class Coordinator:
         raise self._store().no_such(self._given.checkpoint)
 
     def _adopt(self, record: CommitRecord) -> None:
-        self._record, self._eras = record, list(record.eras)
+        run = record.run or (self._commits.store_id if self._commits else self._run)
+        self._record, self._eras = replace(record, run=run), list(record.eras)
         # The commit store remembers `keep`.
         self._options = replace(
             opening.completed(_options.merged(self._given.options, record.options)), keep=None
         )
         _options.check_reserved(self._options)
 
-    def _open(self, shards: Sequence[int]) -> None:
+    def _open(self, shards: Sequence[int], record: CommitRecord) -> None:
+        def wanted(shard: int) -> Wanted:
+            highest = self._commits.highest_part(shard) if self._commits else FIRST_PART
+            mirror = self._mirrored.place if self._mirrored else None
+            return Wanted(record.part(shard), highest, self._record.run, mirror)
+
         shared = self._options, self._layout, self._record.entropy
-        self._shards.some("open", {k: (self._record.parts[k], self._eras[k], *shared) for k in shards})
+        self._shards.some("open", {k: (wanted(k), self._eras[k], *shared) for k in shards})
 
     def _stored_layout(self) -> LayoutRecord | None:
         """With any roles that the constructor was given, and the store was not."""
@@ -160,7 +189,7 @@ class Coordinator:
         for record in self._candidates():
             self._adopt(record)
             try:
-                self._open(range(len(self._shards)))
+                self._open(range(len(self._shards)), record)
                 break
             except CorruptionError as error:
                 problem = (
@@ -214,12 +243,40 @@ class Coordinator:
             self._reopen_lost()
 
     def _reopen_lost(self) -> None:
-        lost = [shard for shard, status in enumerate(self._shards.all("status")) if status.options is None]
+        lost = self._lost()
         for shard in lost:
             self._eras[shard] += 1
             where = f"from checkpoint {self._record.number}" if self._record.number else "empty"
             logger.warning("shard %d died, and comes back %s", shard, where)
-        self._open(lost)
+        try:
+            self._bring_back(lost)
+        except RemoteError:
+            for shard in set(lost).intersection(self._lost()):
+                self._eras[shard] -= 1  # The next call tries again, and that is no further death.
+            raise
+
+    def _bring_back(self, lost: list[int]) -> None:
+        try:
+            self._open(lost, self._record)
+        except CorruptionError as error:
+            if self._mirrored is None:
+                raise
+            self._go_further_back(self._mirrored.before(self._record), error)
+
+    def _lost(self) -> list[int]:
+        return [shard for shard, status in enumerate(self._shards.all("status")) if status.options is None]
+
+    def _go_further_back(self, earlier: list[CommitRecord], cause: Exception) -> None:
+        """For shards whose newest parts went with their node, before they were uploaded."""
+        for record in earlier:
+            lost = self._lost()
+            where = f"from checkpoint {record.number}" if record.number else "empty"
+            logger.warning("%s. Shards %s come back %s instead", cause, lost, where)
+            try:
+                return self._open(lost, record)
+            except CorruptionError as error:
+                cause = error
+        raise cause
 
     def take_turns(self, count: int) -> int:
         """Spreads the streams of many handles evenly, though each calls its own stream 0."""
@@ -259,23 +316,24 @@ class Coordinator:
             raise StateError("a sharded buffer without a path has no checkpoints: give it one")
         return self._commits
 
-    def checkpoint(self, meta: bytes | None, pin: bool) -> Checkpoint:
+    def checkpoint(
+        self, meta: bytes | None, pin: bool, taken: Callable[[], None] = lambda: None
+    ) -> Checkpoint:
+        """`taken` is called once every shard has its snapshot."""
         with self._lock:
             self.start()
-            commits = self._store()
+            commits, everyone = self._store(), dict.fromkeys(range(len(self._shards)), ())
             self._trim()
             try:
-                with self._queue_lock:  # So that no batch is given on some shards only.
-                    rows, added = map(sum, zip(*self._shards.all("begin_checkpoint"), strict=True))
-                parts = self._finished_parts()
+                record = self._snapshot("begin_checkpoint", everyone).successor(commits.next_number)
+                taken()
+                record = record.with_parts(self._shards.poll("finished_checkpoint", everyone))
             except ShardLost as lost:
                 stands = f"checkpoint {self._record.number}" if self._record.number else "the empty store"
                 raise ReplayError(
                     f"shard {lost} died during the checkpoint, so none was made and {stands} stands. The "
                     "shard comes back from there, and the others keep their rows: call checkpoint() again"
                 ) from None
-            record = replace(self._record, number=commits.next_number, options=self._options)
-            record = replace(record, parts=parts, eras=list(self._eras), rows=rows, added=added)
             checkpoint = commits.commit(record, meta, pin)
             self._record, self._meta = record, (record.number, meta)
             if meta is None:
@@ -283,19 +341,66 @@ class Coordinator:
             self._release(committed=True)
             return checkpoint
 
-    def _finished_parts(self) -> list[int]:
-        parts: list[Any] = [None] * len(self._shards)
-        pause = 0.001
-        while waiting := [shard for shard, part in enumerate(parts) if part is None]:
-            time.sleep(pause)
-            pause = min(2 * pause, _LONGEST_POLL_SECONDS)
-            for shard, part in self._shards.some("finished_checkpoint", dict.fromkeys(waiting, ())).items():
-                parts[shard] = part
-        return parts
+    def _snapshot(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> CommitRecord:
+        """Has every shard take one. Returns their record, but for its number and parts."""
+        with self._queue_lock:  # So that no batch is given on some shards only.
+            rows, added = map(sum, zip(*self._shards.some(method, arguments).values(), strict=True))
+        return replace(self._record, options=self._options, eras=list(self._eras), rows=rows, added=added)
+
+    def begin_checkpoint(self, ticket: str, meta: bytes | None, pin: bool) -> None:
+        self.start()
+        self._store()
+        self._background.begin(ticket, partial(self.checkpoint, meta, pin))
+
+    def finish_checkpoint(self, ticket: str) -> Checkpoint:
+        return self._background.result(ticket)
+
+    def save(self, order: copying.Order) -> Checkpoint:
+        """Checkpoints wait only while the snapshots are taken."""
+        self.start()
+        shards, ticket = range(len(self._shards)), secrets.token_hex(8)
+        keep = self._commits.keep if self._commits else self._given.keep
+        with self._copy_lock, copying.target_of(order, len(shards), keep, self._record.run) as target:
+            try:
+                with self._lock:
+                    self._trim()
+                    shares = order.shares([each.rows for each in self._healing.all("overview")], self._record)
+                    record = self._snapshot(
+                        "begin_copy", {k: (ticket, target.place, shares[k]) for k in shards}
+                    )
+                parts = self._shards.poll("finished_copy", dict.fromkeys(shards, (ticket,)))
+            except ShardLost as lost:
+                raise ReplayError(
+                    f"shard {lost} died during the save, so none was made: save again"
+                ) from None
+            except Exception:
+                with suppress(Exception):
+                    self._shards.poll("has_stopped_copying", dict.fromkeys(shards, ()))
+                raise
+            return target.commit(record.with_parts(parts))
+
+    def wait_for_mirror(self, timeout: float | None) -> None:
+        if self._given.mirror is None:
+            raise StateError("this buffer has no mirror: pass mirror=URL when opening it")
+        began = time.monotonic()
+        if not self._lock.acquire(timeout=-1 if timeout is None else min(timeout, threading.TIMEOUT_MAX)):
+            raise TimeoutError("a checkpoint is still being written, or a shard brought back")
+        try:
+            self.start()
+        finally:
+            self._lock.release()
+        assert self._mirrored is not None
+        self._mirrored.mirror.wait(None if timeout is None else max(timeout - (time.monotonic() - began), 0))
+
+    def mirror_location(self) -> Path | str | None:
+        return self._given.mirror
+
+    def mirror_stats(self) -> dict[str, Any]:
+        return self._mirrored.mirror.stats() if self._mirrored else {}
 
     def _release(self, *, committed: bool) -> None:
         """A failure here costs only space, and the next commit tries again."""
-        needed = [self._record, *self._store().kept()]
+        needed = [self._record, *self._store().needed()]
         arguments = {k: ({record.parts[k] for record in needed}, committed) for k in range(len(self._shards))}
         try:
             with suppress(ShardLost):
@@ -357,6 +462,9 @@ class Coordinator:
             if self._record.number:
                 drawn = any(status.drawn for status in statuses)
                 changed |= self._options != self._record.options or bool(save and drawn)
+                changed |= [
+                    status.part for status in statuses
+                ] != self._record.parts  # One went further back.
             if self._commits is None or not (changed or new_meta is not None):
                 return None
             meta, read = (

@@ -1,5 +1,6 @@
 """Calls to several shards at once, repeated on those that had to be brought back first."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ from replaydb.distributed._ray import actors as _ray
 from replaydb.errors import ReplayError
 
 _ATTEMPTS = 4
+_LONGEST_POLL_SECONDS = 0.05
 
 
 class ShardLost(Exception):
@@ -27,6 +29,21 @@ class Group:
     def read(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
         """As `some`, for a method of each shard's `ShardReader`."""
         return self.some("read", {shard: (method, *own) for shard, own in arguments.items()})
+
+    def poll(
+        self,
+        method: str,
+        arguments: Mapping[int, tuple[Any, ...]],
+        longest_pause: float = _LONGEST_POLL_SECONDS,
+    ) -> list[Any]:
+        """Asks each shard until it gives something other than None. So it serves other calls meanwhile."""
+        results: dict[int, Any] = dict.fromkeys(arguments)
+        pause = 0.001
+        while waiting := {shard: arguments[shard] for shard, result in results.items() if result is None}:
+            time.sleep(pause)
+            pause = min(2 * pause, longest_pause)
+            results |= self.some(method, waiting)
+        return list(results.values())
 
     def some(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
         """Results by shard, in the order of `arguments`."""

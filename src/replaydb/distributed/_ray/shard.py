@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from replaydb._engine import opening
 from replaydb._engine.engine import Engine
 from replaydb._engine.episodes import end_flagged_episodes
-from replaydb._engine.options import checked_options
 from replaydb._engine.source import Floats, Ids, Name
 from replaydb._kernels import ROW_BITS
 from replaydb._kernels.index.pools import default_priority
@@ -19,10 +17,9 @@ from replaydb._kernels.rule import ANY_ROW_EVENLY, StartRule
 from replaydb._store.format.fields import LayoutRecord, layout_record, plan_of
 from replaydb._store.format.manifest import Options
 from replaydb._store.local.checkpoint import Checkpoint, encode_meta
-from replaydb._store.local.directory import Directory, NoSuchCheckpointError, is_store
 from replaydb.distributed._names import Pair
 from replaydb.distributed._ray.capacity import Limits, span_of
-from replaydb.distributed._ray.commits import COMMITS, FIRST_PART, shard_path
+from replaydb.distributed._ray.commits import Part
 from replaydb.distributed._ray.deliveries import Deliveries
 from replaydb.distributed._ray.fields import TIME, digest_of, with_time, without_time
 from replaydb.distributed._ray.giving import QueueMoves
@@ -30,11 +27,13 @@ from replaydb.distributed._ray.group import ShardLost
 from replaydb.distributed._ray.ids import Numbering, row_count
 from replaydb.distributed._ray.ledger import ChangedPartitions, Mark, Overview, Report
 from replaydb.distributed._ray.measuring import Measured, Partitions
+from replaydb.distributed._ray.parts import Elsewhere, Wanted, empty_shard, open_part
 from replaydb.distributed._ray.routing import Turns
+from replaydb.distributed._ray.sending import Copies, Uploads
 from replaydb.distributed._ray.shard_reader import ShardReader
 from replaydb.distributed._ray.times import WriteTimes
 from replaydb.distributed._ray.victims import Going, Victims, victims_of
-from replaydb.errors import CapacityError, CorruptionError, StoreError
+from replaydb.errors import CapacityError
 
 
 class Status(NamedTuple):
@@ -92,13 +91,15 @@ class Shard:
         return Turns(self._turns_taken, list(self._placed))
 
     def open(
-        self, number: int, era: int, options: Options, layout: LayoutRecord | None, entropy: str
+        self, wanted: Wanted, era: int, options: Options, layout: LayoutRecord | None, entropy: str
     ) -> None:
         """Opens one of its checkpoints. An era other than the saved one means that later rows were lost."""
         self.close()
         opened = (
-            opening.create(checked_options(None)) if self._root is None else self._load(self._root, number)
+            empty_shard() if self._root is None else open_part(self._root, self._index, wanted, self._verify)
         )
+        self._uploads, self._copies = Uploads(self._index, opened), Copies(self._index, opened)
+        self._run, number = wanted.run, (opened.checkpoints.latest or wanted.part).number
         table, saved = opened.table, opened.checkpoints.meta
         self._opened, self._era, self._tickets = opened, era, saved.get("tickets", 0)
         self._numbering = Numbering(self._index, self._shards, saved.get("eras", {}))
@@ -120,24 +121,6 @@ class Shard:
         self._layout = layout_record(without_time(table.layout.plan)) if table.layout else None
         self.configure(options, layout or self._layout)
 
-    def _load(self, root: Path, number: int) -> Engine:
-        if not is_store(root / COMMITS):
-            raise StoreError(
-                f"shard {self._index} cannot see {root} from its machine: choose a path on a file system "
-                "that all of Ray's nodes share"
-            )
-        path = shard_path(root, self._index)
-        if number == FIRST_PART and not (is_store(path) and Directory(path, writable=False).highest):
-            new = opening.create(checked_options(None, keep=1), path, keep_given=True).checkpoints
-            try:
-                new.write(None, True)
-            finally:
-                new.close(False)
-        try:
-            return opening.reopen(path, checkpoint=number, verify=self._verify)
-        except (NoSuchCheckpointError, FileNotFoundError) as error:
-            raise CorruptionError(f"shard {self._index} lacks its part of the checkpoint: {error}") from None
-
     def configure(self, options: Options, layout: LayoutRecord | None) -> None:
         """The limits are for all shards together, so its engine has none."""
         engine, own = self._engine, self._engine.contents.options
@@ -154,29 +137,63 @@ class Shard:
         self._options, self._layout, self._changes = options, layout, ChangedPartitions()
         self._reader.fields = digest_of(layout)
 
+    def _meta(self, *, whole: bool) -> bytes | None:
+        """The rows of a subset get new ids, so what is known by id is left out."""
+        meta: dict[str, Any] = {"run": self._run, "tickets": self._tickets}
+        meta["turns"], meta["placed"] = self.turns()
+        if whole:
+            meta |= {"era": self._era, "eras": self._numbering.eras} | self._times.to_save()
+        return encode_meta(meta)
+
     def begin_checkpoint(self) -> tuple[int, int]:
         """Takes the snapshot, and returns its rows and how many were ever added."""
         engine = self._engine
-        meta: dict[str, Any] = {"era": self._era, "eras": self._numbering.eras, "tickets": self._tickets}
-        meta["turns"], meta["placed"] = self.turns()
         if self._saving is not None:
             self._saving.exception()  # That attempt has been given up already.
-        self._saving = engine.checkpoints.begin(encode_meta(meta | self._times.to_save()), True)
+        self._saving = engine.checkpoints.begin(self._meta(whole=True), True)
         self._being_saved = self._progress()
         return len(engine), self._added
 
-    def finished_checkpoint(self) -> int | None:
-        """Its number once it is durable. It does not wait, so that other calls go on meanwhile."""
+    def finished_checkpoint(self) -> Part | None:
+        """None until it is durable. It does not wait, so that other calls go on meanwhile."""
         if self._saving is None:
             raise ShardLost(self._index)
-        return self._saving.result().number if self._saving.done() else None
+        written = self._saving.result() if self._saving.done() else None
+        return None if written is None else Part(written.number, written.time)
+
+    def has_uploaded(self, ticket: str, mirror: Elsewhere, part: Part) -> bool | None:
+        """Begins that upload, unless it has begun. None until it has ended."""
+        self._check_open()
+        return self._uploads.has_sent(ticket, mirror, part)
+
+    def begin_copy(self, ticket: str, target: Elsewhere, rows: int | None) -> tuple[int, int]:
+        """As `begin_checkpoint`, for `save`."""
+        self._check_open()
+        taken = self._copies.begin(ticket, target, self._meta(whole=rows is None), rows)
+        return taken, self._added if rows is None else taken
+
+    def finished_copy(self, ticket: str) -> Part | None:
+        self._check_open()
+        return self._copies.finished(ticket)
+
+    def has_stopped_copying(self) -> bool | None:
+        """After another shard's copy has failed."""
+        return self._opened is None or self._copies.has_ended() or None
+
+    def _check_open(self) -> None:
+        if self._opened is None:
+            raise ShardLost(self._index)
 
     def retain(self, numbers: Collection[int], committed: bool) -> None:
         """Unpins the checkpoints that no commit names. `committed`: the newest has just joined one."""
         if committed and self._saving is not None:
             self._part_number, self._committed = self._saving.result().number, self._being_saved
         for checkpoint in self._engine.checkpoints.kept():
-            if checkpoint.pinned and checkpoint.number not in numbers:
+            if (
+                checkpoint.pinned
+                and checkpoint.number not in numbers
+                and checkpoint.number != self._part_number
+            ):
                 self._engine.checkpoints.unpin(checkpoint.number)
 
     def close(self) -> None:
@@ -184,6 +201,8 @@ class Shard:
             self._saving.exception()
         opened, self._opened, self._saving = self._opened, None, None
         if opened is not None:
+            self._uploads.close()
+            self._copies.close()
             opened.checkpoints.close(False)
 
     # Capacity.
@@ -295,7 +314,7 @@ class Shard:
     # Reading.
 
     def stats(self) -> dict[str, Any]:
-        return self._engine.stats() | {"restarts": self._era}
+        return self._engine.stats() | {"restarts": self._era, "uploaded_bytes": self._uploads.bytes_sent}
 
     def id_ends(self) -> tuple[int, list[int]]:
         return self._era, self._engine.reader.id_ends()

@@ -19,7 +19,7 @@ from replaydb._engine import opening
 from replaydb._engine.options import Stored, checked_options, checked_partition
 from replaydb._engine.saving.tracker import Tracker
 from replaydb._engine.source import Name
-from replaydb._store.remote.urls import PathLike, local_path, remote_url
+from replaydb._store.remote.urls import PathLike, local_path
 from replaydb._values import as_count, as_flag, as_ids
 from replaydb.batch import Batch
 from replaydb.distributed._ray import actors as _ray
@@ -28,7 +28,7 @@ from replaydb.distributed._ray.fields import FieldsChanged, check_not_reserved
 from replaydb.distributed._ray.ledger import Ledger
 from replaydb.distributed._ray.link import Address, Link
 from replaydb.distributed._ray.routing import Router, SumRouter
-from replaydb.distributed._ray.saving import ShardSaving
+from replaydb.distributed._ray.saving import InFlight, ShardSaving, checked_mirror
 from replaydb.distributed._ray.shard import Shard
 from replaydb.distributed._ray.source import ShardSource
 from replaydb.distributed._ray.writing import ShardWriter
@@ -65,8 +65,10 @@ class ShardedBuffer(Readable, ShardSaving):
 
     Args:
         capacity: The most rows held by all shards together. Writers may overshoot it briefly.
-        path: A directory that every node sees. None is memory only, and a shard that dies comes back empty.
+        path: A directory that every node sees; or, with a mirror, one that each node has for itself. None is
+            memory only, and a shard that dies comes back empty.
         shards: How many actors hold rows. A store keeps the number that it was made with.
+        mirror: A URL that every node reaches. Checkpoints are uploaded there, and resume from there alone.
         checkpoint: Resume from the checkpoint with this number, rather than the newest.
         ray_options: For each shard's actor, such as `{"resources": {"replay": 1}}`.
 
@@ -86,7 +88,7 @@ class ShardedBuffer(Readable, ShardSaving):
         keep: int | Stored | None = Stored.STORED,
         save_on_close: bool | None = None,
         verify: bool = True,
-        mirror: None = None,
+        mirror: PathLike | None = None,
         checkpoint: int | None = None,
         ray_options: Mapping[str, Any] | None = None,
         roles: Mapping[str, Any] | None = None,
@@ -105,15 +107,11 @@ class ShardedBuffer(Readable, ShardSaving):
         save_on_close = None if save_on_close is None else as_flag(save_on_close, "save_on_close")
         if not isinstance(ray_options, Mapping | None):
             raise TypeError(f"ray_options is a dict of Ray's actor options, not {ray_options!r}")
-        if mirror is not None or remote_url(path):
-            raise ValueError(
-                "a ShardedBuffer has no mirror, and its path is no URL: give it a directory on a file system "
-                "that all of Ray's nodes share"
-            )
         root = None if path is None else local_path(path)
+        mirrored_to = checked_mirror(mirror, root)
         number = None if checkpoint is None else as_count(checkpoint, "a checkpoint's number")
         entropy = opening.create(checked_options(1), seed=seed).contents.drawer.generator.bytes(16).hex()
-        arguments = Arguments(root, options, keep, entropy, number)
+        arguments = Arguments(root, mirrored_to, options, keep, entropy, number)
 
         token = secrets.token_hex(6)
         names = [f"replaydb-{token}-{index}" for index in range(count)]
@@ -121,18 +119,22 @@ class ShardedBuffer(Readable, ShardSaving):
             _ray.start(Shard, {**(ray_options or {}), "name": name}, index, count, root, verify)
             for index, name in enumerate(names)
         ]
-        coordinator = _ray.start(Coordinator, {"max_concurrency": _COORDINATOR_THREADS}, names, arguments)
+        # With a mirror the commits are on this node's own disk, so a restart must find them here.
+        placement = _ray.on_this_node() if mirrored_to else {}
+        coordinator = _ray.start(
+            Coordinator, {"max_concurrency": _COORDINATOR_THREADS, **placement}, names, arguments
+        )
         try:
             started: Started = _ray.call(coordinator, "start")
-            if started.warning:
-                warnings.warn(started.warning, RuntimeWarning, stacklevel=2)
+            for warning in started.warnings:
+                warnings.warn(warning, RuntimeWarning, stacklevel=2)
         except BaseException as error:
             _shut_down(coordinator, actors, orderly=isinstance(error, Exception))
             raise
         router = SumRouter(count) if started.turns is None else Router(count, started.turns)
         address = Address(coordinator, actors, started.options, int(started.entropy, 16))
         self._connect(address, root, default_of(started.options, sampler), router)
-        self._save_on_close = save_on_close
+        self._save_on_close, self._has_mirror = save_on_close, mirrored_to is not None
         self._process = os.getpid()
         self._warn_of_loss = weakref.finalize(self, _warn_of_loss, root, self._process)
         if root is None or save_on_close is False:
@@ -148,7 +150,7 @@ class ShardedBuffer(Readable, ShardSaving):
         """Only the first handle is given a router."""
         self._link, self._path, self._default_sampler = Link(address), path, sampler
         self._writer, self._first = ShardWriter(self._link, router), router is not None
-        self._tracker = Tracker()
+        self._tracker, self._in_flight = Tracker(), InFlight()
 
     def __getstate__(self) -> tuple[Address, Path | None, Sampler | None]:
         self._link.check_open()
@@ -226,7 +228,10 @@ class ShardedBuffer(Readable, ShardSaving):
         partitions = self.partitions
         each = self._link.group.all("stats")
         checkpoints, commit_bytes = self._link.coordinate("checkpoints")
+        if of_mirror := self._link.coordinate("mirror_stats"):
+            of_mirror["mirror_uploaded_bytes"] += sum(stats["uploaded_bytes"] for stats in each)
         return {key: sum(stats[key] for stats in each) for key in _SUMMED} | {
+            **of_mirror,
             "capacity": self._link.limits().capacity,
             "partitions": len(partitions),
             "disk_bytes": sum(stats["disk_bytes"] for stats in each) + commit_bytes,
@@ -344,12 +349,17 @@ class ShardedBuffer(Readable, ShardSaving):
         If that last checkpoint fails, the buffer stays open: close it again, or pass `save=False`.
         """
         save = None if save is None else as_flag(save, "save")
+        self._in_flight.wait()
         if self._first and not self._link.closed:
             self._save_unsaved(save, stopped=sys.exception() is not None)
             self._warn_of_loss.detach()
-            self._link.closed = True
-            _shut_down(self._link.address.coordinator, list(self._link.address.shards), orderly=True)
+            try:
+                self._finish_mirror()
+            finally:
+                self._link.closed = True
+                _shut_down(self._link.address.coordinator, list(self._link.address.shards), orderly=True)
         self._link.closed = True
+        self._in_flight.raise_unobserved_failure()
 
     def __enter__(self) -> Self:
         self._link.check_open()
@@ -372,6 +382,9 @@ def _save_unclosed() -> None:
                 buffer._save_unsaved(None, stopped=True)
                 buffer._warn_of_loss.detach()
             buffer._warn_of_loss()
+        if not buffer.closed and buffer._process == os.getpid():
+            with suppress(Exception):
+                buffer._finish_mirror()
 
 
 def _warn_of_loss(path: Path | None, process: int) -> None:
