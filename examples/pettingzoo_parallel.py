@@ -1,10 +1,10 @@
 """Records a PettingZoo parallel environment, and samples it jointly and by agent, as MADDPG does.
 
-    pip install mpe2
+    pip install "replaydb[pettingzoo]" mpe2
     python examples/pettingzoo_parallel.py
 
-One row holds one step of all agents. PettingZoo's dicts by agent name go in as they are, so the agents may
-have observations of different sizes, and may leave or join in the middle of an episode.
+One row holds one step of all agents. Each field is a dict by agent name, so the agents may have observations
+of different sizes, and may leave or join in the middle of an episode.
 """
 
 import argparse
@@ -13,28 +13,16 @@ import numpy as np
 from mpe2 import simple_adversary_v3
 
 import replaydb as rdb
+from replaydb.integrations.pettingzoo import RecordParallel
 
 
-def collect(env, buf, episodes):
+def collect(env, episodes):
     for number, agent in enumerate(env.possible_agents):
         env.action_space(agent).seed(number)
     for episode in range(episodes):
-        obs, _ = env.reset(seed=episode)
+        env.reset(seed=episode)
         while env.agents:
-            state = env.state()
-            action = {agent: env.action_space(agent).sample() for agent in env.agents}
-            next_obs, reward, terminated, truncated, _ = env.step(action)
-            buf.add(
-                obs=obs,
-                state=state,
-                action=action,
-                reward={agent: np.float32(value) for agent, value in reward.items()},
-                next_obs=next_obs,
-                next_state=env.state(),
-                terminated=terminated,
-                truncated=truncated,
-            )
-            obs = next_obs
+            env.step({agent: env.action_space(agent).sample() for agent in env.agents})
 
 
 def main():
@@ -42,9 +30,9 @@ def main():
     parser.add_argument("--episodes", type=int, default=40)
     episodes = parser.parse_args().episodes
 
-    env = simple_adversary_v3.parallel_env(max_cycles=25)
-    buf = rdb.Buffer(100_000, fields={"state": rdb.Field(shared=True)}, seed=0)
-    collect(env, buf, episodes)
+    buf = rdb.Buffer(100_000, seed=0)
+    env = RecordParallel(simple_adversary_v3.parallel_env(max_cycles=25), buf, state=True)
+    collect(env, episodes)
     env.close()
     print(f"{len(buf)} rows in {len(buf.episodes())} episodes")
 

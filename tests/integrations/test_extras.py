@@ -9,7 +9,13 @@ from replaydb import _tensors
 
 
 @pytest.mark.parametrize(
-    ("extra", "library"), [("gymnasium", "gymnasium"), ("sb3", "stable_baselines3"), ("torch", "torch")]
+    ("extra", "library"),
+    [
+        ("gymnasium", "gymnasium"),
+        ("pettingzoo", "pettingzoo"),
+        ("sb3", "stable_baselines3"),
+        ("torch", "torch"),
+    ],
 )
 def test_an_integration_without_its_library_gives_the_install_command(monkeypatch, extra, library):
     monkeypatch.setitem(sys.modules, library, None)

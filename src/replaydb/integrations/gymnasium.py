@@ -5,14 +5,12 @@ becomes a dict with the keys "0", "1" and so on. Closing a wrapper leaves its bu
 that has other names, such as an imported one, they write under its roles.
 """
 
-import warnings
 from collections.abc import Sequence
-from typing import Any, SupportsFloat
+from typing import TYPE_CHECKING, Any, Literal, SupportsFloat
 
 import numpy as np
 from numpy.typing import NDArray
 
-import replaydb as rdb
 from replaydb._extras import require
 
 require("gymnasium", "gymnasium")
@@ -21,8 +19,15 @@ import gymnasium as gym  # noqa: E402
 from gymnasium.envs.registration import EnvSpec  # noqa: E402
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper  # noqa: E402
 
-from replaydb.integrations._naming import Naming  # noqa: E402
-from replaydb.integrations._spaces import encode, put, take, to_numpy  # noqa: E402
+from replaydb.integrations._recording.batched import AsVector, is_batched, resets_of  # noqa: E402
+from replaydb.integrations._recording.host import HostWriter, plain_floats  # noqa: E402
+from replaydb.integrations._recording.naming import Naming  # noqa: E402
+from replaydb.integrations._recording.resets import has_autoreset_wrapper  # noqa: E402
+from replaydb.integrations._recording.spaces import encode, mapped, put, to_numpy  # noqa: E402
+from replaydb.integrations._recording.targets import Target, device_writer  # noqa: E402
+
+if TYPE_CHECKING:
+    from replaydb.integrations._recording.device import DeviceWriter
 
 __all__ = ["Record", "RecordVector"]
 
@@ -33,15 +38,17 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
     """Adds each step of `env` to `buf`, in the given stream and partition. A reset ends the episode."""
 
     def __init__(
-        self, env: gym.Env[Any, Any], buf: rdb.Buffer, *, stream: int | str = 0, partition: int | str = 0
+        self, env: gym.Env[Any, Any], buf: Target, *, stream: int | str = 0, partition: int | str = 0
     ) -> None:
-        if isinstance(env, VectorEnv):
+        if isinstance(env, VectorEnv) or (is_batched(env) and _steps_a_batch(env)):
             raise TypeError("Record takes a single environment. Use RecordVector for a vector environment.")
         super().__init__(env)
-        self.buffer = buf
+        self.buffer: Any = buf
         self._stream, self._partition = stream, partition
-        self._autoresets = _has_autoreset_wrapper(env)
-        self._naming = Naming(buf)
+        self._autoresets = has_autoreset_wrapper(env)
+        spaces = {"obs": env.observation_space, "action": env.action_space}
+        self._device = device_writer(buf, 1, (stream, partition) != (0, 0), spaces.values())
+        self._naming = Naming(buf, spaces)
         self._obs: Any = None
         self._ended, self._begins = False, True
 
@@ -55,7 +62,7 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
     ) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(seed=seed, options=options)
         if not self._ended:
-            self.buffer.end_episode(self._stream, self._partition)
+            self.buffer.end_episode(*(() if self._device else (self._stream, self._partition)))
         self._obs, self._ended = encode(self.observation_space, obs), False
         self._begins = True
         return obs, info
@@ -74,12 +81,14 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
             row = {
                 "obs": obs,
                 "action": taken,
-                "reward": _reward(reward),
+                "reward": plain_floats(reward),
                 "next_obs": self._obs,
                 "terminated": bool(terminated),
                 "truncated": bool(truncated),
             }
-            if self._naming.is_standard():
+            if self._device:
+                self._device.add_only_row(row)
+            elif self._naming.is_standard():
                 self.buffer.add(row, stream=self._stream, partition=self._partition)
             else:
                 self._naming.add(row, self._begins, info, self._stream, self._partition)
@@ -87,156 +96,126 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         return result
 
 
-class RecordVector(VectorWrapper):
-    """Adds each step of the vector environment `envs` to `buf`, in any autoreset mode.
+def _steps_a_batch(env: gym.Env[Any, Any]) -> bool:
+    return bool(env.action_space != env.get_wrapper_attr("single_action_space"))
 
-    Only real transitions are stored, each with its true next observation. `stream` names each environment's
-    stream, by default 0, 1, 2... `partition` is one name for all, or one for each.
+
+class RecordVector(VectorWrapper):
+    """Adds each step of `envs` to `buf`: only real transitions, each with its true next observation.
+
+    Args:
+        envs: A vector environment in any autoreset mode, or a batched one of Isaac Lab or ManiSkill.
+        buf: With a torch `DeviceBuffer`, tensors stay on their device.
+        stream: A name for each environment, by default 0, 1, 2...
+        partition: One name for all, or one for each.
+        final_obs: The `next_obs` of a step that also resets. `"info"` is the one that the environment gives.
+            `"compute"` has Isaac Lab compute observations once more before each reset. `"repeat"` is the
+            step's own `obs`, for an environment that cannot give the true one.
     """
 
     def __init__(
         self,
-        envs: VectorEnv,
-        buf: rdb.Buffer,
+        envs: VectorEnv | gym.Env[Any, Any],
+        buf: Target,
         *,
         stream: Sequence[int | str] | NDArray[Any] | None = None,
         partition: int | str | Sequence[int | str] | NDArray[Any] = 0,
+        final_obs: Literal["info", "compute", "repeat"] = "info",
     ) -> None:
-        if not isinstance(envs, VectorEnv):
+        if not (isinstance(envs, VectorEnv) or is_batched(envs)):
             raise TypeError(
-                f"RecordVector takes a gymnasium.vector.VectorEnv, not {type(envs).__name__}. "
-                "Use Record for a single environment."
+                f"RecordVector takes a gymnasium.vector.VectorEnv or a batched environment, not "
+                f"{type(envs).__name__}. Use Record for a single environment."
             )
-        super().__init__(envs)
-        count = envs.num_envs
-        if getattr(envs.unwrapped, "batch_size", count) != count:
+        self._resets, self._repeats = resets_of(envs, final_obs), final_obs == "repeat"
+        super().__init__(envs if isinstance(envs, VectorEnv) else AsVector(envs, self._resets))
+        count = self.num_envs
+        if isinstance(envs.unwrapped, VectorEnv) and getattr(envs.unwrapped, "batch_size", count) != count:
             raise ValueError(
                 "RecordVector needs every environment in every step: set batch_size to num_envs."
             )
-        self.buffer = buf
-        self._mode = _autoreset_mode(envs)
-        self._streams = _one_each("stream", range(count) if stream is None else stream, count)
-        self._partitions = _one_each("partition", partition, count)
-        if len(set(zip(self._streams, self._partitions, strict=True))) < count:
-            raise ValueError(
-                "Two environments would write one stream. Give each its own name in stream=[...]."
-            )
+        self.buffer: Any = buf
+        self._obs_space = self.single_observation_space if self._resets.trusts_space else None
+        spaces = {"obs": self._obs_space, "action": self.single_action_space}
+        are_named = stream is not None or not (isinstance(partition, int) and partition == 0)
+        self._writer: HostWriter | DeviceWriter = device_writer(
+            buf, count, are_named, spaces.values()
+        ) or HostWriter(buf, Naming(buf, spaces), count, stream, partition)
         self._obs: Any = None
-        self._naming = Naming(buf)
-        self._ended, self._begins = np.zeros(count, bool), np.ones(count, bool)
+        self._ended: Any = np.zeros(count, bool)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        mask = (options or {}).get("reset_mask")  # Before the reset, which removes it from the options.
+        chosen = self._resets.chosen_by(options or {})  # Before the reset, which may take it out of them.
         obs, info = self.env.reset(seed=seed, options=options)
-        was_reset = np.ones(self.num_envs, bool) if mask is None else to_numpy(mask)
-        for i in np.flatnonzero(was_reset & ~self._ended):
-            self.buffer.end_episode(self._streams.item(i), self._partitions.item(i))
-        self._obs = encode(self.single_observation_space, obs, self.num_envs)
-        self._ended &= ~was_reset
-        self._begins |= was_reset
+        self._resets.note_reset(info)
+        were_reset: Any = self._writer.mask_of(chosen)
+        self._writer.end_episodes(were_reset)
+        self._obs, self._ended = self._copied(obs), self._writer.without(self._ended, were_reset)
         return obs, info
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         if self._obs is None:
             raise gym.error.ResetNeeded(_RESET_NEEDED)
-        taken = encode(self.single_action_space, actions, self.num_envs)
-        result = self.env.step(actions)
+        writer, mode = self._writer, self._resets.mode
+        taken = encode(self.single_action_space, actions, self.num_envs, writer.copied)
+        result = self._resets.step(self.env, actions)
         returned_obs, reward, terminated, truncated, info = result
 
-        terminated, truncated = to_numpy(terminated).astype(bool), to_numpy(truncated).astype(bool)
-        obs, self._obs = self._obs, encode(self.single_observation_space, returned_obs, self.num_envs)
+        terminated, truncated = writer.flags(terminated), writer.flags(truncated)
+        obs, self._obs = self._obs, self._copied(returned_obs)
         had_ended, self._ended = self._ended, terminated | truncated
+        next_obs, only_reset, also_reset = self._obs, None, None
+        if mode is AutoresetMode.NEXT_STEP:
+            only_reset = self._resets.were_reset(had_ended, info)
+        elif mode is AutoresetMode.SAME_STEP:
+            also_reset = self._resets.were_reset(self._ended, info)
+            next_obs = self._before_reset(also_reset, obs, returned_obs, info)
         rows = {
             "obs": obs,
             "action": taken,
-            "reward": _reward(reward),
-            "next_obs": self._next_obs(info),
+            "reward": writer.rewards(reward),
+            "next_obs": next_obs,
             "terminated": terminated,
             "truncated": truncated,
         }
-        if not self._naming.is_standard():
-            self._add_each(rows, info, had_ended & (self._mode is AutoresetMode.NEXT_STEP))
-        elif self._mode is not AutoresetMode.NEXT_STEP or not had_ended.any():
-            self.buffer.extend(rows, stream=self._streams, partition=self._partitions)
-        elif not had_ended.all():
-            real = np.flatnonzero(~had_ended)  # For the others, this step was their reset.
-            self.buffer.extend(take(rows, real), stream=self._streams[real], partition=self._partitions[real])
+        writer.add(rows, only_reset, info, also_reset)
         return result
 
-    def _add_each(self, rows: Any, info: Any, were_reset: NDArray[np.bool_]) -> None:
-        for i in np.flatnonzero(~were_reset).tolist():
-            own = _info_of(info, i)
-            if self._mode is AutoresetMode.SAME_STEP and self._ended[i]:
-                own = own.get("final_info", {})
-            self._naming.add(
-                _row_of(rows, i), self._begins[i], own, self._streams.item(i), self._partitions.item(i)
-            )
-            self._begins[i] = self._ended[i]
+    def _copied(self, obs: Any) -> Any:
+        """Environments overwrite their arrays."""
+        return encode(self._obs_space, obs, self.num_envs, self._writer.copied)
 
-    def _next_obs(self, info: Any) -> Any:
-        """The observations that the step led to. With same-step autoreset, final ones come in `info`."""
-        if self._mode is not AutoresetMode.SAME_STEP or not self._ended.any():
+    def _before_reset(self, were_reset: Any, obs: Any, returned_obs: Any, info: Any) -> Any:
+        """The observations that the step from `obs` led to."""
+        if isinstance(were_reset, np.ndarray) and not were_reset.any():
             return self._obs
-        next_obs = take(self._obs, np.arange(self.num_envs))
-        for i in np.flatnonzero(self._ended).tolist():
-            try:
-                final = info[i]["final_obs"] if isinstance(info, list) else info["final_obs"][i]
-            except KeyError:
-                raise ValueError(
-                    'An episode ended under same-step autoreset, but info has no "final_obs", so its last '
-                    "step cannot be recorded. Put RecordVector inside the wrapper that drops it."
-                ) from None
-            put(next_obs, i, encode(self.single_observation_space, final))
+        if self._repeats:
+            final = obs
+        elif (given := self._resets.final_obs(returned_obs, info)) is None:
+            self._writer.require_none(were_reset, self._resets.no_final_obs)
+            return self._obs
+        elif isinstance(given, list):
+            return self._with_each(given, were_reset)
+        else:
+            final = self._copied(given)
+            _check_alike(final, self._obs)
+        return mapped(lambda own, last: self._writer.where(were_reset, last, own), self._obs, final)
+
+    def _with_each(self, finals: list[Any], were_reset: Any) -> Any:
+        next_obs = mapped(lambda own: own.clone() if hasattr(own, "clone") else own.copy(), self._obs)
+        for i in np.flatnonzero(to_numpy(were_reset)).tolist():
+            if finals[i] is None:
+                raise ValueError(self._resets.no_final_obs)
+            put(next_obs, i, encode(self._obs_space, finals[i], None, self._writer.copied))
         return next_obs
 
 
-def _row_of(rows: Any, i: int) -> Any:
-    return {key: _row_of(own, i) for key, own in rows.items()} if isinstance(rows, dict) else rows[i]
-
-
-def _info_of(info: Any, i: int) -> dict[str, Any]:
-    """One environment's. Beside each key, `_key` says which environments have it."""
-    if isinstance(info, list):
-        return dict(info[i])
-    return {
-        key: _info_of(own, i) if isinstance(own, dict) else info[key][i]
-        for key, own in info.items()
-        if not str(key).startswith("_") and np.iterable(own) and (f"_{key}" not in info or info[f"_{key}"][i])
-    }
-
-
-def _reward(reward: Any) -> Any:
-    """As Python floats, which a buffer stores as float32 unless its `reward` is declared otherwise."""
-    return to_numpy(reward).astype(np.float64).tolist()
-
-
-def _has_autoreset_wrapper(env: gym.Env[Any, Any]) -> bool:
-    while isinstance(env, gym.Wrapper):
-        if isinstance(env, gym.wrappers.Autoreset):
-            return True
-        env = env.env
-    return False
-
-
-def _autoreset_mode(envs: VectorEnv) -> AutoresetMode:
-    mode = envs.metadata.get("autoreset_mode")
-    if envs.metadata is envs.unwrapped.metadata:
-        # Some environments keep their metadata on the class, where a later instance overwrites the mode.
-        mode = getattr(envs.unwrapped, "autoreset_mode", mode)
-    if mode is None:
-        warnings.warn(
-            f'{envs} has no metadata["autoreset_mode"]; assuming next-step autoreset.', stacklevel=3
+def _check_alike(final: Any, obs: Any) -> None:
+    found, expected = (mapped(lambda own: tuple(getattr(own, "shape", ())), each) for each in (final, obs))
+    if found != expected:
+        raise ValueError(
+            f"The final observations have the shapes {found}, but the others {expected}. Put RecordVector "
+            "inside the wrapper that changes them."
         )
-        return AutoresetMode.NEXT_STEP
-    return AutoresetMode(mode)
-
-
-def _one_each(argument: str, names: Any, count: int) -> NDArray[Any]:
-    """An array of `count` stream or partition names: integers if they all are, else objects."""
-    each = [names] * count if isinstance(names, int | str | np.integer) else list(names)
-    if len(each) != count:
-        raise ValueError(f"{argument} has {len(each)} names, but there are {count} environments.")
-    each = [name.item() if isinstance(name, np.generic) else name for name in each]
-    return np.array(each, np.int64 if all(isinstance(name, int) for name in each) else object)

@@ -4,22 +4,26 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
 
-import replaydb as rdb
 from replaydb import _warnings
 from replaydb._names import INFOS
 from replaydb.formats._columns import find_roles, flatten, leaves, nest, renamed
 from replaydb.formats._shapes.common import AT_END, IN_FILE
-from replaydb.schema import Field, has_default, is_object
+from replaydb.integrations._recording.declaring import declare
+from replaydb.integrations._recording.spaces import varying_fields
+from replaydb.schema import Field, has_default, is_object, path_of
 
 _STANDARD = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+_ENDINGS = ("terminated", "truncated", "done", "continues", "discount")
 
 
 class Naming:
     """The buffer is looked at when the first step comes."""
 
-    def __init__(self, buf: rdb.Buffer) -> None:
-        self._buf = buf
+    def __init__(self, buf: Any, spaces: Mapping[str, Space[Any] | None]) -> None:
+        """`spaces` are those of `obs` and `action`."""
+        self._buf, self._spaces = buf, {**spaces, "next_obs": spaces["obs"]}
         self._is_standard: bool | None = None
         self._fields: dict[str, Field] = {}
         self._names: dict[str, str] = {}
@@ -34,6 +38,8 @@ class Naming:
                 self._names = find_roles(self._fields, roles)
             else:
                 self._names = {name: name for name in _STANDARD} | _declared_names(roles)
+                heads = {path_of(self._names[role]): space for role, space in self._spaces.items()}
+                declare(self._buf, dict(each for head in heads for each in varying_fields(heads[head], head)))
             needed = [name for name, field in self._fields.items() if not has_default(field)]
             self._is_standard = all(self._names.get(name, name) == name for name in _STANDARD) and (
                 all(leaves(self._fields, name) for name in _STANDARD) and leaves(needed, *_STANDARD) == needed
@@ -46,14 +52,7 @@ class Naming:
         """`step` has the standard names."""
         terminated, truncated = bool(step["terminated"]), bool(step["truncated"])
         names = self._names
-        tells_apart = names.keys() & {"terminated", "truncated", "continues", "discount"}
-        by_role = {
-            **step,
-            "done": terminated or (truncated and bool(tells_apart)),  # Alone, it means a termination.
-            "continues": not terminated,
-            "discount": not terminated,
-            "first": bool(begins),
-        }
+        by_role = {**step, **self._other_flags(terminated, truncated), "first": bool(begins)}
         if "episode" in names:
             by_role["episode"] = self._episode_id((stream, partition), begins)
         row = self._observations(by_role.pop("obs"), by_role.pop("next_obs"))
@@ -64,6 +63,42 @@ class Naming:
         self._buf.add(nest(self._completed(row, info)), stream=stream, partition=partition)
         if terminated or truncated:
             self._buf.end_episode(stream, partition)
+        self._check_can_hold(terminated)
+
+    def add_agents(self, step: Mapping[str, Any], begins: bool, stream: Any, partition: Any) -> None:
+        """The standard fields of `step` are dicts by agent. Any other keeps its name."""
+        self.is_standard()
+        by_role: dict[str, Any] = {name: step[name] for name in _STANDARD} | {"first": begins}
+        for agent, terminated in step["terminated"].items():
+            for role, flag in self._other_flags(terminated, step["truncated"][agent]).items():
+                by_role.setdefault(role, {})[agent] = flag
+        if "episode" in self._names:
+            by_role["episode"] = self._episode_id((stream, partition), begins)
+        row = {self._names[role]: value for role, value in by_role.items() if role in self._names}
+        for name in row.keys() & self._fields.keys() & set(map(self._names.get, _ENDINGS)):
+            row[name] = self._for_all(name, step)
+        row |= {name: value for name, value in step.items() if name not in _STANDARD}
+        self._buf.add(nest(row), stream=stream, partition=partition)
+        self._check_can_hold(any(step["terminated"].values()))
+
+    def _for_all(self, name: str, step: Mapping[str, Any]) -> bool:
+        """The value of a flag that the buffer has once for all agents."""
+        terminated = all(step["terminated"].values())
+        ended = all(own or step["truncated"][agent] for agent, own in step["terminated"].items())
+        flags = {"terminated": terminated, "truncated": ended and not terminated}
+        flags |= self._other_flags(**flags)
+        return next(flag for role, flag in flags.items() if self._names.get(role) == name)
+
+    def _other_flags(self, terminated: bool, truncated: bool) -> dict[str, bool]:
+        tells_apart = self._names.keys() & {"terminated", "truncated", "continues", "discount"}
+        return {
+            "done": terminated or (truncated and bool(tells_apart)),  # Alone, it means a termination.
+            "continues": not terminated,
+            "discount": not terminated,
+        }
+
+    def _check_can_hold(self, terminated: bool) -> None:
+        names = self._names
         if (
             terminated
             and "reward" in names

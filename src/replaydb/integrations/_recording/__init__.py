@@ -1,0 +1,1 @@
+"""What the recorders of environments are made of."""
