@@ -33,6 +33,7 @@ NOT_MADE_BY_USERS = {
     "Batch",
     "Checkpoint",
     "Connection",
+    "ConnectionLoader",
     "DeviceCopy",
     "Episode",
     "Handle",

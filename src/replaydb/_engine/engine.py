@@ -16,11 +16,11 @@ from replaydb._engine.limiter import Limiter
 from replaydb._engine.reader import Reader
 from replaydb._engine.saving.checkpoints import Checkpoints
 from replaydb._engine.source import Floats, Ids, Name
-from replaydb._engine.updates import converted_updates
+from replaydb._engine.updates import converted_updates, priorities_for
 from replaydb._kernels.memory.layout import Column
 from replaydb._kernels.table.streams import plain_name
 from replaydb._kernels.write import update
-from replaydb._kernels.write.writer import Limit, Writer, as_priorities
+from replaydb._kernels.write.writer import Limit, Writer
 from replaydb._store.attrs import checked_attrs
 from replaydb._store.backing import Backing
 from replaydb._store.contents import Contents
@@ -156,11 +156,8 @@ class Engine(Writer):
             self.checkpoints.make_room()
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:
-        row_ids, values = as_ids(ids, self.reader.id_ends), as_priorities(priorities)
-        if values.shape != row_ids.shape:
-            if values.ndim and values.squeeze().shape != row_ids.squeeze().shape:
-                raise ValueError(f"there are ids of shape {row_ids.shape}, but priorities of {values.shape}")
-            values = values if values.ndim else np.full(row_ids.shape, values)
+        row_ids = as_ids(ids, self.reader.id_ends)
+        values = priorities_for(row_ids, priorities)
         with self.lock:
             self.table.check_writable()
             return update.update_priorities(self.table, self.reader.places_or_padding(row_ids), values)

@@ -1,4 +1,4 @@
-"""Checks and converts the values given to `update`."""
+"""Checks and converts the values given to `update` and `update_priorities`."""
 
 from collections.abc import Iterator, Mapping
 from math import prod
@@ -6,11 +6,23 @@ from typing import Any
 
 import numpy as np
 
+from replaydb._engine.source import Floats, Ids
 from replaydb._kernels.memory.layout import Column, Layout
+from replaydb._kernels.write.writer import as_priorities
 from replaydb._store.format.plan import convert
 from replaydb._values import as_array, as_rows
 from replaydb.errors import SchemaError
 from replaydb.schema import Field, is_object, is_ragged
+
+
+def priorities_for(ids: Ids, priorities: Any) -> Floats:
+    """A private copy, with one for each id."""
+    values = as_priorities(priorities)
+    if values.shape == ids.shape:
+        return values
+    if values.ndim and values.squeeze().shape != ids.squeeze().shape:
+        raise ValueError(f"there are ids of shape {ids.shape}, but priorities of {values.shape}")
+    return values if values.ndim else np.full(ids.shape, values)
 
 
 def converted_updates(

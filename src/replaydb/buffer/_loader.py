@@ -17,9 +17,8 @@ from replaydb._store.format.manifest import RandomState
 from replaydb._store.writer_thread import WriterThread
 from replaydb._values import as_count, as_flag
 from replaydb.batch import Batch
-from replaydb.buffer._device import Device
-from replaydb.sampling.samplers.sampler import Sampler
-from replaydb.sampling.views.view import View
+from replaydb.sampling.device import Device
+from replaydb.sampling.request import schedules_in
 
 __all__ = ["Loader"]
 
@@ -72,11 +71,7 @@ class Loader:
         start: Any, options: dict[str, Any],
     ) -> None:  # fmt: skip
         inspect.signature(sample).bind(batch_size, **options)
-        self._schedules = {
-            name: value
-            for name, value in options.items()
-            if callable(value) and not isinstance(value, View | Sampler | type)
-        }
+        self._schedules = schedules_in(options)
         self._options = options = {
             name: value for name, value in options.items() if name not in self._schedules
         }

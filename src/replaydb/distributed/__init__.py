@@ -2,7 +2,16 @@
 
 from replaydb.distributed._processes.channel import DisconnectedError
 from replaydb.distributed._processes.connection import Connection, Handle
+from replaydb.distributed._processes.loader import ConnectionLoader
 from replaydb.distributed._processes.rate_limit import RateLimit, RateLimitTimeout
 from replaydb.distributed._ray.sharded import ShardedBuffer
 
-__all__ = ["Connection", "DisconnectedError", "Handle", "RateLimit", "RateLimitTimeout", "ShardedBuffer"]
+__all__ = [
+    "Connection",
+    "ConnectionLoader",
+    "DisconnectedError",
+    "Handle",
+    "RateLimit",
+    "RateLimitTimeout",
+    "ShardedBuffer",
+]

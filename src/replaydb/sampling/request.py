@@ -1,6 +1,6 @@
 """The arguments of `sample`, checked once for every kind of buffer."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from replaydb._engine.source import Shares
@@ -8,6 +8,7 @@ from replaydb._kernels.table.streams import plain_name
 from replaydb._values import as_count, as_flag, as_real, as_shares
 from replaydb.sampling.samplers.sampler import Sampler, checked_sampler
 from replaydb.sampling.views.combining import Shape
+from replaydb.sampling.views.view import View
 
 _ONE_POOL, _EQUAL_SHARES = Shares(), Shares(equally=True)
 
@@ -25,6 +26,15 @@ class Request:
         self.shares = _ONE_POOL if partition is None and mix is None else _checked_shares(partition, mix)
         self.beta = None if beta is None else as_real(beta, "beta")
         self.sampler: Sampler | None = None if sampler is None else checked_sampler(sampler)
+
+
+def schedules_in(options: Mapping[str, Any]) -> dict[str, Callable[[int], Any]]:
+    """Those of a loader's options that are functions of the batch's number."""
+    return {
+        name: value
+        for name, value in options.items()
+        if callable(value) and not isinstance(value, View | Sampler | type)
+    }
 
 
 def _checked_shares(partition: Any, mix: Any) -> Shares:

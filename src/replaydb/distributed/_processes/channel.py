@@ -13,7 +13,7 @@ from replaydb.distributed._processes.area import Area
 from replaydb.errors import StateError
 
 CONNECTION, OWNER = 0, 1
-_TURN, _CLOSED = 8, 9  # Header words.
+_TURN, _CLOSED, _DROPS = 8, 9, 10  # Header words.
 
 _WAY_OUT = "Once the buffer is open again, connect with a handle from its share()"
 
@@ -50,6 +50,14 @@ class Channel:
     @property
     def has_turn(self) -> bool:
         return self.area.load(_TURN) == self._side
+
+    @property
+    def drops(self) -> int:
+        """How often the owner has said that the batches drawn ahead must go."""
+        return self.area.load(_DROPS)
+
+    def count_drop(self) -> None:
+        self.area.add(_DROPS, 1)
 
     def wake(self) -> None:
         self._line.wake()

@@ -1,5 +1,6 @@
 """A connection's calls to the owner, and what it remembers of the answers."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -13,6 +14,7 @@ from replaydb.batch import Batch
 from replaydb.distributed._processes import messages
 from replaydb.distributed._processes.area import FIELD_CHANGES, Area
 from replaydb.distributed._processes.channel import Channel
+from replaydb.distributed._processes.orders import Order
 from replaydb.distributed._processes.rate_limit import RateLimit
 from replaydb.errors import StateError
 
@@ -20,6 +22,14 @@ _FORKED = (
     "this connection belongs to the process that made it, and cannot be used in a forked child. Call "
     "handle.connect() there"
 )
+
+
+@dataclass
+class Lot:
+    """Batches that the owner was asked to draw ahead. There are none if it could not, or they were lost."""
+
+    batches: list[Batch] = field(default_factory=list)
+    drops: int = 0  # The channel's, when they were drawn.
 
 
 class Client:
@@ -33,6 +43,7 @@ class Client:
 
     def __init__(self, channel: Channel, ring: Area) -> None:
         self.channel, self.in_call = channel, False
+        self._awaited: Lot | None = None  # The answer that is on its way.
         self._ring, self._field_changes = ring, ring.load(FIELD_CHANGES)
         described = self._exchange(("describe",))
         self.options = msgspec.json.decode(described["options"], type=Options)
@@ -53,19 +64,63 @@ class Client:
     def call_for_batch(self, *request: Any) -> tuple[Batch | None, Any]:
         """For a call that answers with a batch or None, and something else."""
         with self.lock:
+            if self._awaited is not None:  # It may bring names.
+                self.wait_for(self._awaited)
             new_names, rest, *parts = self._exchange((*request, len(self._partition_names)))
             self._partition_names += new_names or ()
             return messages.batch_of(parts, self._partition_names) if parts else None, rest
 
-    def _exchange(self, request: tuple[Any, ...]) -> Any:
+    def ask_for_lot(self, orders: tuple[Order, ...], times: int) -> Lot:
+        """It does not wait: `wait_for` or the next call puts the answer in the lot. Hold the lock."""
+        self._refuse_in_call()
+        try:
+            self.in_call = True
+            self._take_turn()
+            self.channel.send(("lot", orders, times, len(self._partition_names)))
+            lot = self._awaited = Lot()
+        finally:
+            self.in_call = False
+        return lot
+
+    def wait_for(self, lot: Lot) -> None:
+        """Hold the lock."""
+        if lot is self._awaited:
+            self._refuse_in_call()
+            try:
+                self.in_call = True
+                self._take_turn()
+            finally:
+                self.in_call = False
+
+    def check(self) -> None:
+        """Raises if the owner has gone. Hold the lock."""
+        self._refuse_in_call()  # Or it could take the wake-up that the call is waiting for.
+        self.channel.check()
+
+    def _refuse_in_call(self) -> None:
         if self.in_call:
             raise StateError("a signal handler cannot use the connection in mid-call")
+
+    def _take_turn(self) -> None:
+        """Sees out a request for a lot, or a call that Ctrl-C or an error broke off."""
+        if not self.channel.has_turn:
+            if self._awaited is None:  # The break may have come before the owner was woken.
+                self.channel.wake()
+            self.channel.wait_for_turn()
+        lot, self._awaited = self._awaited, None
+        if lot is not None:
+            succeeded, content = self.channel.receive()
+            if succeeded:
+                new_names, lot.drops, *each = content
+                self._partition_names += new_names or ()
+                lot.batches = [messages.batch_of(parts, self._partition_names) for parts in each]
+
+    def _exchange(self, request: tuple[Any, ...]) -> Any:
+        self._refuse_in_call()
         channel = self.channel
         try:
             self.in_call = True
-            if not channel.has_turn:  # Sees out a call that Ctrl-C or an error broke off.
-                channel.wake()
-                channel.wait_for_turn()
+            self._take_turn()
             channel.send(request)
             succeeded, content = channel.receive()
         finally:

@@ -24,11 +24,11 @@ from replaydb.distributed._processes import rollbacks
 from replaydb.distributed._processes.area import Area
 from replaydb.distributed._processes.channel import CONNECTION, Channel, DisconnectedError, owner_gone
 from replaydb.distributed._processes.client import Client
-from replaydb.distributed._processes.orders import options_of, order_of
+from replaydb.distributed._processes.loader import ConnectionLoader
+from replaydb.distributed._processes.orders import is_whole, options_of, order_of, owner_can_draw
 from replaydb.distributed._processes.outbox import Adder
 from replaydb.distributed._processes.publisher import Publisher
 from replaydb.distributed._processes.rate_limit import attempts
-from replaydb.distributed._processes.records import is_built_in
 from replaydb.distributed._processes.remote_source import RemoteSource
 from replaydb.errors import StateError
 from replaydb.sampling import pipeline
@@ -162,14 +162,31 @@ class Connection(Adder, Readable):
         return RemoteSource(self._client)
 
     def _sample(self, request: Request) -> Batch:
-        client, shape = self._client, request.shape
-        owner_draws = request.sampler is None or is_built_in(request.sampler)
-        if owner_draws and not (shape.own or shape.hindsight or "sample" in client.overridden):
+        client = self._client
+        if is_whole(request) and "sample" not in client.overridden:
             order, held_back = order_of(request), attempts(client.rate_limit, "sample")
             while (batch := client.call_for_batch("sample", order)[0]) is None:
                 next(held_back)
             return self._run.note(batch)
-        return self._drawn_for_subset(request.size, lambda: self._sample_in_steps(request, owner_draws))
+        return self._drawn_for_subset(request.size, lambda: self._sample_in_steps(request))
+
+    def loader(
+        self, batch_size: int, *, prefetch: int = 2, device: Any = None, start: int = 0, **sample_options: Any
+    ) -> ConnectionLoader:
+        """As `Buffer.loader`, but the owner draws ahead. The loader's `update_priorities` does not wait.
+
+        Args:
+            prefetch: The most batches that are drawn ahead, and so the most updates that a batch can have
+                missed. If the owner runs pure Python, make it as many as the learner uses in 25 ms.
+        """
+        owner_draws = "sample" not in self._client.overridden
+        return self._loader(owner_draws, self.sample, batch_size, prefetch, device, start, sample_options)
+
+    def _loader_for_subset(self, sample: Callable[..., Batch], *arguments: Any) -> ConnectionLoader:
+        return self._loader(False, sample, *arguments)
+
+    def _loader(self, *arguments: Any) -> ConnectionLoader:
+        return ConnectionLoader(self._client, self._publisher, self._run, self._current, *arguments)
 
     def _drawn_for_subset(self, size: int, draw: Callable[[], Batch]) -> Batch:
         """Or any other batch that is drawn from this process."""
@@ -184,11 +201,11 @@ class Connection(Adder, Readable):
                     client.call("uncount", size)
             raise
 
-    def _sample_in_steps(self, request: Request, owner_draws: bool) -> Batch:
+    def _sample_in_steps(self, request: Request) -> Batch:
         shape = request.shape
         if (batch := self._by_subclass("sample", request.size, shape, request)) is not None:
             return batch
-        if not owner_draws:
+        if not owner_can_draw(request):
             with self._source() as source:
                 return pipeline.sample(source, request)
         with RemoteSource(self._client, order_of(request), lend=bool(shape.own)) as source:

@@ -15,6 +15,15 @@ Order = tuple[Any, ...]
 _ONE_POOL = Shares()
 
 
+def owner_can_draw(request: Request) -> bool:
+    return request.sampler is None or is_built_in(request.sampler)
+
+
+def is_whole(request: Request) -> bool:
+    """Whether its order gives the finished batch, since none of the user's code is in it."""
+    return owner_can_draw(request) and not (request.shape.own or request.shape.hindsight)
+
+
 def order_of(request: Request) -> Order:
     """For a request whose sampler is built in. None stands for a default, and costs least to send."""
     shape = request.shape

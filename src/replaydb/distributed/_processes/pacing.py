@@ -22,6 +22,7 @@ class Pacing:
     ) -> None:
         self._engine, self._balance, self._pause, self._take_in = engine, balance, pause, take_in
         self._limit, self._thread = balance.limit if balance else None, _Thread()
+        self._set_aside = 0  # Rows that connections' loaders have drawn ahead.
 
     def insert(self, write: Callable[[], Any]) -> Any:
         balance, held_back = self._balance, attempts(self._limit, "insert")
@@ -70,7 +71,7 @@ class Pacing:
             return True
         with self._engine.lock:
             self._take_in()
-            admitted = self._balance.may_sample(rows, len(self._engine))
+            admitted = self._balance.may_sample(self._set_aside + rows, len(self._engine))
             if admitted:
                 self._balance.count_sampled(rows, len(self._engine))
             return admitted
@@ -80,3 +81,21 @@ class Pacing:
         if self._balance is not None:
             with suppress(StateError), self._engine.lock:
                 self._balance.count_sampled(-rows, len(self._engine))
+
+    # Rows that are *set aside* are kept from other learners, and let the actors on only once they are used.
+    # Hold the lock.
+
+    def may_set_aside(self, rows: int) -> bool:
+        return self._balance is None or self._balance.has_earned(self._set_aside + rows, len(self._engine))
+
+    def set_aside(self, rows: int) -> int:
+        """Returns how many will have to be settled."""
+        if self._balance is None:
+            return 0
+        self._set_aside += rows
+        return rows
+
+    def settle(self, rows: int, were_used: bool) -> None:
+        if self._balance is not None:
+            self._set_aside -= rows
+            self._balance.count_sampled(rows if were_used else 0, len(self._engine))

@@ -1,7 +1,7 @@
 """The slow paths of a connection's `add` and `extend`.
 
 A *lane* is a number that stands for a stream and its partition in the ring. A *note* is a record there that
-holds no rows: it names new lanes, or ends an episode.
+holds no rows: it names new lanes, ends an episode, or is a loader's update or count of rows.
 """
 
 from collections.abc import Iterator, Mapping
@@ -15,8 +15,10 @@ from replaydb._engine import opening
 from replaydb._engine.inferring import with_agents
 from replaydb._engine.options import declarations
 from replaydb._engine.plans.plan import TO_COPY
-from replaydb._engine.source import Name
+from replaydb._engine.source import Ids, Name
+from replaydb._engine.updates import priorities_for
 from replaydb._kernels.memory.layout import Layout
+from replaydb._kernels.write import update
 from replaydb._kernels.write.intake import check_row
 from replaydb._store.format.fields import declared_records, layout_record
 from replaydb._store.format.manifest import Options
@@ -49,6 +51,22 @@ class Publisher(Outbox):
             self._client.table.check_writable()
             self._check_owner()
             self._note(msgspec.msgpack.encode(("end", stream, partition, gap)))
+
+    def update_priorities(self, ids: Ids, priorities: Any) -> None:
+        client, values = self._client, priorities_for(ids, priorities)
+        if "update_priorities" in client.overridden:  # It must not run under the owner's lock, as notes do.
+            client.call("update_priorities", ids, values)
+            return
+        with client.lock:
+            client.table.check_writable()
+            update.update_priorities(client.table, ids, values)  # It has no rows, so this only checks them.
+            self._check_owner()
+            self._note(msgspec.msgpack.encode(("priorities", ids.tobytes(), values.tobytes())))
+
+    def settle(self, rows: int, were_used: bool) -> None:
+        """Tells the rate limit what became of rows that were drawn ahead. Hold the lock."""
+        if self._counts is not None:
+            self._note(msgspec.msgpack.encode(("settle", rows, were_used)))
 
     def has_unsettled_rows(self) -> bool:
         return self._ring.load(HEAD) != self._ring.load(TAIL)

@@ -96,3 +96,11 @@ class Balance:
     def count_sampled(self, rows: int, held: int) -> None:
         self._sampled += rows
         self.review(held)
+
+    def has_earned(self, rows: int, held: int) -> bool:
+        """`may_sample`, with no exception for actors that are waiting: rows drawn ahead do not free them."""
+        limit = self.limit
+        if held < limit.min_rows or limit.samples_per_insert is None:
+            return held >= limit.min_rows
+        earned = (self.counts.load(INSERTED) - limit.min_rows) * limit.samples_per_insert
+        return self._sampled + rows <= earned + limit.tolerance

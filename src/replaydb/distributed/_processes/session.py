@@ -9,6 +9,7 @@ from dataclasses import asdict
 from typing import Any
 
 import msgspec
+import numpy as np
 from xxhash import xxh3_128_hexdigest
 
 from replaydb._engine.columns import declare
@@ -24,6 +25,7 @@ from replaydb.distributed._processes import messages
 from replaydb.distributed._processes.area import ATTENTION, FIELD_CHANGES, Area
 from replaydb.distributed._processes.channel import OWNER, Channel, DisconnectedError
 from replaydb.distributed._processes.inbox import Inbox
+from replaydb.distributed._processes.lots import Lots
 from replaydb.distributed._processes.owner import Owner
 from replaydb.distributed._processes.reads import Reads
 from replaydb.errors import StateError
@@ -55,6 +57,7 @@ class Session(Inbox):
         super().__init__(owner.engine.table, private(Area()))
         self._owner, self._engine, self._channel = owner, owner.engine, channel
         self._reads, self._overridden = Reads(owner), owner.subclass.methods
+        self._lots = Lots(owner, channel)
         self._prefix = f"connection-{secrets.token_hex(8)}"
         self._lanes_renumbered = self.ended = False
         self.ring.store(ATTENTION, owner.is_backlogged)
@@ -89,7 +92,7 @@ class Session(Inbox):
         try:
             call, *arguments = self._channel.receive()
             if call not in _MID_READ:
-                self._catch_up(call in _AFTER_OWN_ROWS)
+                self._catch_up(call)
             # Not under the lock: a subclass's methods may take locks of their own.
             self._channel.send((True, getattr(self, f"_on_{call}")(*arguments)))
         except DisconnectedError:
@@ -99,19 +102,20 @@ class Session(Inbox):
                 raise
             self._channel.send((False, messages.error_parts(error)))
 
-    def _catch_up(self, needs_own_rows: bool) -> None:
+    def _catch_up(self, call: str) -> None:
         """A call sees the rows published before it, and learns of any of its own that were refused."""
         self._owner.pause.wait(self._reads)
         with self._engine.lock:
             self._owner.take_in_if_possible()
-            if needs_own_rows:
+            if call in _AFTER_OWN_ROWS:
                 self.take(self._engine.checkpoints.make_room)
-            if failure := self.failure:
+            if (failure := self.failure) and call != "lot":  # Nobody may be waiting for that answer.
                 self.failure = None
                 raise failure
 
     def finish(self) -> None:
         """Once the connection has gone and its last rows are in."""
+        self._lots.abandon()
         if self._lanes_renumbered:
             end_streams(self._engine, self._prefix)
         for stream, name in zip(self.streams, self.partitions, strict=False):
@@ -145,6 +149,10 @@ class Session(Inbox):
         if kind == "end":
             stream, partition, gap = parts
             self._method("end_episode")(self._stream(stream), partition, gap=gap)
+        elif kind == "priorities":
+            self._engine.update_priorities(np.frombuffer(parts[0], np.int64), np.frombuffer(parts[1]))
+        elif kind == "settle":
+            self._lots.settle(*parts)
         else:
             first, pairs = parts
             self._owner.subclass.note_writer()
@@ -254,9 +262,15 @@ class Session(Inbox):
 
     def _with_batch(self, batch: Batch | None, rest: Any, names_known: int) -> tuple[Any, ...]:
         """The answer that `Client.call_for_batch` takes."""
+        return self._new_names(names_known), rest, *(() if batch is None else messages.batch_parts(batch))
+
+    def _new_names(self, known: int) -> tuple[Name, ...] | None:
         with self._engine.lock:
-            names = self._engine.reader.names()[names_known:]
-        return names or None, rest, *(() if batch is None else messages.batch_parts(batch))
+            return self._engine.reader.names()[known:] or None
+
+    def _on_lot(self, orders: Any, times: int, names_known: int) -> Any:
+        drops, batches = self._lots.draw(orders, times)
+        return self._new_names(names_known), drops, *map(messages.batch_parts, batches)
 
     def _on_sample(self, order: Any, names_known: int) -> Any:
         return self._with_batch(self._reads.sample(order), None, names_known)
