@@ -15,6 +15,7 @@ from replaydb import _tensors
         ("pettingzoo", "pettingzoo"),
         ("sb3", "stable_baselines3"),
         ("torch", "torch"),
+        ("torchrl", "torchrl"),
     ],
 )
 def test_an_integration_without_its_library_gives_the_install_command(monkeypatch, extra, library):

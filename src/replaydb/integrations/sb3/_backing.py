@@ -23,6 +23,7 @@ from replaydb._store.disk.layout import LOCK
 from replaydb._store.disk.scratch import Scratch
 from replaydb._store.format.manifest import NewerFormatError
 from replaydb.buffer import engine_of
+from replaydb.integrations._saved_copies import files_of, unpack
 from replaydb.integrations._schedule import Schedule
 from replaydb.integrations.sb3._callers import file_being_pickled_to
 from replaydb.integrations.sb3._pins import FOLDER, Pins
@@ -70,19 +71,10 @@ class InMemory:
         """Keeps the rows, which have nowhere else to be."""
 
     def dump(self) -> dict[str, Any]:
-        with Scratch() as scratch:
-            self.for_reading().save(folder := scratch.path)
-            paths = (path for path in folder.rglob("*") if path.is_file())
-            files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
-        return {"files": files}
+        return {"files": files_of(self.for_reading())}
 
     def restore(self, files: dict[str, bytes]) -> None:
-        def unpack(folder: Path) -> None:
-            for name, content in files.items():
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (folder / name).write_bytes(content)
-
-        self._start_from(unpack, self._settings.capacity)
+        self._start_from(lambda folder: unpack(files, folder), self._settings.capacity)
 
     def copy_from(self, source: rdb.Buffer) -> None:
         if source.fields:
