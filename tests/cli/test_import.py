@@ -74,3 +74,11 @@ def test_names_from_a_file_cannot_drive_the_terminal(run, tmp_path):
     writers.write_hdf5(tmp_path / "a.h5", {f"{name}/y": np.ones(2)})
     assert "\x1b[2J" not in run("import", tmp_path / "a.npz", "--dry-run").output
     assert "\x1b[2J" not in run("import", tmp_path / "a.h5", "--dry-run", exit_code=1).output
+
+
+@pytest.mark.parametrize(("how", "kept"), [("video", True), ("*=video", "video")])
+def test_a_field_with_a_codecs_name_is_still_kept_losslessly(run, tmp_path, how, kept):
+    np.savez(path := tmp_path / "a.npz", video=writers.frames(np.arange(4)), done=np.arange(4) == 3)
+    run("import", path, tmp_path / "store", "--compress", how)
+    with rdb.open(tmp_path / "store") as buf:
+        assert buf.fields["video"].compress == kept

@@ -14,7 +14,7 @@ from replaydb._store.remote.urls import PathLike, local_path, remote_url, shown
 from replaydb.cli import _wording as words
 from replaydb.cli._terminal import not_blank, say
 from replaydb.formats import FORMATS, preview_import
-from replaydb.formats._importing import imported
+from replaydb.formats._importing import CodecWords, imported
 
 _CODECS: dict[str, Any] = {
     "lossless": True,
@@ -46,9 +46,9 @@ def _renaming(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> 
     return dict(pairs) or None
 
 
-def _compression(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict[str, rdb.Field]:
-    """By field, and under "" for every image."""
-    fields = {}
+def _compression(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict[str, Any]:
+    """The import's `fields` and `compress`."""
+    fields, for_all = {}, []
     for text in texts:
         name, equals, how = text.rpartition("=")
         if not equals and text.partition(":")[0] not in ("jpeg", "video", "lossless", "none"):
@@ -59,12 +59,14 @@ def _compression(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) 
                 f"{how!r} is not one of {', '.join(_CODECS)}, or a quality as in jpeg:95."
             )
         try:
-            fields["" if name == "*" else name] = rdb.Field(
-                compress=_CODECS[codec], quality=int(quality) if colon else None
-            )
+            field = rdb.Field(compress=_CODECS[codec], quality=int(quality) if colon else None)
         except rdb.SchemaError as error:
             raise click.BadParameter(f"{error}.") from None
-    return fields
+        if name in ("", "*"):
+            for_all.append((text, field))
+        else:
+            fields[name] = field
+    return {"fields": fields, "compress": CodecWords(for_all)}
 
 
 def _partition(_: click.Context, __: click.Parameter, text: str | None) -> int | str | None:
@@ -165,7 +167,7 @@ def _partition(_: click.Context, __: click.Parameter, text: str | None) -> int |
     metavar="SECONDS",
     help="How far a video frame may lie from its row's time (lerobot).",
 )
-def import_(paths: tuple[str, ...], dry_run: bool, compress: dict[str, rdb.Field], **options: Any) -> None:
+def import_(paths: tuple[str, ...], dry_run: bool, compress: dict[str, Any], **options: Any) -> None:
     """Make a store from a dataset or another buffer's files.
 
     Each SOURCE is a local file, folder, archive or glob, and is never changed. DEST must be new or empty, and
@@ -184,7 +186,7 @@ def import_(paths: tuple[str, ...], dry_run: bool, compress: dict[str, rdb.Field
     }
     given |= {name: False for name in ("opencv", "last_step", "move_rewards") if options[name] is False}
     given |= {"axes": tuple(options["axes"].split(","))} if options["axes"] else {}
-    given |= {"compress": compress.pop("", None), "fields": compress}
+    given |= compress
     *sources, dest = paths
     if dry_run and (not sources or _is_a_source(dest)):
         sources.append(dest)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -27,7 +27,7 @@ from replaydb.formats._shapes.untangling import digests
 from replaydb.formats._source import SKIP_BAD, Block, FormatError, Source
 from replaydb.formats._staging import staged_store
 from replaydb.formats._summary import ImportSummary, Tally
-from replaydb.schema import PRESENCE, Field, checked_declarations, declaration_for
+from replaydb.schema import PRESENCE, Field, checked_declarations, declaration_for, path_of
 
 
 def import_from(
@@ -65,6 +65,12 @@ def import_from(
     if not quiet and sys.stderr:
         print(summary, file=sys.stderr)
     return buffer
+
+
+class CodecWords(NamedTuple):
+    """`--compress video` is a codec for every image, unless a field has that name: then it is that field."""
+
+    given: list[tuple[str, Field]]
 
 
 def imported(
@@ -119,7 +125,13 @@ def _opened(
 ) -> Iterator[Opened]:
     given = checked_declarations(fields)
     with open_source(source, format, options | ({} if name is None else {"name": name}), scratch) as opened:
-        found = with_images_kept(opened.source, given, compress)
+        found = opened.source
+        if isinstance(compress, CodecWords):
+            found, first = peeked(found)
+            names = {path_of(name)[0] for name in first}
+            given |= {word: Field(compress=True) for word, _ in compress.given if word in names}
+            compress = next((field for word, field in compress.given[::-1] if word not in names), None)
+        found = with_images_kept(found, given, compress)
         yield opened._replace(source=dataclasses.replace(found, fields=_declarations(found.fields, given)))
 
 

@@ -194,6 +194,8 @@ cdef class Table:
 
     cdef Partition partition_named(self, object name):
         """Finds a partition, or creates it."""
+        if self.partitions and (<Partition>item(self.partitions, 0)).name is name:
+            return <Partition>item(self.partitions, 0)
         if type(name) is not int and type(name) is not str:
             name = checked_name(name, "partition")
         found = self.by_name.get(name)

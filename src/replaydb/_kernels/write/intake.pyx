@@ -202,7 +202,7 @@ cdef inline bint fits(Column column, object value, bint many) noexcept:
     return PyArray_ISCARRAY_RO(array)
 
 
-cdef object viewed(object value):
+def viewed(value):
     """A torch or JAX array on the CPU as a NumPy one, with no copy. Anything else is left for the converter."""
     kind = type(value)
     try:
