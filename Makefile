@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 # Pinned so that tests and published figures use one build.
 TORCH := torch==2.13.0
-EXTRAS := datasets,gymnasium,hdf5,jax,minari,ray,remote,report,s3,sb3,torch,video
+EXTRAS := datasets,gymnasium,hdf5,jax,minari,ray,remote,report,s3,sb3,torch,torchrl,video
 KERNELS := $(shell find src -name "*.pyx" -o -name "*.pxd" -o -name "*.h")
 
 .PHONY: demo test lint bench fuzz install-check lerobot-check clean

@@ -145,7 +145,9 @@ def test_transforms_prefetching_and_passes_without_replacement():
 
 
 def test_keys_may_come_and_go():
-    ours = TensorDictReplayBuffer(capacity=10)
+    ours = TensorDictReplayBuffer(storage=stock.ListStorage(10))
+    with pytest.raises(rdb.SchemaError, match="without pickle"):
+        ours.extend(steps(0, 2).set_non_tensor("simulator", object()))
     ours.extend(steps(0, 2))
     later = steps(2, 4).set(("policy", "loc"), torch.ones(2, 3).bfloat16())
     with pytest.raises(rdb.SchemaError, match="observation"):

@@ -80,7 +80,7 @@ class TensorDictReplayBuffer(stock.TensorDictReplayBuffer):  # type: ignore[misc
         capacity, every = _capacity_of(capacity, storage), checked_every(checkpoint_every)
         if path is None and isinstance(every, int):
             raise ValueError("checkpoint_every needs a path to write the checkpoints to.")
-        device = getattr(storage, "device", "cpu") if device is None else device
+        device = (getattr(storage, "device", None) or "cpu") if device is None else device
         device = device if device == "auto" else torch.device(device)
         sampler = sampler_for(_made(sampler), view)
         self._stock_ndim: int | None = None if storage is None else storage.ndim

@@ -22,7 +22,7 @@ from replaydb.distributed import Connection, Handle
 from replaydb.integrations._saved_copies import files_of, unpack
 from replaydb.integrations._schedule import Every, Schedule
 from replaydb.integrations.torchrl._tensordicts import Rows, to_tensordict
-from replaydb.integrations.torchrl._writing import fitted
+from replaydb.integrations.torchrl._writing import extend
 from replaydb.schema import has_default
 
 Ids = NDArray[np.int64]
@@ -157,11 +157,11 @@ class BufferStorage(Storage):  # type: ignore[misc]
         """Returns the rows' slots. Another process is not told them, and gets -1."""
         target = self._target()
         if isinstance(target, Connection):
-            target.extend(fitted(rows, target), stream=stream, priority=priority)
+            extend(target, rows, stream, priority)
             target.flush()  # A collector tells the learner of a batch as soon as this returns.
             return torch.full((rows.count,), -1)
         with engine_of(target).lock:
-            slots = self.slots(target.extend(fitted(rows, target), stream=stream, priority=priority))
+            slots = self.slots(extend(target, rows, stream, priority))
         self.checkpoint_if_due()
         return slots
 

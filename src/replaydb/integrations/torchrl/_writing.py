@@ -14,16 +14,31 @@ from replaydb.integrations.torchrl._tensordicts import Rows, is_added
 from replaydb.schema import has_default, is_object
 
 
-def fitted(rows: Rows, target: rdb.Buffer | Connection) -> dict[str, Any]:
-    """What to give `extend`. A new key becomes a field, and a missing one zeros."""
+def extend(target: rdb.Buffer | Connection, rows: Rows, stream: Any, priority: Any) -> Any:
+    """Hold a buffer's lock. Its first rows declare their non-tensor entries, unless they are refused."""
+    if isinstance(target, Connection) or target.fields:
+        return target.extend(_fitted(rows, target), stream=stream, priority=priority)
+    contents = engine_of(target).contents
+    objects = {
+        name: rdb.Field(dtype=object) for name, value in rows.values.items() if isinstance(value, list)
+    }
+    before = contents.options
+    contents.options = replace(before, declared=declared_records(objects) | before.declared)
+    try:
+        return target.extend(_fitted(rows, target), stream=stream, priority=priority)
+    except BaseException:
+        contents.options = before
+        raise
+
+
+def _fitted(rows: Rows, target: rdb.Buffer | Connection) -> dict[str, Any]:
+    """A new key becomes a field, and a missing one zeros."""
     fields, values = target.fields, dict(rows.values)
     for entry, (name, mark) in rows.marks.items():
         # An entry keeps the kind that it first had, or older rows would be read as another.
         if not any(f"{held}/".startswith(f"{entry}/") for held in fields):
             values[name] = mark
     if not fields:
-        if isinstance(target, rdb.Buffer):
-            _declare_objects(target, [name for name, value in values.items() if isinstance(value, list)])
         return _nested(values)
 
     for name in values.keys() & fields.keys():
@@ -41,12 +56,6 @@ def fitted(rows: Rows, target: rdb.Buffer | Connection) -> dict[str, Any]:
             shape = (rows.count, *(length or 0 for length in field.shape or ()))
             values[name] = [None] * rows.count if is_object(field) else np.zeros(shape, field.dtype)
     return _nested(values)
-
-
-def _declare_objects(buffer: rdb.Buffer, names: list[str]) -> None:
-    contents = engine_of(buffer).contents
-    objects = declared_records({name: rdb.Field(dtype=object) for name in names})
-    contents.options = replace(contents.options, declared=objects | contents.options.declared)
 
 
 def _nested(values: dict[str, Any]) -> dict[str, Any]:
