@@ -4,11 +4,13 @@ Each buffer is full, with a million rows of 48-float observations and 12-float a
 rows and samples 8,192. The hand-written ring keeps its position on the host, and gathers with
 `index_select`, which on the CPU is several times faster than indexing. It knows nothing of episodes.
 TorchRL has its plain `ReplayBuffer` and its `TensorDictReplayBuffer` on a `LazyTensorStorage`, and the
-faster counts. Nothing is compiled. On a GPU, each figure is of 50 calls and then a wait for the device.
+faster counts. Nothing is compiled. A batch is kept until the next is drawn, as in a training loop. On a GPU,
+each figure is of 50 calls and then a wait for the device.
 """
 
 from __future__ import annotations
 
+import collections
 import itertools
 from collections.abc import Callable, Iterator
 
@@ -46,10 +48,10 @@ def run(bench: Bench) -> Iterator[Result]:
     steps = [{name: own[t] for name, own in whole.items()} for t in range(4)]
 
     def filled(buffer: object, rows: list) -> tuple[Call, Call]:
-        turns = itertools.cycle(rows)
+        turns, latest = itertools.cycle(rows), collections.deque(maxlen=1)
         for _ in range(capacity // ENVS):
             buffer.extend(next(turns))
-        return lambda: buffer.extend(next(turns)), lambda: buffer.sample(BATCH)
+        return lambda: buffer.extend(next(turns)), lambda: latest.append(buffer.sample(BATCH))
 
     def timed(calls: dict[str, Call]) -> dict[str, float]:
         count = 1 if device.type == "cpu" else 50
@@ -93,11 +95,11 @@ def run(bench: Bench) -> Iterator[Result]:
         call = {"replaydb": lambda size=size, view=view: ours.sample(size, view=view)}
         yield Result(f"`sample({size})` with {title}", "s", timed(call))
     prioritized = DeviceBuffer(capacity, num_envs=ENVS, device=device, sampler=rdb.Prioritized(), seed=0)
-    extend, sample = filled(prioritized, steps)
+    extend, _ = filled(prioritized, steps)
 
     def step() -> None:
         extend()
-        batch = sample()
+        batch = prioritized.sample(BATCH)
         prioritized.update_priorities(batch.ids, batch["reward"])
 
     yield Result("A prioritized step, with its update", "s", timed({"replaydb": step}))

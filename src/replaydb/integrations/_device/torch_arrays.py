@@ -101,8 +101,11 @@ class TorchArrays:
         rows, width = these.shape[0], these.numel() // these.shape[0]
         if not self._has_numbers_at_hand():
             return (these != those).reshape(rows, width).any(dim=1)
-        found = np.zeros(rows, bool)  # Few differ, and this takes a fifth of the time that torch does.
-        found[np.flatnonzero(these.numpy() != those.numpy()) // max(width, 1)] = True
+        changed = (these.numpy() != those.numpy()).reshape(rows, width)  # Several times as fast as torch.
+        if np.count_nonzero(changed) > rows:
+            return torch.from_numpy(changed.any(axis=1))
+        found = np.zeros(rows, bool)
+        found[np.flatnonzero(changed) // max(width, 1)] = True
         return torch.from_numpy(found)
 
     def power(self, array: Tensor, exponent: float) -> Tensor:
