@@ -4,7 +4,9 @@ from replaydb.distributed._processes.channel import DisconnectedError
 from replaydb.distributed._processes.connection import Connection, Handle
 from replaydb.distributed._processes.loader import ConnectionLoader
 from replaydb.distributed._processes.rate_limit import RateLimit, RateLimitTimeout
+from replaydb.distributed._ray.loader import ShardedLoader
 from replaydb.distributed._ray.sharded import ShardedBuffer
+from replaydb.distributed._ray.writer import ShardedWriter
 
 __all__ = [
     "Connection",
@@ -14,4 +16,6 @@ __all__ = [
     "RateLimit",
     "RateLimitTimeout",
     "ShardedBuffer",
+    "ShardedLoader",
+    "ShardedWriter",
 ]

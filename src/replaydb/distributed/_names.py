@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from replaydb._engine.source import Name
 from replaydb._kernels.table.streams import plain_name
 from replaydb._values import as_dict, from_tensor, is_dict
@@ -24,10 +26,21 @@ def joined_row(row: Any, fields: dict[str, Any]) -> dict[str, Any]:
     return given | fields
 
 
+def is_one_per_row(names: Any) -> bool:
+    unordered = isinstance(names, str | bytes | Mapping | Set)
+    return not unordered and hasattr(names, "__len__") and bool(getattr(names, "ndim", 1))
+
+
+def fingerprint(names: Any) -> object:
+    """Equal for the same streams or partitions; None for those that cannot be told quickly."""
+    if type(names) is np.ndarray and names.dtype.kind in "iu":
+        return names.dtype, names.shape, names.tobytes()
+    return names if type(names) in (int, str) else None
+
+
 def names_of(names: Any, role: str, rows: int | None) -> Name | list[Name]:
     """One name, or a list with one for each row. `rows` is None for `add`."""
-    unordered = isinstance(names, str | bytes | Mapping | Set)
-    if rows is None or unordered or not hasattr(names, "__len__") or not getattr(names, "ndim", 1):
+    if rows is None or not is_one_per_row(names):
         return plain_name(names, role)
     listed = from_tensor(names).tolist() if hasattr(names, "tolist") else list(names)
     if len(listed) != rows:

@@ -9,6 +9,7 @@ from replaydb._engine.plans.reading import Reading
 from replaydb._engine.plans.steps import MissingSteps
 from replaydb._engine.reader import Reader
 from replaydb._engine.source import Ids, Name, Outdated, Source
+from replaydb._kernels.rule import StartRule
 from replaydb.batch import Batch, set_chances
 from replaydb.errors import NotEnoughRows
 from replaydb.sampling import shortcuts
@@ -62,13 +63,20 @@ def attempt(source: Source, read: Callable[[Rng], T]) -> T:
     raise NotEnoughRows("rows are evicted faster than a batch can be read: raise the capacity")
 
 
-def _is_by_mass(sampler: Sampler) -> bool:
+def is_by_mass(sampler: Sampler) -> bool:
     return isinstance(sampler, ByMass) and not draws_for_itself(sampler)
 
 
+def rule_and_beta(
+    source: Source, request: Request, sampler: Any, reading: Reading
+) -> tuple[StartRule, float | None]:
+    """For a sampler that draws by mass."""
+    rule = sampler._rule(source, reading.rule, reading.even_rule)
+    return rule, None if rule.even else sampler.beta if request.beta is None else request.beta
+
+
 def _draw_by_mass(source: Source, request: Request, sampler: Any, reading: Reading, rng: Rng) -> Batch:
-    rule, plan = sampler._rule(source, reading.rule, reading.even_rule), building.first_plan(request.shape)
-    beta = None if rule.even else sampler.beta if request.beta is None else request.beta
+    (rule, beta), plan = rule_and_beta(source, request, sampler, reading), building.first_plan(request.shape)
     return source.draw(rule, request.shares, request.size, request.replace, beta, plan, rng)
 
 
@@ -76,7 +84,7 @@ def start(
     source: Source, request: Request, sampler: Sampler, reading: Reading, rng: Rng
 ) -> tuple[Batch, Ids | None]:
     """The half of `sample` that runs none of a view's functions, and the rows that it took from the queue."""
-    if _is_by_mass(sampler):
+    if is_by_mass(sampler):
         return _draw_by_mass(source, request, sampler, reading, rng), None
     if type(source) is Reader and type(sampler) is Recent and request.replace:
         draw = source.recent_draw(

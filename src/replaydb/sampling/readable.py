@@ -69,7 +69,7 @@ class Readable:
         return draw()
 
     def _loader_for_subset(self, sample: Callable[..., Batch], *arguments: Any) -> Any:
-        raise TypeError(f"a {type(self).__name__} has no loader, and so its subsets have none: call sample()")
+        raise TypeError(f"a subset of a {type(self).__name__} has no loader: call its sample()")
 
     def _copy_for_subset(self, subset: "Subset", reads: Reads, *arguments: Any) -> Any:
         raise TypeError(

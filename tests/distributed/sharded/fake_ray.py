@@ -70,4 +70,6 @@ def run_actors_here(monkeypatch):
     monkeypatch.setattr(_ray, "named", _local_actor)
     monkeypatch.setattr(_ray, "stop", lambda actors: [actor.stop() for actor in actors])
     monkeypatch.setattr(_ray, "was_restarted", lambda: LocalActor.restarting)
+    monkeypatch.setattr(_ray, "submit", lambda actor, method, *args: _ray.outcomes([(actor, method, args)]))
+    monkeypatch.setattr(_ray, "outcome", lambda pending, seconds: pending[0])
     monkeypatch.setattr(_ray, "outcomes", lambda calls: [actor.outcome(*call) for actor, *call in calls])

@@ -23,7 +23,7 @@ from replaydb._kernels.write.intake import check_row
 from replaydb._store.format.fields import declared_records, layout_record
 from replaydb._store.format.manifest import Options
 from replaydb.batch import Parts
-from replaydb.distributed._names import Pair, names_of, paired
+from replaydb.distributed._names import Pair, fingerprint, names_of, paired
 from replaydb.distributed._processes.area import ATTENTION, HEAD, INSERTED, RING_BYTES, TAIL, Area
 from replaydb.distributed._processes.client import Client
 from replaydb.distributed._processes.outbox import Outbox
@@ -129,7 +129,7 @@ class Publisher(Outbox):
 
     def _lanes_of(self, stream: Any, partition: Any, rows: int | None) -> Any:
         """The lane of all the rows, or an array with each one's. `rows` is None for `add`."""
-        key = (_fingerprint(stream), _fingerprint(partition), rows)
+        key = (fingerprint(stream), fingerprint(partition), rows)
         if None not in key[:2] and key == self._last_lanes[0]:  # A vector environment repeats itself.
             return self._last_lanes[1]
         streams, partitions = names_of(stream, "stream", rows), names_of(partition, "partition", rows)
@@ -183,12 +183,6 @@ class Publisher(Outbox):
             self._resize_ring(_RING_BYTES)
             self._ring.discard_beyond(_RING_BYTES)
         self._needs_flush = self._may_lack_room
-
-
-def _fingerprint(names: Any) -> object:
-    if type(names) is np.ndarray and names.dtype.kind in "iu":
-        return names.dtype, names.shape, names.tobytes()
-    return names if type(names) in (int, str) else None
 
 
 def _sure_of_room(options: Options) -> set[Name] | None:

@@ -19,7 +19,7 @@ class RateLimitTimeout(ReplayError, TimeoutError):
 
 @dataclass(frozen=True, kw_only=True)
 class RateLimit:
-    """For `Buffer.share`. It counts rows, over the owner and all connections.
+    """For `Buffer.share` and `ShardedBuffer`. It counts rows, over all processes.
 
     Attributes:
         min_rows: Sampling waits until the buffer holds this many rows.
@@ -61,6 +61,37 @@ def attempts(limit: RateLimit | None, call: str) -> Iterator[None]:
     )
 
 
+def check_kind(limit: object) -> None:
+    if limit is not None and not isinstance(limit, RateLimit):
+        raise TypeError(f"rate_limit is None or replaydb.distributed.RateLimit(...), not {limit!r}")
+
+
+def check_fits(limit: RateLimit, capacity: int | None) -> None:
+    if limit.min_rows > (capacity or limit.min_rows):
+        raise ValueError(
+            f"min_rows is {limit.min_rows:,}, but the buffer can hold only {capacity:,}: lower it, or raise "
+            "the capacity"
+        )
+
+
+def allowed_inserts(limit: RateLimit, sampled: int, inserted: int, held: int) -> int:
+    """Inserting may go on while fewer rows than this have been inserted."""
+    if limit.samples_per_insert is None:
+        return _NO_LIMIT
+    allowed = limit.min_rows + (sampled + limit.tolerance) / limit.samples_per_insert
+    if held < limit.min_rows:  # After `clear`, or a death between counting rows and writing them.
+        allowed = max(allowed, inserted + limit.min_rows - held)
+    return int(min(allowed, _NO_LIMIT))
+
+
+def may_sample(limit: RateLimit, sampled: int, inserted: int, allowed: int, held: int) -> bool:
+    """`sampled` includes the batch that is asked for."""
+    if held < limit.min_rows or limit.samples_per_insert is None:
+        return held >= limit.min_rows
+    earned = (inserted - limit.min_rows) * limit.samples_per_insert
+    return sampled <= earned + limit.tolerance or inserted >= allowed
+
+
 def admit_insert(counts: Area, rows: int) -> bool:
     return bool(counts.add_if_below(INSERTED, rows, ALLOWED))
 
@@ -78,20 +109,12 @@ class Balance:
         uncounted = min(held, limit.min_rows) - inserted
         if uncounted > 0:  # They were loaded or merged.
             self.counts.add(INSERTED, uncounted)
-        allowed: float = _NO_LIMIT
-        if limit.samples_per_insert is not None:
-            allowed = limit.min_rows + (self._sampled + limit.tolerance) / limit.samples_per_insert
-            if held < limit.min_rows:  # After `clear`, or a death between counting rows and writing them.
-                allowed = max(allowed, inserted + limit.min_rows - held)
-        self.counts.store(ALLOWED, int(min(allowed, _NO_LIMIT)))
+        self.counts.store(ALLOWED, allowed_inserts(limit, self._sampled, inserted, held))
 
     def may_sample(self, rows: int, held: int) -> bool:
         self.review(held)
-        limit, inserted = self.limit, self.counts.load(INSERTED)
-        if held < limit.min_rows or limit.samples_per_insert is None:
-            return held >= limit.min_rows
-        earned = (inserted - limit.min_rows) * limit.samples_per_insert
-        return self._sampled + rows <= earned + limit.tolerance or inserted >= self.counts.load(ALLOWED)
+        inserted, allowed = self.counts.load(INSERTED), self.counts.load(ALLOWED)
+        return may_sample(self.limit, self._sampled + rows, inserted, allowed, held)
 
     def count_sampled(self, rows: int, held: int) -> None:
         self._sampled += rows

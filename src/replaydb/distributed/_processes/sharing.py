@@ -11,7 +11,7 @@ from replaydb._engine.engine import Engine
 from replaydb._platform import lines
 from replaydb.distributed._processes.connection import Handle
 from replaydb.distributed._processes.owner import Owner
-from replaydb.distributed._processes.rate_limit import RateLimit
+from replaydb.distributed._processes.rate_limit import RateLimit, check_fits, check_kind
 from replaydb.distributed._processes.session import STREAM_PATTERN, Session, end_streams
 from replaydb.distributed._processes.subclass import Subclass
 from replaydb.errors import StateError
@@ -31,8 +31,7 @@ def share(
         raise StateError(
             f"share() {reason}. Use threads, which one Buffer serves, or replaydb.distributed.ShardedBuffer"
         )
-    if rate_limit is not None and not isinstance(rate_limit, RateLimit):
-        raise TypeError(f"rate_limit is None or replaydb.distributed.RateLimit(...), not {rate_limit!r}")
+    check_kind(rate_limit)
     sharing = engine.checkpoints.publishers
     if not isinstance(sharing, Sharing) or sharing.handle.pid != os.getpid():
         if rate_limit is not None:
@@ -51,11 +50,7 @@ def _check_suits(engine: Engine, limit: RateLimit) -> None:
     capacity = engine.contents.options.capacity
     if engine.checkpoints.readonly:
         raise StateError("nothing can be inserted into a read-only buffer: share it without a rate limit")
-    if limit.min_rows > (capacity or limit.min_rows):
-        raise ValueError(
-            f"min_rows is {limit.min_rows:,}, but the buffer can hold only {capacity:,}: lower it, or raise "
-            "the capacity"
-        )
+    check_fits(limit, capacity)
 
 
 class Sharing:

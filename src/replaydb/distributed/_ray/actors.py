@@ -9,6 +9,9 @@ from replaydb._extras import require
 from replaydb.errors import StateError
 
 Actor: TypeAlias = Any
+Pending: TypeAlias = Any  # A call that has been sent.
+
+NOT_YET = object()
 
 # No CPU, so that a shard can restart in a cluster full of the user's actors. Ray places an actor that asks
 # for nothing at all at random, so it asks for a token of memory.
@@ -62,10 +65,32 @@ def was_restarted() -> bool:
         return bool(_ray().get_runtime_context().was_current_actor_reconstructed)
 
 
-def outcomes(calls: Sequence[tuple[Actor, str, tuple[Any, ...]]]) -> list[Any]:
-    """Runs (actor, method, arguments) calls at once. Each gives its result, or the exception it raised."""
+def _check_running() -> None:
     if not is_running():  # Or Ray would start a new cluster, in which the actors do not exist.
         raise StateError("Ray has been shut down, and the sharded buffer with it: open it again")
+
+
+def submit(actor: Actor, method: str, *args: Any) -> Pending:
+    """Sends a call without waiting for it."""
+    _check_running()
+    return getattr(actor, method).remote(*args)
+
+
+def outcome(pending: Pending, seconds: float | None) -> Any:
+    """Its result, or the exception that it raised; or `NOT_YET`, if it takes longer."""
+    _check_running()
+    errors = _ray().exceptions
+    try:
+        return _outcome(pending, seconds)
+    except errors.GetTimeoutError:
+        return NOT_YET
+    except errors.RayError as error:
+        return error
+
+
+def outcomes(calls: Sequence[tuple[Actor, str, tuple[Any, ...]]]) -> list[Any]:
+    """Runs (actor, method, arguments) calls at once. Each gives its result, or the exception it raised."""
+    _check_running()
     references = [getattr(actor, method).remote(*args) for actor, method, args in calls]
     try:
         return list(_ray().get(references))
@@ -73,10 +98,10 @@ def outcomes(calls: Sequence[tuple[Actor, str, tuple[Any, ...]]]) -> list[Any]:
         return [_outcome(reference) for reference in references]
 
 
-def _outcome(reference: Any) -> Any:
+def _outcome(reference: Any, seconds: float | None = None) -> Any:
     errors = _ray().exceptions
     try:
-        return _ray().get(reference)
+        return _ray().get(reference, timeout=seconds)
     except errors.RayTaskError as error:
         return error.cause
     except errors.RayActorError as error:
@@ -88,7 +113,7 @@ def _outcome(reference: Any) -> Any:
 
 
 def call(actor: Actor, method: str, *args: Any) -> Any:
-    (outcome,) = outcomes([(actor, method, args)])
-    if isinstance(outcome, BaseException):
-        raise outcome
-    return outcome
+    (result,) = outcomes([(actor, method, args)])
+    if isinstance(result, BaseException):
+        raise result
+    return result

@@ -20,6 +20,8 @@ from replaydb.distributed._ray.group import Group
 # rows count as lying between the two, oldest first, wherever the lost ones were.
 Spans = dict[Name, tuple[int, int]]
 
+TRIMS_PER_CAPACITY = 32
+
 _FEWEST_TIMES = 4096
 
 

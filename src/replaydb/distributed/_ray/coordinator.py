@@ -25,11 +25,13 @@ from replaydb._store.format import parcel
 from replaydb._store.format.fields import LayoutRecord, layout_record, plan_of
 from replaydb._store.format.manifest import Options
 from replaydb._store.local.checkpoint import Checkpoint
+from replaydb.distributed._processes.rate_limit import RateLimit
 from replaydb.distributed._ray import actors, copying, giving
 from replaydb.distributed._ray.background import Background
 from replaydb.distributed._ray.capacity import Limits, surplus
 from replaydb.distributed._ray.commits import FIRST_PART, CommitRecord, Commits
 from replaydb.distributed._ray.fields import Fields, latest_of
+from replaydb.distributed._ray.gate import Gate
 from replaydb.distributed._ray.group import Group, ShardLost
 from replaydb.distributed._ray.ledger import Ledger, Ledgers
 from replaydb.distributed._ray.mirroring import MirroredCommits
@@ -53,6 +55,7 @@ class Arguments(NamedTuple):
     keep: Any
     entropy: str
     checkpoint: int | None
+    rate_limit: RateLimit | None
 
 
 class Started(NamedTuple):
@@ -83,6 +86,7 @@ class Coordinator:
         self._queue_lock = threading.Lock()  # Not `_lock`, which is held while a checkpoint is written.
         self._meta: tuple[int, bytes | None] = (0, None)  # Of the commit with that number.
         self._at_meta_read: list[Status] | None = None
+        self._gate = arguments.rate_limit and Gate(arguments.rate_limit, self._count_rows)
         self._started: Started | None = None
         self._closed = threading.Event()
         self._restarted = actors.was_restarted()
@@ -283,6 +287,13 @@ class Coordinator:
         with self._turns_lock:
             self._turns_taken += count
             return self._turns_taken - count
+
+    def _count_rows(self) -> int:
+        return sum(shard.rows for shard in self._healing.all("overview"))
+
+    def pace(self, method: str, *args: Any) -> Any:
+        """Calls one of `Gate`'s methods."""
+        return getattr(self._gate, method)(*args)
 
     def give(self, batch: str, rule: StartRule, rows: Mapping[int, tuple[Ids, giving.Setbacks]]) -> None:
         with self._queue_lock:

@@ -4,9 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from replaydb._engine.engine import Engine
+from replaydb._engine.source import Name
+from replaydb._kernels.refusals import no_room
 from replaydb._store.format.manifest import Options
+from replaydb.distributed._names import names_of
+from replaydb.distributed._processes.rate_limit import RateLimit
 from replaydb.distributed._ray import actors
-from replaydb.distributed._ray.capacity import Limits
+from replaydb.distributed._ray.capacity import TRIMS_PER_CAPACITY, Limits
 from replaydb.distributed._ray.fields import Fields
 from replaydb.distributed._ray.group import Group
 from replaydb.distributed._ray.ids import joint_ends
@@ -16,8 +20,6 @@ from replaydb.errors import SchemaError, StateError
 
 T = TypeVar("T")
 
-_TRIMS_PER_CAPACITY = 32
-
 
 class Address(NamedTuple):
     """All that a handle needs to find the rows."""
@@ -26,6 +28,18 @@ class Address(NamedTuple):
     shards: Sequence[actors.Actor]
     options: Options  # The limits and declared fields may have changed.
     entropy: int
+    rate_limit: RateLimit | None = None
+
+
+class Fitted(NamedTuple):
+    """A write that suits the fields."""
+
+    checker: Checker
+    row: dict[str, Any]  # With every agent.
+    size: int
+    columns: dict[str, Any]
+    stream: Name | list[Name]
+    partition: Name | list[Name]
 
 
 class Link:
@@ -93,6 +107,31 @@ class Link:
             self._adopt(self.coordinate("change_fields", known.fields, wanted.fields)).fields == wanted.fields
         )
 
+    def fitted(self, row: dict[str, Any], many: bool, stream: Any, partition: Any, priority: Any) -> Fitted:
+        """Checks a write in full, and gives the shards any fields that it brings."""
+
+        def check(known: Checker) -> Fitted | None:
+            """None if another handle has changed the fields just as these rows would."""
+            fitted, whole = known.fitted_to(row, many)
+            count, columns = fitted.rows(whole, many, priority)
+            rows = count if many else None
+            names = names_of(stream, "stream", rows), names_of(partition, "partition", rows)
+            return Fitted(fitted, whole, count, columns, *names) if self.agree_on(known, fitted) else None
+
+        while (checked := self.checked(check)) is None:
+            pass
+        return checked
+
+    def check_room(self, partitions: list[Name]) -> None:
+        limits = self.limits()
+        others = [name for name in partitions if name not in limits.reserved] if limits.all_reserved else []
+        if not others:
+            return
+        with self.ledgers.borrowed() as ledger:
+            full = self.trim(ledger).limits.all_reserved and ledger.sizes == ledger.limits.reserved
+        if full:
+            raise no_room(others[0], limits.capacity)
+
     def change_fields(self, change: Callable[[Engine], object]) -> None:
         known = self.newest_checker()
         while not self.agree_on(known, known.after(change)):
@@ -139,5 +178,5 @@ class Link:
         self.untrimmed += rows
         limits = self.limits()
         capacity = limits.capacity or (limits.smallest if limits.depends_on_timing else None)
-        if capacity is not None and self.untrimmed > capacity // _TRIMS_PER_CAPACITY:
+        if capacity is not None and self.untrimmed > capacity // TRIMS_PER_CAPACITY:
             self.trimmed()

@@ -35,12 +35,12 @@ from replaydb.schema import (
 )
 
 
-def taken(values: Any, positions: NDArray[np.intp]) -> Any:
+def taken(values: Any, positions: NDArray[np.intp] | slice) -> Any:
     """Some rows of an array, a list, or nested dicts of them. One value for all rows stays as it is."""
     if isinstance(values, dict):
         return {key: taken(child, positions) for key, child in values.items()}
     if isinstance(values, list):
-        return [values[position] for position in positions]
+        return values[positions] if isinstance(positions, slice) else [values[at] for at in positions]
     return values[positions] if isinstance(values, np.ndarray) and values.ndim else values
 
 
@@ -61,8 +61,15 @@ class Checker:
             timed = with_time(plan)
             timed.warned_of_doubts = True  # The blank one warns.
             self._stored.table.set_layout(timed.compile())
-            raw = [field if is_lossy(field) else as_plain_array(field) for field in plan.schema.fields]
-            self._trial.layouts.imposed = Plan(Schema(plan.tree, raw), plan.groups, plan.roles.declared)
+            self._trial.layouts.imposed = _uncompressed(plan)
+
+    def staging_engine(self) -> Engine:
+        """For rows on their way to the shards. It has no limit and no priorities."""
+        assert self.plan is not None
+        options = replace(checked_options(None), declared=self.fields.declared, roles=self._options.roles)
+        engine = opening.create(options)
+        engine.layouts.imposed = _uncompressed(self.plan)
+        return engine
 
     def _engine(self, with_layout: bool = True) -> Engine:
         options = checked_options(1, None, self._options.sampler)
@@ -130,6 +137,11 @@ class Checker:
         """As `Engine.update_converted` takes them."""
         converted = converted_updates(self.blank.table.layout, lead, values)
         return {column.name: value for column, value in converted.items()}
+
+
+def _uncompressed(plan: Plan) -> Plan:
+    raw = [field if is_lossy(field) else as_plain_array(field) for field in plan.schema.fields]
+    return Plan(Schema(plan.tree, raw), plan.groups, plan.roles.declared)
 
 
 def _column(name: str, field: Field, value: Any, many: bool) -> Any:

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +12,7 @@ from msgspec.structs import replace
 
 from replaydb._engine.engine import Engine
 from replaydb._engine.episodes import end_flagged_episodes
-from replaydb._engine.source import Floats, Ids, Name
+from replaydb._engine.source import Floats, Ids, Name, Outdated
 from replaydb._kernels import ROW_BITS
 from replaydb._kernels.index.pools import default_priority
 from replaydb._kernels.rule import ANY_ROW_EVENLY, StartRule
@@ -21,12 +23,14 @@ from replaydb.distributed._names import Pair
 from replaydb.distributed._ray.capacity import Limits, span_of
 from replaydb.distributed._ray.commits import Part
 from replaydb.distributed._ray.deliveries import Deliveries
-from replaydb.distributed._ray.fields import TIME, digest_of, with_time, without_time
+from replaydb.distributed._ray.fields import TIME, FieldsChanged, digest_of, with_time, without_time
 from replaydb.distributed._ray.giving import QueueMoves
 from replaydb.distributed._ray.group import ShardLost
 from replaydb.distributed._ray.ids import Numbering, row_count
 from replaydb.distributed._ray.ledger import ChangedPartitions, Mark, Overview, Report
 from replaydb.distributed._ray.measuring import Measured, Partitions
+from replaydb.distributed._ray.orders import Order, Reply
+from replaydb.distributed._ray.parcels import Overshoot, Parcel, Receipt, Receiver
 from replaydb.distributed._ray.parts import Elsewhere, Wanted, empty_shard, open_part
 from replaydb.distributed._ray.routing import Turns
 from replaydb.distributed._ray.sending import Copies, Uploads
@@ -60,6 +64,7 @@ class Shard:
         self._committed = self._being_saved = (0, 0, 0)  # As `_progress` gives them.
         self._saving: Future[Checkpoint] | None = None
         self._deliveries, self._changes = Deliveries(), ChangedPartitions()
+        self._receiver, self._overshoot = Receiver(self), Overshoot(shards)
         self._turns_taken = 0
         self._placed: dict[Pair, None] = {}
         # Kept up to date, so that a call need not visit every partition.
@@ -221,6 +226,7 @@ class Shard:
 
     def report(self, since: Mark | None) -> Report:
         table, names = self._engine.table, self._changes.since(since)
+        self._overshoot.note_report(self._added, table.arena.log_bytes)
         partitions = table.partitions if names is None else [table.by_name[name] for name in names]
         spans = {partition.name: span_of(partition) for partition in partitions}
         return Report(self.overview(), self._changes.mark, spans, self.limits() if names is None else None)
@@ -274,6 +280,19 @@ class Shard:
             self._numbered &= all(isinstance(name, int) for name in names)
         return self._numbering.public(local)
 
+    def deliver(self, writer: str, parcel: Parcel, reached: tuple[int, int] | None) -> Receipt:
+        """`reached` is the era and the count of added rows in the receipt for the writer's last rows."""
+        check_room = partial(
+            self._overshoot.check, self.limits(), self._added, self._engine.table.arena.log_bytes
+        )
+        refusal = self._receiver.take(writer, parcel, check_room)
+        era, added = reached or (self._era, 0)
+        has_lost_rows = era != self._era and (era + 1 != self._era or added > self._added_at_opening)
+        return Receipt(self._era, self._added, self.highest_priority(), has_lost_rows, refusal)
+
+    def highest_priority(self) -> float:
+        return default_priority(self._engine.table) if len(self._engine) else 0.0
+
     def end_episode(self, stream: Name, partition: Name, gap: bool, attrs: dict[str, Any] | None) -> None:
         self._engine.end_episode(stream, partition, gap=gap, attrs=attrs)
 
@@ -326,6 +345,20 @@ class Shard:
 
     def report_and_measure(self, since: Mark | None, *arguments: Any) -> tuple[Report, Measured]:
         return self.report(since), self.measure(*arguments)
+
+    def serve(self, order: Order) -> Reply:
+        """A loader's call."""
+        parts, totals = None, {}
+        with self._engine.lock:
+            for ids, priorities in order.updates:
+                self.update_priorities(None, ids, priorities)
+            if order.scope is not None:
+                rule, names = order.scope
+                if order.plan is not None:
+                    with suppress(Outdated, FieldsChanged):
+                        parts = self._reader.draw(order.wanted, rule, order.plan, order.seed)
+                totals = {name: extent.totals for name, extent in self._reader.extents(rule, names).items()}
+        return Reply(parts, self.overview(), totals)
 
     def undo(self, ticket: int | None, drawn_rule: StartRule | None) -> None:
         """For a read that failed. Its ticket is given out again, unless a later one has been."""

@@ -7,7 +7,7 @@ import secrets
 import sys
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -22,18 +22,21 @@ from replaydb._engine.source import Name
 from replaydb._store.remote.urls import PathLike, local_path
 from replaydb._values import as_count, as_flag, as_ids
 from replaydb.batch import Batch
+from replaydb.distributed._processes.rate_limit import RateLimit, check_fits, check_kind
 from replaydb.distributed._ray import actors as _ray
+from replaydb.distributed._ray import pacing
 from replaydb.distributed._ray.coordinator import Arguments, Coordinator, Started
-from replaydb.distributed._ray.fields import FieldsChanged, check_not_reserved
+from replaydb.distributed._ray.fields import check_not_reserved
 from replaydb.distributed._ray.ledger import Ledger
 from replaydb.distributed._ray.link import Address, Link
+from replaydb.distributed._ray.loader import ShardedLoader
 from replaydb.distributed._ray.routing import Router, SumRouter
 from replaydb.distributed._ray.saving import InFlight, ShardSaving, checked_mirror
 from replaydb.distributed._ray.shard import Shard
-from replaydb.distributed._ray.source import ShardSource
+from replaydb.distributed._ray.source import ShardSource, sample
+from replaydb.distributed._ray.writer import ShardedWriter
 from replaydb.distributed._ray.writing import ShardWriter
 from replaydb.errors import StateError
-from replaydb.sampling import pipeline
 from replaydb.sampling.readable import Chosen, Readable, without_subset
 from replaydb.sampling.request import Request
 from replaydb.sampling.samplers.sampler import Sampler
@@ -71,6 +74,7 @@ class ShardedBuffer(Readable, ShardSaving):
         mirror: A URL that every node reaches. Checkpoints are uploaded there, and resume from there alone.
         checkpoint: Resume from the checkpoint with this number, rather than the newest.
         ray_options: For each shard's actor, such as `{"resources": {"replay": 1}}`.
+        rate_limit: Keeps sampling and inserting in step, over all handles, writers and loaders.
 
     The other arguments are those of `Buffer`.
     """
@@ -94,12 +98,16 @@ class ShardedBuffer(Readable, ShardSaving):
         roles: Mapping[str, Any] | None = None,
         evict: Literal["oldest", "reservoir", "lowest_priority"] | Stored = Stored.STORED,
         evict_by: Literal["row", "episode"] | Stored = Stored.STORED,
+        rate_limit: RateLimit | None = None,
     ) -> None:
         options = checked_options(
             capacity, fields, None, partition_capacity, keep, roles=roles, evict=evict, evict_by=evict_by
         )
         options = with_sampler(options, sampler)
         check_not_reserved(options.declared)
+        check_kind(rate_limit)
+        if rate_limit is not None:
+            check_fits(rate_limit, options.capacity)
         count = as_count(shards, "shards")
         if count > _MAX_SHARDS:
             raise ValueError(f"shards may be at most {_MAX_SHARDS:,}, not {count:,}")
@@ -111,7 +119,7 @@ class ShardedBuffer(Readable, ShardSaving):
         mirrored_to = checked_mirror(mirror, root)
         number = None if checkpoint is None else as_count(checkpoint, "a checkpoint's number")
         entropy = opening.create(checked_options(1), seed=seed).contents.drawer.generator.bytes(16).hex()
-        arguments = Arguments(root, mirrored_to, options, keep, entropy, number)
+        arguments = Arguments(root, mirrored_to, options, keep, entropy, number, rate_limit)
 
         token = secrets.token_hex(6)
         names = [f"replaydb-{token}-{index}" for index in range(count)]
@@ -132,7 +140,7 @@ class ShardedBuffer(Readable, ShardSaving):
             _shut_down(coordinator, actors, orderly=isinstance(error, Exception))
             raise
         router = SumRouter(count) if started.turns is None else Router(count, started.turns)
-        address = Address(coordinator, actors, started.options, int(started.entropy, 16))
+        address = Address(coordinator, actors, started.options, int(started.entropy, 16), rate_limit)
         self._connect(address, root, default_of(started.options, sampler), router)
         self._save_on_close, self._has_mirror = save_on_close, mirrored_to is not None
         self._process = os.getpid()
@@ -151,6 +159,7 @@ class ShardedBuffer(Readable, ShardSaving):
         self._link, self._path, self._default_sampler = Link(address), path, sampler
         self._writer, self._first = ShardWriter(self._link, router), router is not None
         self._tracker, self._in_flight = Tracker(), InFlight()
+        self._made: weakref.WeakSet[ShardedWriter | ShardedLoader] = weakref.WeakSet()
 
     def __getstate__(self) -> tuple[Address, Path | None, Sampler | None]:
         self._link.check_open()
@@ -281,6 +290,16 @@ class ShardedBuffer(Readable, ShardSaving):
         """As `Buffer.end_episode`, for one of this handle's streams."""
         self._writer.end_episode(stream, partition, gap, attrs)
 
+    def writer(self, *, timeout: float | None = 60.0) -> ShardedWriter:
+        """For an actor: its `add`, `extend` and `end_episode` batch their rows, and do not wait for a shard.
+
+        Args:
+            timeout: Seconds that it waits for a full or dead shard before it raises a `TimeoutError`.
+        """
+        writer = ShardedWriter(self._link, timeout)
+        self._made.add(writer)
+        return writer
+
     def annotate(self, episode: Chosen, /, **attrs: Any) -> None:
         """Stores values once for an episode, given as an `Episode` or by any of its ids. Other attrs stay."""
         self._writer.annotate(without_subset(episode, self), attrs)
@@ -324,12 +343,28 @@ class ShardedBuffer(Readable, ShardSaving):
         return ShardSource(self._link)
 
     def _sample(self, request: Request) -> Batch:
-        while True:
-            try:
-                with ShardSource(self._link, measures_first=True) as source:
-                    return pipeline.sample(source, request, self._default_sampler)
-            except FieldsChanged:
-                self._link.newest_checker()
+        with pacing.sampling(self._link, request.size):
+            return sample(self._link, request, self._default_sampler)
+
+    def _drawn_for_subset(self, size: int, draw: Callable[[], Batch]) -> Batch:
+        with pacing.sampling(self._link, size):
+            return draw()
+
+    def loader(
+        self, batch_size: int, *, prefetch: int = 2, fanout: int = 1, device: Any = None, start: int = 0,
+        **sample_options: Any,
+    ) -> ShardedLoader:  # fmt: skip
+        """As `Buffer.loader`, for a learner. Its `update_priorities` does not wait.
+
+        Args:
+            fanout: How many shards a batch comes from, at most. Each is one call. They are chosen by mass, so
+                a row's chance is what `sample` gives it, but a batch's rows are more alike.
+        """
+        loader = ShardedLoader(
+            self._link, self._default_sampler, batch_size, prefetch, fanout, device, start, sample_options
+        )
+        self._made.add(loader)
+        return loader
 
     def ids(self, partition: Name | None = None) -> NDArray[np.int64]:
         """The live ids, oldest first within each partition."""
@@ -350,6 +385,8 @@ class ShardedBuffer(Readable, ShardSaving):
         """
         save = None if save is None else as_flag(save, "save")
         self._in_flight.wait()
+        if not (self._first and save is False):
+            self._close_writers_and_loaders()
         if self._first and not self._link.closed:
             self._save_unsaved(save, stopped=sys.exception() is not None)
             self._warn_of_loss.detach()
@@ -360,6 +397,14 @@ class ShardedBuffer(Readable, ShardSaving):
                 _shut_down(self._link.address.coordinator, list(self._link.address.shards), orderly=True)
         self._link.closed = True
         self._in_flight.raise_unobserved_failure()
+
+    def _close_writers_and_loaders(self) -> None:
+        """Their errors must not keep the other rows from being saved."""
+        for made in list(self._made):
+            try:
+                made.close()
+            except Exception as error:
+                logger.warning("%r could not be flushed as its buffer was closed: %s", made, error)
 
     def __enter__(self) -> Self:
         self._link.check_open()
@@ -379,6 +424,7 @@ def _save_unclosed() -> None:
     for buffer in list(_first_handles):
         if buffer._warn_of_loss.alive and buffer._process == os.getpid():
             with suppress(Exception):  # Ray may have been shut down.
+                buffer._close_writers_and_loaders()
                 buffer._save_unsaved(None, stopped=True)
                 buffer._warn_of_loss.detach()
             buffer._warn_of_loss()

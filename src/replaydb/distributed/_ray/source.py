@@ -30,6 +30,9 @@ from replaydb.distributed._ray.merging import Merged
 from replaydb.distributed._ray.rows import Checker
 from replaydb.distributed._ray.sorted_lists import Sorting
 from replaydb.errors import SchemaError
+from replaydb.sampling import pipeline
+from replaydb.sampling.request import Request
+from replaydb.sampling.samplers.sampler import Sampler
 from replaydb.sampling.shares import allot
 
 
@@ -299,6 +302,16 @@ class ShardSource:
             ids, times = map(np.concatenate, zip(*each, strict=True))
             ordered.append(ids[np.argsort(times, kind="stable")])
         return np.concatenate(ordered)
+
+
+def sample(link: Link, request: Request, default: Sampler | None) -> Batch:
+    """From all the shards, as they are now."""
+    while True:
+        try:
+            with ShardSource(link, measures_first=True) as source:
+                return pipeline.sample(source, request, default)
+        except FieldsChanged:
+            link.newest_checker()
 
 
 def _counted(sorting: Sorting) -> StartRule:

@@ -12,17 +12,17 @@ from numpy.typing import ArrayLike
 
 from replaydb._engine.episodes import ids_of
 from replaydb._engine.source import Ids, Name
-from replaydb._kernels.refusals import no_room
 from replaydb._kernels.table.streams import plain_name
 from replaydb._kernels.write.writer import as_priorities
 from replaydb._store.attrs import checked_attrs
 from replaydb._values import as_flag, as_ids
-from replaydb.distributed._names import called_as, joined_row, names_of, paired
+from replaydb.distributed._names import called_as, joined_row, paired
 from replaydb.distributed._ray.fields import TIME
 from replaydb.distributed._ray.ids import holders, no_such_row, positions_by_shard
 from replaydb.distributed._ray.link import Link
+from replaydb.distributed._ray.pacing import Allowance
 from replaydb.distributed._ray.routing import CopyRouter, Router
-from replaydb.distributed._ray.rows import Checker, taken
+from replaydb.distributed._ray.rows import taken
 
 
 class ShardWriter:
@@ -37,21 +37,24 @@ class ShardWriter:
     ) -> Ids:
         link, row = self._link, joined_row(row, fields)
 
-        def check(known: Checker) -> tuple[Any, ...] | None:
-            """None if another handle has changed the fields just as these rows would."""
-            fitted, whole = known.fitted_to(row, many)
-            count, columns = fitted.rows(whole, many, priority)
-            rows = count if many else None
-            names = names_of(stream, "stream", rows), names_of(partition, "partition", rows)
-            return (count, columns, *names) if link.agree_on(known, fitted) else None
-
         with self._lock:
-            while (checked := link.checked(check)) is None:
-                pass
-            count, columns, stream, partition = checked
+            _, _, count, columns, stream, partition = link.fitted(row, many, stream, partition, priority)
             if count == 0:
                 return np.empty(0, np.int64)
-            self._check_room(partition)
+            link.check_room(partition if isinstance(partition, list) else [partition])
+        allowance = Allowance(link)
+        if allowance.left <= 0:  # Not under the lock: another thread may have to go on meanwhile.
+            allowance.renew(lambda: None)
+        try:
+            ids = self._write(count, columns, stream, partition, priority)
+            allowance.left -= count
+        finally:
+            allowance.give_back(wait=True)
+        return ids
+
+    def _write(self, count: int, columns: dict[str, Any], stream: Any, partition: Any, priority: Any) -> Ids:
+        link = self._link
+        with self._lock:
             if priority is not None:
                 priority = as_priorities(priority)
             elif link.address.options.sampler is not None:
@@ -61,17 +64,6 @@ class ShardWriter:
             ids = self._send(columns | {TIME: start + np.arange(count)}, stream, partition, priority)
             link.note_written(count)
             return ids
-
-    def _check_room(self, partition: Name | list[Name]) -> None:
-        link, limits = self._link, self._link.limits()
-        names = partition if isinstance(partition, list) else [partition]
-        others = [name for name in names if name not in limits.reserved] if limits.all_reserved else []
-        if not others:
-            return
-        with link.ledgers.borrowed() as ledger:
-            full = link.trim(ledger).limits.all_reserved and ledger.sizes == ledger.limits.reserved
-        if full:
-            raise no_room(others[0], limits.capacity)
 
     def _send(
         self, columns: dict[str, Any], stream: Name | list[Name], partition: Name | list[Name], priority: Any
