@@ -18,6 +18,7 @@ __all__ = ["Batch"]
 
 # What a view may give. Each is None, an array or a dict of arrays, with a first axis of rows.
 VIEW_ATTRIBUTES = ("discount", "steps", "mask", "masks", "first", "step_ids", "lengths", "alive", "attrs")
+_IDS = ("ids", "step_ids")
 # These are lists, like ragged fields, where a team's size varies.
 _BY_AGENT = {"discount": np.float32, "steps": np.int64, "alive": np.bool_}
 
@@ -37,6 +38,28 @@ def _as_array(names: Sequence[int | str]) -> NDArray[Any]:
     return kept[1]
 
 
+class _IdsFromJax:
+    """Stands in for the ids of a batch that JAX has put together, where it has cut them to 32 bits."""
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, batch: "Batch | None", _: type) -> Any:
+        if batch is None or batch._leaves is None:
+            return None
+        low, high = batch._leaves[self._name], batch._leaves["high_bits"].get(self._name)
+        if high is None or getattr(low, "dtype", None) != np.int32:
+            return low
+        if isinstance(low, sys.modules["jax"].core.Tracer):
+            raise ValueError(
+                f"batch.{self._name} do not fit JAX's 32 bits, since they tell the partition too. Read them "
+                'outside jit, or call jax.config.update("jax_enable_x64", True)'
+            )
+        if not isinstance(low, np.ndarray | np.generic | sys.modules["jax"].Array):
+            return low
+        return np.asarray(high, np.int64) << 32 | np.asarray(low, np.int64) & 0xFFFFFFFF
+
+
 class Batch(Mapping[str, Any]):
     """Fields by name, nested as they were written. The caller owns the arrays.
 
@@ -54,13 +77,13 @@ class Batch(Mapping[str, Any]):
         lengths: After `padded()`: the true lengths of each ragged field, by flat name.
     """
 
-    ids: NDArray[np.int64]
+    ids: NDArray[np.int64] = _IdsFromJax()  # type: ignore[assignment]
     discount: Any = None
     steps: Any = None
     mask: Any = None
     masks: Any = None
     first: Any = None
-    step_ids: Any = None
+    step_ids: Any = _IdsFromJax()
     alive: Any = None
     lengths: dict[str, Any] | None = None
     _attrs: dict[str, Any] | RowAttrs | None = None
@@ -110,7 +133,7 @@ class Batch(Mapping[str, Any]):
             for name, value in flattened(self._fields)
             if isinstance(value, list) or hasattr(value, "dtype")
         )
-        return f"<Batch of {math.prod(np.shape(self.ids))} rows: {', '.join(described)}>"
+        return f"<Batch of {math.prod(np.shape(_as_leaf(self, 'ids')))} rows: {', '.join(described)}>"
 
     # Most training loops never read these, so they are made on first use.
 
@@ -120,7 +143,7 @@ class Batch(Mapping[str, Any]):
         if self._partitions is not None:
             return self._partitions
         if len(self._names) == 1:  # The ids may be on a device.
-            return _as_array(self._names).take(np.zeros(self.ids.shape, np.intp))
+            return _as_array(self._names).take(np.zeros(_as_leaf(self, "ids").shape, np.intp))
         if self._leaves is not None:  # JAX may have cut the ids to 32 bits.
             return np.asarray(_as_array(self._names).take(self._leaves["partition_indexes"]))
         return np.asarray(_as_array(self._names).take(self.ids >> ROW_BITS))
@@ -253,7 +276,8 @@ def register_with_jax() -> None:
 
 def _to_pytree(batch: Batch) -> tuple[list[tuple[Any, Any]], Any]:
     """Attrs that are not numbers are left out: JAX refuses them as leaves, and would compile for each."""
-    leaves = {name: getattr(batch, name) for name in ("ids", "probabilities", "weights", *VIEW_ATTRIBUTES)}
+    leaves = {name: _as_leaf(batch, name) for name in ("ids", "probabilities", "weights", *VIEW_ATTRIBUTES)}
+    leaves["high_bits"] = _high_bits(batch) if batch._leaves is None else batch._leaves["high_bits"]
     leaves["attrs"] = {name: own for name, own in batch.attrs.items() if not _holds_objects(own)}
     names = tuple(batch._names)
     if batch._leaves is not None:
@@ -270,6 +294,21 @@ def _to_pytree(batch: Batch) -> tuple[list[tuple[Any, Any]], Any]:
     return fields + [(keys.GetAttrKey(name), leaf) for name, leaf in leaves.items()], constant
 
 
+def _as_leaf(batch: Batch, name: str) -> Any:
+    if batch._leaves is not None and name in _IDS:
+        return vars(batch).get(name, batch._leaves[name])
+    return getattr(batch, name)
+
+
+def _high_bits(batch: Batch) -> dict[str, Any]:
+    """Of ids that may need more than 32, which JAX would drop without a word."""
+    found = {name: ids for name in _IDS if isinstance(ids := getattr(batch, name), np.ndarray)}
+    has_several = len(batch._names) > 1 or batch._partitions is not None
+    if has_several or any(ids.max(initial=0) >= 2**31 for ids in found.values()):
+        return {name: (ids >> 32).astype(np.int32) for name, ids in found.items()}
+    return {}
+
+
 def _holds_objects(values: Any) -> bool:
     return isinstance(values, np.ndarray) and values.dtype.hasobject
 
@@ -282,6 +321,8 @@ def _from_pytree(constant: Any, children: Iterable[Any]) -> Batch:
         leaves["weights"], dict(ragged) or None, {name: leaves[name] for name in VIEW_ATTRIBUTES},
     )  # fmt: skip
     batch._leaves = leaves
+    for name in _IDS:
+        delattr(batch, name)  # `_IdsFromJax` has them.
     return batch
 
 

@@ -22,6 +22,7 @@ from replaydb.integrations._device import draws, ring
 from replaydb.integrations._device.base import (
     OnDevice,
     check_mask,
+    check_one_beta,
     check_one_each,
     check_prioritized,
     room_for_ring,
@@ -186,7 +187,9 @@ class DeviceBuffer(OnDevice):
         It cannot raise if no row is a valid start: then every id is -1 and every weight 0. See `can_sample`.
         """
         size, reading = as_count(batch_size, "batch_size"), self._reading(state, view)
-        if beta is not None and not isinstance(beta, jax.Array):
+        if isinstance(beta, jax.Array):
+            check_one_beta(beta.shape)
+        elif beta is not None:
             beta = _on_device(as_real(beta, "beta"))
         return _batch(state, _sample(state.ring, key, beta, size, reading))
 
@@ -209,19 +212,24 @@ class DeviceBuffer(OnDevice):
 
     def checkpoint(self, state: Any, meta: Any = None, *, pin: bool = False) -> Checkpoint:
         """Saves the state's new steps and priorities, tracked objects and `meta`, durable on return."""
-        return self._checkpoint(self._to_save(state), _fetch, meta, pin)
+        self._take_in(state)
+        return self._store.buffer.checkpoint(meta, pin=pin)
 
     def checkpoint_async(self, state: Any, meta: Any = None, *, pin: bool = False) -> Future[Checkpoint]:
         """Returns once the new steps are on the host, so the state may then be donated."""
-        return self._checkpoint_async(self._to_save(state), _fetch, meta, pin)
+        self._take_in(state)
+        return self._store.buffer.checkpoint_async(meta, pin=pin)
 
-    def _to_save(self, state: Any) -> Ring:
+    def _take_in(self, state: Any) -> None:
         held = _ring_of(state)
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(held)):
             raise StateError("a checkpoint needs the state's values: call it outside jit and scan")
+        if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in jax.tree.leaves(held)):
+            raise StateError("this state was donated, and is gone: pass the one that the call returned")
         if held.layout != self._store.layout(held.layout.columns, held.layout.has_gaps):
             raise StateError("this state came from a buffer with other settings: use this one's init")
-        return held
+        self._store.check_goes_on(held, _fetch)
+        self._store.take_in(held, _fetch)
 
 
 def _ring_of(state: Any) -> Ring:
@@ -242,10 +250,17 @@ def _leaves(row: Any) -> tuple[dict[Keys, Any], Any]:
     else:
         children = jax.tree_util.tree_flatten_with_path(row, lambda node: node is not row)[0]
         fields = {_key_of(path[0]): child for path, child in children if path}
-    found, tree = jax.tree_util.tree_flatten_with_path(fields, lambda node: isinstance(node, list))
+    found, tree = jax.tree_util.tree_flatten_with_path(fields, _is_array_as_list)
     if not found or not all(isinstance(name, str) for name in fields):
         raise SchemaError(f"a row is a dict, named tuple or dataclass of fields, and cannot be {row!r}")
     return {tuple(map(_key_of, path)): value for path, value in found}, tree
+
+
+def _is_array_as_list(node: Any) -> bool:
+    """A list with JAX arrays in it is a pytree. Stacked, its items would be taken for environments."""
+    return isinstance(node, list) and not any(
+        isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(node)
+    )
 
 
 def _key_of(entry: Any) -> Any:

@@ -1,5 +1,8 @@
 """What holds for the torch buffer and the JAX one alike, beyond the model."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 from scipy.stats import chisquare
@@ -42,6 +45,17 @@ def test_a_row_without_mass_is_never_drawn(driver):
     assert set(buf.sample(5000)[".ids"]) == {0, 1023, 1999}
     buf.update_priorities(np.arange(2000), 0.0)
     assert not buf.can_sample() and set(buf.sample(5)[".ids"]) == {-1}
+
+
+@pytest.mark.parametrize("priorities", [[1000, 1100, 1, 900], [0, 0, 1e-7, 2e-7]])
+def test_a_high_alpha_neither_overflows_nor_vanishes(driver, priorities):
+    buf = filled(driver, 0, sampler=rdb.Prioritized(12, 1))
+    assert not buf.can_sample()
+    buf.extend(steps(0, 4), priority=np.array(priorities, np.float32))
+    masses, batch = (np.array(priorities) + 1e-6) ** 12, buf.sample(2000)
+    chances = masses / masses.sum()
+    np.testing.assert_allclose(batch[".probabilities"], chances[batch[".ids"]], rtol=1e-4)
+    np.testing.assert_allclose(np.bincount(batch[".ids"], minlength=4) / 2000, chances, atol=0.04)
 
 
 def test_a_late_update_never_lands_on_a_newer_row(driver):
@@ -129,6 +143,24 @@ def test_it_opens_an_ordinary_store_of_vector_steps(driver, tmp_path):
         assert plain.partitions == {"run": 40} and len(plain.episodes()) == 4
 
 
+def test_no_view_crosses_a_row_that_was_removed(driver, tmp_path):
+    view = [rdb.Window(2, before=2, pad=True), rdb.NStep(3, 1)]
+    with rdb.Buffer(38, tmp_path, sampler=rdb.Prioritized()) as plain:  # Its oldest step lacks two rows.
+        for t in range(13):
+            plain.extend(steps(t, 4), stream=np.arange(4))
+        plain.remove([29, 34, 38])
+        plain.update_priorities([50], [1e300])
+        ids = plain.ids()
+        expected = plain.get(ids, view=view)
+    buf = filled(driver, 0, path=tmp_path)
+    found = buf.get(ids, view)
+    assert found[".mask"].tolist() == expected.mask.tolist()
+    assert found["reward"].tolist() == expected["reward"].tolist()
+    buf.extend(steps(13, 4))
+    assert buf.checkpoint().rows == 37
+    buf.close()
+
+
 def test_a_store_that_does_not_fit_is_refused_and_left_as_it_was(driver, tmp_path):
     buf = filled(driver, 10, path=tmp_path / "a")
     buf.checkpoint()
@@ -191,8 +223,12 @@ def test_bad_options(driver):
         buf.sample(0)
     with pytest.raises(ValueError, match="keeps none"):
         buf.update_priorities(np.arange(2), np.ones(2))
-    with pytest.raises(TypeError, match="a bool for each environment"):
-        buf.end_episode(np.arange(4))
+    for numbers in (np.arange(4), 2):
+        with pytest.raises(TypeError, match="a bool for each environment"):
+            buf.end_episode(numbers)
+    for duplicate in (pickle.dumps, copy.copy, copy.deepcopy):
+        with pytest.raises(TypeError, match="a DeviceBuffer cannot be pickled"):
+            duplicate(buf.buf)
     with pytest.raises(rdb.StateError, match="without a path"):
         buf.checkpoint()
     with pytest.raises(ValueError, match=r"ids of shape \(2,\), but priorities of \(3,\)"):

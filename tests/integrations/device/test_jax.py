@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import torch
 
 import replaydb as rdb
+from replaydb.integrations import torch as for_torch
 from replaydb.integrations.jax import DeviceBuffer
 from tests.integrations.device.drivers import EXAMPLE, steps
 
@@ -41,6 +43,8 @@ def test_scan_and_donation_need_no_transfer(tmp_path):
             first = buf.init(EXAMPLE)
             state, batches = jax.jit(partial(train, buf, count=30), donate_argnums=0)(first, key)
             buf.checkpoint(state)
+            with pytest.raises(rdb.StateError, match="was donated"):
+                buf.checkpoint(first)
         with DeviceBuffer(40, tmp_path, num_envs=4) as buf:  # And outside jit.
             state = buf.end_episode(buf.extend(buf.init(EXAMPLE), rows, priority=2.0))
             batch = buf.sample(state, key, 8, view=VIEW, beta=beta)
@@ -148,6 +152,32 @@ def test_rows_may_be_any_pytree_with_bfloat16(tmp_path):
         assert set(store.fields) == {"obs/position", "obs/goal/0", "reward", "done"}
 
 
+def test_a_list_of_arrays_is_a_pytree_and_not_stacked():
+    buf = DeviceBuffer(8, num_envs=2)
+    state = buf.init({"obs": [jnp.zeros(()), jnp.zeros(())]})
+    state = jax.jit(buf.extend)(state, {"obs": [jnp.array([1.0, 2]), jnp.array([3.0, 4])]})
+    assert [own.tolist() for own in buf.get(state, np.arange(2))["obs"]] == [[1, 2], [3, 4]]
+
+
+def test_a_store_goes_from_torch_to_jax_and_back(tmp_path):
+    example = {"action": 0, "obs": jnp.zeros((), jnp.bfloat16)}
+    with for_torch.DeviceBuffer(8, tmp_path, num_envs=2) as buf:
+        buf.extend(obs=torch.ones(2).bfloat16(), action=torch.arange(2))
+    with rdb.open(tmp_path) as plain, pytest.warns(UserWarning, match="device_buffer"):
+        plain.extend(obs=[2.001, 2], action=[2, 3], stream=[0, 1])  # Finer than a bfloat16.
+        plain.checkpoint()
+    with DeviceBuffer(8, tmp_path, num_envs=2) as buf:
+        rows = {"action": np.array([4, 5]), "obs": np.full(2, 3)}
+        buf.checkpoint(buf.extend(buf.init(example), rows))
+    with for_torch.DeviceBuffer(8, tmp_path, num_envs=2) as buf:
+        batch = buf.get(torch.arange(6))
+        assert batch["action"].dtype == torch.int64 and batch["action"].tolist() == list(range(6))
+        assert batch["obs"].dtype == torch.bfloat16 and batch["obs"].tolist() == [1, 1, 2, 2, 3, 3]
+        buf.extend(obs=torch.ones(2), action=torch.tensor([0, 2**40]))
+    with DeviceBuffer(8, tmp_path, num_envs=2) as buf, pytest.raises(rdb.SchemaError, match=str(2**40)):
+        buf.init(example)
+
+
 def test_with_x64_ids_have_64_bits():
     with jax.enable_x64():
         buf = DeviceBuffer(40, num_envs=4, sampler=rdb.Prioritized())
@@ -164,12 +194,16 @@ def test_a_batch_is_a_pytree_with_its_attributes():
     batch = buf.sample(16, view=[rdb.Window(2), VIEW])
     for given in (batch, batch.jax()):
         back = jax.jit(lambda batch: batch)(given)
-        for name in ("weights", "discount", "steps", "mask", "first", "partitions"):
+        for name in ("ids", "step_ids", "weights", "discount", "steps", "mask", "first", "partitions"):
             assert getattr(back, name).tolist() == getattr(batch, name).tolist()
         assert back["obs/x"].tolist() == batch["obs/x"].tolist()
         assert (
             back.attrs.keys() == {"score"} and back.attrs["score"].tolist() == batch.attrs["score"].tolist()
         )
+    assert batch.ids.max() > 2**32
+    assert jax.tree.map(lambda x: x[3:], jax.device_put(batch)).ids.tolist() == batch.ids[3:].tolist()
+    with pytest.raises(ValueError, match="ids do not fit JAX's 32 bits"):
+        jax.jit(lambda batch: batch.ids)(batch)
     half = jax.tree.map(lambda x: x[:8], batch)
     assert half.partitions.tolist() == batch.partitions[:8].tolist() and half.discount.shape == (8, 2)
     each = jax.vmap(lambda row: (row.weights * row["reward"] * row.mask).sum())(batch)

@@ -82,6 +82,21 @@ def test_views_may_be_made_inside_a_compiled_function():
     assert train(step(0), torch.tensor(0.5)).tolist() == [[0.5, 0]] * 8
 
 
+def test_a_compiled_sample_learns_of_the_first_skip_after_it():
+    torch.compiler.reset()
+    buf = DeviceBuffer(40, num_envs=4, seed=0)
+    buf.extend(step(0))
+
+    @torch.compile(fullgraph=True, backend="eager")
+    def train(rows):
+        ids = buf.sample(200).ids
+        buf.extend(rows, skip=torch.arange(4) == 0)
+        return ids
+
+    drawn = [train(step(t)) for t in range(1, 4)]
+    assert set(drawn[-1].tolist()) == set(range(12)) - {4, 8}
+
+
 @needs_gpu
 def test_a_gpu_is_never_waited_for_and_a_graph_can_be_captured():
     eager, other = (
@@ -145,6 +160,29 @@ def test_a_tensor_on_another_device_is_refused_and_numpy_is_uploaded():
     assert buf.sample(3)["obs"].is_meta
     with pytest.raises(ValueError, match="torch device"):
         DeviceBuffer(8, num_envs=4, device="gpu")
+
+
+def test_a_dtype_that_no_store_has_and_several_betas_are_refused():
+    buf = DeviceBuffer(8, num_envs=4)
+    with pytest.raises(rdb.SchemaError, match="'obs' is bits8"):
+        buf.extend(obs=torch.empty(4, dtype=torch.bits8))
+    buf.extend(step(0))
+    with pytest.raises(ValueError, match="beta is one number"):
+        buf.sample(3, beta=torch.ones(3, 1))
+
+
+def test_a_failed_checkpoint_loses_nothing_unsaid(tmp_path, caplog):
+    with DeviceBuffer(40, tmp_path, num_envs=4) as buf:
+        for t in range(30):
+            buf.extend(step(t), skip=torch.arange(4) == t % 4)
+            if t in (2, 3, 20, 29):
+                with pytest.raises(rdb.SchemaError, match="function"):
+                    buf.checkpoint({"t": lambda: 0})
+            if t == 27:
+                buf.checkpoint({"t": t})
+    assert "(8 new rows)" in caplog.text
+    with rdb.open(tmp_path, readonly=True) as store:
+        assert store.ids().tolist() == [k for k in range(72, 112) if k % 4 != k // 4 % 4]
 
 
 def test_closing_follows_the_rule_of_buffer(tmp_path, caplog):

@@ -1,7 +1,6 @@
 """What the two device buffers have alike: their settings, and the calls that go to the store."""
 
 from collections.abc import Mapping
-from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
@@ -10,10 +9,8 @@ from replaydb._devices import room_for
 from replaydb._engine.options import Stored
 from replaydb._store.local.checkpoint import Checkpoint
 from replaydb._store.remote.urls import PathLike
-from replaydb._values import as_flag
 from replaydb.integrations._device.layout import Layout
-from replaydb.integrations._device.ring import Ring
-from replaydb.integrations._device.store import RECORD, Fetch, Store
+from replaydb.integrations._device.store import RECORD, Store
 from replaydb.sampling.samplers.prioritized import Prioritized
 from replaydb.sampling.samplers.sampler import Sampler
 
@@ -32,6 +29,9 @@ class OnDevice:
         self._store = Store(capacity, path, num_envs, sampler, self._packs, **options)
         self._tracked: set[str] = set()
         self._was_meta_read = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a DeviceBuffer cannot be pickled or copied. Give it a path, and call checkpoint")
 
     @property
     def capacity(self) -> int:
@@ -106,26 +106,7 @@ class OnDevice:
         return self
 
     def __exit__(self, *_: object) -> None:
-        try:
-            self.close()
-        finally:
-            self._store.buffer.close()
-
-    def _take_in(self, ring: Ring | None, fetch: Fetch, pin: bool) -> None:
-        as_flag(pin, "pin")
-        self._store.check_writable()
-        if ring is not None:
-            self._store.take_in(ring, fetch)
-
-    def _checkpoint(self, ring: Ring | None, fetch: Fetch, meta: Any, pin: bool) -> Checkpoint:
-        self._take_in(ring, fetch, pin)
-        self._was_meta_read &= meta is not None
-        return self._store.buffer.checkpoint(meta, pin=pin)
-
-    def _checkpoint_async(self, ring: Ring | None, fetch: Fetch, meta: Any, pin: bool) -> Future[Checkpoint]:
-        self._take_in(ring, fetch, pin)
-        self._was_meta_read &= meta is not None
-        return self._store.buffer.checkpoint_async(meta, pin=pin)
+        self.close()
 
     def _described(self, *more: str) -> str:
         parts = [f"room for {self.capacity:,} rows of {self.num_envs:,} environments", *more]
@@ -148,6 +129,11 @@ def check_prioritized(sampler: Prioritized | None, what: str) -> None:
 def check_one_each(ids: tuple[int, ...], priorities: tuple[int, ...]) -> None:
     if priorities and [n for n in ids if n != 1] != [n for n in priorities if n != 1]:
         raise ValueError(f"there are ids of shape {ids}, but priorities of {priorities}")
+
+
+def check_one_beta(shape: tuple[int, ...]) -> None:
+    if shape not in ((), (1,)):
+        raise ValueError(f"beta is one number, and cannot have the shape {shape}")
 
 
 def check_mask(name: str, dtype: str) -> None:

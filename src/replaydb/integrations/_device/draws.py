@@ -12,11 +12,14 @@ from replaydb.integrations._device.ring import (
     Ring,
     counters_of,
     find,
+    is_steep,
     oldest_id,
     places_of,
     slots_at,
 )
 from replaydb.integrations._device.views import Attributes, Reading
+
+_LEAST_SHARE = 1e-20  # Of the largest mass. Less counts as none, so that no sum loses its precision.
 
 
 class Drawn(NamedTuple):
@@ -65,9 +68,14 @@ def can_sample(arrays: Arrays, ring: Ring, reading: Reading) -> Array:
 def _masses(arrays: Arrays, ring: Ring, now: Counters, reading: Reading) -> Array:
     if ring.masses is None:
         return arrays.cast(_starts(arrays, ring, now, reading), "float32")
-    if reading.steps_after == 0 and reading.stride == 1:
-        return ring.masses
-    return ring.masses[: ring.layout.capacity] * _starts(arrays, ring, now, reading)
+    masses, sampler = ring.masses, ring.layout.sampler
+    if reading.steps_after or reading.stride > 1:
+        masses = masses[: ring.layout.capacity] * _starts(arrays, ring, now, reading)
+    if sampler is not None and is_steep(ring.layout):
+        largest = arrays.xp.amax(masses)
+        shares = arrays.power(masses / arrays.xp.where(largest > 0, largest, 1), sampler.alpha)
+        masses = arrays.zeroed(shares, shares < _LEAST_SHARE)
+    return masses
 
 
 def sample(arrays: Arrays, ring: Ring, random: Random, size: int, reading: Reading, beta: Any) -> Drawn:

@@ -187,6 +187,11 @@ def not_an_array(name: str, why: str) -> SchemaError:
     )
 
 
+def check_dtype(column: Column) -> None:
+    if column.dtype != "bool" and column.dtype not in _NUMBERS and not _is_foreign(column.dtype):
+        raise SchemaError(f"field {column.name!r} is {column.dtype}, which a store cannot hold. Cast it")
+
+
 def check_shape(name: str, found: tuple[int, ...], num_envs: int, own: tuple[int, ...] | None = None) -> None:
     if found[:1] != (num_envs,):
         raise SchemaError(

@@ -12,6 +12,7 @@ NO_ROW = -1  # In place of a step number.
 MOST_STEPS = 2**31 - 2  # An episode's step numbers stay here, and do not wrap around.
 FAN = 32  # Masses are summed so many at a time.
 _MOST_MASS = 1e28  # So that a billion of them still have a sum.
+_STEEP_ALPHA = 1.5  # Above it, the powers of ordinary priorities may lie beyond a float32.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -22,7 +23,7 @@ class Ring:
         numbers: For each slot, its row's step number in its episode.
         coming: For each environment, the step number of its next row, unless that row says otherwise.
         priorities: For each slot, and for some more that stay 0. Updates that miss go to the last.
-        masses: Likewise. A row's chance is in proportion to its mass.
+        masses: Likewise. A row's chance is in proportion to its mass, or to a power of it: `is_steep`.
     """
 
     layout: Layout
@@ -161,10 +162,17 @@ def _first_priorities(
     return xp.where(is_finite, xp.abs(given), default), refused + (~is_finite).sum()
 
 
+def is_steep(layout: Layout) -> bool:
+    """Whether masses are held without their power, which each draw then takes relative to the largest."""
+    return layout.sampler is not None and layout.sampler.alpha > _STEEP_ALPHA
+
+
 def mass_of(arrays: Arrays, layout: Layout, priorities: Array) -> Array:
     assert layout.sampler is not None
-    masses = arrays.power(priorities + layout.sampler.eps, layout.sampler.alpha)
-    return arrays.xp.clip(masses, max=_MOST_MASS)
+    masses = priorities + layout.sampler.eps
+    if is_steep(layout):
+        return masses
+    return arrays.xp.clip(arrays.power(masses, layout.sampler.alpha), max=_MOST_MASS)
 
 
 def with_priorities(arrays: Arrays, ring: Ring, priorities: Array) -> Ring:

@@ -20,13 +20,14 @@ from replaydb._warnings import warn
 from replaydb.batch import flattened
 from replaydb.buffer import Buffer, engine_of
 from replaydb.errors import CapacityError, SchemaError, StateError, StoreError
-from replaydb.integrations._device.layout import Column, Layout, layout_of, nested
+from replaydb.integrations._device.layout import Column, Layout, check_dtype, layout_of, nested
 from replaydb.integrations._device.ring import MOST_STEPS, NO_ROW, Counters, Ring, mass_slots
 from replaydb.sampling.samplers.prioritized import Prioritized
 from replaydb.sampling.samplers.uniform import Uniform
 
 RECORD = "device_buffer"  # The tracked name under which checkpoints have what rows do not tell.
 _MOST_ROWS = 2**29  # Sums of a few slots must fit in 32 bits.
+_IN_32_BITS = {"int64": "int32", "uint64": "uint32"}  # As JAX holds them by default.
 
 Values = NDArray[Any]
 Fetch = Callable[[Any, int, int], Values]  # A device array's rows from one to another, in NumPy.
@@ -81,6 +82,12 @@ class Store:
         return self._engine.contents.rows_added() // self.num_envs
 
     @property
+    def rows_checkpointed(self) -> int:
+        """Ever. The rows of a checkpoint that failed count in `steps`, but not here."""
+        backing = self._engine.checkpoints.backing
+        return backing.saved.added if backing else 0
+
+    @property
     def _partition(self) -> Partition | None:
         return next(iter(self._engine.table.partitions), None)
 
@@ -122,6 +129,8 @@ class Store:
 
     def layout(self, columns: Sequence[Column] | None, has_gaps: bool) -> Layout:
         """For the first rows' columns, which must fit the store's if it has any; or else for the store's."""
+        for column in columns or ():
+            check_dtype(column)
         if columns is not None and not self.buffer.fields:
             self._first_rows = Buffer(1, roles=self._engine.contents.options.roles)
             blank = nested(columns, [np.zeros(c.shape, c.stored_dtype) for c in columns])
@@ -141,7 +150,7 @@ class Store:
         for column in layout.ordered({column.keys: column for column in columns}) if held else ():
             field = held[column.name]
             dtype = self.record.get("dtypes", {}).get(column.name, field.dtype.name)
-            if (column.shape, column.dtype) != (field.shape, dtype):
+            if column.shape != field.shape or column.dtype not in (dtype, _IN_32_BITS.get(dtype)):
                 raise SchemaError(
                     f"field {column.name!r} is {column.dtype}{list(column.shape)} here, but "
                     f"{dtype}{list(field.shape or ())} in the store at {self.buffer.path}"
@@ -165,16 +174,21 @@ class Store:
         priorities = np.zeros(mass_slots(layout), np.float32) if self.sampler else None
         if partition is not None and len(ids):
             origins = origins_of(partition, step_words(partition))
-            numbers[ids % self.capacity] = np.minimum(origins.steps[~origins.is_hole], MOST_STEPS)
+            steps = np.minimum(origins.steps[~origins.is_hole], MOST_STEPS)
+            follows_gap = self._live_words(partition) & GAP != 0
+            numbers[ids % self.capacity] = _cut_at_gaps(steps, ids, follows_gap, envs)
             running = np.array(running_streams(self._engine.table, partition)[0], np.int64)
             last = numbers[((self.steps - 1) * envs + running) % self.capacity]
             coming[running] = np.minimum(last + 1, MOST_STEPS)
             if priorities is not None:
-                priorities[ids % self.capacity] = self.buffer.priorities(ids)
+                priorities[ids % self.capacity] = self._priorities(ids)
         size = (self.steps - self._oldest_step()) * envs
         return Saved(
             Counters(self.steps * envs % self.capacity, size, self.steps, 0), numbers, coming, priorities
         )
+
+    def _priorities(self, ids: Values) -> Values:
+        return np.minimum(self.buffer.priorities(ids), np.finfo(np.float32).max).astype(np.float32)
 
     def saved_rows(self, layout: Layout) -> Iterator[tuple[int, list[Values]]]:
         """Runs of slots: the first of each, and a value for each field. What is no row is zeros."""
@@ -182,7 +196,7 @@ class Store:
         for start, stop in self._runs(self._oldest_step(), self.steps):
             held = ids[ids.searchsorted(start) : ids.searchsorted(stop)]
             fields = dict(flattened(dict(self.buffer.get(held))))
-            values = [fields[column.name] for column in layout.columns]
+            values = [_narrowed(column, fields[column.name]) for column in layout.columns]
             if len(held) < stop - start:
                 values, given = [np.zeros((stop - start, *v.shape[1:]), v.dtype) for v in values], values
                 for whole, own in zip(values, given, strict=True):
@@ -200,9 +214,6 @@ class Store:
 
     # Checkpoints.
 
-    def check_writable(self) -> None:
-        self._engine.checkpoints.check_writable()
-
     def has_users_meta(self) -> bool:
         """Whether the newest checkpoint, once written, has meta or tracked objects."""
         parts = parts_of(self._engine.checkpoints.meta_once_written())
@@ -211,25 +222,30 @@ class Store:
     def has_changed(self) -> bool:
         return self._engine.checkpoints.rows_changed() and self._partition is not None
 
-    def take_in(self, ring: Ring, fetch: Fetch) -> None:
-        """Brings the store level with the ring. If that fails, the next call goes on from where it got to."""
-        layout, envs = ring.layout, self.num_envs
+    def _counters(self, ring: Ring, fetch: Fetch) -> Counters:
+        """With all the steps, though the ring's count may have wrapped around."""
         counters = fetch(ring.counters, 0, len(Counters._fields))
         now, wrap = Counters(*counters.tolist()), 1 << 8 * counters.itemsize
-        steps = self.steps + (now.steps - self.steps + wrap // 2) % wrap - wrap // 2
-        oldest = steps - now.size // envs
-        self._check_goes_on(ring, fetch, oldest, steps)
+        return now._replace(steps=self.steps + (now.steps - self.steps + wrap // 2) % wrap - wrap // 2)
+
+    def take_in(self, ring: Ring | None, fetch: Fetch) -> None:
+        """Brings the store level with the ring. If that fails, the next call goes on from where it got to."""
+        self._engine.checkpoints.check_writable()
+        if ring is None:
+            return
+        layout, envs, now = ring.layout, self.num_envs, self._counters(ring, fetch)
+        oldest = now.steps - now.size // envs
         if oldest > self.steps:
             self._pass_over(layout, oldest)
-        for start, stop in self._runs(self.steps, steps):
+        for start, stop in self._runs(self.steps, now.steps):
             self._add(ring, fetch, start, stop)
         if layout.has_gaps:  # Skipped rows take room in the ring, but not in the store.
-            ids = self.buffer.ids()
-            self.buffer.remove(ids[ids < oldest * envs])
+            ids, numbers = self.buffer.ids(), fetch(ring.numbers, 0, self.capacity)
+            self.buffer.remove(ids[(ids < oldest * envs) | (numbers[ids % self.capacity] == NO_ROW)])
         self._end_episodes(fetch(ring.coming, 0, envs) == 0)
         if ring.priorities is not None and len(ids := self.buffer.ids()):
             priorities = fetch(ring.priorities, 0, self.capacity)[ids % self.capacity]
-            changed = priorities != self.buffer.priorities(ids).astype(np.float32)
+            changed = priorities != self._priorities(ids)
             if changed.any():
                 self.buffer.update_priorities(ids[changed], priorities[changed])
         if now.refused:
@@ -240,24 +256,32 @@ class Store:
         dtypes = {c.name: c.dtype for c in layout.columns if c.dtype != c.stored_dtype.name}
         self.record.update(num_envs=envs, dtypes=dtypes, has_gaps=layout.has_gaps)
 
-    def _check_goes_on(self, ring: Ring, fetch: Fetch, oldest: int, steps: int) -> None:
+    def check_goes_on(self, ring: Ring, fetch: Fetch) -> None:
         """JAX states are values, so a program can hold one that the store's rows never led to."""
-        goes_on = steps >= self.steps
-        if goes_on and oldest < self.steps and len(self.buffer):
+        now = self._counters(ring, fetch)
+        goes_on = now.steps >= self.steps
+        if goes_on and now.steps - now.size // self.num_envs < self.steps and len(self.buffer):
             first = (self.steps - 1) * self.num_envs
             slot = first % self.capacity
             is_row = fetch(ring.numbers, slot, slot + self.num_envs) != NO_ROW
             ids = first + np.flatnonzero(is_row)
-            goes_on = bool(np.isin(ids, self.buffer.ids()[-self.num_envs :]).all())
-            held = dict(flattened(dict(self.buffer.get(ids)))) if goes_on else {}
-            values = _fetched(ring, fetch, slot, slot + self.num_envs)
-            for column, own in zip(ring.layout.columns, (own[is_row] for own in values), strict=True):
-                goes_on = goes_on and np.array_equal(own, held[column.name].astype(own.dtype), equal_nan=True)
+            values = [own[is_row] for own in _fetched(ring, fetch, slot, slot + self.num_envs)]
+            goes_on = self._holds(ids, ring.layout, values)
         if not goes_on:
             raise StateError(
-                f"this state, after {steps:,} steps, does not go on from the {self.steps:,} that were saved. "
-                "To go back, open the store with checkpoint=number; for another run, use another path"
+                f"this state, after {now.steps:,} steps, does not go on from the {self.steps:,} that were "
+                "saved. To go back, open the store with checkpoint=number; for another run, use another path"
             )
+
+    def _holds(self, ids: Values, layout: Layout, values: Sequence[Values]) -> bool:
+        """Whether the last step has these rows, as the device would round them."""
+        if not np.isin(ids, self.buffer.ids()[-self.num_envs :]).all():
+            return False
+        held = dict(flattened(dict(self.buffer.get(ids))))
+        return all(
+            np.array_equal(own, held[column.name].astype(column.dtype).astype(own.dtype), equal_nan=True)
+            for column, own in zip(layout.columns, values, strict=True)
+        )
 
     def _pass_over(self, layout: Layout, step: int) -> None:
         """The steps before this one were overwritten before any checkpoint, and still count towards ids."""
@@ -278,18 +302,14 @@ class Store:
             marks[: self.num_envs] = np.where(first > 0, first << STEP_BITS | CONTINUES, BEGINS)
         self._check_guessed_flags(layout, values)
         priorities = None if ring.priorities is None else fetch(ring.priorities, *slots)
-        ids = self._extend(nested(layout.columns, values), stop - start, priorities, marks)
-        if (numbers == NO_ROW).any():
-            self.buffer.remove(ids[numbers == NO_ROW])
+        self._extend(nested(layout.columns, values), stop - start, priorities, marks)
 
-    def _extend(self, rows: Mapping[str, Any], count: int, priorities: Any, marks: Any) -> Values:
+    def _extend(self, rows: Mapping[str, Any], count: int, priorities: Any, marks: Any) -> None:
         if self._first_rows is not None:
             adopt_fields(engine_of(self._first_rows), self._engine)
         name = 0 if self._partition is None else self._partition.name
         streams = np.arange(count) % self.num_envs
-        return extend_marked(
-            self.buffer, rows, stream=streams, partition=name, priority=priorities, marks=marks
-        )
+        extend_marked(self.buffer, rows, stream=streams, partition=name, priority=priorities, marks=marks)
 
     def _end_episodes(self, has_ended: Values) -> None:
         if (partition := self._partition) is not None:
@@ -312,6 +332,28 @@ class Store:
         if topic not in self._warned_of:
             self._warned_of.add(topic)
             warn(message)
+
+
+def _cut_at_gaps(numbers: Values, ids: Values, follows_gap: Values, envs: int) -> Values:
+    """Step numbers that begin again after a missing row, since they alone keep a view from crossing it."""
+    at = ids // envs - ids[0] // envs, ids % envs
+    is_row, is_cut = np.zeros((2, at[0][-1] + 1, envs), bool)
+    is_row[at], is_cut[at] = True, follows_gap
+    is_cut[0], is_cut[1:] = False, is_cut[1:] | ~is_row[:-1]
+    last_cut = np.maximum.accumulate(np.where(is_cut, np.arange(len(is_cut))[:, None], -MOST_STEPS))
+    return np.asarray(np.minimum(numbers, at[0] - last_cut[at]))
+
+
+def _narrowed(column: Column, values: Values) -> Values:
+    if column.dtype != _IN_32_BITS.get(values.dtype.name):
+        return values
+    narrow = values.astype(column.dtype)
+    if (narrow != values).any():
+        raise SchemaError(
+            f"field {column.name!r} is {column.dtype} here, which cannot hold the store's "
+            f"{values[narrow != values][0]}. Set jax_enable_x64, and make the example's {values.dtype}"
+        )
+    return narrow
 
 
 def _fetched(ring: Ring, fetch: Fetch, start: int, stop: int) -> list[Values]:

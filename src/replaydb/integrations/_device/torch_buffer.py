@@ -25,6 +25,7 @@ from replaydb.integrations._device import draws, ring
 from replaydb.integrations._device.base import (
     OnDevice,
     check_mask,
+    check_one_beta,
     check_one_each,
     check_prioritized,
     room_for_ring,
@@ -134,14 +135,12 @@ class DeviceBuffer(OnDevice):
         """The compiler runs this once for real, while it traces, so a first call can be compiled too."""
         if self._ring is None:
             self._ring = self._allocated(self._store.layout([Column(*each) for each in described], skips))
-        elif skips and not self._ring.layout.has_gaps:
-            self._ring = replace(self._ring, layout=self._ring.layout._replace(has_gaps=True))
 
     def _filled(self) -> Ring:
         if self._refusal is not None:
             raise StateError(self._refusal)
         if self._ring is None:
-            raise NotEnoughRows("the buffer has no rows yet")
+            raise NotEnoughRows("the buffer has no rows yet: its first call must be extend")
         return self._ring
 
     # Changing rows.
@@ -167,10 +166,14 @@ class DeviceBuffer(OnDevice):
             priority = self._per_env(priority, "priority", "float32")
         if skip is not None:
             skip = self._per_env(skip, "skip", "bool")
-        if torch.compiler.is_compiling() or self._ring is None or skip is not None:
+        if torch.compiler.is_compiling() or self._ring is None:
             self._prepare(self._described_columns(given), skip is not None)
         held = self._filled()
-        ring.extended(self._arrays, held, self._conformed(held.layout, given), priority, skip)
+        values = self._conformed(held.layout, given)
+        if skip is not None and not held.layout.has_gaps:
+            # Not in `_prepare`: the compiler must see this, to trace again what it has read without gaps.
+            self._ring = held = replace(held, layout=held.layout._replace(has_gaps=True))
+        ring.extended(self._arrays, held, values, priority, skip)
 
     def _described_columns(self, given: dict[Keys, Tensor]) -> tuple[tuple[Keys, tuple[int, ...], str], ...]:
         if not given:
@@ -221,7 +224,7 @@ class DeviceBuffer(OnDevice):
         return values
 
     def _per_env(self, value: Any, name: str, dtype: str) -> Tensor:
-        if isinstance(value, (bool, int, float)):
+        if isinstance(value, bool if dtype == "bool" else (int, float)):
             return self._arrays.full((self.num_envs,), value, dtype)
         tensor = self._tensor(value, (name,))
         if dtype == "bool":
@@ -279,7 +282,9 @@ class DeviceBuffer(OnDevice):
         """
         if type(batch_size) is not int or batch_size < 1:
             batch_size = as_count(batch_size, "batch_size")
-        if not (beta is None or isinstance(beta, Tensor) or (type(beta) is float and 0 <= beta <= 1)):
+        if isinstance(beta, Tensor):
+            check_one_beta(tuple(beta.shape))
+        elif not (beta is None or (type(beta) is float and 0 <= beta <= 1)):
             beta = as_real(beta, "beta")
         reading = self._reading(view)
         return self._batch(
@@ -315,18 +320,20 @@ class DeviceBuffer(OnDevice):
 
     def checkpoint(self, meta: Any = None, *, pin: bool = False) -> Checkpoint:
         """Saves the new steps, priorities, random state, tracked objects and `meta`, durable on return."""
-        self._note_random_state()
-        return self._checkpoint(self._ring, _fetch, meta, pin)
+        self._take_in(meta)
+        return self._store.buffer.checkpoint(meta, pin=pin)
 
     def checkpoint_async(self, meta: Any = None, *, pin: bool = False) -> Future[Checkpoint]:
         """Returns once the new steps are on the host. They are written while training goes on."""
-        self._note_random_state()
-        return self._checkpoint_async(self._ring, _fetch, meta, pin)
+        self._take_in(meta)
+        return self._store.buffer.checkpoint_async(meta, pin=pin)
 
-    def _note_random_state(self) -> None:
+    def _take_in(self, meta: Any = None) -> None:
         if self.device.type == "meta":
             raise StateError("tensors on the meta device have no values to save")
         self._store.record["drawn"] = int(self._random.count)
+        self._store.take_in(self._ring, _fetch)
+        self._was_meta_read &= meta is not None  # Without meta, the program itself saves rows alone.
 
     def close(self, *, save: bool | None = None) -> None:
         """Frees the device's memory and the store. What it saves first follows the rule of `Buffer.close`.
@@ -341,9 +348,15 @@ class DeviceBuffer(OnDevice):
         self._ring, self._refusal = None, "the buffer is closed"
         super().close()
 
+    def __exit__(self, *_: object) -> None:
+        try:
+            self.close()
+        finally:  # If saving has failed.
+            self.close(save=False)
+
     def _settle(self, save: bool | None, stopped: bool) -> None:
         steps = 0 if self._ring is None else int(ring.counters_of(self._arrays, self._ring).steps)
-        has_meta, rows = self._store.has_users_meta(), (steps - self._store.steps) * self.num_envs
+        has_meta, rows = self._store.has_users_meta(), steps * self.num_envs - self._store.rows_checkpointed
         has_drawn = int(self._random.count) != self._drawn_at_opening
         use = MetaUse(has_meta, self._was_meta_read, has_drawn, bool(self._tracked))
         if save is None and (reason := use.reason_not_to_save(stopped)):
@@ -353,8 +366,7 @@ class DeviceBuffer(OnDevice):
                     "them, call checkpoint(meta)", self.path, rows, reason,
                 )  # fmt: skip
             return
-        self._note_random_state()
-        self._take_in(self._ring, _fetch, False)
+        self._take_in()
         if save or self._store.has_changed():
             self._store.buffer.close(save=True)
 
