@@ -7,7 +7,7 @@ TORCH := torch==2.13.0
 EXTRAS := datasets,gymnasium,hdf5,jax,minari,ray,remote,report,s3,sb3,torch,torchrl,video
 KERNELS := $(shell find src -name "*.pyx" -o -name "*.pxd" -o -name "*.h")
 
-.PHONY: demo test lint bench fuzz install-check lerobot-check clean
+.PHONY: demo test lint bench fuzz cluster-check install-check lerobot-check clean
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/kill_and_resume.py
@@ -27,6 +27,9 @@ bench: $(VENV)/.bench
 FUZZ_SECONDS ?= 300
 fuzz: $(VENV)/.test
 	$(BIN)/python -m tests.fuzz --seconds $(FUZZ_SECONDS)
+
+cluster-check: $(VENV)/.test
+	$(BIN)/python -m tests.cluster
 
 install-check: $(VENV)/.test
 	$(BIN)/python .ci/install_check.py $(PYTHONS)

@@ -31,14 +31,14 @@ def unavailable() -> str | None:
     return None
 
 
-def run(command: Sequence[str], timeout: float) -> subprocess.CompletedProcess[str]:
+def run(command: Sequence[str], timeout: float, *, capture: bool = True) -> subprocess.CompletedProcess[str]:
     """Runs a command from the repository's root. It must call `enter` before it starts Ray."""
     with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as scratch:  # Socket paths must be short.
         return subprocess.run(
             [*_UNSHARE, "sh", "-c", '"$@"; exit $?', "sh", *command],  # The shell reaps orphans.
             cwd=Path(__file__).resolve().parent.parent,
             env={**os.environ, **_SETTINGS, "RAY_TMPDIR": scratch},
-            capture_output=True,
+            capture_output=capture,
             text=True,
             timeout=timeout,
         )

@@ -212,3 +212,28 @@ def test_a_save_that_fails_leaves_the_target_as_it_was(sharded, tmp_path, disk, 
     server.hook(None)
     assert buf.save(server.url).number == 1
     assert held(sharded(100, server.folder, shards=2)) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("rows", [None, 0, 100])
+def test_a_copy_has_late_agents_frames_attrs_and_removals(sharded, tmp_path, rows):
+    def extend(n, agents):
+        frames = np.stack([np.full((len(n), 8, 8), 1, np.uint8) * (n + k)[:, None, None] for k in (0, 1)], 1)
+        of_agents = {name: dict.fromkeys(agents, n * 1.0) for name in ("obs", "action", "reward")}
+        buf.extend(n=n, pixels=frames.astype(np.uint8), **of_agents, stream=n % 2, partition=["a"] * len(n))
+
+    def contents(buf):
+        batch = buf.get(buf.ids())
+        return dict(batch), batch.alive, [(len(each), each.attrs) for each in buf.episodes()], buf.fields
+
+    buf = sharded(100, shards=2, fields={"pixels": rdb.Field(stack_axis=0, compress=True)})
+    assert buf.save(tmp_path).rows == 0
+    extend(np.arange(8), [0, 1])
+    buf.end_episode(0, "a", attrs={"goal": 3})
+    extend(np.arange(8, 12), [0, 2])
+    buf.remove(buf.ids()[-1:])
+    assert buf.save(tmp_path, rows=rows).rows == (0 if rows == 0 else 11)
+    copy = sharded(100, tmp_path, shards=2)
+    if rows == 0:
+        assert len(copy) == 0
+    else:
+        np.testing.assert_equal(contents(copy), contents(buf))

@@ -57,7 +57,9 @@ def test_a_writers_calls_give_what_a_buffers_do(sharded, small_parcels, seed):
             "n": np.arange(n, n + count),
             "ragged": [rng.random(rng.integers(3)) for _ in range(count)],
             "note": [f"row {n + k}" for k in range(count)],
-            "seen": {7: rng.integers(2, size=(count, 1, 1, 3), dtype=np.int16) * np.ones((8, 8, 1), np.int16)},
+            "seen": {
+                7: rng.integers(2, size=(count, 1, 1, 3), dtype=np.int16) * np.ones((8, 8, 1), np.int16)
+            },
             "terminated": rng.random(count) < 0.1,
         } | ({"bonus": rng.random(count)} if rng.random() < 0.5 or not n else {})
 
@@ -68,7 +70,9 @@ def test_a_writers_calls_give_what_a_buffers_do(sharded, small_parcels, seed):
             given, priorities = rows(count), rng.random(count)
             for target in (writer, twin):
                 if kind == 0:
-                    row = {key: {7: value[7][0]} if key == "seen" else value[0] for key, value in given.items()}
+                    row = {
+                        key: {7: value[7][0]} if key == "seen" else value[0] for key, value in given.items()
+                    }
                     target.add(row, priority=float(priorities[0]), **where)
                 elif kind == 1:
                     target.extend(given, priority=priorities, stream=np.arange(count) % 2, partition="a")
