@@ -2,9 +2,11 @@
 
 import multiprocessing
 import pickle
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -13,7 +15,9 @@ import pytest
 import replaydb as rdb
 from replaydb.buffer import engine_of
 from replaydb.distributed import DisconnectedError, RateLimit
+from replaydb.distributed._processes.orders import order_of
 from replaydb.distributed._processes.session import Session
+from replaydb.sampling.request import Request
 from tests.distributed.share_support import (
     FIELDS,
     assert_same,
@@ -91,6 +95,24 @@ def test_a_lot_of_batches_takes_one_call(shared, monkeypatch):
     for batch in islice(loader, 100):
         loader.update_priorities(batch.ids, 1.0)
     assert len(calls) <= 12
+
+
+@pytest.mark.parametrize(("width", "batch_size"), [(60, 20_000), (300_000, 8)])
+def test_large_batches_are_drawn_without_giving_way_to_the_owners_python(width, batch_size, request):
+    """Each would then wait a switch interval. That is made long here, so that no thread is interrupted."""
+    request.addfinalizer(partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(5)
+    with rdb.Buffer(10) as buf, buf.share().connect():
+        buf.extend(x=np.arange(10, dtype=np.uint8)[:, None].repeat(width, 1))
+        buf.sample(batch_size)
+        drawing, interrupted = threading.Event(), []
+        other = threading.Thread(target=lambda: interrupted.append(drawing.wait()))
+        other.start()
+        drawing.set()
+        _, batches = sessions(buf)[0]._lots.draw((order_of(Request(batch_size)),), 8)
+        assert not interrupted and len(batches) == 8
+        other.join()
+        assert all((batch["x"] == batch.ids[:, None]).all() for batch in batches)
 
 
 @pytest.mark.parametrize("prefetch", [0, 1, 2, 5, 16])

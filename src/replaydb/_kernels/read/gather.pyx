@@ -19,6 +19,7 @@ from replaydb._kernels.memory.side cimport SideColumn, cell
 from replaydb._kernels.table.table cimport Table, holder
 
 from replaydb._images.coder import finish_reading
+from replaydb._kernels.gil import kept_below
 from replaydb._kernels.refusals import no_row
 
 cnp.import_array()
@@ -252,7 +253,7 @@ cdef bint copy_out(
         return False
     cdef Copying copying = Copying(records, runs, outputs, count, output_count, low, min(high, low + 512))
     cdef Py_ssize_t done = 0, rows = count if runs == NULL else runs[count - 1].start + runs[count - 1].count
-    if rows * (high - low) < LONG_COPY:
+    if rows * (high - low) < LONG_COPY or rows * (high - low) < kept_below.get():
         done = copy_while_warm(&copying, may_be_cold)
     else:
         with nogil:

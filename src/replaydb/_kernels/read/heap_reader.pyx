@@ -42,6 +42,7 @@ from replaydb._kernels.table.table cimport holder
 
 from replaydb._images.frame import Frame
 from replaydb._kernels.codecs.inflate import inflate_all
+from replaydb._kernels.gil import kept_below
 from replaydb._platform.processes import usable_threads
 from replaydb.errors import CorruptionError
 
@@ -300,6 +301,8 @@ cdef class Reading:
             helpers = min(helpers, usable_threads() - 1)
         if size < RELEASE_GIL_BYTES:
             assemble_in_turns(<void*>self)
+        elif size < kept_below.get():
+            run_with_help(assemble_in_turns, <void*>self, helpers)
         else:
             with nogil:
                 run_with_help(assemble_in_turns, <void*>self, helpers)

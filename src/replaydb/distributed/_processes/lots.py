@@ -5,12 +5,15 @@ A call may wait milliseconds for the owner's interpreter lock, and a lot pays th
 
 from contextlib import suppress
 
+from replaydb._kernels import gil
 from replaydb.batch import Batch
 from replaydb.distributed._processes.channel import Channel
 from replaydb.distributed._processes.orders import Order, request_of
 from replaydb.distributed._processes.owner import Owner
 from replaydb.errors import StateError
 from replaydb.sampling import pipeline
+
+_QUICK_COPY_BYTES = 8 << 20  # Done in less than Python's switch interval.
 
 
 class Lots:
@@ -26,6 +29,13 @@ class Lots:
         The loader draws the first missing one by itself, and so waits for the rate limit, takes rows from
         the queue, or learns of the error.
         """
+        keeping = gil.kept_below.set(_QUICK_COPY_BYTES)
+        try:
+            return self._draw(orders, times)
+        finally:
+            gil.kept_below.reset(keeping)
+
+    def _draw(self, orders: tuple[Order, ...], times: int) -> tuple[int, list[Batch]]:
         owner, reader, batches = self._owner, self._engine.reader, list[Batch]()
         with self._engine.lock:
             self._engine.checkpoints.ahead.prefetchers.add(self)

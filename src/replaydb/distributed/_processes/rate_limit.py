@@ -122,8 +122,4 @@ class Balance:
 
     def has_earned(self, rows: int, held: int) -> bool:
         """`may_sample`, with no exception for actors that are waiting: rows drawn ahead do not free them."""
-        limit = self.limit
-        if held < limit.min_rows or limit.samples_per_insert is None:
-            return held >= limit.min_rows
-        earned = (self.counts.load(INSERTED) - limit.min_rows) * limit.samples_per_insert
-        return self._sampled + rows <= earned + limit.tolerance
+        return may_sample(self.limit, self._sampled + rows, self.counts.load(INSERTED), _NO_LIMIT, held)
