@@ -1,9 +1,16 @@
 """Actor processes and a learner
 
-Two forked actors add single 165-byte rows as fast as they can to a buffer of 100,000, while a learner samples
-batches of 256 without a pause, and with priorities updates them too. The figure is the rows that reached the
-buffer, over the time from the start until both actors had flushed. cpprb's are its `MPReplayBuffer` and
-`MPPrioritizedReplayBuffer`. The learner is the process that made the buffer, or a third child.
+Two forked actors make 165-byte rows one at a time for a buffer of 100,000, while a learner samples batches of
+256 without a pause, and with priorities updates them too. The learner is the process that made the buffer, or
+a third child. Then the owner is idle, or busy: it runs a loop of pure Python. The actors go as fast as they
+can, or make 10,000 rows a second each, so that both libraries' learners work against the same writes. The
+figures are over the time from the start until both actors had flushed.
+
+replaydb's actors call `add` for each row. Its learner in a child uses `Connection.loader` with the `prefetch`
+that the row names, and "plain calls" is that learner with `sample` and `update_priorities` instead. cpprb's
+are its `MPReplayBuffer` and `MPPrioritizedReplayBuffer`. Its actors collect 100 rows for each `add`, as in
+its Ape-X example, but in NumPy arrays, which is quicker than that example's local `ReplayBuffer`. It cannot
+prefetch, so its priorities are never stale.
 """
 
 from __future__ import annotations
@@ -12,8 +19,9 @@ import itertools
 import multiprocessing
 import statistics
 import time
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -23,82 +31,164 @@ from benchmarks.data import fill, steps_of, transitions
 from benchmarks.harness import Bench, in_new_process
 from benchmarks.results import Ratio, Result
 
-ACTORS, CAPACITY, BATCH, FIRST_ROWS = 2, 100_000, 256, 1_000
+ACTORS, CAPACITY, BATCH, FIRST_ROWS, LOCAL_ROWS, PACE = 2, 100_000, 256, 1_000, 100, 10_000
 FORK = multiprocessing.get_context("fork")
 
+Steps = list[tuple[Any, ...]]
+Learn = Callable[[np.ndarray], object]  # Samples a batch, and gives it these priorities if there are any.
 
-class Ours:
-    def __init__(self, prioritized: bool) -> None:
+
+@dataclass(frozen=True)
+class Case:
+    prioritized: bool
+    in_owner: bool = False
+    busy: bool = False
+    paced: bool = False
+    prefetch: int = 0
+
+    @property
+    def learner(self) -> str:
+        place = "the owner" if self.in_owner else f"a child, {'busy' if self.busy else 'idle'} owner"
+        return f"{'prioritized' if self.prioritized else 'uniform'} learner in {place}"
+
+
+CASES = [
+    Case(False, in_owner=True),
+    Case(False, prefetch=16),
+    Case(True, in_owner=True),
+    Case(True, prefetch=16),
+    Case(True, busy=True, prefetch=128),
+    Case(True, paced=True, prefetch=16),
+    Case(True, busy=True, paced=True, prefetch=128),
+]
+
+
+class Plain:
+    def __init__(self, case: Case) -> None:
         import replaydb as rdb
 
-        self.buffer = rdb.Buffer(CAPACITY, sampler=rdb.Prioritized() if prioritized else None)
+        self.case, self.buffer = (
+            case,
+            rdb.Buffer(CAPACITY, sampler=rdb.Prioritized() if case.prioritized else None),
+        )
         fill(self.buffer, FIRST_ROWS)
         self.connect = self.buffer.share().connect
 
-    def ids(self, batch: Any) -> np.ndarray:
-        return batch.ids
+    @contextmanager
+    def actor(self) -> Iterator[Callable[[Steps], None]]:
+        def write(steps: Steps) -> None:
+            for obs, action, reward, next_obs, done in steps:
+                buf.add(obs=obs, action=action, reward=reward, next_obs=next_obs, done=done)
+
+        with self.connect() as buf:
+            yield write
+
+    @contextmanager
+    def learner(self) -> Iterator[Learn]:
+        with nullcontext(self.buffer) if self.case.in_owner else self.connect() as buf:
+            if self.case.prioritized:
+                yield lambda priorities: buf.update_priorities(buf.sample(BATCH).ids, priorities)
+            else:
+                yield lambda _: buf.sample(BATCH)
 
     def holds(self, added: int) -> bool:
         return self.buffer.stats()["added"] == added
 
 
+class Loading(Plain):
+    @contextmanager
+    def learner(self) -> Iterator[Learn]:
+        with self.connect() as buf, buf.loader(BATCH, prefetch=self.case.prefetch) as loader:
+            if self.case.prioritized:
+                yield lambda priorities: loader.update_priorities(next(loader).ids, priorities)
+            else:
+                yield lambda _: next(loader)
+
+
 class Cpprb:
-    def __init__(self, prioritized: bool) -> None:
+    def __init__(self, case: Case) -> None:
         import cpprb
 
         first = transitions(FIRST_ROWS)
         fields = {name: {"shape": a.shape[1:] or 1, "dtype": a.dtype} for name, a in first.items()}
-        kind = cpprb.MPPrioritizedReplayBuffer if prioritized else cpprb.MPReplayBuffer
-        self.buffer = kind(CAPACITY, fields, ctx=FORK)
+        kind = cpprb.MPPrioritizedReplayBuffer if case.prioritized else cpprb.MPReplayBuffer
+        self.case, self.buffer = case, kind(CAPACITY, fields, ctx=FORK)
         self.buffer.add(**first)
-        self.connect = partial(nullcontext, self.buffer)
 
-    def ids(self, batch: Any) -> np.ndarray:
-        return batch["indexes"]
+    def actor(self) -> AbstractContextManager[Callable[[Steps], None]]:
+        local = transitions(LOCAL_ROWS)
+        obs, action, reward, next_obs, done = local.values()
+
+        def write(steps: Steps) -> None:
+            for i, step in enumerate(steps):
+                obs[i], action[i], reward[i], next_obs[i], done[i] = step
+            self.buffer.add(**local)
+
+        return nullcontext(write)
+
+    def learner(self) -> AbstractContextManager[Learn]:
+        buf = self.buffer
+        if self.case.prioritized:
+            return nullcontext(
+                lambda priorities: buf.update_priorities(buf.sample(BATCH)["indexes"], priorities)
+            )
+        return nullcontext(lambda _: buf.sample(BATCH))
 
     def holds(self, added: int) -> bool:
         return self.buffer.get_next_index() == added % CAPACITY
 
 
 class Trial:
-    def __init__(self, kind: Any, prioritized: bool, seconds: float) -> None:
-        self.shared, self.prioritized, self.seconds = kind(prioritized), prioritized, seconds
+    def __init__(self, kind: Any, case: Case, seconds: float) -> None:
+        self.shared, self.case, self.seconds = kind(case), case, seconds
         self.ready = FORK.Barrier(ACTORS + 1)
         self.added, self.took = FORK.RawArray("q", ACTORS), FORK.RawArray("d", ACTORS)
-        self.batches = FORK.RawValue("q")
+        self.batches, self.finished = FORK.RawValue("q"), FORK.RawValue("b")
 
     def act(self, actor: int) -> None:
-        steps = steps_of(transitions(250, seed=actor))
-        with self.shared.connect() as buf:
+        steps = steps_of(transitions(5 * LOCAL_ROWS, seed=actor))
+        pieces = itertools.cycle([steps[at : at + LOCAL_ROWS] for at in range(0, len(steps), LOCAL_ROWS)])
+        with self.shared.actor() as write:
             self.ready.wait(60)
             start = time.perf_counter()
-            while time.perf_counter() - start < self.seconds:
-                for obs, action, reward, next_obs, done in steps:
-                    buf.add(obs=obs, action=action, reward=reward, next_obs=next_obs, done=done)
-                self.added[actor] += len(steps)
+            while (spent := time.perf_counter() - start) < self.seconds:
+                if self.case.paced and (early := self.added[actor] / PACE - spent) > 0:
+                    time.sleep(early)
+                write(next(pieces))
+                self.added[actor] += LOCAL_ROWS
         self.took[actor] = time.perf_counter() - start
 
-    def learn(self, in_owner: bool) -> None:
+    def learn(self) -> None:
         priorities = itertools.cycle(np.random.default_rng(0).random((16, BATCH)) + 0.1)
-        with nullcontext(self.shared.buffer) if in_owner else self.shared.connect() as buf:
-            self.ready.wait(60)
-            start = time.perf_counter()
-            while not all(self.took) and time.perf_counter() - start < self.seconds + 60:
-                batch = buf.sample(BATCH)
-                if self.prioritized:
-                    buf.update_priorities(self.shared.ids(batch), next(priorities))
-                self.batches.value += 1
+        try:
+            with self.shared.learner() as learn:
+                self.ready.wait(60)
+                start, batches = time.perf_counter(), 0
+                while not all(self.took[:]) and time.perf_counter() - start < self.seconds + 60:
+                    learn(next(priorities))
+                    batches += 1
+                self.batches.value = batches
+        finally:
+            self.finished.value = True
+
+    def spin(self) -> None:
+        """Nothing here lets go of the interpreter lock."""
+        deadline = time.perf_counter() + self.seconds + 120
+        while not self.finished.value and time.perf_counter() < deadline:
+            sum(number * number for number in range(1_000))
 
 
-def rates(kind: Any, prioritized: bool, in_owner: bool, seconds: float) -> tuple[float, float]:
+def rates(kind: Any, case: Case, seconds: float) -> tuple[float, float]:
     """Rows added and batches sampled, a second."""
-    trial = Trial(kind, prioritized, seconds)
+    trial = Trial(kind, case, seconds)
     children = [FORK.Process(target=trial.act, args=(actor,)) for actor in range(ACTORS)]
-    children += [] if in_owner else [FORK.Process(target=trial.learn, args=(False,))]
+    children += [] if case.in_owner else [FORK.Process(target=trial.learn)]
     for child in children:
         child.start()
-    if in_owner:
-        trial.learn(True)
+    if case.in_owner:
+        trial.learn()
+    elif case.busy:
+        trial.spin()
     for child in children:
         child.join()
     if any(child.exitcode for child in children) or not trial.shared.holds(FIRST_ROWS + sum(trial.added)):
@@ -106,26 +196,30 @@ def rates(kind: Any, prioritized: bool, in_owner: bool, seconds: float) -> tuple
     return sum(trial.added) / max(trial.took), trial.batches.value / max(trial.took)
 
 
-def compare(bench: Bench, prioritized: bool, in_owner: bool) -> Iterator[Result]:
+def compare(bench: Bench, case: Case) -> Iterator[Result]:
     batches: dict[str, list[float]] = {}
 
     def trial(name: str, kind: Any) -> float:
-        added, sampled = in_new_process(rates, kind, prioritized, in_owner, bench.size(1.0, 0.1))
+        added, sampled = in_new_process(rates, kind, case, bench.size(1.0, 0.1))
         batches.setdefault(name, []).append(sampled)
         return added
 
-    trials = {name: partial(trial, name, kind) for name, kind in {"replaydb": Ours, "cpprb": Cpprb}.items()}
+    ours = {"replaydb": Plain} if case.in_owner else {"replaydb": Loading, "plain calls": Plain}
+    trials = {name: partial(trial, name, kind) for name, kind in (ours | {"cpprb": Cpprb}).items()}
     added = bench.medians(trials, rounds=3)
     sampled = {name: statistics.median(figures) for name, figures in batches.items()}
-    learner = (
-        f"{'prioritized' if prioritized else 'uniform'} learner in {'the owner' if in_owner else 'a child'}"
-    )
-    yield Result(f"2 actors, {learner}", "rows/s", added, [Ratio(["cpprb"], 5)], higher_is_better=True)
-    yield Result(
-        f"Meanwhile, the {learner}", "batches/s", sampled, [Ratio(["cpprb"], None)], higher_is_better=True
-    )
+    if case.paced:
+        title = f"{ACTORS * PACE:,} rows a second, {case.learner}"
+    else:
+        yield Result(
+            f"2 actors, {case.learner}", "rows/s", added, [Ratio(["cpprb"], 5)], higher_is_better=True
+        )
+        title = "Meanwhile, that learner"
+    title += f", prefetch={case.prefetch}" if case.prefetch else ""
+    target = Ratio(["cpprb"], 2 if case.prioritized and not case.in_owner else None)
+    yield Result(title, "batches/s", sampled, [target], higher_is_better=True)
 
 
 def run(bench: Bench) -> Iterator[Result]:
-    for prioritized, in_owner in itertools.product((False, True), (True, False)):
-        yield from compare(bench, prioritized, in_owner)
+    for case in CASES:
+        yield from compare(bench, case)
