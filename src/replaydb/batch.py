@@ -48,15 +48,16 @@ class _IdsFromJax:
         if batch is None or batch._leaves is None:
             return None
         low, high = batch._leaves[self._name], batch._leaves["high_bits"].get(self._name)
-        if high is None or getattr(low, "dtype", None) != np.int32:
+        jax = sys.modules["jax"]
+        is_cut = isinstance(low, jax.Array) and low.dtype == np.int32
+        may_be_cut = isinstance(low, np.ndarray | np.generic) and low.dtype in (np.int32, np.int64)
+        if high is None or not (is_cut or may_be_cut):
             return low
-        if isinstance(low, sys.modules["jax"].core.Tracer):
+        if isinstance(low, jax.core.Tracer):
             raise ValueError(
                 f"batch.{self._name} do not fit JAX's 32 bits, since they tell the partition too. Read them "
                 'outside jit, or call jax.config.update("jax_enable_x64", True)'
             )
-        if not isinstance(low, np.ndarray | np.generic | sys.modules["jax"].Array):
-            return low
         return np.asarray(high, np.int64) << 32 | np.asarray(low, np.int64) & 0xFFFFFFFF
 
 

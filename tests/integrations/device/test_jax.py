@@ -202,6 +202,8 @@ def test_a_batch_is_a_pytree_with_its_attributes():
         )
     assert batch.ids.max() > 2**32
     assert jax.tree.map(lambda x: x[3:], jax.device_put(batch)).ids.tolist() == batch.ids[3:].tolist()
+    joined = jax.tree.map(lambda *own: np.concatenate(own), batch, jax.device_put(batch))
+    assert joined.ids.tolist() == batch.ids.tolist() * 2
     with pytest.raises(ValueError, match="ids do not fit JAX's 32 bits"):
         jax.jit(lambda batch: batch.ids)(batch)
     half = jax.tree.map(lambda x: x[:8], batch)
