@@ -214,7 +214,7 @@ def compare(bench: Bench, case: Case) -> Iterator[Result]:
         yield Result(
             f"2 actors, {case.learner}", "rows/s", added, [Ratio(["cpprb"], 5)], higher_is_better=True
         )
-        title = "Meanwhile, that learner"
+        title = f"Meanwhile, the {case.learner}"
     title += f", prefetch={case.prefetch}" if case.prefetch else ""
     target = Ratio(["cpprb"], 2 if case.prioritized and not case.in_owner else None)
     yield Result(title, "batches/s", sampled, [target], higher_is_better=True)
