@@ -44,6 +44,7 @@ class Ring:
 
 def run(bench: Bench) -> Iterator[Result]:
     capacity, device = bench.size(CAPACITY, QUICK_CAPACITY), torch.device(bench.device)
+    torch.empty(30 << 20, dtype=torch.uint8)  # Once freed, malloc stops returning batches' memory by luck.
     whole = {name: torch.as_tensor(own, device=device) for name, own in vector_steps(4).items()}
     steps = [{name: own[t] for name, own in whole.items()} for t in range(4)]
 

@@ -8,24 +8,15 @@ Scalar: TypeAlias = Any  # An array with no axes, or a Python number where readi
 Span: TypeAlias = Any  # Consecutive rows, in whatever form the library copies fastest.
 
 
-class Arrays(Protocol):
+class Basics(Protocol):
     """A call that changes an array returns the result: torch's is the same tensor, and JAX's a new array.
 
     Attributes:
         xp: The module, for the functions that both spell alike.
-        index: The name of the dtype of ids and slots.
-        id_mask: Its largest value. Ids go on from 0 after it.
     """
 
     @property
     def xp(self) -> Any: ...
-    @property
-    def index(self) -> str: ...
-    @property
-    def id_mask(self) -> int: ...
-
-    def as_ids(self, numbers: Array) -> Array:
-        """Rows' numbers, without what lies beyond `id_mask`."""
 
     def arange(self, start: int, stop: int) -> Array: ...
     def full(self, shape: tuple[int, ...], value: Scalar, dtype: str) -> Array: ...
@@ -39,6 +30,29 @@ class Arrays(Protocol):
 
     def write(self, array: Array, span: Span, values: Array, start: int | None = None) -> Array:
         """With a `start`, each value goes flat into its row, from that column on."""
+
+    def as_ids(self, numbers: Array) -> Array:
+        """Rows' numbers, without what lies beyond `id_mask`."""
+
+    def differ(self, these: Array, those: Array) -> Array:
+        """For each row, whether any byte does."""
+
+    def power(self, array: Array, exponent: float) -> Array:
+        """The same bits for the same float32, wherever it stands in an array."""
+
+
+class Arrays(Basics, Protocol):
+    """What views and priorities need besides.
+
+    Attributes:
+        index: The name of the dtype of ids and slots.
+        id_mask: Its largest value. Ids go on from 0 after it.
+    """
+
+    @property
+    def index(self) -> str: ...
+    @property
+    def id_mask(self) -> int: ...
 
     def take(self, array: Array, slots: Array) -> Array:
         """Along the first axis, at slots of any shape that are all within it."""
@@ -54,12 +68,6 @@ class Arrays(Protocol):
 
         That column's mass is above 0, unless the row's sum is 0.
         """
-
-    def differ(self, these: Array, those: Array) -> Array:
-        """For each row, whether any byte does."""
-
-    def power(self, array: Array, exponent: float) -> Array:
-        """The same bits for the same float32, wherever it stands in an array."""
 
 
 class Random(Protocol):

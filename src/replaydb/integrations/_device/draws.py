@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from replaydb.integrations._device import views
-from replaydb.integrations._device.arrays import Array, Arrays, Random, Scalar
+from replaydb.integrations._device.arrays import Array, Arrays, Basics, Random, Scalar
 from replaydb.integrations._device.ring import (
     FAN,
     NO_ROW,
@@ -20,6 +20,14 @@ from replaydb.integrations._device.ring import (
 from replaydb.integrations._device.views import Attributes, Reading
 
 _LEAST_SHARE = 1e-20  # Of the largest mass. Less counts as none, so that no sum loses its precision.
+
+
+class Chosen(NamedTuple):
+    places: Array
+    slots: Array
+    ids: Array
+    probabilities: Array
+    weights: Array
 
 
 class Drawn(NamedTuple):
@@ -78,27 +86,57 @@ def _masses(arrays: Arrays, ring: Ring, now: Counters, reading: Reading) -> Arra
     return masses
 
 
+def is_even(ring: Ring, reading: Reading) -> bool:
+    """Whether a draw needs only the counters."""
+    return ring.masses is None and _every_row_starts(ring, reading)
+
+
+def choose_evenly(arrays: Basics, ring: Ring, random: Random, size: int) -> Chosen:
+    now = counters_of(arrays, ring)
+    has_rows, bound = now.size > 0, now.size + (now.size == 0)
+    places = random.integers(size, bound)
+    return Chosen(
+        places,
+        slots_at(ring.layout, now, places),
+        _ids_at(arrays, ring, now, places, has_rows),
+        arrays.full((size,), has_rows / bound, "float32"),
+        arrays.full((size,), has_rows, "float32"),
+    )
+
+
+def _choose_by_mass(
+    arrays: Arrays, ring: Ring, random: Random, size: int, reading: Reading, beta: Any
+) -> Chosen:
+    xp, layout, now = arrays.xp, ring.layout, counters_of(arrays, ring)
+    masses = _masses(arrays, ring, now, reading)
+    slots, total = _by_mass(arrays, masses, random, size)
+    places, own, has_rows = places_of(layout, now, slots), arrays.take(masses, slots), total > 0
+    beta = (0.0 if layout.sampler is None else layout.sampler.beta) if beta is None else beta
+    return Chosen(
+        places,
+        slots,
+        _ids_at(arrays, ring, now, places, has_rows),
+        xp.where(has_rows, own / total, 0),
+        arrays.cast(xp.where(has_rows, (xp.amin(own) / own) ** beta, 0), "float32"),
+    )
+
+
+def _ids_at(arrays: Basics, ring: Ring, now: Counters, places: Array, has_rows: Scalar) -> Array:
+    ids = arrays.as_ids(places + oldest_id(ring.layout, now))
+    return ids if has_rows is True else ids * has_rows + (has_rows * 1 - 1)
+
+
 def sample(arrays: Arrays, ring: Ring, random: Random, size: int, reading: Reading, beta: Any) -> Drawn:
     """With no valid start, every id is -1, every weight and probability 0, and every mask false."""
-    xp, layout, now = arrays.xp, ring.layout, counters_of(arrays, ring)
-    if ring.masses is None and _every_row_starts(ring, reading):
-        has_rows, bound = now.size > 0, now.size + (now.size == 0)
-        places = random.integers(size, bound)
-        slots = slots_at(layout, now, places)
-        probabilities = arrays.full((size,), has_rows / bound, "float32")
-        weights = arrays.full((size,), has_rows, "float32")
-    else:
-        masses = _masses(arrays, ring, now, reading)
-        slots, total = _by_mass(arrays, masses, random, size)
-        places, own, has_rows = places_of(layout, now, slots), arrays.take(masses, slots), total > 0
-        probabilities = xp.where(has_rows, own / total, 0)
-        beta = (0.0 if layout.sampler is None else layout.sampler.beta) if beta is None else beta
-        weights = arrays.cast(xp.where(has_rows, (xp.amin(own) / own) ** beta, 0), "float32")
-    ids = arrays.as_ids(places + oldest_id(layout, now))
-    ids = ids if has_rows is True else ids * has_rows + (has_rows * 1 - 1)
-    is_row = None if reading.window is None else ids >= 0
-    values, attributes = views.read(arrays, ring, now, Found(places, slots, is_row), reading)
-    return Drawn(values, ids, probabilities, weights, attributes)
+    if is_even(ring, reading):
+        return read(arrays, ring, choose_evenly(arrays, ring, random, size), reading)
+    return read(arrays, ring, _choose_by_mass(arrays, ring, random, size, reading, beta), reading)
+
+
+def read(arrays: Arrays, ring: Ring, chosen: Chosen, reading: Reading) -> Drawn:
+    rows = Found(chosen.places, chosen.slots, None if reading.window is None else chosen.ids >= 0)
+    values, attributes = views.read(arrays, ring, counters_of(arrays, ring), rows, reading)
+    return Drawn(values, chosen.ids, chosen.probabilities, chosen.weights, attributes)
 
 
 def get(arrays: Arrays, ring: Ring, ids: Array, reading: Reading) -> Drawn:

@@ -49,6 +49,7 @@ class Layout(NamedTuple):
         pairs: Each x, its next x, and the dtype in which the two are compared.
         from_last: The fields that `NStep` takes from its last step.
         agents_end_apart: The flags are by agent. The store then finds the episodes, and the ring does not.
+        fits_numpy: NumPy has every field's dtype.
     """
 
     capacity: int
@@ -66,6 +67,7 @@ class Layout(NamedTuple):
     discounts: tuple[int, ...]
     from_last: tuple[int, ...]
     agents_end_apart: bool
+    fits_numpy: bool
 
     @property
     def bytes_needed(self) -> int:
@@ -143,6 +145,7 @@ def layout_of(
         tuple(roles.columns["discount"]),
         tuple(sorted((roles.following.keys() | roles.under(*ENDING_ROLES)) - set(roles.reward))),
         teams.end_apart,
+        not any(_is_foreign(column.dtype) for column in columns),
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from replaydb._store.format.teams import Flag
-from replaydb.integrations._device.arrays import Array, Arrays, Scalar, Span
+from replaydb.integrations._device.arrays import Array, Arrays, Basics, Scalar, Span
 from replaydb.integrations._device.layout import Layout
 
 NO_ROW = -1  # In place of a step number.
@@ -46,7 +46,7 @@ class Counters(NamedTuple):
     refused: Scalar  # Priorities that were not finite.
 
 
-def counters_of(arrays: Arrays, ring: Ring) -> Counters:
+def counters_of(arrays: Basics, ring: Ring) -> Counters:
     return Counters(*arrays.scalars(ring.counters))
 
 
@@ -71,7 +71,7 @@ def empty(arrays: Arrays, layout: Layout) -> Ring:
     )
 
 
-def is_raised(arrays: Arrays, flag: Flag, values: Array) -> Array:
+def is_raised(arrays: Basics, flag: Flag, values: Array) -> Array:
     """`values` lack the flag's own axes."""
     if flag.negated:
         return values == 0
@@ -80,7 +80,7 @@ def is_raised(arrays: Arrays, flag: Flag, values: Array) -> Array:
     return (values != 0) & (values == values)
 
 
-def written(arrays: Arrays, ring: Ring, span: Span, values: Sequence[Array]) -> tuple[Array, ...]:
+def written(arrays: Basics, ring: Ring, span: Span, values: Sequence[Array]) -> tuple[Array, ...]:
     blocks = list(ring.blocks)
     for value, (number, start) in zip(values, ring.layout.places, strict=True):
         blocks[number] = arrays.write(blocks[number], span, value, start)
@@ -88,7 +88,7 @@ def written(arrays: Arrays, ring: Ring, span: Span, values: Sequence[Array]) -> 
 
 
 def extended(
-    arrays: Arrays, ring: Ring, values: Sequence[Array], priority: Array | None, skip: Array | None
+    arrays: Basics, ring: Ring, values: Sequence[Array], priority: Array | None, skip: Array | None
 ) -> Ring:
     """With one more step, whose values have their columns' shapes and dtypes."""
     layout, now = ring.layout, counters_of(arrays, ring)
@@ -118,7 +118,7 @@ def extended(
 
 
 def _numbered(
-    arrays: Arrays, layout: Layout, coming: Array, values: Sequence[Array], blocks: Sequence[Array],
+    arrays: Basics, layout: Layout, coming: Array, values: Sequence[Array], blocks: Sequence[Array],
     before: Span, skip: Array | None,
 ) -> tuple[Array, Array]:  # fmt: skip
     """A new step's numbers, and those of the step after it."""
@@ -135,7 +135,7 @@ def _numbered(
     numbers = arrays.zeroed(coming, _any_of(begins)) if begins else coming
     if skip is not None:
         numbers = arrays.xp.where(skip, NO_ROW, numbers)
-    after = arrays.xp.clip(numbers + 1, max=MOST_STEPS)
+    after = (numbers + 1).clip(max=MOST_STEPS)
     return numbers, arrays.zeroed(after, _any_of(ends)) if ends else after
 
 
@@ -151,7 +151,7 @@ def _any_of(flags: Sequence[Array]) -> Array:
 
 
 def _first_priorities(
-    arrays: Arrays, ring: Ring, given: Array | None, refused: Scalar
+    arrays: Basics, ring: Ring, given: Array | None, refused: Scalar
 ) -> tuple[Array, Scalar]:
     xp = arrays.xp
     highest = xp.amax(ring.priorities)
@@ -167,7 +167,7 @@ def is_steep(layout: Layout) -> bool:
     return layout.sampler is not None and layout.sampler.alpha > _STEEP_ALPHA
 
 
-def mass_of(arrays: Arrays, layout: Layout, priorities: Array) -> Array:
+def mass_of(arrays: Basics, layout: Layout, priorities: Array) -> Array:
     assert layout.sampler is not None
     masses = priorities + layout.sampler.eps
     if is_steep(layout):

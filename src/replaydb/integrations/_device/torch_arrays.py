@@ -3,13 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# SplitMix64's increment and multipliers, as signed numbers.
-_GOLDEN, _FIRST, _SECOND = (n - 2**64 for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -27,8 +24,8 @@ class TorchArrays:
     def xp(self) -> Any:
         return torch
 
-    def _has_numbers_at_hand(self) -> bool:
-        """On the CPU a counter is in the host's memory anyway, and Python adds to it faster than torch."""
+    def is_on_host(self) -> bool:
+        """Uncompiled on the CPU, where reading a value waits for nothing."""
         return self.is_host and not torch.compiler.is_compiling()
 
     def as_ids(self, numbers: Tensor) -> Tensor:
@@ -47,10 +44,10 @@ class TorchArrays:
         return array if array.dtype == wanted else array.to(wanted)
 
     def scalars(self, array: Tensor) -> Sequence[Any]:
-        return array.tolist() if self._has_numbers_at_hand() else array.unbind()
+        return array.tolist() if self.is_on_host() else array.unbind()
 
     def set_scalars(self, array: Tensor, values: Sequence[Any]) -> Tensor:
-        if self._has_numbers_at_hand():
+        if self.is_on_host():
             array.numpy()[:] = [int(value) for value in values]
             return array
         return array.copy_(torch.stack(list(values)))
@@ -58,14 +55,14 @@ class TorchArrays:
     def assign(self, array: Tensor, values: Tensor) -> Tensor:
         return array.copy_(values)
 
-    def span(self, start: Any, length: int) -> Any:
-        return self.arange(0, length) + start if isinstance(start, Tensor) else slice(start, start + length)
+    def span(self, start: Any, length: int) -> Tensor:
+        return self.arange(0, length).add_(start)
 
     def zeroed(self, array: Tensor, mask: Tensor) -> Tensor:
         return array * ~mask
 
     def read(self, array: Tensor, span: Any) -> Tensor:
-        return array[span] if isinstance(span, slice) else array.index_select(0, span)
+        return array.index_select(0, span)
 
     def write(self, array: Tensor, span: Any, values: Tensor, start: int | None = None) -> Tensor:
         assert start is None, "torch's fields share no tensor"
@@ -99,38 +96,8 @@ class TorchArrays:
         if these.is_floating_point():
             these, those = these.view(_BITS[these.itemsize]), those.view(_BITS[these.itemsize])
         rows, width = these.shape[0], these.numel() // these.shape[0]
-        if not self._has_numbers_at_hand():
-            return (these != those).reshape(rows, width).any(dim=1)
-        changed = (these.numpy() != those.numpy()).reshape(rows, width)  # Several times as fast as torch.
-        if np.count_nonzero(changed) > rows:
-            return torch.from_numpy(changed.any(axis=1))
-        found = np.zeros(rows, bool)
-        found[np.flatnonzero(changed) // max(width, 1)] = True
-        return torch.from_numpy(found)
+        return (these != those).reshape(rows, width).any(dim=1)
 
     def power(self, array: Tensor, exponent: float) -> Tensor:
         # A vector's last elements take another routine than the others, which may round a float32 otherwise.
         return array**exponent if self.device.type == "mps" else (array.double() ** exponent).float()
-
-
-class CountedRandom:
-    """Hashes a count that is kept on the device. A `torch.Generator` cannot be compiled."""
-
-    def __init__(self, count: Tensor, most: int) -> None:
-        """No bound will be above `most`."""
-        self.count, self._bits = count, 63 - most.bit_length()
-
-    def _numbers(self, size: int, bits: int) -> Tensor:
-        numbers = torch.arange(size, device=self.count.device).add_(self.count).mul_(_GOLDEN)
-        self.count.add_(size)
-        for multiplier in (_FIRST, _SECOND):
-            numbers = numbers.bitwise_xor_(numbers >> 32).mul_(multiplier)
-        return numbers.bitwise_right_shift_(64 - bits).bitwise_and_((1 << bits) - 1)
-
-    def integers(self, count: int, bound: int | Tensor) -> Tensor:
-        if self._bits < 38:  # Too few to scale evenly, so it takes a division.
-            return self._numbers(count, 62) % bound
-        return self._numbers(count, self._bits).mul_(bound).bitwise_right_shift_(self._bits)
-
-    def fractions(self, rows: int, count: int) -> Tensor:
-        return self._numbers(rows * count, 24).reshape(rows, count).float() * 2.0**-24

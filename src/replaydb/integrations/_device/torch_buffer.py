@@ -30,6 +30,8 @@ from replaydb.integrations._device.base import (
     check_prioritized,
     room_for_ring,
 )
+from replaydb.integrations._device.counted_random import CountedRandom
+from replaydb.integrations._device.host_arrays import HostArrays
 from replaydb.integrations._device.layout import (
     Column,
     Keys,
@@ -41,7 +43,7 @@ from replaydb.integrations._device.layout import (
     not_an_array,
 )
 from replaydb.integrations._device.ring import Ring
-from replaydb.integrations._device.torch_arrays import CountedRandom, TorchArrays, dtype_name
+from replaydb.integrations._device.torch_arrays import TorchArrays, dtype_name
 from replaydb.integrations._device.views import Reading, reading_of
 from replaydb.sampling.samplers.sampler import Sampler
 from replaydb.sampling.views.view import Views
@@ -85,12 +87,11 @@ class DeviceBuffer(OnDevice):
         super().__init__(capacity, path, num_envs, sampler, roles, keep, mirror, checkpoint)
         self._ring: Ring | None = None
         self._refusal: str | None = None
+        self._host = HostArrays()
         try:
             with torch.inference_mode(False):
                 self._drawn_at_opening = self._store.record.get("drawn", drawn)
-                self._random = CountedRandom(
-                    self._arrays.full((), self._drawn_at_opening, "int64"), self.capacity
-                )
+                self._drawn = self._arrays.full((), self._drawn_at_opening, "int64")
                 if self._store.plan is not None:
                     self._ring = self._loaded(self._store.layout(None, False))
         except BaseException:
@@ -143,6 +144,9 @@ class DeviceBuffer(OnDevice):
             raise NotEnoughRows("the buffer has no rows yet: its first call must be extend")
         return self._ring
 
+    def _can_use_numpy(self, held: Ring) -> bool:
+        return self._arrays.is_on_host() and held.layout.fits_numpy
+
     # Changing rows.
 
     def extend(self, rows: Any = None, /, *, priority: Any = None, skip: Any = None, **fields: Any) -> None:
@@ -173,7 +177,10 @@ class DeviceBuffer(OnDevice):
         if skip is not None and not held.layout.has_gaps:
             # Not in `_prepare`: the compiler must see this, to trace again what it has read without gaps.
             self._ring = held = replace(held, layout=held.layout._replace(has_gaps=True))
-        ring.extended(self._arrays, held, values, priority, skip)
+        if self._can_use_numpy(held):
+            self._host.extend(held, values, priority, skip)
+        else:
+            ring.extended(self._arrays, held, values, priority, skip)
 
     def _described_columns(self, given: dict[Keys, Tensor]) -> tuple[tuple[Keys, tuple[int, ...], str], ...]:
         if not given:
@@ -286,10 +293,12 @@ class DeviceBuffer(OnDevice):
             check_one_beta(tuple(beta.shape))
         elif not (beta is None or (type(beta) is float and 0 <= beta <= 1)):
             beta = as_real(beta, "beta")
-        reading = self._reading(view)
-        return self._batch(
-            draws.sample(self._arrays, self._filled(), self._random, batch_size, reading, beta)
-        )
+        reading, held = self._reading(view), self._filled()
+        if self._can_use_numpy(held) and draws.is_even(held, reading):
+            chosen = self._host.choose_evenly(held, self._drawn, batch_size)
+            return self._batch(draws.read(self._arrays, held, chosen, reading))
+        random = CountedRandom(self._arrays, self._drawn, held.layout.capacity)
+        return self._batch(draws.sample(self._arrays, held, random, batch_size, reading, beta))
 
     def get(self, ids: Any, *, view: Views = None) -> Batch:
         """Those rows, or a view at them. An id whose row has gone becomes -1, and reads as zeros."""
@@ -331,7 +340,7 @@ class DeviceBuffer(OnDevice):
     def _take_in(self, meta: Any = None) -> None:
         if self.device.type == "meta":
             raise StateError("tensors on the meta device have no values to save")
-        self._store.record["drawn"] = int(self._random.count)
+        self._store.record["drawn"] = int(self._drawn)
         self._store.take_in(self._ring, _fetch)
         self._was_meta_read &= meta is not None  # Without meta, the program itself saves rows alone.
 
@@ -346,6 +355,7 @@ class DeviceBuffer(OnDevice):
         if save is not False and self.path is not None and self.device.type != "meta":
             self._settle(save, stopped=sys.exception() is not None)
         self._ring, self._refusal = None, "the buffer is closed"
+        self._host.forget()
         super().close()
 
     def __exit__(self, *_: object) -> None:
@@ -357,7 +367,7 @@ class DeviceBuffer(OnDevice):
     def _settle(self, save: bool | None, stopped: bool) -> None:
         steps = 0 if self._ring is None else int(ring.counters_of(self._arrays, self._ring).steps)
         has_meta, rows = self._store.has_users_meta(), steps * self.num_envs - self._store.rows_checkpointed
-        has_drawn = int(self._random.count) != self._drawn_at_opening
+        has_drawn = int(self._drawn) != self._drawn_at_opening
         use = MetaUse(has_meta, self._was_meta_read, has_drawn, bool(self._tracked))
         if save is None and (reason := use.reason_not_to_save(stopped)):
             if rows:
