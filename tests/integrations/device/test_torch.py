@@ -208,3 +208,17 @@ def test_closing_follows_the_rule_of_buffer(tmp_path, caplog):
     buf.close(save=True)
     with opened() as buf:
         assert len(buf) == 8
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("through_numpy", [True, False])
+@pytest.mark.parametrize("dtype", ["uint16", "uint32", "uint64", "complex64", "float16", "bool"])
+def test_unusual_dtypes_are_held_and_compared(dtype, through_numpy, device):
+    values = torch.as_tensor((np.arange(-6, 6).reshape(4, 1, 3) % 60_001).astype(dtype)).to(device).conj()
+    buf = DeviceBuffer(8, num_envs=1, device=device)
+    buf._arrays.is_host &= through_numpy
+    for before, after in ((0, 1), (1, 2), (3, 0)):
+        buf.extend(obs=values[before], next_obs=values[after])
+    batch = buf.get(torch.zeros(1, dtype=torch.int64, device=device), view=rdb.Window(3, pad=True))
+    assert batch.mask.tolist() == [[True, True, False]]
+    assert batch["obs"][0].tolist() == [*values[:2, 0].resolve_conj().tolist(), [0, 0, 0]]

@@ -7,10 +7,15 @@ import torch
 from torch import Tensor
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_UNINDEXED = (torch.uint16, torch.uint32, torch.uint64)  # Torch holds these, but has few kernels for them.
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype)[len("torch.") :]
+
+
+def _as_bits(array: Tensor) -> Tensor:
+    return array.resolve_neg().view(_BITS[array.itemsize])
 
 
 class TorchArrays:
@@ -62,14 +67,19 @@ class TorchArrays:
         return array * ~mask
 
     def read(self, array: Tensor, span: Any) -> Tensor:
-        return array.index_select(0, span)
+        return self.take(array, span)
 
     def write(self, array: Tensor, span: Any, values: Tensor, start: int | None = None) -> Tensor:
         assert start is None, "torch's fields share no tensor"
-        array[span] = values
+        if array.dtype in _UNINDEXED:
+            _as_bits(array)[span] = _as_bits(values)
+        else:
+            array[span] = values
         return array
 
     def take(self, array: Tensor, slots: Tensor) -> Tensor:
+        if array.dtype in _UNINDEXED:
+            return self.take(_as_bits(array), slots).view(array.dtype)
         if slots.ndim == 1:
             return array.index_select(0, slots)
         return array.index_select(0, slots.reshape(-1)).reshape((*slots.shape, *array.shape[1:]))
@@ -92,9 +102,9 @@ class TorchArrays:
 
     def differ(self, these: Tensor, those: Tensor) -> Tensor:
         if these.is_complex():
-            these, those = torch.view_as_real(these), torch.view_as_real(those)
-        if these.is_floating_point():
-            these, those = these.view(_BITS[these.itemsize]), those.view(_BITS[these.itemsize])
+            these, those = torch.view_as_real(these.resolve_conj()), torch.view_as_real(those)
+        if these.is_floating_point() or these.dtype in _UNINDEXED:
+            these, those = _as_bits(these), _as_bits(those)
         rows, width = these.shape[0], these.numel() // these.shape[0]
         return (these != those).reshape(rows, width).any(dim=1)
 
