@@ -21,6 +21,7 @@ _DEFAULTS = {
     "scheduling_strategy": "SPREAD",
     "max_restarts": -1,
     "max_task_retries": -1,
+    "enable_task_events": False,  # Reporting each call to Ray's dashboard costs a good part of the call.
 }
 
 

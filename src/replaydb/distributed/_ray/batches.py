@@ -36,6 +36,14 @@ def join(
     return Parts(fields, ids, partitions, 1.0, None, reading.selection.ragged, attributes | attrs)
 
 
+def alone(part: Parts, reading: Reading, shards: Sequence[Overview], with_attrs: bool) -> Parts:
+    """As `join`, for one part in its own order. Its arrays are not copied, so they must be the caller's."""
+    attrs = _taken_attrs([part], np.arange(len(part.ids)), shards) if with_attrs else {}
+    names: Any = part.partitions
+    names = names if all(shard.numbered for shard in shards) else names.astype(object)
+    return Parts(part.fields, part.ids, names, 1.0, None, reading.selection.ragged, part.attributes | attrs)
+
+
 def _taken_attrs(
     parts: Sequence[Parts], order: NDArray[np.intp], shards: Sequence[Overview]
 ) -> dict[str, RowAttrs]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from replaydb.distributed._processes.rate_limit import RateLimit, allowed_inserts, may_sample
 
 _STALE_SECONDS = 0.1
-_SECONDS_BETWEEN_RETRIES = 0.004
+_SECONDS_BETWEEN_RETRIES = 0.01
 
 
 class Grant(NamedTuple):

@@ -21,6 +21,8 @@ _ROW = (1 << ROW_BITS) - 1
 
 
 def positions_by_shard(shard_of: NDArray[np.int64]) -> dict[int, NDArray[np.intp]]:
+    if len(shard_of) and (shard_of == shard_of[0]).all():
+        return {int(shard_of[0]): np.arange(len(shard_of))}
     return {int(shard): np.flatnonzero(shard_of == shard) for shard in np.unique(shard_of)}
 
 
@@ -78,7 +80,9 @@ class Numbering:
 
     def public(self, local: Ids) -> Ids:
         """Padding stays -1."""
-        ids = local & ~_ROW | self._tag(local) << _SLOT_BITS | (local & _ROW) * self._shards + self._shard
+        ids = local & ~_ROW | (local & _ROW) * self._shards + self._shard
+        if any(self.eras.values()):
+            ids |= self._tag(local) << _SLOT_BITS
         return np.where(local < 0, -1, ids)
 
     def unknown(self, ids: Ids, era: int, ends: Sequence[int]) -> NDArray[np.bool_]:

@@ -1,6 +1,7 @@
 """`ShardedLoader`: batches from a sharded buffer at one call each, however many shards there are."""
 
 import inspect
+import pickle
 import threading
 from collections import deque
 from typing import Any, NamedTuple, Self, cast
@@ -12,15 +13,15 @@ from replaydb._engine.source import Floats, Ids, Source
 from replaydb._kernels.read.draw import importance_weights
 from replaydb._kernels.write.writer import as_priorities
 from replaydb._values import as_count, as_ids
-from replaydb.batch import Batch
+from replaydb.batch import Batch, Parts
 from replaydb.distributed._ray import actors, pacing
-from replaydb.distributed._ray.batches import join
+from replaydb.distributed._ray.batches import alone, join
 from replaydb.distributed._ray.group import ShardLost
 from replaydb.distributed._ray.ids import holders
 from replaydb.distributed._ray.ledger import Overview
 from replaydb.distributed._ray.link import Link
 from replaydb.distributed._ray.masses import Masses
-from replaydb.distributed._ray.orders import Order, Reply, Scope
+from replaydb.distributed._ray.orders import Order, Reply, Scope, unpacked
 from replaydb.distributed._ray.rows import Checker
 from replaydb.distributed._ray.source import ShardSource, sample
 from replaydb.errors import NotEnoughRows, SchemaError, StateError
@@ -80,6 +81,7 @@ class ShardedLoader:
         self._number = as_count(start, "start", 0)  # Of the next batch to hand out.
         self._device = None if device is None else Device(device)
         link.check_open()
+        self._source = ShardSource(link)  # Only for the stored sampler.
         self._lock, self._closed = threading.RLock(), False
         self._rng: np.random.Generator | None = None
         self._ahead: deque[_Drawing] = deque()
@@ -182,7 +184,7 @@ class ShardedLoader:
 
     def _can_order(self, request: Request) -> bool:
         """Whether one shard can draw and read by itself."""
-        sampler = pipeline.sampler_for(ShardSource(self._link), request, self._default)
+        sampler = pipeline.sampler_for(self._source, request, self._default)
         return request.replace and not request.shape.own and pipeline.is_by_mass(sampler)
 
     def _order_first(self, request: Request) -> None:
@@ -215,7 +217,7 @@ class ShardedLoader:
         return self._rng
 
     def _order(self, request: Request) -> None:
-        link, shares, source = self._link, request.shares, ShardSource(self._link)
+        link, shares, source = self._link, request.shares, self._source
         checker = link.checker()
         sampler = pipeline.sampler_for(source, request, self._default)
         rule, beta = pipeline.rule_and_beta(source, request, sampler, checker.prepare(request.shape.plan))
@@ -229,10 +231,9 @@ class ShardedLoader:
 
         rng = self._random()
         offset, turn = rng.random(2).tolist()
-        points = (offset + np.arange(self._fanout)) / self._fanout
         wanted: dict[int, list[tuple[Any, _Pool]]] = {}
         for pool in allot(cast(Source, self._masses), shares, rule, request.size, True, rng):
-            chosen = self._masses.choose(pool.name, pool.size, points, int(turn * self._fanout))
+            chosen = self._masses.choose(pool.name, pool.size, self._fanout, offset, turn)
             for shard, (rows, chance) in chosen.items():
                 own = _Pool(rows, chance * pool.share, chance * pool.totals.candidates)
                 wanted.setdefault(shard, []).append((pool.name, own))
@@ -250,11 +251,11 @@ class ShardedLoader:
 
     def _send(self, shard: int, order: Order) -> _Call:
         order = order._replace(updates=self._updates.get(shard, []))
-        call = _Call(shard, order, actors.submit(self._link.address.shards[shard], "serve", order))
+        reply = actors.submit(self._link.address.shards[shard], "serve", pickle.dumps(order, 5))
         self._updates.pop(shard, None)
         del self._asked[shard]
         self._asked[shard] = self._drawings
-        return call
+        return _Call(shard, order, reply)
 
     def _ask_now(self, shards: set[int], scope: Scope | None) -> dict[int, Reply]:
         """With all their updates. Those under way may have met a dead shard, and are looked at first."""
@@ -262,8 +263,8 @@ class ShardedLoader:
             for call in drawing.calls:
                 if call.order.updates and call.shard in shards:
                     self._reply_to(call)
-        orders = {shard: (Order(self._updates.get(shard, []), scope),) for shard in sorted(shards)}
-        replies: dict[int, Reply] = self._link.group.some("serve", orders)
+        orders = {shard: (pickle.dumps(Order(self._updates.get(shard, []), scope)),) for shard in shards}
+        replies = {k: unpacked(reply) for k, reply in sorted(self._link.group.some("serve", orders).items())}
         for shard, reply in replies.items():
             self._updates.pop(shard, None)
             self._overviews[shard] = reply.overview
@@ -273,11 +274,11 @@ class ShardedLoader:
 
     def _reply_to(self, call: _Call) -> Reply | BaseException:
         """Updates that may not have been made wait again, before any that came after them."""
-        reply: Reply | BaseException = actors.outcome(call.reply, None)
+        reply = actors.outcome(call.reply, None)
         if isinstance(reply, BaseException) and call.order.updates:
             self._updates[call.shard] = call.order.updates + self._updates.get(call.shard, [])
         call.order.updates.clear()
-        return reply
+        return reply if isinstance(reply, BaseException) else unpacked(reply)
 
     def _start_afresh(self) -> None:
         self.flush()
@@ -287,8 +288,8 @@ class ShardedLoader:
 
     def _collect(self, drawing: _Drawing) -> Batch | None:
         """None if the shards are no longer as the loader had heard."""
-        link, request, replies = self._link, drawing.request, [*map(self._reply_to, drawing.calls)]
-        parts, seen = [], list(link.seen)
+        link, replies = self._link, [*map(self._reply_to, drawing.calls)]
+        parts, seen, is_private = [], list(link.seen), False
         for call, reply in zip(drawing.calls, replies, strict=True):
             if isinstance(reply, ShardLost):
                 return None
@@ -301,17 +302,26 @@ class ShardedLoader:
                 if reply.parts is None:
                     return None
                 parts.append(reply.parts)
+                is_private = reply.is_private
         link.seen = seen
+        return self._batch(drawing, parts, is_private)
 
-        rng, plan = self._random(), request.shape.plan
-        reading, order = drawing.checker.prepare(plan), rng.permutation(request.size)
-        within = np.concatenate([part.probabilities for part in parts])[order]
-        rows, *by_pool = zip(*drawing.pools, strict=True)
-        chances, odds = (each[0] if len(rows) == 1 else np.repeat(each, rows)[order] for each in by_pool)
-        batch = join(parts, order, reading, [*self._overviews.values()], plan.with_attrs)._replace(
-            probabilities=within * chances,
-            weights=None if drawing.beta is None else importance_weights(within * odds, drawing.beta),
-        )
+    def _batch(self, drawing: _Drawing, parts: list[Parts], is_private: bool) -> Batch:
+        request, shards = drawing.request, [*self._overviews.values()]
+        reading, with_attrs = drawing.checker.prepare(request.shape.plan), request.shape.plan.with_attrs
+        if is_private and len(drawing.pools) == 1:
+            joined, (_, chances, odds) = alone(parts[0], reading, shards, with_attrs), drawing.pools[0]
+            within = parts[0].probabilities
+        else:
+            order, (rows, *by_pool) = (
+                self._random().permutation(request.size),
+                zip(*drawing.pools, strict=True),
+            )
+            joined = join(parts, order, reading, shards, with_attrs)
+            chances, odds = (np.repeat(each, rows)[order] for each in by_pool)  # type: ignore[assignment]
+            within = np.concatenate([part.probabilities for part in parts])[order]
+        weights = None if drawing.beta is None else importance_weights(within * odds, drawing.beta)
+        batch = joined._replace(probabilities=within * chances, weights=weights)
         hindsight = request.shape.hindsight
         if hindsight is None:
             return batch.batch()

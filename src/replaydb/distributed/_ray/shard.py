@@ -1,5 +1,6 @@
 """The actor that holds one shard's engine. Ray runs its calls one at a time."""
 
+import pickle
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
@@ -29,7 +30,7 @@ from replaydb.distributed._ray.group import ShardLost
 from replaydb.distributed._ray.ids import Numbering, row_count
 from replaydb.distributed._ray.ledger import ChangedPartitions, Mark, Overview, Report
 from replaydb.distributed._ray.measuring import Measured, Partitions
-from replaydb.distributed._ray.orders import Order, Reply
+from replaydb.distributed._ray.orders import Order, Reply, packed
 from replaydb.distributed._ray.parcels import Overshoot, Parcel, Receipt, Receiver
 from replaydb.distributed._ray.parts import Elsewhere, Wanted, empty_shard, open_part
 from replaydb.distributed._ray.routing import Turns
@@ -346,8 +347,9 @@ class Shard:
     def report_and_measure(self, since: Mark | None, *arguments: Any) -> tuple[Report, Measured]:
         return self.report(since), self.measure(*arguments)
 
-    def serve(self, order: Order) -> Reply:
+    def serve(self, pickled: bytes) -> Reply | bytes:
         """A loader's call."""
+        order: Order = pickle.loads(pickled)
         parts, totals = None, {}
         with self._engine.lock:
             for ids, priorities in order.updates:
@@ -358,7 +360,7 @@ class Shard:
                     with suppress(Outdated, FieldsChanged):
                         parts = self._reader.draw(order.wanted, rule, order.plan, order.seed)
                 totals = {name: extent.totals for name, extent in self._reader.extents(rule, names).items()}
-        return Reply(parts, self.overview(), totals)
+        return packed(Reply(parts, self.overview(), totals))
 
     def undo(self, ticket: int | None, drawn_rule: StartRule | None) -> None:
         """For a read that failed. Its ticket is given out again, unless a later one has been."""

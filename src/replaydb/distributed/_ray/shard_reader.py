@@ -169,7 +169,9 @@ class ShardReader:
             raise MissingSteps(int(public(np.array(error.row_id)))) from None
         if "step_ids" in parts.attributes:
             parts.attributes["step_ids"] = public(parts.attributes["step_ids"])
-        indexes, index_of = np.unique(local >> ROW_BITS, return_inverse=True)
+        indexes, index_of = np.zeros(1, np.int64), local >> ROW_BITS
+        if index_of.any():
+            indexes, index_of = np.unique(index_of, return_inverse=True)
         names = [parts.partitions[index] for index in indexes.tolist()]
         dtype = np.int64 if all(isinstance(name, int) for name in names) else object
         return parts._replace(ids=public(local), partitions=np.array(names, dtype)[index_of], ragged=None)
