@@ -37,17 +37,18 @@ class Ratio:
 
     against: Sequence[str]
     at_least: float | None = None
+    column: str = OURS
 
     def judge(self, result: Result) -> Verdict | None:
         rivals = {name: result.values[name] for name in self.against if name in result.values}
-        if not rivals or OURS not in result.values:
+        if not rivals or self.column not in result.values:
             return None
         best = (max if result.higher_is_better else min)(rivals, key=rivals.__getitem__)
-        good, bad = rivals[best], result.values[OURS]
+        good, bad = rivals[best], result.values[self.column]
         if result.higher_is_better:
             good, bad = bad, good
         ratio = good / bad if bad else float("inf")
-        text = f"{number(ratio)}x {label(best)}"
+        text = f"{self.column}: " * (self.column != OURS) + f"{number(ratio)}x {label(best)}"
         if self.at_least is None:
             return Verdict(text, None)
         # With a rival left out, the best one is unknown, so a win proves nothing.

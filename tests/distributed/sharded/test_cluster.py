@@ -1,9 +1,11 @@
 """On a Ray cluster of two nodes, in a network namespace. Only there is Ray imported."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -189,3 +191,37 @@ def test_curation_and_late_agents_from_a_task_outlast_a_dead_shard(tmp_path):
         assert set(batch["n"]) == {20, 21, 22, 23} and (batch.attrs["goal"] == np.arange(3)).all()
         assert buf.episode_table()["length"].tolist() == [2, 3, 4] and "score" in buf.fields
         buf.episodes()[-1].attrs["goal"] += 1
+
+
+def test_a_writer_and_a_loader_outlast_a_killed_shard(tmp_path):
+    with ShardedBuffer(None, tmp_path, shards=1, sampler=rdb.Prioritized()) as buf:
+        writer, loader, shard = buf.writer(timeout=0.3), buf.loader(8), buf._link.address.shards[0]
+        writer.extend(steps(0, 4))
+        process = inside(shard, lambda _: os.getpid())
+        os.kill(process, signal.SIGSTOP)
+        try:
+            with pytest.raises(TimeoutError, match="shard 0 took no rows"):
+                writer.flush()
+        finally:
+            os.kill(process, signal.SIGCONT)
+        writer._timeout = None
+        writer.flush()
+        buf.checkpoint()
+        writer.extend(steps(4, 6))
+        writer.flush()
+        loader.update_priorities(next(loader).ids, 2.0)
+        kill(shard)
+        writer.extend(steps(6, 8))
+        with pytest.raises(rdb.ReplayError, match="shard 0 died"):
+            writer.flush()
+        assert held(buf) == [0, 1, 2, 3, 6, 7]
+        assert {int(step) for _ in range(40) for step in next(loader)["obs"]} >= {0, 1, 2, 3, 6, 7}
+
+
+def test_the_apex_example_learns_under_its_rate_limit(cluster, tmp_path):
+    script = Path(__file__).parents[3] / "examples" / "apex_ray.py"
+    command = [sys.executable, script, tmp_path, f"--address={cluster.address}", "--updates=500"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    saved = re.search(r"Update 500: ([\d,]+) rows saved", done.stdout)
+    assert saved and done.returncode == 0, done.stderr
+    assert abs(int(saved[1].replace(",", "")) - (500 + 500 * 64 / 4)) <= 3_000
