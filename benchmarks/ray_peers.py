@@ -40,8 +40,8 @@ class Workload:
 class Bare:
     """Batches go as plain arrays, which Ray sends fastest."""
 
-    def __init__(self) -> None:
-        self.buf = rdb.Buffer(CAPACITY, sampler=rdb.Prioritized(), seed=0)
+    def __init__(self, capacity: int = CAPACITY) -> None:
+        self.buf = rdb.Buffer(capacity, sampler=rdb.Prioritized(), seed=0)
 
     def add(self, row: Any, stream: int) -> None:
         self.buf.add(row, stream=stream, priority=1.0)
@@ -101,7 +101,7 @@ def eight_bare_actors(work: Workload) -> Iterator[dict[str, Case]]:
     """A random one for each batch. It shows what Ray alone loses when eight processes share the cores."""
     import ray
 
-    actors: list[Any] = [ray.remote(**OPTIONS)(Bare).remote() for _ in range(8)]
+    actors: list[Any] = [ray.remote(**OPTIONS)(Bare).remote(CAPACITY // 8) for _ in range(8)]
     ray.get([actor.extend.remote(work.filling, np.arange(CAPACITY) % ENVS) for actor in actors])
     yield _learning(work, actors, {LEARN: 2, DEEP: DEPTH})
     for actor in actors:

@@ -193,3 +193,14 @@ def test_it_goes_on_when_a_shard_dies_and_skips_updates_for_lost_rows(sharded, t
     loader.update_priorities(ids[2:], 9.0)
     loader.flush()
     assert buf.priorities(buf.ids()).tolist() == [5, 5, 1, 1]
+
+
+def test_large_batches_are_the_callers_own_and_may_go_to_a_device(sharded):
+    torch = pytest.importorskip("torch")
+    buf = sharded(None, shards=1, sampler=BY_PRIORITY)
+    buf.extend(n=np.arange(4), obs=np.arange(4, dtype=np.uint8)[:, None].repeat(100_000, 1))
+    with buf.loader(8, device="cpu") as loader:
+        batch = next(loader)
+        assert isinstance(batch["obs"], torch.Tensor) and (batch["obs"] == batch["n"][:, None]).all()
+        loader.update_priorities(batch.ids, batch["n"] + 1.0)
+    assert buf.priorities(batch.ids).tolist() == (batch["n"] + 1).tolist()

@@ -377,3 +377,14 @@ def test_a_parcel_that_comes_twice_is_stored_once(sharded, small_parcels, monkey
                 writer.end_episode(step % 2)
     assert held(buf) == list(range(20))
     assert len(buf.episodes()) == 6
+
+
+def test_declared_roles_and_eviction_by_episode(sharded, small_parcels):
+    roles = {"next": {"state": "then"}, "terminated": "over"}
+    buf = sharded(12, shards=2, roles=roles, evict_by="episode", seed=0)
+    with buf.writer() as writer:
+        for step in range(40):
+            writer.add(state=step, then=step + 1, reward=1.0, over=step % 5 == 4, stream=step // 5 % 2)
+    assert [buf.get(episode.ids)["state"][0] for episode in buf.episodes()] == [30, 35]
+    batch = next(buf.loader(32, view=rdb.NStep(3, 1.0), fanout=2))
+    assert (batch["then"] == np.minimum(batch["state"] + 3, batch["state"] // 5 * 5 + 5)).all()

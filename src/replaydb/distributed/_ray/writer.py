@@ -390,7 +390,7 @@ class ShardedWriter:
 
 def _checked_priorities(checker: Checker, priority: Any) -> float | Floats:
     table = checker.blank.table
-    if type(priority) is float:
+    if isinstance(priority, float):
         table.check_priority(priority)
         return priority
     values = as_priorities(priority)
