@@ -1,12 +1,14 @@
 """`ShardedBuffer(rate_limit=)` lets through what a shared buffer's does."""
 
 import threading
+import time
 
 import numpy as np
 import pytest
 
 import replaydb as rdb
 from replaydb.distributed import RateLimit, RateLimitTimeout
+from replaydb.distributed._ray import pacing
 from tests.distributed.sharded.support import copy_of, kill
 
 LIMIT = RateLimit(min_rows=10, samples_per_insert=2, tolerance=8, timeout=0)
@@ -87,6 +89,18 @@ def test_writers_and_a_loader_keep_the_ratio(sharded):
     for actor in actors:
         actor.join()
     assert len(buf) == 600
+
+
+def test_an_idle_writer_gives_back_the_leave_that_it_has_not_used(sharded, monkeypatch):
+    monkeypatch.setattr(pacing, "_GRANT_SECONDS", 0.1)
+    buf = sharded(None, shards=1, rate_limit=RateLimit(samples_per_insert=1, tolerance=100, timeout=0))
+    writer, deadline = buf.writer(), time.monotonic() + 10
+    for _ in range(40):
+        writer.add(x=1)
+    while writer._has_timer:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    assert until_held_back(lambda: buf.add(x=1)) == 101 - 40
 
 
 def test_a_limit_that_cannot_work_is_refused(sharded):

@@ -383,9 +383,10 @@ class ShardedWriter:
         if is_due and all(len(route.parcels) <= 1 for route in routes):
             self._seal()
             self._waiting_since = None
+        if self._waiting_since is None:
             self._allowance.give_back(wait=False)
         self._advance()
-        return self._waiting_since is not None or any(route.is_busy for route in routes)
+        return self._waiting_since is not None or self._allowance.is_open or any(r.is_busy for r in routes)
 
 
 def _checked_priorities(checker: Checker, priority: Any) -> float | Floats:
