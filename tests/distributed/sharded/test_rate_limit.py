@@ -8,7 +8,7 @@ import pytest
 
 import replaydb as rdb
 from replaydb.distributed import RateLimit, RateLimitTimeout
-from replaydb.distributed._ray import pacing
+from replaydb.distributed._ray import gate, pacing
 from tests.distributed.sharded.support import copy_of, kill
 
 LIMIT = RateLimit(min_rows=10, samples_per_insert=2, tolerance=8, timeout=0)
@@ -89,6 +89,22 @@ def test_writers_and_a_loader_keep_the_ratio(sharded):
     for actor in actors:
         actor.join()
     assert len(buf) == 600
+
+
+def test_rows_that_a_writer_has_yet_to_send_are_not_taken_for_lost(sharded, monkeypatch):
+    monkeypatch.setattr("replaydb.distributed.ShardedWriter._start_timer", lambda self: None)
+    buf = sharded(None, shards=1, rate_limit=LIMIT)
+    writer = buf.writer()
+    for _ in range(14):
+        writer.add(x=1)
+    assert until_held_back(lambda: buf.add(x=1)) == 0
+
+
+def test_a_writer_that_died_with_its_rows_does_not_stop_the_others(monkeypatch):
+    limited = gate.Gate(LIMIT, lambda: (0, 0))
+    assert [limited.insert(0, 100, True).rows for _ in range(2)] == [14, 0]
+    monkeypatch.setattr(gate, "_ARRIVAL_SECONDS", -1)
+    assert limited.insert(0, 100, True).rows == 10
 
 
 def test_an_idle_writer_gives_back_the_leave_that_it_has_not_used(sharded, monkeypatch):

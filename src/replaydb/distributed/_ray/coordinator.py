@@ -288,8 +288,9 @@ class Coordinator:
             self._turns_taken += count
             return self._turns_taken - count
 
-    def _count_rows(self) -> int:
-        return sum(shard.rows for shard in self._healing.all("overview"))
+    def _count_rows(self) -> tuple[int, int]:
+        shards = self._healing.all("overview")
+        return sum(shard.rows for shard in shards), sum(shard.added for shard in shards)
 
     def pace(self, method: str, *args: Any) -> Any:
         """Calls one of `Gate`'s methods."""
