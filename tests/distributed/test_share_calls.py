@@ -13,6 +13,7 @@ import pytest
 import replaydb as rdb
 from replaydb.distributed import DisconnectedError
 from replaydb.distributed._processes import messages, publisher
+from replaydb.distributed._processes.session import Session
 from tests.distributed.share_support import assert_same, eventually, failing, sessions
 
 
@@ -347,6 +348,13 @@ def test_a_full_disk_keeps_rows_waiting_and_loses_none(buf, conn):
         assert raised.value.errno == errno.ENOSPC
         assert conn.sample(2)["x"].tolist() == [0, 0]
     assert conn.get(conn.ids())["x"].tolist() == [0, 1, 2]
+
+
+def test_a_connections_episodes_have_ended_when_its_close_returns(buf, monkeypatch):
+    monkeypatch.setattr(Session, "finish", lambda _: None)  # The owner may notice the hang-up much later.
+    with buf.share().connect() as conn:
+        conn.add(obs=0, next_obs=1)
+    assert [episode.ended for episode in buf.episodes()] == [True]
 
 
 def test_closing_the_buffer_disconnects_and_rows_left_out_are_reported(buf):

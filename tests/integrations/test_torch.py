@@ -142,7 +142,7 @@ def test_a_spawned_worker_draws_as_the_rank_that_started_it(store, monkeypatch):
 def test_passes_differ_though_each_worker_sets_a_fixed_seed(store):
     dataset = ReplayDataset(store, 8, batches=2)
     torch.manual_seed(0)
-    loader = DataLoader(dataset, batch_size=None, num_workers=1, worker_init_fn=torch.manual_seed)
+    loader = DataLoader(dataset, batch_size=None, num_workers=1, worker_init_fn=torch.random.manual_seed)
     assert len(set(draws(loader) + draws(loader))) == 4
 
 

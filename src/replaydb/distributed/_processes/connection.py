@@ -315,7 +315,7 @@ class Connection(Adder, Readable):
             return
         try:
             if not self._client.in_call:  # A signal handler may close. The rows are published either way.
-                self.flush()
+                self._client.call("leave")
         except DisconnectedError:
             if self._publisher.has_unsettled_rows():
                 raise

@@ -37,7 +37,7 @@ STREAM_PATTERN = r"connection-[0-9a-f]{16}[:/#]"
 # The later calls of a read. They do not take rows in, which could evict those that the read has drawn.
 _MID_READ = frozenset(("ask_more", "fetch_more", "give", "end", "uncount"))
 # These raise what keeps the connection's own rows waiting, since they would be wrong without them.
-_AFTER_OWN_ROWS = frozenset(("flush", "first_rows", "end_with_attrs", "clear"))
+_AFTER_OWN_ROWS = frozenset(("flush", "leave", "first_rows", "end_with_attrs", "clear"))
 
 _LONGEST_NAME = 200
 _GREETING_MILLISECONDS = 60_000
@@ -116,16 +116,19 @@ class Session(Inbox):
     def finish(self) -> None:
         """Once the connection has gone and its last rows are in."""
         self._lots.abandon()
-        if self._lanes_renumbered:
-            end_streams(self._engine, self._prefix)
-        for stream, name in zip(self.streams, self.partitions, strict=False):
-            for partition in self._engine.reader.chosen(name):
-                partition.streams.end(stream, True)
+        self._end_own_streams()
         self.ring.close()
         if self.failure:
             logger.warning(
                 "rows from process %d, which has gone, were refused: %s", self._channel.pid, self.failure
             )
+
+    def _end_own_streams(self) -> None:
+        if self._lanes_renumbered:
+            end_streams(self._engine, self._prefix)
+        for stream, name in zip(self.streams, self.partitions, strict=False):
+            for partition in self._engine.reader.chosen(name):
+                partition.streams.end(stream, True)
 
     def note_new_fields(self) -> None:
         self.ring.add(FIELD_CHANGES, 1)
@@ -181,6 +184,12 @@ class Session(Inbox):
 
     def _on_flush(self) -> None:
         pass
+
+    def _on_leave(self) -> None:
+        """So that a checkpoint right after the connection's `close` has its episodes ended."""
+        with self._engine.lock:
+            if not self.pending:
+                self._end_own_streams()
 
     def _on_attend(self) -> None:
         with self._engine.lock:
