@@ -34,6 +34,12 @@ settings.register_profile(
 settings.load_profile("replaydb")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that both workers end together."""
+    longest = ("test_state_machine.py", "test_cluster.py", "test_training_examples.py")
+    items.sort(key=lambda item: item.path.name not in longest)
+
+
 @pytest.fixture
 def tiny_chunks():
     """Makes a few rows fill a chunk, spill to a file and roll a segment."""
