@@ -213,7 +213,7 @@ def fuzz_legacy(rng, seed_store, scratch):
                 archive.writestr(name, data)
     else:
         path.write_bytes(mutated(rng, path.read_bytes(), resize=True))
-    with rdb.import_from(source) as buf:
+    with rdb.import_from(source, quiet=True) as buf:
         buf.get(buf.ids())
 
 
