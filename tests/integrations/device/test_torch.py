@@ -1,3 +1,6 @@
+import itertools
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -222,3 +225,45 @@ def test_unusual_dtypes_are_held_and_compared(dtype, through_numpy, device):
     batch = buf.get(torch.zeros(1, dtype=torch.int64, device=device), view=rdb.Window(3, pad=True))
     assert batch.mask.tolist() == [[True, True, False]]
     assert batch["obs"][0].tolist() == [*values[:2, 0].resolve_conj().tolist(), [0, 0, 0]]
+
+
+def interrupted(call, at):
+    """Raises Ctrl-C as the call enters its `at`th function. Returns whether it got that far."""
+    calls = itertools.count()
+
+    def trace(*_):
+        if next(calls) == at:
+            raise KeyboardInterrupt
+
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+    return False
+
+
+@pytest.mark.parametrize("through_numpy", [True, False])
+@pytest.mark.parametrize("call", ["extend", "update_priorities"])
+@pytest.mark.parametrize("fields", [("obs", "reward", "next_obs"), ("obs", "reward")])
+def test_ctrl_c_leaves_a_call_done_or_not_done(fields, call, through_numpy):
+    rows = [{name: step(t)[name] for name in fields} for t in range(4)]
+    arguments = (rows[3],) if call == "extend" else (torch.tensor([5, 9, 5]), torch.tensor([2.0, 3, 4]))
+
+    def after(at):
+        buf = DeviceBuffer(8, num_envs=4, sampler=rdb.Prioritized(), seed=0)
+        buf._arrays.is_host = through_numpy
+        for own in rows[:3]:
+            buf.extend(own)
+        was_stopped = interrupted(lambda: getattr(buf, call)(*arguments), at)
+        ring = buf._ring
+        parts = (*ring.blocks, ring.counters, ring.numbers, ring.coming, ring.priorities, ring.masses)
+        return was_stopped, [part.tolist() for part in parts]
+
+    untouched, done, seen = after(0)[1], after(-1)[1], []
+    while (found := after(len(seen)))[0]:
+        seen.append(found[1])
+    assert untouched != done and done in seen
+    assert all(state in (untouched, done) for state in seen)

@@ -12,6 +12,7 @@ NO_ROW = -1  # In place of a step number.
 MOST_STEPS = 2**31 - 2  # An episode's step numbers stay here, and do not wrap around.
 FAN = 32  # Masses are summed so many at a time.
 _MOST_MASS = 1e28  # So that a billion of them still have a sum.
+_INTERRUPTIONS = (KeyboardInterrupt, SystemExit)  # What signal handlers raise.
 _STEEP_ALPHA = 1.5  # Above it, the powers of ordinary priorities may lie beyond a float32.
 
 
@@ -87,10 +88,34 @@ def written(arrays: Basics, ring: Ring, span: Span, values: Sequence[Array]) -> 
     return tuple(blocks)
 
 
+class _Step(NamedTuple):
+    """One whose values have been written, and what is still to be set for it."""
+
+    span: Span
+    blocks: tuple[Array, ...]
+    counters: Counters
+    numbers: Array
+    coming: Array
+    priorities: Array | None
+    masses: Array | None
+
+
 def extended(
     arrays: Basics, ring: Ring, values: Sequence[Array], priority: Array | None, skip: Array | None
 ) -> Ring:
     """With one more step, whose values have their columns' shapes and dtypes."""
+    step = None
+    try:
+        step = _staged(arrays, ring, values, priority, skip)
+        return _committed(arrays, ring, step)
+    except _INTERRUPTIONS:  # The oldest step may be half overwritten. Either half can be done twice.
+        _committed(arrays, ring, step or _staged(arrays, ring, values, priority, skip))
+        raise
+
+
+def _staged(
+    arrays: Basics, ring: Ring, values: Sequence[Array], priority: Array | None, skip: Array | None
+) -> _Step:
     layout, now = ring.layout, counters_of(arrays, ring)
     envs, capacity = layout.num_envs, layout.capacity
     span = arrays.span(now.head, envs)
@@ -98,22 +123,26 @@ def extended(
     # Read after the write, so that a compiler needs no copy of the ring as it was.
     before = arrays.span((now.head + capacity - envs) % capacity, envs)
     numbers, coming = _numbered(arrays, layout, ring.coming, values, blocks, before, skip)
-    priorities, masses, refused = ring.priorities, ring.masses, now.refused
-    if priorities is not None:
-        given, refused = _first_priorities(arrays, ring, priority, refused)
-        mass = mass_of(arrays, layout, given)
+    priorities, masses, refused = None, None, now.refused
+    if ring.priorities is not None:
+        priorities, refused = _first_priorities(arrays, ring, priority, refused)
+        masses = mass_of(arrays, layout, priorities)
         if skip is not None:
-            given, mass = arrays.zeroed(given, skip), arrays.zeroed(mass, skip)
-        priorities, masses = arrays.write(priorities, span, given), arrays.write(masses, span, mass)
+            priorities, masses = arrays.zeroed(priorities, skip), arrays.zeroed(masses, skip)
     size = now.size + envs * (now.size < capacity)
+    counters = Counters((now.head + envs) % capacity, size, now.steps + 1, refused)
+    return _Step(span, blocks, counters, numbers, coming, priorities, masses)
+
+
+def _committed(arrays: Basics, ring: Ring, step: _Step) -> Ring:
     return Ring(
-        layout,
-        blocks,
-        arrays.set_scalars(ring.counters, ((now.head + envs) % capacity, size, now.steps + 1, refused)),
-        arrays.write(ring.numbers, span, numbers),
-        arrays.assign(ring.coming, coming),
-        priorities,
-        masses,
+        ring.layout,
+        step.blocks,
+        arrays.set_scalars(ring.counters, step.counters),
+        arrays.write(ring.numbers, step.span, step.numbers),
+        arrays.assign(ring.coming, step.coming),
+        None if step.priorities is None else arrays.write(ring.priorities, step.span, step.priorities),
+        None if step.masses is None else arrays.write(ring.masses, step.span, step.masses),
     )
 
 
@@ -132,7 +161,7 @@ def _numbered(
         for current, following, dtype in layout.pairs:
             expected = arrays.cast(earlier[following], dtype)
             begins.append(arrays.differ(arrays.cast(values[current], dtype), expected))
-    numbers = arrays.zeroed(coming, _any_of(begins)) if begins else coming
+    numbers = arrays.zeroed(coming, _any_of(begins)) if begins else coming + 0  # A copy.
     if skip is not None:
         numbers = arrays.xp.where(skip, NO_ROW, numbers)
     after = (numbers + 1).clip(max=MOST_STEPS)
@@ -230,6 +259,14 @@ def find(arrays: Arrays, ring: Ring, now: Counters, ids: Array) -> Found:
 
 def reprioritized(arrays: Arrays, ring: Ring, ids: Array, given: Array) -> Ring:
     """Both are flat. Rows that have gone are passed over, and so are priorities that are not finite."""
+    try:
+        return _reprioritized(arrays, ring, ids, given)
+    except _INTERRUPTIONS:  # Midway, the slots hold no priorities.
+        _reprioritized(arrays, ring, ids, given)
+        raise
+
+
+def _reprioritized(arrays: Arrays, ring: Ring, ids: Array, given: Array) -> Ring:
     xp, now = arrays.xp, counters_of(arrays, ring)
     found, is_finite = find(arrays, ring, now, ids), xp.isfinite(given)
     assert ring.priorities is not None and found.is_row is not None
