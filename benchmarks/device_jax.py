@@ -54,7 +54,8 @@ def measured(bench: Bench, capacity: int) -> Iterator[Result]:
             "sample_batch_size": BATCH,
             "add_batch_size": ENVS,
         }
-        with warnings.catch_warnings(action="ignore"):  # It says how it divides the capacity.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # It says how it divides the capacity.
             if prioritized:
                 buffer = flashbax.make_prioritised_flat_buffer(**options, device=steps["obs"].device.platform)
             else:

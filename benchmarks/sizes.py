@@ -8,16 +8,15 @@ a difference fails the run. "NumPy" is one uncompressed frame a step; whole stac
 
 from __future__ import annotations
 
-import multiprocessing
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 import replaydb as rdb
 from benchmarks import frames
-from benchmarks.harness import Bench
+from benchmarks.harness import Bench, in_new_process
 from benchmarks.pixel_contenders import declaration, in_blocks
 from benchmarks.probes import disk_bytes, remove, settled_anonymous_bytes
 from benchmarks.results import AtMost, Result
@@ -35,8 +34,11 @@ def run(bench: Bench) -> Iterator[Result]:
     cases += [(scene, 1, codec) for codec in GAME_LIMITS for scene in scenes]
     cases += [(NOISE, 1, False), (NOISE, 1, True)]
     # Nothing here is timed, so two cases can run at once.
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        jobs = {case: pool.submit(measure, *case, bench.size(None, 1024), bench.path()) for case in cases}
+    with ThreadPoolExecutor(2) as pool:
+        jobs = {
+            case: pool.submit(in_new_process, measure, *case, bench.size(None, 1024), bench.path())
+            for case in cases
+        }
         try:
             figures = {case: job.result() for case, job in jobs.items()}
         finally:

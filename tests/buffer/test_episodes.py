@@ -129,7 +129,8 @@ def test_a_multi_step_view_warns_once_if_cuts_split_most_rows(view):
         fine.extend(obs=two_envs, next_obs=two_envs + 1, reward=[0, 0], stream=[0, 1])
     with pytest.warns(Warning, match=r"(?s)cut.*stream"):
         mixed_up.sample(4, view=view)
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         mixed_up.sample(4, view=view)
         fine.sample(4, view=view)
 

@@ -32,7 +32,8 @@ def holding_itself(container):
     return container
 
 
-with warnings.catch_warnings(action="ignore"):
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
     NO_ARRAYS = {
         "masked": MASKED,
         "masked in a list": [[1, 2], MASKED],

@@ -383,7 +383,8 @@ def test_damaged_bytes_are_corruption_or_a_misfit():
     for at in range(len(data)):
         for damaged in (data[:at] + rng.bytes(1) + data[at + 1 :], data[:at]):
             try:
-                with warnings.catch_warnings(action="ignore"):
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
                     parcel.plain_meta(damaged)
                     Tracker().track(make(), damaged)
             except (rdb.CorruptionError, rdb.SchemaError) as error:

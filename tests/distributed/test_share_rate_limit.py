@@ -2,6 +2,7 @@
 
 import itertools
 import multiprocessing
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
@@ -143,7 +144,7 @@ def test_closing_ends_a_wait_with_no_timeout(call):
         handle = buf.share(rate_limit=RateLimit(min_rows=5, samples_per_insert=1, tolerance=0, timeout=None))
         with suppress(DisconnectedError), handle.connect() as conn:
             waiting = pool.submit(call, conn)
-            with pytest.raises(TimeoutError):
+            with pytest.raises(futures.TimeoutError):
                 waiting.result(0.05)
             buf.close()
             assert isinstance(waiting.exception(30), DisconnectedError)

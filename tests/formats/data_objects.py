@@ -75,7 +75,12 @@ RECORDS = np.array([([1, 2], 3)], [("position", "f4", (2,)), ("id", "u1")])
 OBJECTS = [
     *(Point(np.ones(2), Point(1, {2})), Info([np.float32(1)]), Frozen(1), Slotted(2), {Stage.REACH: 1}),
     *(Entries(a=1), SimpleNamespace(a=[1]), Counter("aab"), defaultdict(list, a=[1]), deque([1], 3)),
-    *(datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC), datetime.timedelta(1), Decimal("0.1"), Path("a/b")),
+    *(
+        datetime.datetime(2020, 1, 2, tzinfo=datetime.timezone.utc),
+        datetime.timedelta(1),
+        Decimal("0.1"),
+        Path("a/b"),
+    ),
     *(range(3), slice(2), frozenset({1}), bytearray(b"a"), np.array([{}, 1], object), np.longdouble(1)),
     *(RECORDS, RECORDS[0], RECORDS.view(np.recarray), np.ma.array([1.0, 2], mask=[0, 1]), np.bytes_(b"a")),
     *(Contact.LEFT | Contact.RIGHT, Contact(0)),

@@ -142,7 +142,8 @@ def test_compress_says_what_it_could_not_do(tmp_path):
     assert_array_equal(rows_of(buf)["obs"], frames(steps) / 255)
     with pytest.warns(SourceWarning, match="has no images"):
         rdb.import_from(WRITTEN / "sb3.pkl", compress="jpeg")
-    with warnings.catch_warnings(action="error"):  # Depth is meant to stay lossless.
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")  # Depth is meant to stay lossless.
         assert len(rdb.import_from(writers.maniskill(tmp_path), compress="jpeg")) == ROWS
 
 

@@ -25,6 +25,7 @@ from xxhash import xxh3_64_hexdigest
 
 import replaydb as rdb
 from replaydb import maintenance
+from replaydb._older_python import add_note
 from replaydb._store.format import logs, objects
 from replaydb._store.format.segment import Content, Segment
 from replaydb.compat import _queue
@@ -276,7 +277,8 @@ TARGETS = {
 
 def run_case(target, seed, seed_store):
     """Returns whether the input was refused."""
-    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         try:
             TARGETS[target](random.Random(f"{target} {seed}"), seed_store, Path(scratch))
         except rdb.ReplayError:
@@ -299,7 +301,7 @@ def main(seconds, seed, targets):
                 try:
                     counts[target, run_case(target, seed, seed_store)] += 1
                 except BaseException as error:
-                    error.add_note(f"to repeat: python -m tests.fuzz --seed {seed} {target}")
+                    add_note(error, f"to repeat: python -m tests.fuzz --seed {seed} {target}")
                     raise
             seed += 1
     for target in targets:

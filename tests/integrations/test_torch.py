@@ -192,7 +192,9 @@ for count, _ in enumerate(loader):
 def test_the_store_is_whole_after_a_writer_and_its_two_workers_are_killed(tmp_path):
     command = [sys.executable, "-c", SAMPLE_UNTIL_KILLED, tmp_path / "store"]
     env = os.environ | {"TMPDIR": str(tmp_path)}
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True, process_group=0) as process:
+    with subprocess.Popen(
+        command, env=env, stdout=subprocess.PIPE, text=True, start_new_session=True
+    ) as process:
         try:
             assert process.stdout.readline() == "sampling\n"
         finally:

@@ -173,7 +173,7 @@ class Disk:
             return
         caller = sys._getframe(3)  # Of `files.sync`.
         line = linecache.getline(caller.f_code.co_filename, caller.f_lineno).partition("#")[0].strip()
-        self.sync_sites.add(site := f"{caller.f_code.co_qualname}: {line}")
+        self.sync_sites.add(site := f"{caller.f_code.co_name}: {line}")
         try:
             self._call("fsync", path)
         except OSError:

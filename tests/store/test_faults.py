@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 
 import replaydb as rdb
+from replaydb._older_python import add_note
 from replaydb._store.format.segment import Segment
 from tests.buffer.support import tuned
 from tests.store.disk import Disk
@@ -19,18 +20,18 @@ FAULTS = ["ENOSPC once", "lasting EIO", "kill", "short write", "short write, the
 
 # Each fsync, and the step in which a kill shows that it is needed; None if a power cut alone does.
 SYNCS = {
-    "Segment.sync: files.sync(self.path)": None,
-    "Directory.publish: files.sync(self.root / SEGMENTS)": None,
+    "sync: files.sync(self.path)": None,
+    "publish: files.sync(self.root / SEGMENTS)": None,
     "publish: sync(temporary)": None,
     "publish: sync(path.parent)": None,
     "sync_ancestors: sync(ancestor)": "create",
-    "Directory.remove_unneeded: files.sync(self.root / CHECKPOINTS)": None,
-    "Directory.prepare: files.sync(self.root / CHECKPOINTS)": "checkpoint",
+    "remove_unneeded: files.sync(self.root / CHECKPOINTS)": None,
+    "prepare: files.sync(self.root / CHECKPOINTS)": "checkpoint",
 }
 SPARE_SYNCS = {
-    "Directory._move_marker: files.sync(folder)",  # It only helps to notice manifests deleted later.
+    "_move_marker: files.sync(folder)",  # It only helps to notice manifests deleted later.
     "make_directory: sync(path.parent)",  # For a store, later ones cover it.
-    "Directory.prepare: files.sync(self.root)",  # For a rewritten replaydb.json, which is not needed to open.
+    "prepare: files.sync(self.root)",  # For a rewritten replaydb.json, which is not needed to open.
 }
 
 
@@ -73,7 +74,9 @@ def test_each_operation_fails_in_turn(kind, faultless, ram):
         try:
             scenario = Scenario(ram / "run", counts, (index, kind), cut_everywhere=SCALE >= 100).run()
         except BaseException as error:
-            error.add_note(f"with {kind} at call {index} ({calls[index]}); steps start at {faultless.starts}")
+            add_note(
+                error, f"with {kind} at call {index} ({calls[index]}); steps start at {faultless.starts}"
+            )
             raise
         assert scenario.disk.struck and scenario.disk.calls[: index + 1] == calls[: index + 1]
         counts["faults"] += 1

@@ -5,10 +5,11 @@ Its calls take and give ids. The kernels and the plans below it know rows by the
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import Self
 
 from replaydb._engine.draws import Context, Draw, Recency
 from replaydb._engine.episodes import EpisodeColumns, episodes_of

@@ -6,7 +6,8 @@ import os
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+
+from typing_extensions import Self
 
 from replaydb._platform.files import Place, is_open_on
 from replaydb._platform.processes import private

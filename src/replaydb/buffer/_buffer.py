@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from typing_extensions import Self
 
 from replaydb._engine import opening, transfer
 from replaydb._engine.engine import Engine
@@ -16,6 +17,7 @@ from replaydb._engine.reader import Reader
 from replaydb._engine.saving.pickling import Pickled, unpickled
 from replaydb._engine.source import Name
 from replaydb._kernels.write.writer import Writer
+from replaydb._older_python import state_of
 from replaydb._store.remote.urls import PathLike
 from replaydb._values import as_real
 from replaydb.batch import Batch, register_with_jax
@@ -128,7 +130,7 @@ class Buffer(Writer, LocalReadable, Saving):
         checkpoints = self._engine.checkpoints
         if self.path is None:
             rows = type(self), checkpoints.pickled(), checkpoints.imported_meta
-            return _unpickle, rows, _without_engine(self.__getstate__())
+            return _unpickle, rows, _without_engine(state_of(self))
         if not self.readonly:
             raise TypeError(
                 "a writable Buffer with a path cannot be pickled or copied. Use buf.share() for other "

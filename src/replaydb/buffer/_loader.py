@@ -8,7 +8,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from replaydb._engine.engine import Engine
 from replaydb._engine.saving.ahead import forget_batches

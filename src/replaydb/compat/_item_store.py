@@ -5,10 +5,11 @@ Nothing that was dumped changes until `publish`, which hard-links a checkpoint o
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import Self
 
 import replaydb
 from replaydb._store.disk.scratch import Scratch

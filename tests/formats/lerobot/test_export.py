@@ -101,7 +101,8 @@ def test_a_camera_with_next_observations_from_two_streams(out):
 
 @pytest.mark.parametrize("shape", [(47, 63, 3), (48, 64, 1)])
 def test_cameras_that_are_odd_or_grey(out, shape):
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         rows = rows_of(there_and_back(recorded(shape=shape), out))
     assert (rows[TOP].shape[1:], numbers_in(rows[TOP])) == (shape, ROWS)
 

@@ -238,7 +238,7 @@ class Checkpoints:
                 self.backing.spill_journals()
 
     def close(self, save: bool | None) -> None:
-        stopped, backing = sys.exception() is not None, self.backing
+        stopped, backing = sys.exc_info()[1] is not None, self.backing
         try:
             self._lock.__enter__()
         except StateError:

@@ -54,12 +54,17 @@ cdef class SideColumn:
     def changed_rows(self, int64_t first):
         """The live rows changed since `mark_saved`, other than new ones, in order."""
         cdef uint64_t* words = <uint64_t*>self.changed.data
-        cdef Py_ssize_t i, found = 0, count = self.changed.size // 8 if self.any_changed else 0
+        cdef Py_ssize_t i, changed = 0, found = 0, count = self.changed.size // 8 if self.any_changed else 0
         cdef uint64_t word
         cdef int64_t row, to_wrap = self.slots - slot_of(first, self.slots)
         if count == 0:
             return np.empty(0, np.int64)
-        cdef cnp.ndarray rows = np.empty(np.bitwise_count(np.frombuffer(self.changed, "u8")).sum(), np.int64)
+        for i in range(count):
+            word = words[i]
+            while word:
+                changed += 1
+                word &= word - 1
+        cdef cnp.ndarray rows = np.empty(changed, np.int64)
         for i in range(count):
             word = words[i]
             while word:

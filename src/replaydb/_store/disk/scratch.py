@@ -11,7 +11,8 @@ import tempfile
 import weakref
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+
+from typing_extensions import Self
 
 from replaydb._platform.files import Place, is_trusted_folder, status_if_there
 from replaydb._platform.locks import FileLock, UnlockableError

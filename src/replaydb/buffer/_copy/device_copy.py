@@ -4,10 +4,11 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from msgspec.structs import replace as with_changes
 from numpy.typing import ArrayLike
+from typing_extensions import Self
 
 from replaydb._engine.engine import Engine
 from replaydb._engine.options import checked_partition

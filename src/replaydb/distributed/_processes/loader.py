@@ -4,9 +4,10 @@ import inspect
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any
 
 from numpy.typing import ArrayLike
+from typing_extensions import Self
 
 from replaydb._engine.selection import checked_selection
 from replaydb._engine.source import Ids

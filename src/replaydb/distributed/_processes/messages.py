@@ -123,11 +123,11 @@ def batch_of(parts: list[Any], names: tuple[Name, ...]) -> Batch:
 def random_state(rng: np.random.Generator) -> RandomState:
     state = rng.bit_generator.state
     words = state["state"]["state"] << 128 | state["state"]["inc"]
-    return words.to_bytes(32), state["has_uint32"], state["uinteger"]
+    return words.to_bytes(32, "big"), state["has_uint32"], state["uinteger"]
 
 
 def set_random_state(rng: np.random.Generator, state: RandomState) -> None:
-    words = {"state": int.from_bytes(state[0][:16]), "inc": int.from_bytes(state[0][16:])}
+    words = {"state": int.from_bytes(state[0][:16], "big"), "inc": int.from_bytes(state[0][16:], "big")}
     rng.bit_generator.state = {
         "bit_generator": "PCG64", "state": words, "has_uint32": state[1], "uinteger": state[2]
     }  # fmt: skip

@@ -62,7 +62,8 @@ def is_running() -> bool:
 
 def was_restarted() -> bool:
     """Within an actor: whether it takes the place of one that died."""
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # Of Ray's own internals.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # Of Ray's own internals.
         return bool(_ray().get_runtime_context().was_current_actor_reconstructed)
 
 

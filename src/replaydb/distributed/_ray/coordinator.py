@@ -139,7 +139,8 @@ class Coordinator:
         if given.mirror is None:
             self._commits = Commits(given.root, shards, given.keep)
             return []
-        with warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as caught:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", RuntimeWarning)
             self._commits = MirroredCommits(given.root, shards, given.keep, given.mirror, self._healing)
         return [str(each.message) for each in caught if each.category is RuntimeWarning]
 

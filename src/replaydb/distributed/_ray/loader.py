@@ -4,10 +4,11 @@ import inspect
 import pickle
 import threading
 from collections import deque
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
+from typing_extensions import Self
 
 from replaydb._engine.source import Floats, Ids, Source
 from replaydb._kernels.read.draw import importance_weights

@@ -10,10 +10,11 @@ import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from typing_extensions import Self
 
 from replaydb._engine import opening
 from replaydb._engine.options import Stored, checked_options, checked_partition
@@ -388,7 +389,7 @@ class ShardedBuffer(Readable, ShardSaving):
         if not (self._first and save is False):
             self._close_writers_and_loaders()
         if self._first and not self._link.closed:
-            self._save_unsaved(save, stopped=sys.exception() is not None)
+            self._save_unsaved(save, stopped=sys.exc_info()[1] is not None)
             self._warn_of_loss.detach()
             try:
                 self._finish_mirror()

@@ -2,10 +2,11 @@
 
 import secrets
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import Self
 from xxhash import xxh3_64_intdigest
 
 from replaydb._engine.episodes import EpisodeColumns

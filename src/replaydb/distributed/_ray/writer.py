@@ -7,14 +7,16 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from typing_extensions import Self
 
 from replaydb._engine.source import Floats, Ids, Name
 from replaydb._kernels.table.streams import plain_name
 from replaydb._kernels.write.writer import as_priorities
+from replaydb._older_python import add_note
 from replaydb._store.attrs import checked_attrs
 from replaydb._values import as_flag, as_real
 from replaydb.distributed._names import Pair, fingerprint, is_one_per_row, joined_row, names_of, paired
@@ -350,7 +352,7 @@ class ShardedWriter:
         for route in self._routes.values():
             refusal, route.refusal = route.refusal, None
             if refusal is not None:
-                refusal.add_note("It concerns an earlier call of this writer, which a shard has left out.")
+                add_note(refusal, "It concerns an earlier call of this writer, which a shard has left out.")
                 raise refusal
         self._has_refusal = False
 

@@ -353,7 +353,7 @@ class DeviceBuffer(OnDevice):
             return
         save = None if save is None else as_flag(save, "save")
         if save is not False and self.path is not None and self.device.type != "meta":
-            self._settle(save, stopped=sys.exception() is not None)
+            self._settle(save, stopped=sys.exc_info()[1] is not None)
         self._ring, self._refusal = None, "the buffer is closed"
         self._host.forget()
         super().close()

@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Mapping
 from contextlib import nullcontext
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.utils import expand_as_right
 from torchrl.data import replay_buffers as stock
 from torchrl.data.replay_buffers.utils import pin_memory_output
+from typing_extensions import Self
 
 import replaydb as rdb
 from replaydb._values import as_count, from_tensor
