@@ -17,10 +17,10 @@ extensions = [
         [str(source)],
         include_dirs=[numpy.get_include(), str(PACKAGE / "_kernels"), str(PACKAGE / "_platform")],
         depends=[str(header) for header in PACKAGE.rglob("*.h")],
-        # Built against NumPy 2, the kernels also load on 1.26, whose C API is that of 1.25.
+        # Built against NumPy 2, the kernels also load on 1.24, whose C API is that of 1.23.
         define_macros=[
-            ("NPY_NO_DEPRECATED_API", "NPY_1_25_API_VERSION"),
-            ("NPY_TARGET_VERSION", "NPY_1_25_API_VERSION"),
+            ("NPY_NO_DEPRECATED_API", "NPY_1_23_API_VERSION"),
+            ("NPY_TARGET_VERSION", "NPY_1_23_API_VERSION"),
         ],
         # No fused multiply-add: the same seed must draw the same rows on every CPU.
         extra_compile_args=["-O3", "-g0", "-ffp-contract=off", *shlex.split(os.environ.get("CFLAGS", ""))],
