@@ -16,8 +16,7 @@ from pathlib import Path
 import pytest
 
 from replaydb._kernels.memory.arena import Mapping
-from replaydb._platform import files as system_files
-from replaydb._platform import locks
+from replaydb._platform.posix import files as system_files
 from replaydb._store.disk import files
 
 _SECTOR = 512
@@ -84,8 +83,7 @@ class Disk:
     @contextlib.contextmanager
     def installed(self):
         with pytest.MonkeyPatch.context() as patch:
-            for module in (system_files, locks):
-                patch.setattr(module, "os", self)
+            patch.setattr(system_files, "os", self)
             patch.setattr(files, "Mapping", self._map)
             patch.delattr(system_files.fcntl, "F_FULLFSYNC", raising=False)
             yield self

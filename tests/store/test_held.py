@@ -12,7 +12,7 @@ import pytest
 
 import replaydb as rdb
 from replaydb import maintenance
-from replaydb._platform import files as system_files
+from replaydb._platform.posix import files as system_files
 from replaydb._store.disk import files as store_files
 from tests.buffer.support import TINY, files, tuned
 from tests.store.support import assert_tidy, assert_whole, grow, kept, meta_file, rows

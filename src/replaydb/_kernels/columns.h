@@ -11,8 +11,6 @@
 #define RDB_ALSO_FOR_AVX2
 #endif
 
-typedef uint64_t rdb_quad __attribute__((vector_size(32), aligned(1), may_alias));
-
 /* Runs `body` with `chunk` as the vector type to move, and `chunks` of them before a last, overlapping one.
  * Where that number is small it is a constant, so that the compiler unrolls the loop. */
 #define RDB_BY_CHUNKS(size, body)                                                      \
@@ -88,32 +86,34 @@ static void rdb_compare_and_replace(
     uint8_t *differs, char *const *expected, size_t offset, const char *current, const char *following,
     size_t size, size_t count
 ) {
-    if (size < 16) {
-        for (size_t i = 0; i < count; i++, current += size, following += size) {
-            differs[i] |= memcmp(expected[i] + offset, current, size) != 0;
-            rdb_copy(expected[i] + offset, following, size);
-        }
+#ifndef RDB_MSVC  /* It has no operators on vectors. */
+    if (size >= 16) {
+        RDB_BY_CHUNKS(size, for (size_t i = 0; i < count; i++, current += size, following += size) {
+            const size_t last = size - sizeof(chunk);
+            char *old = expected[i] + offset;
+            chunk differ = *(chunk *)(old + last) ^ *(const chunk *)(current + last);
+            uint64_t any = 0;
+            for (size_t k = 0; k < chunks; k++) {
+                differ |= ((chunk *)old)[k] ^ ((const chunk *)current)[k];
+                ((chunk *)old)[k] = ((const chunk *)following)[k];
+            }
+            *(chunk *)(old + last) = *(const chunk *)(following + last);
+            for (size_t k = 0; k < sizeof(chunk) / 8; k++) any |= differ[k];
+            differs[i] |= any != 0;
+        })
         return;
     }
-    RDB_BY_CHUNKS(size, for (size_t i = 0; i < count; i++, current += size, following += size) {
-        const size_t last = size - sizeof(chunk);
-        char *old = expected[i] + offset;
-        chunk differ = *(chunk *)(old + last) ^ *(const chunk *)(current + last);
-        uint64_t any = 0;
-        for (size_t k = 0; k < chunks; k++) {
-            differ |= ((chunk *)old)[k] ^ ((const chunk *)current)[k];
-            ((chunk *)old)[k] = ((const chunk *)following)[k];
-        }
-        *(chunk *)(old + last) = *(const chunk *)(following + last);
-        for (size_t k = 0; k < sizeof(chunk) / 8; k++) any |= differ[k];
-        differs[i] |= any != 0;
-    })
+#endif
+    for (size_t i = 0; i < count; i++, current += size, following += size) {
+        differs[i] |= memcmp(expected[i] + offset, current, size) != 0;
+        rdb_copy(expected[i] + offset, following, size);
+    }
 }
 
 /* Prefetches into the second-level cache, which can wait for more lines at once than the first. */
 static inline void rdb_ask_for(const char *address, size_t size) {
     for (size_t at = 0; at < size && at < 2048; at += 64) {
-        __builtin_prefetch(address + at, 0, 2);
-        __asm__ volatile("");
+        rdb_fetch_far(address + at);
+        rdb_keep_loop();
     }
 }

@@ -3,9 +3,10 @@
 #include <stdint.h>
 #include <string.h>
 
-/* The empty asm keeps GCC from deleting a loop that does nothing but prefetch. */
-#define rdb_prefetch(address) do { __builtin_prefetch((address), 0); __asm__ volatile(""); } while (0)
-#define rdb_lowest_bit(word) __builtin_ctzll(word)
+#include "compiler.h"
+
+/* GCC would delete a loop that does nothing but prefetch. */
+#define rdb_prefetch(address) do { rdb_fetch_near(address); rdb_keep_loop(); } while (0)
 
 static inline uint64_t rdb_load64(const char *from) { uint64_t v; memcpy(&v, from, 8); return v; }
 static inline uint32_t rdb_load32(const char *from) { uint32_t v; memcpy(&v, from, 4); return v; }
@@ -13,13 +14,13 @@ static inline void rdb_store64(char *to, uint64_t v) { memcpy(to, &v, 8); }
 static inline void rdb_store32(char *to, uint32_t v) { memcpy(to, &v, 4); }
 
 /* memcpy without the call, for the short values that most rows are made of. */
-static inline __attribute__((always_inline)) void rdb_copy(char *to, const char *from, size_t size) {
+static RDB_ALWAYS_INLINE void rdb_copy(char *to, const char *from, size_t size) {
     if (size >= 16) {
         if (size > 256) { memcpy(to, from, size); return; }
         size_t at = 0;
         for (; at + 16 < size; at += 16) {
             memcpy(to + at, from + at, 16);
-            __asm__ volatile("");  /* Or the compiler turns the loop back into a call. */
+            rdb_keep_loop();  /* Or the compiler turns the loop back into a call. */
         }
         memcpy(to + size - 16, from + size - 16, 16);
     } else if (size >= 8) {
@@ -35,18 +36,16 @@ static inline __attribute__((always_inline)) void rdb_copy(char *to, const char 
     }
 }
 
-typedef uint64_t rdb_pair __attribute__((vector_size(16), aligned(1), may_alias));
-
-static inline __attribute__((always_inline)) int rdb_equal(const char *a, const char *b, size_t size) {
+static RDB_ALWAYS_INLINE int rdb_equal(const char *a, const char *b, size_t size) {
+#ifdef RDB_MSVC
+    return memcmp(a, b, size) == 0;
+#else
     if (size < 16 || size > 256) return memcmp(a, b, size) == 0;
     rdb_pair differ = *(const rdb_pair *)(a + size - 16) ^ *(const rdb_pair *)(b + size - 16);
     for (size_t at = 0; at + 16 < size; at += 16)
         differ |= *(const rdb_pair *)(a + at) ^ *(const rdb_pair *)(b + at);
     return (differ[0] | differ[1]) == 0;
-}
-
-static inline uint64_t rdb_multiply_high(uint64_t a, uint64_t b) {
-    return (uint64_t)(((unsigned __int128)a * b) >> 64);
+#endif
 }
 
 static inline void rdb_touch(const char *address) { (void)*(const volatile char *)address; }

@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 cdef extern from "native.h" nogil:
     void prefetch "rdb_prefetch" (const void* address)
     int lowest_bit "rdb_lowest_bit" (uint64_t word)
-    int count_bits "__builtin_popcountll" (uint64_t word)
+    int count_bits "rdb_count_bits" (uint64_t word)
     uint64_t load64 "rdb_load64" (const char* source)
     uint32_t load32 "rdb_load32" (const char* source)
     void store64 "rdb_store64" (char* target, uint64_t value)

@@ -1,13 +1,7 @@
 /* Time, for loops that cannot afford a Python call. */
 #pragma once
-#include <stdint.h>
-#include <time.h>
-#include <unistd.h>
-
-static inline int64_t rdb_nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000LL + now.tv_nsec;
-}
-
-static inline void rdb_sleep_microseconds(int count) { usleep(count); }
+#ifdef _WIN32
+#include "windows/clock.h"
+#else
+#include "posix/clock.h"
+#endif

@@ -1,7 +1,5 @@
 """Locks on files, which the system drops when their holder dies."""
 
-import errno
-import fcntl
 import os
 import sys
 from contextlib import suppress
@@ -9,15 +7,14 @@ from pathlib import Path
 
 from typing_extensions import Self
 
-from replaydb._platform.files import Place, is_open_on
+from replaydb._platform.file_errors import UnlockableError as UnlockableError
+from replaydb._platform.files import Place, is_open_on, open_file
 from replaydb._platform.processes import private
 
-_ENOTSUPP = 524  # Linux's own, which some network file systems let out.
-_NO_FLOCK = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL, _ENOTSUPP}
-
-
-class UnlockableError(OSError):
-    """The file system has no locks."""
+if sys.platform == "win32":
+    from replaydb._platform.windows.locks import lock, open_folder, unlock
+else:
+    from replaydb._platform.posix.locks import lock, open_folder, unlock
 
 
 class FileLock:
@@ -33,21 +30,20 @@ class FileLock:
         if not children_hold:
             private(self)
         try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock(fd)
         except OSError as error:
             self.close()
-            kind = UnlockableError if error.errno in _NO_FLOCK else OSError
-            raise kind(error.errno, error.strerror, str(name)) from None
+            error.filename = str(name)
+            raise
 
     @classmethod
     def on_file(cls, place: Place, *, children_hold: bool = False) -> Self:
         """Makes the file if need be. With `children_hold`, it lasts until forked children have died too."""
-        fd = os.open(place.name, os.O_RDWR | os.O_CREAT, 0o666, dir_fd=place.folder_fd)
-        return cls(fd, place.name, children_hold=children_hold)
+        return cls(open_file(place, os.O_RDWR | os.O_CREAT), place.name, children_hold=children_hold)
 
     @classmethod
     def on_folder(cls, path: Path) -> Self:
-        return cls(os.open(path, os.O_RDONLY | os.O_DIRECTORY), path, children_hold=False)
+        return cls(open_folder(path), path, children_hold=False)
 
     def is_on(self, file: os.stat_result) -> bool:
         fd = self._fd
@@ -59,7 +55,7 @@ class FileLock:
             return
         if self._process == os.getpid():
             with suppress(OSError):
-                fcntl.flock(self._fd, fcntl.LOCK_UN)  # A child forked a moment ago may still have a copy.
+                unlock(self._fd)  # A child forked a moment ago may still have a copy.
         self.close()
 
     def close(self) -> None:

@@ -26,7 +26,8 @@ def usable_threads() -> int:
 
 def after_fork(action: Callable[[], object]) -> None:
     """Runs it in each forked child."""
-    os.register_at_fork(after_in_child=action)
+    if hasattr(os, "register_at_fork"):  # Windows has no fork.
+        os.register_at_fork(after_in_child=action)
 
 
 def private(resource: _C) -> _C:

@@ -1,6 +1,17 @@
 /* Memory with no name, which processes share by its descriptor. Only Linux can make it so far. */
 #pragma once
 #include <errno.h>
+#ifdef _WIN32
+#include <process.h>
+#include <stddef.h>
+
+static inline int rdb_create_shared(void) { errno = ENOSYS; return -1; }
+static inline void *rdb_map_shared(int fd, size_t size) { errno = ENOSYS; return NULL; }
+static inline void rdb_discard_shared(void *start, size_t size) {}
+static inline void rdb_unmap_shared(void *data, size_t size) {}
+static inline void rdb_close_shared(int fd) {}
+static inline int rdb_process_id(void) { return _getpid(); }
+#else
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -45,3 +56,4 @@ static inline void rdb_discard_shared(void *start, size_t size) {
 static inline void rdb_unmap_shared(void *data, size_t size) { munmap(data, size); }
 static inline void rdb_close_shared(int fd) { close(fd); }
 static inline int rdb_process_id(void) { return getpid(); }
+#endif

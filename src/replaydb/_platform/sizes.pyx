@@ -2,13 +2,11 @@
 
 import os
 
-from libc.errno cimport errno
 from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
-from posix.stat cimport struct_stat
 
-cdef extern from "<sys/stat.h>" nogil:
-    int fstatat(int folder, const char* name, struct_stat* status, int flags)
+cdef extern from "sizes.h" nogil:
+    int64_t size_in "rdb_size_in" (int folder, const char* name)
 
 
 cdef struct File:
@@ -17,11 +15,10 @@ cdef struct File:
 
 
 def sizes_in(int folder, names):
-    """For each name in an open folder, its size; or its errno, negated."""
+    """For each name in an open folder, its size; or its errno, negated. Windows takes whole paths."""
     cdef list encoded = [os.fsencode(name) for name in names]
     cdef Py_ssize_t i, count = len(encoded)
     cdef File* files = <File*>calloc(count + 1, sizeof(File))
-    cdef struct_stat status
     if files == NULL:
         raise MemoryError
     try:
@@ -29,7 +26,7 @@ def sizes_in(int folder, names):
             files[i].name = <bytes>encoded[i]
         with nogil:
             for i in range(count):
-                files[i].size = status.st_size if fstatat(folder, files[i].name, &status, 0) == 0 else -errno
+                files[i].size = size_in(folder, files[i].name)
         return [files[i].size for i in range(count)]
     finally:
         free(files)

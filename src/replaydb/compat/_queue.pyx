@@ -19,10 +19,9 @@ from cpython.object cimport PyObject
 from cpython.sequence cimport PySequence_Fast_GET_SIZE, PySequence_Fast_ITEMS
 from libc.string cimport memcmp, memcpy
 
-cnp.import_array()
+from replaydb._kernels.native cimport prefetch
 
-cdef extern from *:
-    void __builtin_prefetch(const void* address)
+cnp.import_array()
 
 cdef enum:
     MAX_DEPTH = 32
@@ -287,19 +286,19 @@ cdef void prefetch(list rows) noexcept:
                 continue
             items = PySequence_Fast_ITEMS(row)
             if level == 0:
-                __builtin_prefetch(items)
+                prefetch(items)
                 continue
             for index in range(min(PySequence_Fast_GET_SIZE(row), 8)):
                 if level == 1:
-                    __builtin_prefetch(items[index])
-                    __builtin_prefetch(<char*>items[index] + 64)
+                    prefetch(items[index])
+                    prefetch(<char*>items[index] + 64)
                 elif level == 2 and type(<object>items[index]) is cnp.ndarray:
-                    __builtin_prefetch(cnp.PyArray_DIMS(<object>items[index]))
-                    __builtin_prefetch(cnp.PyArray_DATA(<object>items[index]))
+                    prefetch(cnp.PyArray_DIMS(<object>items[index]))
+                    prefetch(cnp.PyArray_DATA(<object>items[index]))
                 elif level == 3 and type(<object>items[index]) is dict:
                     at = 0
                     while at < 8 and PyDict_Next(<object>items[index], &at, NULL, &value):
-                        __builtin_prefetch(value)
+                        prefetch(value)
 
 
 def stacked_floats(list rows not None, Py_ssize_t index):

@@ -99,13 +99,13 @@ cdef void join_colours(char* value, const char** frames, Py_ssize_t count, Py_ss
 
 cdef extern from * nogil:
     """
-    static void split_four(char *restrict a, char *restrict b, char *restrict c, char *restrict d,
-                           const char *restrict value, Py_ssize_t count) {
+    static void split_four(char *__restrict a, char *__restrict b, char *__restrict c, char *__restrict d,
+                           const char *__restrict value, Py_ssize_t count) {
         for (size_t i = 0; i < (size_t)count; i++) {
             a[i] = value[4 * i]; b[i] = value[4 * i + 1]; c[i] = value[4 * i + 2]; d[i] = value[4 * i + 3];
         }
     }
-    static void join_four(char *restrict value, const char *a, const char *b, const char *c, const char *d,
+    static void join_four(char *__restrict value, const char *a, const char *b, const char *c, const char *d,
                           Py_ssize_t count) {
         for (size_t i = 0; i < (size_t)count; i++) {
             value[4 * i] = a[i]; value[4 * i + 1] = b[i]; value[4 * i + 2] = c[i]; value[4 * i + 3] = d[i];
@@ -116,7 +116,9 @@ cdef extern from * nogil:
         const char *from[4];
         size_t last = pixels - 1;
         memcpy(from, frames, count * sizeof(char *));
+        #ifdef __GNUC__
         #pragma GCC unroll 4
+        #endif
         for (size_t i = 0; i < last; i++)
             for (size_t f = 0; f < count; f++) memcpy(value + 3 * (i * count + f), from[f] + 3 * i, 4);
         for (size_t f = 0; f < count; f++) memcpy(value + 3 * (last * count + f), from[f] + 3 * last, 3);

@@ -6,7 +6,7 @@ import xxhash
 
 cimport cython
 from cpython.buffer cimport PyBUF_READ
-from cpython.long cimport PyLong_AsLongAndOverflow
+from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdlib cimport free
 from libc.string cimport memcpy, memmove, memset
@@ -178,7 +178,7 @@ cdef class Streams:
 
     cdef Py_ssize_t index_of(self, object name, int64_t first_live) except -1:
         cdef int overflow
-        cdef long number = PyLong_AsLongAndOverflow(name, &overflow) if type(name) is int else -1
+        cdef int64_t number = PyLong_AsLongLongAndOverflow(name, &overflow) if type(name) is int else -1
         if 0 <= number < self.numbered_count and self.numbered[number]:
             return self.numbered[number] - 1
         if type(name) is not int and type(name) is not str:

@@ -1,13 +1,7 @@
 cimport cython
 from libc.stdint cimport int16_t, int32_t, int64_t
 
-cdef extern from * nogil:
-    """
-    #define rdb_acquire(word) __atomic_load_n(word, __ATOMIC_ACQUIRE)
-    #define rdb_release(word, value) __atomic_store_n(word, value, __ATOMIC_RELEASE)
-    #define rdb_increase(word, by) __atomic_add_fetch(word, by, __ATOMIC_ACQ_REL)
-    #define rdb_swap_if(word, old, value) __sync_bool_compare_and_swap(word, old, value)
-    """
+cdef extern from "compiler.h" nogil:
     int64_t acquire "rdb_acquire" (int64_t* word)
     void release "rdb_release" (int64_t* word, int64_t value)
     int64_t increase "rdb_increase" (int64_t* word, int64_t by)
