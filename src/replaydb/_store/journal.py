@@ -190,7 +190,7 @@ class Journals:
                 return
             with suppress(CorruptionError):  # Then all of it is written afresh.
                 cut, orphaned = self._cheapest_cut(kind, width, whole, dead)
-                masks = np.split(orphaned, np.cumsum([len(live) for live in rows]))
+                masks = np.split(orphaned, np.cumsum([len(live) for live in rows], dtype=np.int64))
                 orphans = [np.flatnonzero(mask) + live.start for mask, live in zip(masks, rows, strict=False)]
         _write_by_age(log, columns, orphans)
         log.drop_before(cut)
@@ -199,7 +199,7 @@ class Journals:
         """Where a cut costs the least for the room that it makes, and which rows it leaves with no entry."""
         log, partitions = self.logs[kind], self._table.partitions
         starts, last, counts = entries.last_stretches(log, partitions, self._columns(kind), _STRETCHES)
-        cuts, orphans = np.array([*starts[1:], log.end]), np.cumsum(counts)
+        cuts, orphans = np.array([*starts[1:], log.end], np.int64), np.cumsum(counts)
         costs = np.minimum(orphans * (width + 4) + np.minimum(orphans, len(partitions)) * _ENTRY.size, whole)
         rooms = whole + dead - (log.end - cuts) - costs
         best = int(np.where(rooms >= dead // 4, (costs + 1) / np.maximum(rooms, 1), np.inf).argmin())
@@ -301,7 +301,7 @@ def _write_rows(log: Log, partition: Partition, column: SideColumn, rows: _Rows)
     first, end, step = int(rows[0]), int(rows[-1]) + 1, max(_ENTRY_BYTES // column.width, 1)
     if len(rows) * (column.width + 4) >= (end - first) * column.width or end - first > 1 << 32:
         for at in range(first, end, step):
-            values = column.take(np.arange(at, min(at + step, end)))
+            values = column.take(np.arange(at, min(at + step, end), dtype=np.int64))
             log.write(_ENTRY.pack(partition.index, 0, at, len(values)), values)
         return
     for part in (np.asarray(rows[at : at + step]) for at in range(0, len(rows), step)):

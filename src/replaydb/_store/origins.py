@@ -22,7 +22,7 @@ class Origins(NamedTuple):
 
 def stored_origins(partition: Partition) -> Origins:
     assert partition.origins is not None
-    taken = partition.origins.take(np.arange(partition.first, partition.end))
+    taken = partition.origins.take(np.arange(partition.first, partition.end, dtype=np.int64))
     numbers, episodes, steps = taken.view(np.int64).reshape(-1, 3).T
     return Origins(numbers, episodes, steps >> ORIGIN_BITS, steps & HOLE != 0, steps & NEXT_LOST != 0)
 
@@ -32,7 +32,11 @@ def origins_of(partition: Partition, words: NDArray[np.uint32]) -> Origins:
     if partition.origins is not None:
         return stored_origins(partition)
     order = np.argsort(words >> STEP_BITS, kind="stable")
-    streams, begins, at = words[order] >> STEP_BITS, words[order] & BEGINS != 0, np.arange(len(words))
+    streams, begins, at = (
+        words[order] >> STEP_BITS,
+        words[order] & BEGINS != 0,
+        np.arange(len(words), dtype=np.int64),
+    )
     heads = np.maximum.accumulate(np.where(begins | (np.diff(streams, prepend=-1) != 0), at, 0))
     evicted = np.array([*partition.streams.evicted_steps(), 0], np.int64).take(streams, mode="clip")
     episodes, steps = np.empty((2, len(words)), np.int64)

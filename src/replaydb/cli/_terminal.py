@@ -1,6 +1,8 @@
 """What the commands print: lines, tables, progress bars, warnings and errors."""
 
 import contextlib
+import io
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -53,6 +55,8 @@ def plain_messages() -> Iterator[None]:
     def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
         click.echo(f"Warning: {_paragraph(str(message))}", err=True)
 
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # A pipe on Windows takes few of a name's letters.
     with warnings.catch_warnings():
         warnings.showwarning = show_warning
         try:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Self
 
+from replaydb._platform.files import resolved
 from replaydb._store.writer_thread import WriterThread
 from replaydb._values import as_flag
 from replaydb.compat._item_store import ItemStore
@@ -38,7 +39,7 @@ class ReplayBuffer:
         self.tensor_dir = os.path.join(root_dir, ITEMS)
         self.tensor_keys = list(TENSOR_KEYS)
         self.scalar_keys = list(SCALAR_KEYS)
-        self._root = Path(root_dir).expanduser().resolve()
+        self._root = resolved(Path(root_dir).expanduser())
         (self._root / ITEMS).mkdir(parents=True, exist_ok=True)
         self._start(ItemStore(self._root, max_length))
 

@@ -17,7 +17,7 @@ def files_of(buffer: rdb.Buffer, meta: Any = None) -> dict[str, bytes]:
 
 def unpack(files: Mapping[str, bytes | memoryview], folder: Path) -> None:
     for name, content in files.items():
-        if Path(name).is_absolute() or ".." in Path(name).parts:
+        if Path(name).anchor or ".." in Path(name).parts:
             raise rdb.CorruptionError(f"the saved buffer names a file outside itself: {name!r}")
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)

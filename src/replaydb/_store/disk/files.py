@@ -12,6 +12,7 @@ from replaydb._store.disk.held import located
 TEMPORARY = ".tmp"
 
 Bytes = system.Bytes
+InUseError = system.InUseError
 
 
 def write_at(path: Path, offset: int, parts: Sequence[Bytes]) -> None:
@@ -44,6 +45,16 @@ def link(source: Path, target: Path) -> bool:
 def remove(path: Path) -> None:
     with suppress(FileNotFoundError), located(path, changing=True) as place:
         system.remove(place)
+
+
+def discard(path: Path) -> bool:
+    """`remove`, for a file that can wait. False if it has to: on Windows, while it is open or mapped."""
+    try:
+        with suppress(FileNotFoundError), located(path, changing=True) as place:
+            system.remove(place, wait=False)
+    except InUseError:
+        return False
+    return True
 
 
 def make_directory(path: Path) -> None:
@@ -122,8 +133,9 @@ def read(path: Path, most: int) -> bytes:
         return file.read(min(most, os.fstat(fd).st_size))
 
 
-def map_file(path: Path, size: int | None = None) -> Mapping | None:
-    """None for an empty file. A `size` beyond the end leaves room for a file that is still growing."""
+def map_file(path: Path, size: int | None = None, room: int = 0) -> Mapping | None:
+    """None for an empty file. For one that is still growing, it maps `room` bytes if the system can."""
     with located(path) as place, system.reading(place) as fd:
         size = os.fstat(fd).st_size if size is None else size
+        size = max(size, room) if system.MAPS_PAST_END else size
         return Mapping(fd, size) if size else None

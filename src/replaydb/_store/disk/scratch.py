@@ -14,7 +14,7 @@ from pathlib import Path
 
 from typing_extensions import Self
 
-from replaydb._platform.files import Place, is_trusted_folder, status_if_there
+from replaydb._platform.files import OPEN_FILES_STAY, Place, is_trusted_folder, resolved, status_if_there
 from replaydb._platform.locks import FileLock, UnlockableError
 from replaydb._store.disk.lock import NoLocksError
 
@@ -36,7 +36,7 @@ class Scratch:
     """
 
     def __init__(self, parent: Path | None = None, *, needs_lock: bool = True) -> None:
-        folder = Path(tempfile.gettempdir() if parent is None else parent).resolve()
+        folder = resolved(Path(tempfile.gettempdir() if parent is None else parent))
         dot = "" if parent is None else "."
         _sweep(folder)
         lock: FileLock | None
@@ -105,6 +105,8 @@ def _remove(root: Path, lock: FileLock | None) -> None:
     if lock is not None:
         lock.release()
         with suppress(OSError):
+            if OPEN_FILES_STAY:
+                (root / _OWNER).unlink()
             root.rmdir()  # NFS keeps a removed file in its folder for as long as it is open.
 
 

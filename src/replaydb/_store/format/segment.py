@@ -146,13 +146,20 @@ class Segment:
             files.write_at(self.path, self.size, parts)
         except OSError:
             with suppress(OSError):  # Give the space back. If this fails too, `finish` does it.
-                files.truncate(self.path, self.size)
+                self._drop_tail()
             raise
         self.size = self._add_pieces(entries, self.size + len(table) + _SUM.size)
 
+    def _drop_tail(self) -> None:
+        try:
+            files.truncate(self.path, self.size)
+        except files.InUseError:
+            self.trusted = False  # It will stay mapped, so its pieces go to another file.
+            raise
+
     def finish(self) -> None:
         if not self.finished:
-            files.truncate(self.path, self.size)
+            self._drop_tail()
             self.append([])
             self.finished = True
 
@@ -166,10 +173,19 @@ class Segment:
 
     def mapping(self) -> arena.Mapping:
         if self._mapping is None:
-            self._mapping = files.map_file(self.path, self.size if self.finished else self.room)
-        if self._mapping is None:
-            raise self._damaged("it is empty")
+            return self._map()
         return self._mapping
+
+    def _map(self) -> arena.Mapping:
+        self._mapping = mapping = files.map_file(self.path, self.size, 0 if self.finished else self.room)
+        if mapping is None:
+            raise self._damaged("it is empty")
+        return mapping
+
+    def load(self, start: int, end: int) -> None:
+        """Maps these bytes in. Where a mapping cannot grow with its file, earlier pieces keep the old one."""
+        mapping = self.mapping()
+        (mapping if end <= mapping.size else self._map()).load(start, end - start, False)
 
     def region(self, piece: Piece) -> arena.Piece:
         """The piece's bytes, or as many as a file that was cut short has."""

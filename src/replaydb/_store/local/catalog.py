@@ -93,8 +93,7 @@ class Catalog:
             if len(table) and journals_only:
                 table = _of_journals(table)
             if len(table) and tally(table, spans, held)[0]:
-                start, end = table[0, 3], table[-1, 3] + table[-1, 2] - table[-1, 1]
-                segment.mapping().load(start, end - start, False)
+                segment.load(table[0, 3], table[-1, 3] + table[-1, 2] - table[-1, 1])
                 found.append(Placement(segment, table))
         for segment in self.segments.values():
             segment.mapped_journal_pieces = len(segment.table)

@@ -104,7 +104,7 @@ class Directory(Inventory):
                 if match := SEGMENT_NAME.fullmatch(name):
                     self._on_disk.add(match[1])
                 elif LEFTOVER.fullmatch(name):
-                    files.remove(folder / name)
+                    files.discard(folder / name)
         # A killed writer may not have synced its last changes, which what follows builds on.
         files.sync(self.root)
         files.sync(self.root / CHECKPOINTS)
@@ -242,11 +242,10 @@ class Directory(Inventory):
     @staticmethod
     def _try_removing(path: Path) -> bool:
         try:
-            files.remove(path)
+            return files.discard(path)
         except OSError as error:
             logger.warning("a file that nothing needs could not be removed: %s", error)
             return False
-        return True
 
     # What others may have done to the folder.
 

@@ -65,7 +65,7 @@ def link_named(source: Path, target: Path, names: Collection[str]) -> set[str]:
 
 def keep_only(folder: Path, names: Collection[str]) -> None:
     for name in set(files.names_in(folder)).difference(names):
-        files.remove(folder / name)
+        files.discard(folder / name)
 
 
 def link(source: Path, target: Path) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from replaydb._store.disk import files
+from replaydb._store.format import segment
 
 Info = dict[str, Any]
 """A file's entry in a listing. It has a "size", and changes when the file does."""
@@ -57,13 +58,16 @@ class Connection:
     def put(self, content: bytes | Path, path: str, temporary: str) -> None:
         """The file appears whole, or not at all."""
         try:
-            self._make_folder(path.rpartition("/")[0] or "/")
+            self._make_folder(self._parent_of(path))
             self._send(content, temporary)
             self._rename(temporary, path)
         except Exception:
             with suppress(Exception):  # Or retries on a nearly full disk would fill it.
                 self.remove(temporary)
             raise
+
+    def _parent_of(self, path: str) -> str:
+        return path.rpartition("/")[0] or "/"
 
     def _make_folder(self, path: str) -> None:
         self.fs.makedirs(path, exist_ok=True)
@@ -91,6 +95,9 @@ class Folder(Connection):
     def __init__(self, path: Path) -> None:
         super().__init__(None, str(path))
 
+    def path_of(self, name: str) -> str:
+        return str(Path(self._root, name))
+
     def entries(self, path: str) -> dict[str, Info]:
         if os.path.isfile(path):
             return {"": {"size": os.path.getsize(path)}}
@@ -111,8 +118,12 @@ class Folder(Connection):
         shutil.copyfile(path, target)
 
     def remove(self, path: str) -> None:
-        files.remove(Path(path))
+        # A reader may have a segment mapped. The next visit finds it unneeded again.
+        (files.discard if path.endswith(segment.SUFFIX) else files.remove)(Path(path))
         files.sync(Path(path).parent)
+
+    def _parent_of(self, path: str) -> str:
+        return os.path.dirname(path)
 
     def _make_folder(self, path: str) -> None:
         files.make_directory(Path(path))

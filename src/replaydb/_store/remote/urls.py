@@ -5,9 +5,11 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
+from replaydb._platform.files import path_in_url, resolved
+
 PathLike = str | os.PathLike[str]
 
-_URL = re.compile(r"([a-zA-Z][\w+.-]*::)*[a-zA-Z][\w+.-]*://")
+_URL = re.compile(r"([a-zA-Z][\w+.-]*::)*[a-zA-Z][\w+.-]+://")  # One letter is a drive, as in C://runs.
 _FILE_URL = re.compile(r"(file|local)://(localhost(?=/))?")
 _FLATTENED_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|s?ftp|hdfs|https?|memory):/[^/]")
 _CREDENTIALS = re.compile(r"(?<=://)((?:(?!::)[^?])*)@")
@@ -32,8 +34,8 @@ def local_path(location: PathLike) -> Path:
     if match := _FLATTENED_URL.match(text):
         raise ValueError(f"this {match[1]} URL has lost a slash, as happens in a Path: pass it as a str")
     if match := _FILE_URL.match(text):
-        text = text[match.end() :]
-    return Path(text).expanduser().resolve()
+        text = path_in_url(text[match.end() :])
+    return resolved(Path(text).expanduser())
 
 
 def below(location: Path | str, name: str) -> Path | str:

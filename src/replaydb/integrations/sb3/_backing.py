@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 import replaydb as rdb
+from replaydb._platform.files import resolved
 from replaydb._store.disk.layout import LOCK
 from replaydb._store.disk.scratch import Scratch
 from replaydb._store.format.manifest import NewerFormatError
@@ -103,7 +104,7 @@ class OnDisk:
         self._given_path = os.fspath(path)
         if "://" in self._given_path:
             raise ValueError(f"path must be a local directory, not the URL {self._given_path!r}.")
-        self.path = Path(path).expanduser().resolve()
+        self.path = resolved(Path(path).expanduser())
         self._start = start  # None is the newest checkpoint.
         self._buffer: rdb.Buffer | None = None
         self._close_buffer: Callable[[], None] = lambda: None
