@@ -1,5 +1,6 @@
 """Calls that differ between operating systems are made only in `_platform`."""
 
+import ast
 import re
 from pathlib import Path
 
@@ -18,7 +19,7 @@ PORTABLE = {
     "socket": "SHUT_RDWR gethostname",
     "time": "localtime monotonic perf_counter sleep strftime time time_ns",
 }
-PORTABLE_HEADERS = "errno limits math stdatomic stddef stdint stdlib string Python pythread"
+PORTABLE_HEADERS = "errno limits math stddef stdint stdlib string Python pythread"
 SYSTEM_MODULES = "_winapi ctypes fcntl grp mmap msvcrt platform posix pwd resource select selectors termios"
 
 
@@ -47,9 +48,23 @@ SYSTEM_CALL = re.compile("|".join(RULES), re.MULTILINE)
 
 def test_nothing_else_makes_system_calls():
     paths = [path.relative_to(PACKAGE) for path in PACKAGE.rglob("*") if path.suffix in SOURCES]
-    found = {str(path): SYSTEM_CALL.findall((PACKAGE / path).read_text()) for path in paths}
-    assert found["_platform/locks.py"] and found["_platform/pages.h"]
+    found = {path.as_posix(): SYSTEM_CALL.findall((PACKAGE / path).read_text("utf-8")) for path in paths}
+    assert found["_platform/posix/locks.py"] and found["_platform/windows/pages.h"]
     assert {path: calls for path, calls in found.items() if calls and not path.startswith("_platform/")} == {}
+
+
+def calls_in_sources():
+    for path in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Call):
+                yield path.name, ast.unparse(node.func), ast.unparse(node)
+
+
+def test_no_range_has_the_default_integer():
+    """It has 32 bits in NumPy 1.26 on Windows: too few for ids and offsets."""
+    ranges = [(name, call) for name, function, call in calls_in_sources() if function == "np.arange"]
+    assert ranges
+    assert [(name, call) for name, call in ranges if not re.search(r"dtype=|np\.\w+\d\d|\d\.0", call)] == []
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaydb._kernels.read.attrs import as_numbers, kinds_of, values_of
+from replaydb._wide_ints import wide_array
 
 Attrs = Mapping[str, Any]
 
@@ -43,7 +44,7 @@ def column(values: list[Any]) -> NDArray[Any]:
     kinds = kinds_of(values)
     are_numbers = all(issubclass(kind, (*_NUMBERS, np.number, np.bool_, np.ndarray)) for kind in kinds)
     if values and are_numbers and (np.ndarray not in kinds or len(set(map(np.shape, values))) == 1):
-        array = np.array(values)
+        array = wide_array(values)
         mixes_ints = array.dtype.kind == "f" and any(issubclass(kind, int | np.integer) for kind in kinds)
         if array.dtype.kind in "biufc" and not (mixes_ints and np.nanmax(np.abs(array)) >= 2.0**53):
             return array

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from replaydb._kernels import ROW_BITS
 from replaydb._kernels.write.nesting import holds_only
+from replaydb._wide_ints import wide_array
 from replaydb.errors import SchemaError
 
 Shape = tuple[int | None, ...]
@@ -72,7 +73,7 @@ def from_tensor(value: Any) -> NDArray[Any]:
         value = (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
     elif type(value) not in _PLAIN_TYPES:
         _check_plain(value, 0)
-    array = np.asarray(value)
+    array = wide_array(value)
     return array.astype(np.float32) if is_foreign(array.dtype) and "float" in array.dtype.name else array
 
 

@@ -18,7 +18,7 @@ def live_places(table: Table, ids: Ids) -> Ids:
     """Leaves out padding, and rows that have gone. An id that no row has had is a `KeyError`."""
     places = to_places(table, ids, False)
     if len(absent := ids[(places < 0) & (ids != -1)]):
-        added = np.array([*(partition.added for partition in table.partitions), 0])
+        added = np.array([*(partition.added for partition in table.partitions), 0], np.int64)
         unknown = (absent < 0) | (absent & (1 << ROW_BITS) - 1 >= added.take(absent >> ROW_BITS, mode="clip"))
         if unknown.any():
             raise KeyError(f"no row has ever had id {absent[unknown][0]}")

@@ -125,7 +125,7 @@ def _stored_values(table: Table, partition: Partition, plan: Plan, index: int, s
     assert table.layout is not None
     column = plan.columns[index]
     if column.size or not column.in_heap:
-        ids = np.arange(start, stop) + (partition.index << ROW_BITS)
+        ids = np.arange(start, stop, dtype=np.int64) + (partition.index << ROW_BITS)
         values = gather(table, [table.layout.columns[index]], ids, False, True)[0]
         return values.ravel().view(np.uint8).reshape(stop - start, column.size)
     parts: Any = {"names": ["floor", "ref"], "formats": ["<u8", "<u4"], "offsets": [0, column.offset]}

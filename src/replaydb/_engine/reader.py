@@ -175,7 +175,7 @@ class Reader:
     def starts(self, rule: StartRule, partition: Name | None) -> Ids:
         with self._lock:
             each = [
-                ages.ids_at(found, rule, np.arange(some_pools([found], rule).totals()[0]))
+                ages.ids_at(found, rule, np.arange(some_pools([found], rule).totals()[0], dtype=np.int64))
                 for found in self.chosen(partition)
             ]
             return self._ids(np.concatenate([np.empty(0, np.int64), *each]))
@@ -260,7 +260,7 @@ class Reader:
             try:
                 fields, attributes = reading.read(self._rows, places, rng, True)
             except MissingSteps as error:
-                raise MissingSteps(int(self._ids(np.array(error.row_id)))) from None
+                raise MissingSteps(int(self._ids(np.array(error.row_id, np.int64)))) from None
             batch = Batch(fields, places, self.names(), chance, None, reading.selection.ragged, attributes)
             return self._context.for_users(batch, plan.with_attrs) if self._table.is_curated else batch
 

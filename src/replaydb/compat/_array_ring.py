@@ -111,7 +111,7 @@ class ArrayRing(Ring):
             with suppress(IndexError):  # A negative index may still name a row.
                 self._check_written(index)
                 return self._at_slots(index)
-        every_slot = np.arange(self._capacity)
+        every_slot = np.arange(self._capacity, dtype=np.int64)
         if isinstance(index, tuple) or np.asarray(index).dtype == bool:
             return [self._elements(name, every_slot, index) for name in self._cells]
         slots = np.asarray(every_slot[index])
@@ -121,7 +121,10 @@ class ArrayRing(Ring):
     def _elements(self, name: str, every_slot: NDArray[np.int64], index: Any) -> NDArray[Any]:
         """For an index that may reach into the rows. Finds each element by its slot and its place there."""
         cell = self._cells[name]
-        grids = every_slot.reshape(-1, *[1] * cell.ndim), np.arange(cell.size).reshape(cell.shape)
+        grids = (
+            every_slot.reshape(-1, *[1] * cell.ndim),
+            np.arange(cell.size, dtype=np.int64).reshape(cell.shape),
+        )
         slots, places = (np.asarray(grid[index]) for grid in np.broadcast_arrays(*grids))
         if not slots.size:
             return np.empty(slots.shape, cell.dtype)
@@ -139,7 +142,7 @@ class ArrayRing(Ring):
         cell = self._cells[name]
         array = np.zeros((self._capacity, *cell.shape), cell.dtype)
         if rows := len(self._buffer):
-            array[:rows] = self._buffer.get(self._ids(np.arange(rows)), fields=[name])[name]
+            array[:rows] = self._buffer.get(self._ids(np.arange(rows, dtype=np.int64)), fields=[name])[name]
         array.flags.writeable = False
         return array
 

@@ -63,7 +63,7 @@ class ItemStore(Ring):
         self._adopt(buffer, buffer.meta.get("first_slot", 0))
         # By id, the places of the oldest items' tensors, where those are still in the original's format.
         self._originals = dict(zip(buffer.ids().tolist(), buffer.meta.get("places", []), strict=False))
-        ids = self._ids(np.arange(self.length))
+        ids = self._ids(np.arange(self.length, dtype=np.int64))
         stored = buffer.get(ids, fields=SCALAR_KEYS) if len(ids) else {key: [] for key in SCALAR_KEYS}
         self.scalar_data: dict[str, Any] = {**stored, **self._counts(), **buffer.meta.get("added", {})}
         # By key and slot, the state of the scalar that the store holds. None matches no scalar.
@@ -206,7 +206,7 @@ class ItemStore(Ring):
             if slots := [slot for slot, state in enumerate(states) if [state] != stored[slot : slot + 1]]:
                 self._pickled = None
                 changed = [own_scalar(key, values[slot]) for slot in slots]
-                self._buffer.update(self._ids(np.array(slots)), **{key: changed})
+                self._buffer.update(self._ids(np.array(slots, np.int64)), **{key: changed})
                 stored[:] = states
 
     def close(self) -> None:

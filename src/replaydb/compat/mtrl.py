@@ -225,7 +225,7 @@ class ReplayBuffer(ArrayRing):
             self._tasks = np.zeros(self._capacity, np.int64)
         end, rows = self._newest + 1, len(self._buffer)
         if self._tasks_until < end:
-            ids = np.arange(max(self._tasks_until, end - rows), end)
+            ids = np.arange(max(self._tasks_until, end - rows), end, dtype=np.int64)
             tasks = self._buffer.get(ids, fields=["task_obs"])["task_obs"].reshape(len(ids), -1)[:, 0]
             self._tasks[(ids - self._id_at_slot_zero) % self._capacity] = tasks
             self._tasks_until = end

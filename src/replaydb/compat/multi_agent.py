@@ -197,7 +197,7 @@ def _picks_agents(nth: Any) -> bool:
 
 def _of_agents(name: str, batch: NDArray[Any], nth: Any) -> NDArray[Any]:
     try:
-        agents = np.arange(batch.shape[1])
+        agents = np.arange(batch.shape[1], dtype=np.int64)
         chosen = agents[nth]
     except IndexError as error:
         raise IndexError(

@@ -98,7 +98,7 @@ class MultiEnvReplayBuffer:
             raise IndexError("The buffer has no environments yet. Add rows before sampling.")
         draws = np.frombuffer(random.randbytes(16 * count), "<i8").reshape(2, count)
         envs = draws[0] % len(queues)
-        sizes = np.array(list(map(len, queues)))[envs]
+        sizes = np.array(list(map(len, queues)), np.int64)[envs]
         positions = sizes - 1 - draws[1] % sizes
         return _stacked([queues[env][at] for env, at in zip(envs.tolist(), positions.tolist(), strict=True)])
 

@@ -56,7 +56,7 @@ class Excerpt:
         self.declared_roles = _among(self.plan.roles.declared, self.fields)
         self.roles = find_roles(self.fields, self.declared_roles)
         self.ids = np.concatenate([episode.ids for episode in self.episodes])
-        self.last_rows = np.cumsum([len(episode) for episode in self.episodes]) - 1
+        self.last_rows = np.cumsum([len(episode) for episode in self.episodes], dtype=np.int64) - 1
         self.flagged = np.logical_or(*stored_endings(buf, self.ids[self.last_rows]))
         self.advance: Callable[[int], object] = lambda _: None
 
@@ -113,7 +113,7 @@ class Excerpt:
             return np.zeros(len(lasts), bool)
         engine = engine_of(self.buf)
         lasts, firsts = map(engine.reader.places_or_padding, (lasts, firsts))
-        following = TableRows(engine.table).walk(lasts, np.array([1]), True, False)[0]
+        following = TableRows(engine.table).walk(lasts, np.array([1], np.int64), True, False)[0]
         return np.asarray(following[:, 0] == firsts)
 
     def blocks(self, name: str, *, counted: bool = True) -> Iterator[Any]:

@@ -89,7 +89,7 @@ def mark_episodes(blocks: Iterable[Steps], roles: Mapping[str, str], limit: int 
         jumps = jumps_in(rows, roles, n, last) & ~np.append(apart_before, apart[:-1])
         apart_before = bool(apart[-1])
         if limit is not None:
-            positions = np.arange(n)
+            positions = np.arange(n, dtype=np.int64)
             starts = np.maximum.accumulate(np.where(begins | jumps | steps.gaps, positions, -age))
             ages = positions - starts + 1
             timeouts = ages % limit == 0
@@ -183,7 +183,7 @@ def add_next_observations(
         n = steps.count
         # A row's fate depends on the two after it, so the last two wait for the next block.
         settled = n if block is None else max(n - 2, 0)
-        held = steps.select(np.arange(settled, n))
+        held = steps.select(np.arange(settled, n, dtype=np.int64))
         terminal, truncated = step_endings(steps.rows, roles, n)
         last = np.append((steps.begins | steps.gaps)[1:], True)
         drop = last & ~terminal
@@ -207,7 +207,7 @@ def without_reset_rows(
     held: Steps | None = None
     for block in blocks:
         steps = held + block if held else block
-        held = steps.select(np.array([steps.count - 1]))
+        held = steps.select(np.array([steps.count - 1], np.int64))
         later = np.flatnonzero(~(steps.begins | steps.gaps)[1:]) + 1
         made = steps.select(later - 1)
         made.rows.update({name: selected(steps.rows[name], later) for name in led_to})

@@ -72,7 +72,7 @@ def read_attrs(path: Path, arrays: Mapping[str, Any]) -> dict[int, dict[str, Any
             continue
         key = name.removeprefix(prefix)
         try:
-            owners = np.asarray(arrays.get(_OWNERS + key, np.arange(len(values))))
+            owners = np.asarray(arrays.get(_OWNERS + key, np.arange(len(values), dtype=np.int64)))
             for owner, value in zip(owners.astype(np.int64, casting="safe"), values, strict=True):
                 own = by_episode.setdefault(int(owner), {})
                 own[unquote(key)] = json.loads(value) if prefix == _JSON else value

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb._wide_ints import wide_array
 from replaydb.formats._columns import flatten
 from replaydb.formats._excerpt import Excerpt, check_text, file_names, fixed_shape, unfit
 from replaydb.formats._source import warn
@@ -28,7 +29,7 @@ class Array:
 
     @classmethod
     def of(cls, name: str, value: Any) -> "Array":
-        array = np.asarray(value)
+        array = wide_array(value)
         return cls(name, array.shape, array.dtype, [array])
 
 
@@ -86,7 +87,9 @@ def _boundaries(excerpt: Excerpt, has_flags: bool) -> Iterator[Array]:
 def _attrs(excerpt: Excerpt) -> Iterator[Array]:
     episodes = excerpt.episodes
     if found := [Array.of(*pair) for pair in attr_arrays([episode.attrs for episode in episodes])]:
-        yield Array.of(EPISODE_COLUMN, np.repeat(np.arange(len(episodes)), list(map(len, episodes))))
+        yield Array.of(
+            EPISODE_COLUMN, np.repeat(np.arange(len(episodes), dtype=np.int64), list(map(len, episodes)))
+        )
         yield from found
 
 

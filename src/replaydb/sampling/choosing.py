@@ -87,7 +87,7 @@ class _Mixing:
 
     def choose(self) -> Choice:
         size, rng = self._request.size, self._rng
-        pool_of = np.repeat(np.arange(len(self._pools)), [pool.size for pool in self._pools])
+        pool_of = np.repeat(np.arange(len(self._pools), dtype=np.int64), [pool.size for pool in self._pools])
         sampler_of = _spread(split(self._shares, size, rng), rng)
         queued = self._take_from_queue(pool_of, sampler_of) if self._has_queue else {}
         parts: list[_Part] = []
@@ -196,7 +196,7 @@ def _breadth(sampler: Sampler) -> float:
 
 def _spread(counts: Ids, rng: Rng) -> Ids:
     """`counts[k]` places for each k, evenly interleaved. Every place has the same odds."""
-    labels = np.repeat(np.arange(len(counts)), counts)
-    ranks = np.arange(len(labels)) - np.repeat(np.cumsum(counts) - counts, counts)
+    labels = np.repeat(np.arange(len(counts), dtype=np.int64), counts)
+    ranks = np.arange(len(labels), dtype=np.int64) - np.repeat(np.cumsum(counts) - counts, counts)
     order = np.argsort((ranks + rng.random(len(counts))[labels]) / counts[labels])
     return np.roll(labels[order], int(rng.random() * len(labels)))

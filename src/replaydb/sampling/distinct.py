@@ -53,7 +53,9 @@ def _candidates(sampler: Sampler, scope: Scope, size: int) -> Ids:
         return scope.source.starts(scope.even_rule, scope.partition)
     names, counts = scope.partitions(scope.even_rule)
     newest = [
-        scope.source.oldest(scope.even_rule, name, np.arange(max(count - sampler._reach(size), 0), count))
+        scope.source.oldest(
+            scope.even_rule, name, np.arange(max(count - sampler._reach(size), 0), count, dtype=np.int64)
+        )
         for name, count in zip(names, counts.tolist(), strict=True)
         if count
     ]

@@ -45,7 +45,7 @@ class Listing:
     def positions(self, ids: Ids) -> Ids:
         """-1 for an id that is not listed."""
         if not len(self.ids):
-            return np.full(ids.shape, -1)
+            return np.full(ids.shape, -1, np.int64)
         found = np.minimum(self.ids.searchsorted(ids, sorter=self._by_id), len(self.ids) - 1)
         found = found if self._by_id is None else self._by_id[found]
         return np.where(self.ids[found] == ids, found, -1)

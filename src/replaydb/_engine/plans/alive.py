@@ -10,7 +10,7 @@ from replaydb._engine.plans.rows import Flags, Ids, TableRows
 from replaydb._engine.selection import Selection
 from replaydb._store.format.teams import Team
 
-_PREVIOUS = np.array([-1])
+_PREVIOUS = np.array([-1], np.int64)
 
 
 class AliveReader:
@@ -35,7 +35,7 @@ class AliveReader:
         if self._sized_by:
             values = next(iter(stored.gather(self._sized_by, ids, True).values()))
             sizes = np.array([len(value) for value in values], np.int64).reshape(*ids.shape, 1)
-            alive = np.array(members.indexes) < sizes
+            alive = np.array(members.indexes, np.int64) < sizes
             return alive if members.has_axis else alive[..., 0]
         were_apart = self._boundaries is not None and self._boundaries.were_apart
         if not (members.teams and (self._may_lack or were_apart)):

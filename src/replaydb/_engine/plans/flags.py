@@ -72,7 +72,7 @@ def dense(items: list[NDArray[Any]], lead: Lead, least: int = 0) -> tuple[NDArra
     longest[0] = max(longest[0], least)
     padded = np.zeros((len(items), *longest), items[0].dtype if items else bool)
     if items and (shapes[:, 1:] == longest[1:]).all():
-        padded[np.arange(longest[0]) < shapes[:, :1]] = np.concatenate(items)
+        padded[np.arange(longest[0], dtype=np.int64) < shapes[:, :1]] = np.concatenate(items)
     else:
         for row, item in zip(padded, items, strict=True):
             row[tuple(map(slice, item.shape))] = item
@@ -83,11 +83,13 @@ def by_member(value: Any, elements: int, lead: Lead, width: int) -> tuple[NDArra
     """A flag's elements as `[*lead, width]`, and which of them exist."""
     if isinstance(value, list):
         value, lengths = dense(value, lead, width)
-        return value.reshape(*lead, width), np.arange(width) < lengths[..., None]
+        return value.reshape(*lead, width), np.arange(width, dtype=np.int64) < lengths[..., None]
     value = value.reshape(*lead, elements)
     if elements == width:
         return value, True
-    return np.pad(value, [(0, 0)] * len(lead) + [(0, width - elements)]), np.arange(width) < elements
+    return np.pad(value, [(0, 0)] * len(lead) + [(0, width - elements)]), np.arange(
+        width, dtype=np.int64
+    ) < elements
 
 
 def width_of(team: Team, values: Values) -> int:

@@ -42,7 +42,7 @@ class GoalReader:
         self, stored: TableRows, ids: Ids, rng: np.random.Generator
     ) -> tuple[dict[str, Any], Attributes]:
         """Each row's goal, and every step that the rest of the plan may read, with a first axis of rows."""
-        goals, sources = self._goals, np.full(len(ids), -1)
+        goals, sources = self._goals, np.full(len(ids), -1, np.int64)
         chosen = rng.random(len(ids)) < goals.ratio
         if count := np.count_nonzero(chosen):
             fractions = np.ones(count) if goals.strategy == "final" else rng.random(count)
@@ -54,9 +54,9 @@ class GoalReader:
         step_ids, attributes = ids[:, None], {}
         if not self.is_alone:
             after = int(stored.count_steps(ids, min(self._after + 1, 1 << 62)).max(initial=1))
-            earliest = stored.walk(ids, np.array([-self._before]), False, True)[0][:, 0]
+            earliest = stored.walk(ids, np.array([-self._before], np.int64), False, True)[0][:, 0]
             before = min(self._before, int((ids - earliest).max(initial=0)))  # Steps are rows apart at least.
-            step_ids = stored.walk(ids, np.arange(-before, after), False, False)[0]
+            step_ids = stored.walk(ids, np.arange(-before, after, dtype=np.int64), False, False)[0]
             attributes = {"step_ids": step_ids, "first": stored.begins(step_ids)}
         steps = {
             str(index): nested(values, step_ids.shape) if isinstance(values, list) else values
@@ -135,7 +135,7 @@ class GoalReader:
         """The steps for the rest of the plan; the same, with episodes that end where a goal is reached; and
         where the drawn rows are."""
         count, width = step_ids.shape
-        starts, real = np.arange(count) * width, step_ids >= 0
+        starts, real = np.arange(count, dtype=np.int64) * width, step_ids >= 0
         drawn, lowest = starts + (step_ids == ids[:, None]).argmax(axis=1), starts + real.argmax(axis=1)
         lowest, highest = np.repeat(lowest, width), np.repeat(lowest + real.sum(axis=1) - 1, width)
         stops = highest

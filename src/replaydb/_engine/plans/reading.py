@@ -78,7 +78,8 @@ class Reading:
         assert rng is not None
         if check and self.rule.after + self.rule.before:
             require_steps(
-                ids, stored.walk(ids, np.array([-self.rule.before, self.rule.after]), False, False)[1]
+                ids,
+                stored.walk(ids, np.array([-self.rule.before, self.rule.after], np.int64), False, False)[1],
             )
         fields, attributes = self._goals.fetch(rows, ids, rng)
         return fields, attributes if self._alive is None else self._with_alive(stored, ids, attributes)

@@ -72,7 +72,7 @@ class StandIns:
     def _wanted(self, index: int, ids: Ids) -> Wanted:
         if not self._agents[index]:
             return Wanted(index, ids, None)
-        agents: Ids = np.arange(self._agents[index])
+        agents: Ids = np.arange(self._agents[index], dtype=np.int64)
         if index in self._sliced:
             agents = agents[self._members.indexes].reshape(-1 if self._members.is_list else ())
         return Wanted(index, ids, agents)

@@ -71,7 +71,7 @@ class ConsecutiveReader:
     def read(self, stored: RowAccess, for_values: RowAccess, ids: Ids, check: bool) -> Read:
         span = self._span
         if span.before or span.padding == "edge":
-            offsets = np.arange(-span.before, span.length)
+            offsets = np.arange(-span.before, span.length, dtype=np.int64)
             read_at, mask = stored.walk(ids, offsets, span.cross_episodes, span.padding == "edge")
             step_ids = np.where(mask, read_at, -1)
             first = stored.begins(step_ids)

@@ -124,7 +124,11 @@ class Sums:
 
     def _run(self, team: Team, flags: Values, lead: tuple[int, ...], lengths: Ids) -> _Run:
         states = states_of(team, flags, lead, self._members.least_of(team))
-        rows, steps, width = np.arange(lead[0]), np.arange(lead[1]), states.raised.shape[-1]
+        rows, steps, width = (
+            np.arange(lead[0], dtype=np.int64),
+            np.arange(lead[1], dtype=np.int64),
+            states.raised.shape[-1],
+        )
         follows_flags = self._plan.teams.end_apart or self._sources.stops_at_flags
         stops = (states.ended() & follows_flags) | ~states.present
         stops[:, :-1] |= ~states.present[:, 1:] | states.begins()[:, 1:]
@@ -145,7 +149,7 @@ class Sums:
 
     def _following(self, stored: RowAccess, column: Any, step_ids: Ids, last: Ids, has_axis: bool) -> Any:
         """A column's values at each row's last step; along an axis of members, at each one's own."""
-        (index,), rows, latest = column, np.arange(len(last)), last.max(axis=1, initial=0)
+        (index,), rows, latest = column, np.arange(len(last), dtype=np.int64), last.max(axis=1, initial=0)
         members = self._members
         if has_axis and len(members.indexes) == 1:
             return stored.gather(column, step_ids[rows, last[:, members.indexes[0]]])[index]
@@ -155,7 +159,7 @@ class Sums:
             return found
         own = stored.gather(column, step_ids[early, last[early, agents]])[index]
         if not isinstance(found, list):
-            found[early, agents] = own[np.arange(len(early)), agents]
+            found[early, agents] = own[np.arange(len(early), dtype=np.int64), agents]
             return found
         for row, agent, value in zip(early, agents, own, strict=True):
             if agent < len(value):

@@ -134,7 +134,9 @@ class Held:
         for partition, start, stop in zip(self._table.partitions, known, added, strict=True):
             if start != stop:
                 base = partition.index << ROW_BITS
-                places.append(np.arange(base + first_place_from(partition, start), base + partition.end))
+                places.append(
+                    np.arange(base + first_place_from(partition, start), base + partition.end, dtype=np.int64)
+                )
         ids = np.concatenate(places) if places else np.empty(0, np.int64)
         return self._live(to_ids(self._table, ids)) if self._table.is_curated else ids
 
@@ -242,4 +244,4 @@ def _slots_for(rows: int) -> int:
 
 
 def _extended(rows: Any, size: int) -> Any:
-    return rows if len(rows) == size else rows.take(np.arange(size), axis=0, mode="clip")
+    return rows if len(rows) == size else rows.take(np.arange(size, dtype=np.int64), axis=0, mode="clip")

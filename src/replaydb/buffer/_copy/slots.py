@@ -20,7 +20,7 @@ class Slots:
 
     def __init__(self, ids: Ids | None = None, count: int = 1) -> None:
         """`ids` has the row in each of the first slots, or -1."""
-        self.ids = np.full(count, -1)
+        self.ids = np.full(count, -1, np.int64)
         if ids is not None:
             self.ids[: len(ids)] = ids
         self.dtype: Any = np.int32 if count <= np.iinfo(np.int32).max else np.int64
@@ -54,7 +54,7 @@ class Slots:
 
     def assign(self, slots: Ids, ids: Ids) -> None:
         """Once the reserved slots hold these rows."""
-        at, left = self._first_buckets(ids), np.arange(len(ids))
+        at, left = self._first_buckets(ids), np.arange(len(ids), dtype=np.int64)
         while len(left):
             own = slots[left]
             is_empty = self._buckets[at] == 0

@@ -38,7 +38,7 @@ def join(
 
 def alone(part: Parts, reading: Reading, shards: Sequence[Overview], with_attrs: bool) -> Parts:
     """As `join`, for one part in its own order. Its arrays are not copied, so they must be the caller's."""
-    attrs = _taken_attrs([part], np.arange(len(part.ids)), shards) if with_attrs else {}
+    attrs = _taken_attrs([part], np.arange(len(part.ids), dtype=np.int64), shards) if with_attrs else {}
     names: Any = part.partitions
     names = names if all(shard.numbered for shard in shards) else names.astype(object)
     return Parts(part.fields, part.ids, names, 1.0, None, reading.selection.ragged, part.attributes | attrs)

@@ -69,7 +69,9 @@ class Draw:
             holders = np.flatnonzero(self._odds[k])
             wanted[k, holders] = self._rng.multinomial(counts[k], self._odds[k, holders])
         parts = self._ask("draw", wanted, self._rule, plan)
-        pool_of = {shard: np.repeat(np.arange(len(counts)), wanted[:, shard]) for shard in parts}
+        pool_of = {
+            shard: np.repeat(np.arange(len(counts), dtype=np.int64), wanted[:, shard]) for shard in parts
+        }
         # The shard's odds and the chance in it, each as it was used: true even while others write.
         chances = [self._odds[pool_of[shard], shard] * part.probabilities for shard, part in parts.items()]
         return Drawn([*parts.values()], np.concatenate([*pool_of.values()]), np.concatenate(chances))
@@ -94,7 +96,7 @@ class Draw:
             for shard in np.flatnonzero(wins).tolist():
                 ids, chances = entered[shard].ids[: wins[shard]], entered[shard].chances[: wins[shard]]
                 winners.setdefault(shard, []).append(
-                    (ids, np.full(len(ids), k), chances * self._odds[k, shard])
+                    (ids, np.full(len(ids), k, np.int64), chances * self._odds[k, shard])
                 )
         seeds = seeds_for(self._group, self._rng)
         calls = {

@@ -22,7 +22,7 @@ _ROW = (1 << ROW_BITS) - 1
 
 def positions_by_shard(shard_of: NDArray[np.int64]) -> dict[int, NDArray[np.intp]]:
     if len(shard_of) and (shard_of == shard_of[0]).all():
-        return {int(shard_of[0]): np.arange(len(shard_of))}
+        return {int(shard_of[0]): np.arange(len(shard_of), dtype=np.int64)}
     return {int(shard): np.flatnonzero(shard_of == shard) for shard in np.unique(shard_of)}
 
 
@@ -76,7 +76,9 @@ class Numbering:
         """`ends` are the partitions' next row numbers."""
         firsts = np.arange(len(ends) + 1, dtype=np.int64) << ROW_BITS
         unchanged = dict(zip(firsts.tolist(), self._tag(firsts).tolist(), strict=True))
-        self._set(self.eras | unchanged | dict.fromkeys((firsts + np.array([*ends, 0])).tolist(), era))
+        self._set(
+            self.eras | unchanged | dict.fromkeys((firsts + np.array([*ends, 0], np.int64)).tolist(), era)
+        )
 
     def public(self, local: Ids) -> Ids:
         """Padding stays -1."""
@@ -88,7 +90,7 @@ class Numbering:
     def unknown(self, ids: Ids, era: int, ends: Sequence[int]) -> NDArray[np.bool_]:
         """Which no row has had, in this era or an earlier one. `ends` are the local ones, as for `as_ids`."""
         local = self.local(ids)
-        beyond = local >= np.array([*ends, 0]).take(local >> ROW_BITS, mode="clip")
+        beyond = local >= np.array([*ends, 0], np.int64).take(local >> ROW_BITS, mode="clip")
         never: NDArray[np.bool_] = np.where(local < 0, (ids & _ROW) >> _SLOT_BITS > era, beyond)
         return never & (ids >= 0) | (ids < -1)
 

@@ -38,7 +38,7 @@ class Merged:
             raise Outdated
         wanted, order = np.unique(positions, return_inverse=True)
         if len(self._filled) == 1:
-            ids, _ = self._entries(np.full(len(wanted), self._filled[0]), wanted)
+            ids, _ = self._entries(np.full(len(wanted), self._filled[0], np.int64), wanted)
         else:
             ids = self._select(wanted)
         if ids.min() < 0:
@@ -56,16 +56,18 @@ class Merged:
             low, high, gap_of = _gaps(bounds, wanted)
             sizes = (high - low).sum(axis=1)
             if (rows := int(sizes.sum())) <= most_fetched:
-                gap, shard, position = _located(low, high, np.arange(rows))
+                gap, shard, position = _located(low, high, np.arange(rows, dtype=np.int64))
                 ids, keys = self._entries(shard, position)
                 skipped = low.sum(axis=1) - (np.cumsum(sizes) - sizes)
                 found: Ids = ids[np.lexsort((keys, gap))[wanted - skipped[gap_of]]]
                 return found
             # Even steps would pick the same places in shards that were filled in turn.
-            spread = np.unique((np.arange(1, pivots + 1) * _GOLDEN % 1 * rows).astype(np.int64))
+            spread = np.unique(
+                (np.arange(1, pivots + 1, dtype=np.int64) * _GOLDEN % 1 * rows).astype(np.int64)
+            )
             gap, shard, position = _located(low, high, spread)
             before = self._counts(self._entries(shard, position)[1], shard).clip(low[gap], high[gap])
-            is_own = shard[:, None] == np.arange(shards)
+            is_own = shard[:, None] == np.arange(shards, dtype=np.int64)
             before[is_own] = position
             # Cutting on both sides of a pivot narrows its gap even if it is the first row there.
             bounds = np.sort(np.concatenate([low, high, before, before + is_own]), axis=0)

@@ -57,7 +57,7 @@ class ShardReader:
             times = np.zeros(end - first, np.int64)
             for partition in self._reader.chosen(name):
                 lost, added = span_of(partition)
-                rows = np.arange(max(first, lost), min(end, added))
+                rows = np.arange(max(first, lost), min(end, added), dtype=np.int64)
                 times[rows - first] = self._times.of(
                     partition, ids_by_age(self._reader, partition, rows - lost)
                 )
@@ -166,7 +166,7 @@ class ShardReader:
         try:
             parts = Parts.of(self._reader.read(local, plan, rng))
         except MissingSteps as error:
-            raise MissingSteps(int(public(np.array(error.row_id)))) from None
+            raise MissingSteps(int(public(np.array(error.row_id, np.int64)))) from None
         if "step_ids" in parts.attributes:
             parts.attributes["step_ids"] = public(parts.attributes["step_ids"])
         indexes, index_of = np.zeros(1, np.int64), local >> ROW_BITS

@@ -41,7 +41,7 @@ class ByAge:
         self._partitions = reader.chosen(sorting.partition)
         self._size, self._gone = reader.totals(sorting.rule, [sorting.partition])[0].candidates, 0
         if self._size and span_of(self._partitions[0])[0] != then.first:
-            end = np.array([self._partitions[0].index << ROW_BITS | then.end])
+            end = np.array([self._partitions[0].index << ROW_BITS | then.end], np.int64)
             self._gone = max(then.totals.candidates - int(_count_below(self._ids, self._size, end)[0]), 0)
 
     def _ids(self, positions: Ids) -> Ids:
@@ -53,7 +53,7 @@ class ByAge:
     def entries(self, positions: Ids) -> tuple[Ids, Keys]:
         """The id is -1 where a row has gone."""
         positions = positions - self._gone
-        ids, keys = np.full(len(positions), -1), np.where(positions < 0, 0, _END_OF_TIME)
+        ids, keys = np.full(len(positions), -1, np.int64), np.where(positions < 0, 0, _END_OF_TIME)
         if (held := (positions >= 0) & (positions < self._size)).any():
             ids[held] = self._ids(positions[held])
             keys[held] = self.keys_of(ids[held])
@@ -79,7 +79,7 @@ class ByPriority:
         return -self._reader.priorities(ids)
 
     def entries(self, positions: Ids) -> tuple[Ids, Keys]:
-        ids, keys = np.full(len(positions), -1), np.full(len(positions), np.inf)
+        ids, keys = np.full(len(positions), -1, np.int64), np.full(len(positions), np.inf)
         held = positions < len(self._ranking)
         ids[held] = self._reader.highest(self._sorting.rule, self._sorting.partition, positions[held])
         keys[held] = self.keys_of(ids[held])
@@ -97,7 +97,7 @@ def _count_below(keys_at: Callable[[Ids], Keys], size: int, keys: Keys) -> Ids:
     if size == 0:
         return np.zeros(len(keys), np.int64)
     step = -(-size // max(len(keys), 64))
-    passed = keys_at(np.arange(step - 1, size, step)).searchsorted(keys)
+    passed = keys_at(np.arange(step - 1, size, step, dtype=np.int64)).searchsorted(keys)
     low, high = passed * step, np.minimum(passed * step + step - 1, size)
     while len(unsettled := np.flatnonzero(low < high)):
         middle = (low[unsettled] + high[unsettled]) >> 1

@@ -181,11 +181,13 @@ class ShardSource:
         masses = np.array([[extent.totals.mass for extent in own] for own in extents])
         draw, fractions = Draw(self._link.group, rule, pools, masses, rng), [pool.share for pool in pools]
         drawing = draw.with_replacement if replace else draw.without_replacement
-        parts, pool_of, within = drawing(np.array([pool.size for pool in pools]), self._fitted(plan))
+        parts, pool_of, within = drawing(
+            np.array([pool.size for pool in pools], np.int64), self._fitted(plan)
+        )
 
         order = rng.permutation(size)
         pool_of, within = pool_of[order], within[order]
-        odds = within * np.array([pool.totals.candidates for pool in pools])[pool_of]
+        odds = within * np.array([pool.totals.candidates for pool in pools], np.int64)[pool_of]
         joined = join(parts, order, reading, self._overviews(), plan.with_attrs)
         return joined._replace(
             probabilities=within * np.array(fractions)[pool_of],
@@ -231,16 +233,16 @@ class ShardSource:
 
     def in_episode(self, ids: Ids, rule: StartRule, fractions: Floats) -> tuple[Ids, Ids]:
         picked, counts = self._by_id(
-            np.full((len(ids), 2), -1), "in_episode", ids, (fractions,), rule
+            np.full((len(ids), 2), -1, np.int64), "in_episode", ids, (fractions,), rule
         ).T.copy()
         return picked, counts
 
     def places(self, ids: Ids) -> tuple[Ids, Ids]:
-        numbers, left = self._by_id(np.full((len(ids), 2), -1), "places", ids, ()).T.copy()
+        numbers, left = self._by_id(np.full((len(ids), 2), -1, np.int64), "places", ids, ()).T.copy()
         return numbers, left
 
     def steps(self, ids: Ids, offsets: Ids) -> Ids:
-        found = np.full((len(ids), offsets.shape[-1]), -1)
+        found = np.full((len(ids), offsets.shape[-1]), -1, np.int64)
         if offsets.ndim == 1:
             return self._by_id(found, "steps", ids, (), offsets)
         return self._by_id(found, "steps", ids, (offsets,))

@@ -75,7 +75,7 @@ class Stage:
         split = {}
         if self._calls:
             ids, lane_of, priorities = map(np.concatenate, zip(*self._by_row(), strict=True))
-            split = positions_by_shard(np.array(shard_of)[lane_of])
+            split = positions_by_shard(np.array(shard_of, np.int64)[lane_of])
         for shard, at in split.items():
             fields = Parts.of(self.engine.reader.read(ids[at], TO_COPY, None)).fields
             own = lane_of[at]

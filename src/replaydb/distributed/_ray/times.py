@@ -35,7 +35,7 @@ class WriteTimes:
     def __init__(self, engine: Engine, saved: Mapping[str, Any]) -> None:
         self._table, self._reader = engine.table, engine.reader
         filled = [partition for partition in engine.table.partitions if len(partition)]
-        newest = [ids_by_age(self._reader, p, np.array([len(p) - 1])) for p in filled]
+        newest = [ids_by_age(self._reader, p, np.array([len(p) - 1], np.int64)) for p in filled]
         self._latest = int(self._stored(np.concatenate(newest)).max()) if filled else 0
         # By partition index: the row up to which the stored times may fall.
         ends = saved.get("unordered", {p.index: p.added for p in filled})

@@ -40,7 +40,7 @@ def victims_of(engine: Engine, times: WriteTimes, partition: Partition, rows: in
     table, limits = engine.table, Limits.of(engine.contents.options)
     urgencies, firsts, lasts, lengths = table.eviction.next_victims(table, partition, rows)
     if not len(lasts):
-        ids = ids_by_age(engine.reader, partition, np.arange(min(rows, len(partition))))
+        ids = ids_by_age(engine.reader, partition, np.arange(min(rows, len(partition)), dtype=np.int64))
         urgencies, lengths = np.zeros(len(ids), np.uint64), np.ones(len(ids), np.int64)
         return Victims(urgencies, times.of(partition, ids), ids, lengths, False, len(partition))
     ids = to_ids(table, lasts)

@@ -61,7 +61,9 @@ class ShardWriter:
                 priority = max((shard.highest for shard in link.overviews() if shard.rows), default=1.0)
             start = max(time.time_ns(), self._clock)
             self._clock = start + count
-            ids = self._send(columns | {TIME: start + np.arange(count)}, stream, partition, priority)
+            ids = self._send(
+                columns | {TIME: start + np.arange(count, dtype=np.int64)}, stream, partition, priority
+            )
             link.note_written(count)
             return ids
 

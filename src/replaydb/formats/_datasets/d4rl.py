@@ -85,7 +85,7 @@ def _write_array(file: Any, array: Array) -> None:
     dtype = require("h5py", "hdf5").string_dtype() if text else array.dtype
     layout = {}
     if array.shape and all(array.shape):
-        row_bytes = int(np.prod(array.shape[1:])) * array.dtype.itemsize
+        row_bytes = int(np.prod(array.shape[1:], dtype=np.int64)) * array.dtype.itemsize
         rows = min(array.shape[0], max(1, _CHUNK_BYTES // row_bytes))
         layout = {"chunks": (rows, *array.shape[1:]), "compression": "gzip", "compression_opts": 1}
     dataset = file.create_dataset(array.name, array.shape, dtype, **layout)

@@ -115,8 +115,10 @@ def _checked(path: Path, number: int, rings: Arrays) -> _Checkpoint:
     ordered = {name: oldest_first(ring, size, cursor) for name, ring in rings.items()}
     terminals = np.flatnonzero(numbers_in(ordered["terminal"], "terminal", where))
     ends = np.union1d(terminals, (_episode_ends(path, number, size) - cursor) % max(size, 1))
-    blank = (ends[:, None] + np.arange(1, stack_size)).ravel()
-    blank = np.union1d(np.arange(_leading_blanks(ordered, min(stack_size - 1, size))), blank[blank < size])
+    blank = (ends[:, None] + np.arange(1, stack_size, dtype=np.int64)).ravel()
+    blank = np.union1d(
+        np.arange(_leading_blanks(ordered, min(stack_size - 1, size)), dtype=np.int64), blank[blank < size]
+    )
     if any(np.asarray(ordered[name].whole())[blank].any() for name in ("action", "reward", "terminal")):
         raise FormatError(f"An episode in {where} does not begin with {stack_size - 1} rows of zeros.")
     first = added - size

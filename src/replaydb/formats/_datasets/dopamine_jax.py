@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaydb._values import as_count
+from replaydb._wide_ints import wide_array
 from replaydb.formats._media.parquet import arrow
 from replaydb.formats._shapes.dataset import Dataset, Part, Run
 from replaydb.formats._shapes.options import listed
@@ -65,7 +66,7 @@ def _reading(file: Path) -> Iterator[None]:
 
 def _decoded(value: Any) -> NDArray[Any]:
     if isinstance(value, int | float):
-        return np.asarray(value)
+        return wide_array(value)
     array = np.frombuffer(value["data"], np.dtype(ast.literal_eval(value["dtype"]))).reshape(value["shape"])
     if array.dtype.names:
         packed, shape, dtype = (

@@ -96,7 +96,7 @@ def _episode(record: Callable[[], dict[str, Any]], where: str, endings: dict[Any
     tree = tree_of(own, where)
     if not isinstance(terminal, int | np.bool_) or "obs" not in tree:
         raise FormatError(f"{where} lacks its observations, or its flag 'terminal'.")
-    ends = np.array([tree.array("acts").length or 0])
+    ends = np.array([tree.array("acts").length or 0], np.int64)
     endings[where] = []
     return layouts.episode(_with_flags(tree.arrays(), ends, np.array([bool(terminal)]), endings[where]))
 

@@ -188,13 +188,15 @@ class _Writer:
                 "dataset_from_index": first,
                 "dataset_to_index": stop,
             }
-            steps = np.arange(len(episode))
+            steps = np.arange(len(episode), dtype=np.int64)
             counters = {
                 "timestamp": (steps / self._fps).astype(np.float32),
                 "frame_index": steps,
-                "episode_index": np.full(len(steps), number),
+                "episode_index": np.full(len(steps), number, np.int64),
                 "index": first + steps,
-                "task_index": np.array([self.tasks.setdefault(text, len(self.tasks)) for text in tasks]),
+                "task_index": np.array(
+                    [self.tasks.setdefault(text, len(self.tasks)) for text in tasks], np.int64
+                ),
             }
             if self._keeps_times and episode.complete:
                 times = read_flat(excerpt.buf, episode.ids, ["timestamp"])["timestamp"]

@@ -57,7 +57,7 @@ class Tables:
 
     def _counter(self, path: Path, name: str) -> Any:
         file = self._file(path)
-        values = self._values(path, name, 0, file.rows) if file.rows else np.zeros(0, int)
+        values = self._values(path, name, 0, file.rows) if file.rows else np.zeros(0, np.int64)
         if not isinstance(values, np.ndarray) or values.ndim != 1 or not np.isfinite(values).all():
             raise FormatError(f"{name!r} in {path} does not hold a number for each row.")
         return values

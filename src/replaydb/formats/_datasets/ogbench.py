@@ -39,7 +39,7 @@ def _describe(path: Path) -> Dataset:
         last = np.flatnonzero(flags)
         if (np.diff(last, prepend=-1) < 2).any():
             raise FormatError(f"An episode in {path} has one state and no step. Try format='npz'.")
-        ends = last - np.arange(len(last))
+        ends = last - np.arange(len(last), dtype=np.int64)
         del arrays["terminals"]
         arrays["actions"] = without_rows(tree.array("actions"), last)
         arrays["timeouts"] = raised_at(ends - 1, int(ends[-1]))

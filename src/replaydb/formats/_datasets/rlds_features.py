@@ -56,7 +56,9 @@ class Feature:
         rows = self.items(example)
         prefix = self.key + "/value" * self._stores_shapes
         for depth in reversed(range(len(self.nesting) - 1)):
-            bounds = np.cumsum([0, *np.asarray(example[f"{prefix}/ragged_row_lengths_{depth}"], np.int64)])
+            bounds = np.cumsum(
+                [0, *np.asarray(example[f"{prefix}/ragged_row_lengths_{depth}"], np.int64)], dtype=np.int64
+            )
             if bounds[-1] != len(rows) or (np.diff(bounds) < 0).any():
                 raise ValueError("its lengths do not add up")
             rows = [rows[start:stop] for start, stop in pairwise(bounds)]

@@ -9,6 +9,7 @@ import numpy as np
 
 from replaydb._engine.episodes import Episode
 from replaydb._extras import require
+from replaydb._wide_ints import wide_array
 from replaydb.errors import SchemaError
 from replaydb.formats._columns import leaves, renamed
 from replaydb.formats._datasets.exported_steps import Camera, as_json, cameras_of, own_fields, step_roles
@@ -42,7 +43,7 @@ def _write(excerpt: Excerpt, target: Path, dest: Path, *, env_args: Mapping[str,
             for mask in dict.fromkeys([str(episode.partition)] * has_splits + _masks_in(attrs)):
                 masks.setdefault(mask, []).append(name)
             for key in [key for key, own in attrs.items() if key.startswith(_INITIAL) and np.ndim(own)]:
-                demo[key] = np.asarray(attrs.pop(key))[np.newaxis]
+                demo[key] = wide_array(attrs.pop(key))[np.newaxis]
             left_out |= {"num_samples": None} if "num_samples" in attrs else {}
             _set_attrs(demo, attrs | {"num_samples": len(episode)}, left_out)
         for mask, demos in masks.items():

@@ -60,7 +60,7 @@ def _lone_ring(state: dict[str, Any], slots: int, path: Path) -> tuple[int, int,
 def _vector_rings(state: dict[str, Any], slots: int, path: Path) -> list[tuple[int, int, int]]:
     saved = (state.get(name) for name in ("_offset", "_lengths", "last_index"))
     offsets, sizes, newest = lists = [
-        own if isinstance(own, np.ndarray) else np.zeros(0, int) for own in saved
+        own if isinstance(own, np.ndarray) else np.zeros(0, np.int64) for own in saved
     ]
     if (
         not all(own.ndim == 1 and own.shape == offsets.shape and own.dtype.kind == "i" for own in lists)

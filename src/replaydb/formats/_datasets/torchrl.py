@@ -54,12 +54,14 @@ def _describe(path: Path, *, num_envs: int | None = None) -> Dataset:
             return layouts.by_step_and_env({**arrays, **constants}, path)
         merged = {name: own.merged() for name, own in arrays.items()}
         count = next(iter(merged.values())).shape[0]
-        return Run(merged | constants | {GAP_COLUMN: raised_at(np.arange(0, count, batch[1]), count)})
+        return Run(
+            merged | constants | {GAP_COLUMN: raised_at(np.arange(0, count, batch[1], dtype=np.int64), count)}
+        )
 
     return Dataset(
         [Part(str(path), load)],
         roles=_ROLES,
-        capacity=None if about is None else int(np.prod(batch)),
+        capacity=None if about is None else int(np.prod(batch, dtype=np.int64)),
         may_take_turns=num_envs is None and len(batch) == 1,
     )
 
@@ -111,7 +113,7 @@ def _filled(
     storage: Path, about: dict[str, Any], batch: tuple[int, ...], arrays: Arrays
 ) -> tuple[int, int, bool]:
     """The number of slots in use, the oldest, and whether `len` counts steps, as it does with `ndim=2`."""
-    length = count_in(about, "len", storage / _STORAGE, int(np.prod(batch)))
+    length = count_in(about, "len", storage / _STORAGE, int(np.prod(batch, dtype=np.int64)))
     file = storage.parent / "writer" / "metadata.json"
     writer = read_json(file) if file.is_file() else {}
     cursor = count_in(writer, "cursor", file, batch[0]) if "cursor" in writer else 0

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from replaydb._kernels import BEGINS
+from replaydb._wide_ints import wide_array
 from replaydb.formats._source import Block, rows_per_block
 from replaydb.schema import Field
 
@@ -141,7 +142,7 @@ def _as_numbers(value: Any) -> np.ndarray[Any, Any] | None:
         if not _holds_numbers(value):
             return None
         try:
-            value = np.asarray(value)
+            value = wide_array(value)
         except ValueError:  # Lists of unequal length.
             return None
     return value if value.dtype.kind in "biufc" else None

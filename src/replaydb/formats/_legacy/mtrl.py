@@ -162,7 +162,7 @@ def _tasks_take_turns(rows: Rows) -> bool:
         return int(same.all(axis=tuple(range(1, same.ndim))).sum())
 
     tasks = _tasks(rows)[:512]
-    return continued(np.argsort(tasks, kind="stable")) > continued(np.arange(len(tasks)))
+    return continued(np.argsort(tasks, kind="stable")) > continued(np.arange(len(tasks), dtype=np.int64))
 
 
 def _blocks(live: LiveRuns, passes: TwoPasses[Rows], top: int, by_task: bool) -> Iterator[Block]:

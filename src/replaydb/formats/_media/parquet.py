@@ -32,7 +32,7 @@ class Parquet:
             self.names: list[str] = self._file.schema_arrow.names
             metadata = self._file.metadata
             self._starts = np.cumsum(
-                [0, *(metadata.row_group(k).num_rows for k in range(metadata.num_row_groups))]
+                [0, *(metadata.row_group(k).num_rows for k in range(metadata.num_row_groups))], dtype=np.int64
             )
         self.rows = int(self._starts[-1])
         self._cursors: dict[str, tuple[int, Any, Iterator[Any]]] = {}

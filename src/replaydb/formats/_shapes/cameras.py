@@ -112,7 +112,7 @@ def _as_bytes(values: Any, where: str) -> Any:
 
 def _as_pixels(values: Any, where: str, shape: Any) -> Any:
     pixels = values if isinstance(values, np.ndarray) else decoded(values, where)
-    if pixels.shape[1:3] != shape[:2] or pixels[0].size != np.prod(shape):
+    if pixels.shape[1:3] != shape[:2] or pixels[0].size != np.prod(shape, dtype=np.int64):
         raise FormatError(f"A frame of {where} has shape {pixels.shape[1:]}, and those before it {shape}.")
     return pixels.reshape(len(pixels), *shape)
 

@@ -76,7 +76,7 @@ def by_episode_and_step(arrays: Arrays, where: object, **more: Any) -> Run:
     episodes, steps = leading_shape(arrays, where)
     fitting = ((episodes, steps), (episodes, steps + 1))
     merged = {name: array.merged() if array.shape[:2] in fitting else array for name, array in arrays.items()}
-    return Run(merged, np.arange(1, episodes + 1) * steps, count=episodes * steps, **more)  # type: ignore[arg-type]
+    return Run(merged, np.arange(1, episodes + 1, dtype=np.int64) * steps, count=episodes * steps, **more)  # type: ignore[arg-type]
 
 
 def by_entry(arrays: Arrays, where: object, load: Callable[[Tree], Run] = whole_group) -> list[Part]:

@@ -219,7 +219,7 @@ class _Reader:
     def _steps(self, loaded: Loaded, numbered: bool) -> Iterator[Steps]:
         ends, envs = loaded.ends, loaded.run.num_envs or 1
         for start, stop in loaded.spans():
-            n, positions = stop - start, np.arange(start, stop)
+            n, positions = stop - start, np.arange(start, stop, dtype=np.int64)
             episodes = None if ends is None else np.searchsorted(ends, positions, "right")
             rows = {}
             for name, column in self._survey.columns.items():
@@ -270,7 +270,7 @@ def _dealt(blocks: Iterator[Steps], envs: int) -> list[Iterator[Steps]]:
                 if (steps := next(blocks, None)) is None:
                     return
                 for env, own in enumerate(queues):
-                    own.append(steps.select(np.arange(env, steps.count, envs)))
+                    own.append(steps.select(np.arange(env, steps.count, envs, dtype=np.int64)))
             yield queue.popleft()
 
     return list(map(hand, queues))

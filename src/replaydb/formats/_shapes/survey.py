@@ -313,7 +313,7 @@ def _checked_ends(where: str, run: Run, count: int) -> NDArray[np.int64] | None:
             )
         return None
     if isinstance(run.ends, str):
-        return np.array([count])
+        return np.array([count], np.int64)
     ends = np.asarray(run.ends)
     if (
         ends.ndim != 1

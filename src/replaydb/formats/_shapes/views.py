@@ -45,10 +45,10 @@ def oldest_first(ring: FileArray, size: int, head: int) -> FileArray:
 
 def without_rows(array: FileArray, dropped: NDArray[Any]) -> FileArray:
     """`dropped` rises."""
-    kept_before = dropped - np.arange(len(dropped))
+    kept_before = dropped - np.arange(len(dropped), dtype=np.int64)
 
     def read(start: int, stop: int) -> Any:
-        rows = np.arange(start, stop)
+        rows = np.arange(start, stop, dtype=np.int64)
         rows += np.searchsorted(kept_before, rows, "right")
         first, last = (int(rows[0]), int(rows[-1]) + 1) if len(rows) else (0, 0)
         values = plain(array.read(first, last))

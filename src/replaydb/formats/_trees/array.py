@@ -72,7 +72,7 @@ class FileArray:
 
 def joined(arrays: Sequence[FileArray]) -> FileArray:
     """A view of them end to end. A wrapped ring is `joined([array.rows(head), array.rows(0, head)])`."""
-    bounds = np.cumsum([0, *(array.shape[0] for array in arrays)]).tolist()
+    bounds = np.cumsum([0, *(array.shape[0] for array in arrays)], dtype=np.int64).tolist()
 
     def read(start: int, stop: int) -> Any:
         parts = [

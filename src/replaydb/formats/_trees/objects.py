@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from replaydb._wide_ints import wide_array
 from replaydb.formats._trees.array import FileArray
 from replaydb.formats._trees.tree import DictTree, Node
 from replaydb.schema import Field
@@ -35,7 +36,7 @@ def column_of(rows: Sequence[Any]) -> FileArray:
     """Numbers of one shape make an array, and shapes that differ a ragged one. Others stay objects."""
     declared = None
     if all(isinstance(row, int | float | np.generic | np.ndarray) for row in rows):
-        arrays = [np.asarray(row) for row in rows]
+        arrays = [wide_array(row) for row in rows]
         shapes, dtypes = {row.shape for row in arrays}, {row.dtype for row in arrays}
         if all(dtype.kind in "biufc" for dtype in dtypes) and len(set(map(len, shapes))) == 1:
             dtype = np.result_type(*dtypes)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from replaydb._names import INFOS
+from replaydb._wide_ints import wide_array
 from replaydb.formats._pickles.inert import Inert, load_file, plain_data
 from replaydb.formats._pickles.stored import StoredArray
 from replaydb.formats._session import remembered
@@ -83,7 +84,7 @@ def _node(data: Any, where: object, name: str) -> Node:
         return FileArray.of(data)
     if isinstance(data, list | tuple):
         return _column(data)
-    return node_of(np.asarray(data) if isinstance(data, int | float | np.generic) else data, where, name)
+    return node_of(wide_array(data) if isinstance(data, int | float | np.generic) else data, where, name)
 
 
 def _column(rows: Sequence[Any]) -> FileArray:
@@ -98,7 +99,7 @@ def _column(rows: Sequence[Any]) -> FileArray:
 
 def _as_numbers(row: Any) -> Any:
     try:
-        numbers = np.array(row) if isinstance(row, list | tuple) and row else None
+        numbers = wide_array(row) if isinstance(row, list | tuple) and row else None
     except ValueError:
         return row
     return numbers if numbers is not None and numbers.dtype.kind in "biufc" else row

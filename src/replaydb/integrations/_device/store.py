@@ -308,7 +308,7 @@ class Store:
         if self._first_rows is not None:
             adopt_fields(engine_of(self._first_rows), self._engine)
         name = 0 if self._partition is None else self._partition.name
-        streams = np.arange(count) % self.num_envs
+        streams = np.arange(count, dtype=np.int64) % self.num_envs
         extend_marked(self.buffer, rows, stream=streams, partition=name, priority=priorities, marks=marks)
 
     def _end_episodes(self, has_ended: Values) -> None:
@@ -340,7 +340,9 @@ def _cut_at_gaps(numbers: Values, ids: Values, follows_gap: Values, envs: int) -
     is_row, is_cut = np.zeros((2, at[0][-1] + 1, envs), bool)
     is_row[at], is_cut[at] = True, follows_gap
     is_cut[0], is_cut[1:] = False, is_cut[1:] | ~is_row[:-1]
-    last_cut = np.maximum.accumulate(np.where(is_cut, np.arange(len(is_cut))[:, None], -MOST_STEPS))
+    last_cut = np.maximum.accumulate(
+        np.where(is_cut, np.arange(len(is_cut), dtype=np.int64)[:, None], -MOST_STEPS)
+    )
     return np.asarray(np.minimum(numbers, at[0] - last_cut[at]))
 
 

@@ -9,6 +9,7 @@ from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
 from replaydb._values import as_array, from_tensor
+from replaydb._wide_ints import wide_array
 from replaydb.schema import Field, Path
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
@@ -18,7 +19,7 @@ CopyArray = Callable[[Any, Any], Any]  # Takes a value, and its space's dtype or
 
 def to_numpy(value: Any) -> NDArray[Any]:
     """Also takes a tensor that is on a GPU or needs gradients."""
-    return from_tensor(value) if hasattr(value, "detach") else np.asarray(value)
+    return from_tensor(value) if hasattr(value, "detach") else wide_array(value)
 
 
 def copy_array(value: Any, dtype: Any) -> NDArray[Any]:

@@ -196,7 +196,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
             (buffer := self._backing.for_writing()).add(row)
         else:
             rows = self._layout.rows(obs, next_obs, action, reward, done, timeouts) | more
-            (buffer := self._backing.for_writing()).extend(rows, stream=np.arange(len(timeouts)))
+            (buffer := self._backing.for_writing()).extend(
+                rows, stream=np.arange(len(timeouts), dtype=np.int64)
+            )
         if any(timeouts) and self.handle_timeout_termination:
             # A time limit ends an n-step return even where `done` holds only terminations.
             for stream in np.flatnonzero(np.ravel(timeouts).astype(bool) & (np.ravel(done) == 0)).tolist():
@@ -261,7 +263,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     @staticmethod
     def _first_and_last(buffer: rdb.Buffer, step_ids: NDArray[Any]) -> tuple[rdb.Batch, rdb.Batch]:
-        last_ids = step_ids[np.arange(len(step_ids)), (step_ids >= 0).sum(axis=1) - 1]
+        last_ids = step_ids[np.arange(len(step_ids), dtype=np.int64), (step_ids >= 0).sum(axis=1) - 1]
         first = buffer.get(step_ids[:, 0], fields=["obs", "action"])
         return first, buffer.get(last_ids, fields=["next_obs", "terminated", "truncated"])
 
@@ -274,7 +276,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         env: VecNormalize | None,
     ) -> Any:
         """Sums the rewards itself, because VecNormalize scales and clips each one before the sum."""
-        powers = (self.gamma ** np.arange(mask.shape[1] + 1)).astype(np.float32)
+        powers = (self.gamma ** np.arange(mask.shape[1] + 1, dtype=np.int64)).astype(np.float32)
         returns = (self._normalize_reward(rewards, env) * mask) @ powers[:-1]
         return self._samples(first, last, returns, powers[mask.sum(axis=1)], env)
 

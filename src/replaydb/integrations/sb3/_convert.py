@@ -52,7 +52,7 @@ def convert(
             rows = adapter._layout.rows(*_transitions(stock, part))
             if isinstance(stock, her.HerReplayBuffer):
                 rows |= adapter._more_fields(stock.infos[part].ravel())
-            buffer.extend(rows, stream=np.tile(np.arange(stock.n_envs), len(part)))
+            buffer.extend(rows, stream=np.tile(np.arange(stock.n_envs, dtype=np.int64), len(part)))
     except BaseException:
         buffer.clear()  # Or closing would checkpoint a part as if it were the whole.
         adapter.close()
@@ -72,10 +72,10 @@ def _check_empty(adapter: ReplayBuffer, buffer: rdb.Buffer) -> None:
 
 def _slots_oldest_first(stock: buffers.ReplayBuffer) -> NDArray[np.intp]:
     if not stock.full:
-        return np.arange(stock.pos)
+        return np.arange(stock.pos, dtype=np.int64)
     # With optimize_memory_usage, the newest next_obs has overwritten the oldest obs.
     oldest = stock.pos + bool(stock.optimize_memory_usage)
-    return np.arange(oldest, stock.pos + stock.buffer_size) % stock.buffer_size
+    return np.arange(oldest, stock.pos + stock.buffer_size, dtype=np.int64) % stock.buffer_size
 
 
 def _transitions(stock: buffers.ReplayBuffer, slots: NDArray[np.intp]) -> tuple[Any, ...]:

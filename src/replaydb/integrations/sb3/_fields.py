@@ -110,7 +110,7 @@ def _observation_field(space: Space[Any]) -> rdb.Field:
     if not isinstance(shape, tuple):
         raise TypeError("Stable-Baselines3 does not support a Dict space inside a Dict space. Flatten it.")
     field = rdb.Field(shape=shape, dtype=space.dtype)
-    if space.dtype != np.uint8 or len(shape) < 2 or np.prod(shape) < _SMALLEST_IMAGE_BYTES:
+    if space.dtype != np.uint8 or len(shape) < 2 or np.prod(shape, dtype=np.int64) < _SMALLEST_IMAGE_BYTES:
         return field
     field = dataclasses.replace(field, compress=True)
     if len(shape) == 2:

@@ -217,7 +217,9 @@ class TensorDictReplayBuffer(stock.TensorDictReplayBuffer):  # type: ignore[misc
         shape = list(data.shape)
         if has_time:
             shape[data.names.index("time") if "time" in data.names else -1] = 1
-        return np.broadcast_to(np.arange(np.prod(shape, dtype=int)).reshape(shape), data.shape).ravel()
+        return np.broadcast_to(
+            np.arange(np.prod(shape, dtype=np.int64), dtype=np.int64).reshape(shape), data.shape
+        ).ravel()
 
     # Priorities.
 

@@ -105,7 +105,7 @@ class PrioritySampler(PrioritizedSampler):  # type: ignore[misc]
         try:
             is_held = self._lowest is not None and buffer.priorities([self._lowest[1]])[0] == self._lowest[0]
             if is_held:
-                self._look_at(buffer, np.append(drawn, np.arange(self._seen_until, end)))
+                self._look_at(buffer, np.append(drawn, np.arange(self._seen_until, end, dtype=np.int64)))
         except KeyError:
             is_held = False
         if not is_held:

@@ -129,7 +129,7 @@ class BufferStorage(Storage):  # type: ignore[misc]
         if len(table.partitions) > 1 or (table.is_curated and size and buffer.ids()[0] != self.end - size):
             raise rdb.StateError("Rows have no index once .buffer has partitions, or has had rows removed.")
         if isinstance(slots, slice) or slots is Ellipsis:
-            slots = np.arange(*(slice(None) if slots is Ellipsis else slots).indices(size))
+            slots = np.arange(*(slice(None) if slots is Ellipsis else slots).indices(size), dtype=np.int64)
         slots = np.asarray(slots.cpu() if isinstance(slots, torch.Tensor) else slots)
         if slots.dtype == bool and slots.shape == (size,):
             slots = np.flatnonzero(slots)

@@ -29,5 +29,8 @@ def waiting(scope: Scope, most: int, rng: np.random.Generator) -> Ids:
     if total == 0:
         return np.empty(0, np.int64)
     sizes = np.minimum(Drawer(rng).split(counts / total, min(most, total)), counts)
-    each = [scope.source.oldest(rule, names[k], np.arange(sizes[k])) for k in np.flatnonzero(sizes).tolist()]
+    each = [
+        scope.source.oldest(rule, names[k], np.arange(sizes[k], dtype=np.int64))
+        for k in np.flatnonzero(sizes).tolist()
+    ]
     return np.concatenate([np.empty(0, np.int64), *each])

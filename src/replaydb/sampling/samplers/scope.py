@@ -35,7 +35,7 @@ class Scope(NamedTuple):
     def partitions(self, rule: StartRule) -> tuple[tuple[Name, ...], Ids]:
         """Their names, and how many valid starts each has, if any."""
         if self.partition is not None:
-            return (self.partition,), np.array([self.totals(rule).candidates])
+            return (self.partition,), np.array([self.totals(rule).candidates], np.int64)
         return self.source.by_partition(rule)[:2]
 
     def draw_by_mass(self, rule: StartRule, size: int, rng: np.random.Generator) -> Chosen:
