@@ -1,4 +1,21 @@
-"""An embedded replay buffer for reinforcement learning: crash-safe, exact on resume, larger than RAM."""
+"""An embedded replay buffer for reinforcement learning: crash-safe, exact on resume, larger than RAM.
+
+Start with `Buffer`. A `Sampler` chooses which rows a `Batch` has, and a `View` says what is read around each
+of them. The examples take `import numpy as np` and `import replaydb as rdb` as given.
+
+These rules hold for every call:
+
+- **Ids** are int64. `jax.jit` cuts them to int32, so keep them outside it. A call accepts such a narrow id if
+  only one row has ever had those 32 bits, as in a buffer with one partition, and refuses it otherwise. Do not
+  widen cut ids again with `tolist()` or `astype`: they would be taken for rows of the first partition.
+- **Padding** has the id -1.
+- **Streams and partitions** are named by ints or strings.
+- **A field inside a dict** has a flat name: `"obs/camera"` is `row["obs"]["camera"]`.
+- **An option that is on or off** takes `True`, `False`, 0 or 1, also as a NumPy or tensor scalar. `None` is
+  off, unless it is the default. Any other value, such as `"no"`, is an error.
+- **A read that fails** uses no random numbers.
+- **Errors** of replaydb's own derive from `ReplayError`.
+"""
 
 from replaydb import _moved, batch
 from replaydb._engine.episodes import Episode

@@ -62,20 +62,28 @@ class _IdsFromJax:
 
 
 class Batch(Mapping[str, Any]):
-    """Fields by name, nested as they were written. The caller owns the arrays.
+    """What reading returns: a mapping from field names to arrays, nested as they were written.
 
-    A ragged or object field is a list. `batch["obs/camera"]` is short for `batch["obs"]["camera"]`.
+    You own the arrays, so you may change them. A ragged or object field is a list. `batch["obs/camera"]` is
+    short for `batch["obs"]["camera"]`. As for any mapping, `len(batch)` counts the fields: the number of rows
+    is `len(batch.ids)`.
+
+    An attribute that the view does not give is None. Where a team's size varies, `discount`, `steps` and
+    `alive` are lists of arrays, which `Batch.padded` pads.
 
     Attributes:
-        ids: Each row's id (int64); for windows, that of the step that was drawn.
-        discount: With `NStep`: gamma^k for the k steps taken, or 0 if the episode terminated.
-        steps: With `NStep`: that k.
-        mask: With `Window` or `Episodes`: false on padding.
-        masks: With `Offsets`: the same for each name.
-        first: With `Window` or `Episodes`: true on the steps that begin an episode.
-        step_ids: With `Window` or `Episodes`: every step's id, and -1 on padding.
-        alive: With several agents: false for one that is missing from the row, or has ended.
-        lengths: After `padded()`: the true lengths of each ragged field, by flat name.
+        ids: Each row's id, as int64 `[batch]`. For a window, it is that of the step that was drawn.
+        discount: With `NStep`, what to multiply the next observation's value by. It is `gamma ** k`, or 0 if
+            the episode terminated.
+        steps: With `NStep`, that k: how many rewards were summed (int64).
+        mask: With `Window` or `Episodes`, `[batch, steps]`. It is true at real steps, and false on padding.
+        masks: With `Offsets`, such a mask for each name that the view was given.
+        first: With `Window` or `Episodes`, `[batch, steps]`. It is true at the steps that begin an episode.
+        step_ids: With `Window` or `Episodes`, `[batch, steps]`. It has every step's id, and -1 on padding.
+        alive: With several agents, `[batch, agents]`. It is false for an agent that the row lacks, and after
+            an agent's end. A view of several steps adds an axis of steps, and reading one agent drops the
+            last axis.
+        lengths: After `Batch.padded`, the true lengths of each ragged field, by flat name.
     """
 
     ids: NDArray[np.int64] = _IdsFromJax()  # type: ignore[assignment]
@@ -151,14 +159,23 @@ class Batch(Mapping[str, Any]):
 
     @property
     def weights(self) -> Any:
-        """Importance weights (float32), the largest of them 1. All ones without priorities."""
+        """Importance weights, as float32 `[batch]`. Multiply each row's loss by its weight.
+
+        They are all 1, unless the sampler or the call has a `beta`. Then, for a row that had the chance P
+        among N valid starts:
+
+            weight = (N * P) ** -beta / (the largest of these in the batch)
+
+        Under `partition=` or `mix=`, N and P are those within the row's partition, so the weights never undo
+        the mix. In a `Mixture`, P and beta are those of the sampler that drew the row.
+        """
         if self._weights is None and self._leaves is None:
             self._weights = np.ones(self.ids.shape, np.float32)
         return self._weights
 
     @property
     def probabilities(self) -> Any:
-        """Each row's chance per draw (float64)."""
+        """Each row's chance per draw, as float64 `[batch]`. With `replace=False`, that of the first draw."""
         if isinstance(self._probabilities, float) and self._leaves is None:
             self._probabilities = np.full(self.ids.shape, self._probabilities)
         return self._probabilities
@@ -175,10 +192,20 @@ class Batch(Mapping[str, Any]):
         self._attrs = attrs
 
     def padded(self, value: Any = 0, side: Literal["left", "right"] = "right") -> "Batch":
-        """A batch whose ragged fields are arrays, padded with `value`, with their true lengths in `lengths`.
+        """Makes a batch whose ragged fields are arrays, with their true lengths in `lengths`.
 
-        `value` may be a dict by flat name, in which those left out get 0. Where several axes vary, the
-        lengths have a last axis with one entry for each.
+        Where several axes of a field vary, its lengths have a last axis with an entry for each.
+
+        Args:
+            value: What to pad with. It may be a dict by flat name, and fields that it leaves out get 0.
+            side: Whether the padding goes on the `"right"` or on the `"left"`.
+
+        Examples:
+            >>> buf = rdb.Buffer(100, fields={"tokens": rdb.Field(shape=(None,))})
+            >>> ids = buf.extend(tokens=[[7], [8, 9]])
+            >>> batch = buf.get(ids).padded(-1)
+            >>> batch["tokens"].tolist(), batch.lengths["tokens"].tolist()
+            ([[7, -1], [8, 9]], [1, 2])
         """
         if not isinstance(side, str) or side not in ("left", "right"):
             raise ValueError(f'side is "left" or "right", not {side!r}')
@@ -204,14 +231,15 @@ class Batch(Mapping[str, Any]):
         return batch
 
     def torch(self, device: Any = None) -> "Batch":
-        """The same with torch tensors, which on the CPU share the arrays' memory. Ids stay NumPy arrays.
+        """The same batch as torch tensors on `device`, by default the CPU. Ids stay NumPy arrays.
 
-        On `"mps"`, which has no float64, such arrays become float32.
+        On the CPU, the tensors share the arrays' memory. On `"mps"`, which has no float64, such arrays become
+        float32.
         """
         return converted(self, lambda array: _tensors.to_torch(array, device))
 
     def jax(self) -> "Batch":
-        """The same with JAX arrays. Ids stay NumPy arrays."""
+        """The same batch as JAX arrays. Ids stay NumPy arrays. A batch is a pytree, so `jax.jit` takes it."""
         batch = converted(self, _tensors.to_jax)
         register_with_jax()
         return batch

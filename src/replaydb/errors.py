@@ -2,15 +2,22 @@
 
 
 class ReplayError(Exception):
-    """The base of every error that is replaydb's own."""
+    """The base of every error that is replaydb's own.
+
+    Other bad arguments are a plain `ValueError` or `TypeError`, and a failing disk is an `OSError`.
+    docs/troubleshooting.md goes through the common messages.
+    """
 
 
 class SchemaError(ReplayError, ValueError):
-    """A row, a declaration or a view does not fit the buffer's fields."""
+    """A row, declaration, role, view or agent does not fit the buffer's fields.
+
+    It is also raised for a value that cannot be stored, and for an object that does not fit its saved state.
+    """
 
 
 class NotEnoughRows(ReplayError, ValueError):
-    """There are too few rows, or valid window starts, for the batch asked for."""
+    """The buffer or partition is empty or unknown, or has too few valid starts for the batch."""
 
 
 class CapacityError(ReplayError, ValueError):
@@ -30,8 +37,8 @@ class StoreError(ReplayError, ValueError):
 
 
 class RemoteError(ReplayError, OSError):
-    """A URL could not be reached, read or written."""
+    """An object store could not be reached, read or written."""
 
 
 class StateError(ReplayError, ValueError):
-    """The buffer cannot take the call: it is closed, read-only, or belongs to another process."""
+    """The buffer cannot take the call: it is closed, read-only, or belongs to the parent process."""

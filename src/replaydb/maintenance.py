@@ -30,7 +30,13 @@ __all__ = ["Repair", "Verification", "repair", "verify"]
 
 @dataclass(frozen=True)
 class Verification:
-    """`checkpoints` gives, by number, None for one that opens or else the reason why it does not."""
+    """What `verify` found.
+
+    Attributes:
+        checkpoints: For each checkpoint's number, None if it opens, or else the reason why it does not.
+        problems: A sentence for each thing that is wrong.
+        bytes_checked: How much was read.
+    """
 
     checkpoints: dict[int, str | None]
     problems: list[str]
@@ -38,12 +44,20 @@ class Verification:
 
     @property
     def ok(self) -> bool:
+        """Whether there are no problems."""
         return not self.problems
 
 
 @dataclass(frozen=True)
 class Repair:
-    """`checkpoint` is the one that the rows came from. `notes` say what was lost."""
+    """What `repair` did.
+
+    Attributes:
+        checkpoint: The number of the checkpoint that the rows came from.
+        rows_kept: How many of its rows are in the new store.
+        rows_lost: How many were damaged.
+        notes: Sentences that say what was lost.
+    """
 
     checkpoint: int
     rows_kept: int
@@ -52,7 +66,19 @@ class Repair:
 
 
 def verify(path: str | os.PathLike[str], *, progress: Progress | None = None) -> Verification:
-    """Checks every byte of every kept checkpoint. `progress` is called with (bytes done, bytes in all)."""
+    """Checks every byte of every kept checkpoint, as `replaydb verify` does. It changes nothing.
+
+    Args:
+        path: The store's directory or URL.
+        progress: Is called now and then with the bytes done and the bytes in all.
+
+    Examples:
+        >>> from replaydb.maintenance import verify
+        >>> with rdb.Buffer(100, "runs/replay") as buf:
+        ...     row_id = buf.add(reward=1.0)
+        >>> verify("runs/replay").ok
+        True
+    """
     with _reading(path) as (directory, renamed):
         found = _verify(directory, progress)
     checkpoints = {number: problem and renamed(problem) for number, problem in found.checkpoints.items()}
@@ -101,9 +127,15 @@ def _problem_opening(directory: Inventory, manifest: Manifest, verify: bool) -> 
 def repair(
     source: str | os.PathLike[str], dest: str | os.PathLike[str], *, progress: Progress | None = None
 ) -> Repair:
-    """Writes a new store from the checkpoint with the most intact rows; of equals, the newest.
+    """Copies what is intact in a damaged store to a new one, as `replaydb repair` does.
 
-    The rows get new ids. A row that was lost leaves a hole in its episode, as if it had been removed.
+    It takes the checkpoint with the most intact rows; of equals, the newest. The rows get new ids. A row that
+    was lost leaves a hole in its episode, as if it had been removed.
+
+    Args:
+        source: The damaged store's directory or URL. It is not changed.
+        dest: A local directory for the new store.
+        progress: As for `verify`.
     """
     if urls.remote_url(dest):
         raise StoreError("repair writes a local directory: check that, and then save it to a URL")

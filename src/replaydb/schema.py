@@ -56,19 +56,51 @@ def plain_key(key: object) -> int | str | None:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Field:
-    """What the first row cannot tell about a field.
+    """Declares what the first row cannot tell about a field. Pass it as `Buffer(fields={name: Field(...)})`.
+
+    Most fields need no declaration. The first row gives their shape and dtype:
+
+    - Arrays and NumPy scalars keep their dtype. Floats that NumPy lacks, such as bfloat16, become float32.
+    - Python numbers become bool, int64 or float64, but a `reward` becomes float32.
+    - Lists, tuples, and torch or JAX arrays are taken as arrays.
+    - Dicts nest, and their keys are strings or ints. A TensorDict or a Tianshou batch counts as a dict.
+
+    In later rows, a float is cast to its field's float dtype. A cast that would change an integer or drop a
+    fraction is a `SchemaError`.
+
+    An object field holds *plain data*: None, bool, int, float, complex, str, bytes, arrays, and lists, tuples
+    and dicts of them. A subclass of list, tuple, dict or array comes back as its base class.
+
+    What could not be read back is a `SchemaError` when it is written, to a field or to `meta`. That includes
+    an array with masked entries, a sparse tensor, a container that holds itself, and a dict whose keys are
+    tensors or would collide.
 
     Attributes:
-        shape: One row's shape. `None` within it is a length that varies by row.
-        dtype: A NumPy number or bool dtype; or `object`, for plain Python data.
-        mutable: `Buffer.update` may change it.
-        stack_axis: This axis is a stack of frames, and equal frames are stored once.
-        stack_size: How many frames are joined along that axis, if not one per index.
-        compress: `True` is lossless and favours speed, and `"small"` size. `"jpeg"` and `"video"` are lossy,
-            for uint8 pictures: grey or RGB, channels first or last, stacked or not.
+        shape: One row's shape. A `None` in it is a length that varies by row, which makes the field *ragged*.
+        dtype: A NumPy number or bool dtype; or `object`, for plain data.
+        mutable: `Buffer.update` may change it. Mutable values of a fixed shape are neither compressed nor
+            shared between rows.
+        stack_axis: This axis is a stack of frames. Equal frames are stored once.
+        stack_size: How many frames are joined along that axis, if not one per index. Three RGB frames in 9
+            channels have `stack_size=3`.
+        compress: True is lossless, with the codec chosen from the data. `"small"` is lossless too, but
+            smaller and slower. Fixed values under 256 bytes stay raw. `"jpeg"` and `"video"` are lossy, and
+            need the `video` extra. They take uint8 pictures: grey or RGB, channels first or last, stacked or
+            not. See docs/robots.md#choose-a-codec.
         quality: Of a lossy field, from 1 to 100. By default it is 90 for JPEG, and 80 for video.
         shared: It has no agent axis, so `agent=` leaves it whole.
-        default: The value of a row that leaves the field out. One number stands for every element.
+        default: The value of a row that leaves the field out, which even the first row may. One number stands
+            for every element.
+
+    Raises:
+        SchemaError: The keywords make no sense together, such as a lossy field that is mutable.
+
+    Examples:
+        >>> frames, points = rdb.Field(stack_axis=0, compress=True), rdb.Field(shape=(None, 3))
+        >>> buf = rdb.Buffer(1000, fields={"obs/frames": frames, "obs/points": points})
+        >>> row_id = buf.add(obs={"frames": np.zeros((4, 84, 84), np.uint8), "points": np.ones((500, 3))})
+        >>> buf.fields["obs/frames"].shape
+        (4, 84, 84)
     """
 
     shape: tuple[int | None, ...] | None = None

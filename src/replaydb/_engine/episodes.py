@@ -27,15 +27,40 @@ _Flags = NDArray[np.bool_]
 
 @dataclass(frozen=True, eq=False)
 class Episode:
-    """The live rows of one episode. `buf.get(episode.ids)` reads them.
+    """The live rows of one episode, as `Buffer.episodes` lists it.
+
+    `len(episode)` counts them, and `buf.get(episode.ids)` reads them. An episode ends in one of these ways:
+
+    - **By a flag.** Its last row has a true `terminated`, `truncated` or `done`. `done` counts as a
+      termination only if there is no `terminated` field and `truncated` is false. docs/roles.md has other
+      spellings, the fields that begin an episode, and the rules for agents.
+    - **By a call** of `Buffer.end_episode`.
+    - **By a cut.** A row's `obs` is not the `next_obs` of the stream's row before it, so the environment must
+      have been reset. That goes for any pair of fields `x` and `next_x` that are not mutable, however
+      `next_x` is spelt. Without such a pair a reset cannot be seen, so reopening a store cuts every open
+      episode.
+
+    A pair is compared byte for byte, so -0.0 differs from 0.0. If one of the two is float64 and the other
+    float32, the float64 value is rounded to float32 first; the same goes for any two float dtypes. A ragged
+    pair is compared only if both have the same dtype.
+
+    Boundaries are fixed when a row is added. Updating a mutable flag does not move them.
 
     Attributes:
-        ids: In step order.
+        ids: Its rows' ids, in step order.
+        partition: The name of its partition.
+        stream: The name of its stream.
         finished: Its last row's flags end it. An episode that was cut, or is still going, is not finished.
         terminated: It finished by termination, and not by truncation.
         ended: It has ended in any way: by its flags, by a cut or by `end_episode`.
         complete: It has ended, and has lost no row.
-        attrs: What `annotate` has stored for it.
+        attrs: What `Buffer.annotate` has stored for it.
+
+    Examples:
+        >>> buf = rdb.Buffer(100)
+        >>> ids = buf.extend(obs=[0, 1, 7], next_obs=[1, 2, 8])  # 7 does not follow on from 2.
+        >>> [(len(episode), episode.ended, episode.finished) for episode in buf.episodes()]
+        [(2, True, False), (1, False, False)]
     """
 
     ids: NDArray[np.int64]

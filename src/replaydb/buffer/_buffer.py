@@ -42,27 +42,62 @@ _ENGINE_PARTS = frozenset({"_draws", "_engine", "_limit", "_lock", "_reader"})  
 class Buffer(Writer, LocalReadable, Saving):
     """A replay buffer. With a `path`, the same line both starts a run and resumes it.
 
-    Every call is safe from several threads, and one that raises changes nothing.
+    It holds rows. A row is usually one step of an environment, and the first row sets the fields. `len(buf)`
+    is the number of rows held, and leaving a `with` block calls `Buffer.close`. Every call is safe from
+    several threads, and one that raises changes nothing.
+
+    **Reopening.** If you leave out `fields`, `sampler`, `partition_capacity`, `keep`, `roles`, `evict` or
+    `evict_by`, it comes from the store. `save_on_close`, `verify` and `mirror` are not stored. You may add or
+    change the sampler, and rows that had no priority then get 1. A sampler of your own is not stored, so give
+    it again: until you do, `sample` raises an error that names it.
+
+    **When it is full**, by default the partition that was largest before the write loses its oldest row. On a
+    tie that is the partition being written, or else the one first used.
+    docs/curation.md#choose-what-a-full-buffer-loses has the other orders.
+
+    **Copies.** A buffer without a `path` can be pickled and deep-copied. The copy has the same rows, ids and
+    random state, but tracks nothing. A writable buffer with a `path` cannot be copied: use `Buffer.save` or
+    `Buffer.share`.
 
     Args:
-        capacity: The most rows held, over all streams and partitions. None keeps everything.
-        path: The store's directory, which is opened at its newest checkpoint or created. None is memory only.
-        fields: What the first row cannot tell, as `{"obs": rdb.Field(...)}`.
-        sampler: The default for `sample`, which a store remembers. With `Prioritized` or `Ranked` the buffer
-            keeps priorities. Without one, every row is equally likely.
-        partition_capacity: A limit for every partition; or limits by name, which also exempt those partitions
-            from making room for others.
+        capacity: The most rows held, exactly, over all streams and partitions. None keeps everything. Memory
+            follows the rows that are held, and not this number.
+        path: The store's directory. It is opened at its newest checkpoint, or created. It is never wiped.
+            None keeps the buffer in memory only.
+        fields: A `Field` by name, for what the first row cannot tell. One on a dict covers everything in the
+            dict, and `next_x` takes that of `x`.
+        sampler: The default `Sampler`; None draws evenly. The buffer keeps priorities if this is
+            `Prioritized` or `Ranked`, or a `Mixture` with one of them.
+        partition_capacity: One limit for every partition. Or limits by name, which together must fit the
+            capacity: those partitions lose rows only at their own limit, and never to make room for others.
         seed: For a new buffer. A store's own random state wins over it.
         keep: How many unpinned checkpoints to keep; None keeps all. A new store keeps 3.
-        save_on_close: Whether `close` checkpoints unsaved changes. By default it does, unless they
-            would not match the meta that the program resumes from.
-        verify: Check every byte on opening.
-        mirror: An fsspec URL to which checkpoints are uploaded, and from which an empty `path` resumes.
-        checkpoint: The number of a checkpoint to go on from, instead of the newest. It must exist.
-        roles: Which field means what, as `{"terminated": "dead"}`, where its name does not tell.
-        evict: Which row a full buffer loses: the `"oldest"`, as a new buffer does; one at random, so that it
-            is a `"reservoir"` of all that were ever added; or that with the `"lowest_priority"`.
-        evict_by: `"row"`, as a new buffer does, or `"episode"` to evict whole episodes.
+        save_on_close: True or False overrides the rule of `Buffer.close` for unsaved changes.
+        verify: Check every byte on opening. See docs/guarantees.md#damage.
+        mirror: An fsspec URL to upload checkpoints to, and to resume from if `path` lacks them. See
+            docs/remote.md.
+        checkpoint: The number of a checkpoint to go on from, instead of the newest. It must exist, in `path`
+            or in the mirror. Newer ones stay until `keep` removes them.
+        roles: Which field means what, such as `{"terminated": "dead"}`, where its name does not tell. See
+            docs/roles.md.
+        evict: Which row a full buffer loses. `"oldest"` is a new buffer's default. `"reservoir"` takes one at
+            random, so that every row ever added is equally likely to be held. `"lowest_priority"` takes the
+            row with the lowest priority.
+        evict_by: `"row"`, a new buffer's default; or `"episode"`, to evict whole episodes.
+
+    Raises:
+        CapacityError: The capacity would drop some of the store's rows. Use `Buffer.resize` for that.
+        StoreError: `path` is a file, a folder that holds something else, or a store in a newer format.
+        LockedError: Another writer has the store open.
+        CorruptionError: No checkpoint of the store is intact.
+        SchemaError: `fields` or `roles` do not fit the store's rows.
+
+    Examples:
+        >>> with rdb.Buffer(1000, "runs/replay") as buf:
+        ...     row_id = buf.add(obs=np.zeros(4), action=1, reward=0.5)
+        >>> with rdb.Buffer(1000, "runs/replay") as buf:  # The same line resumes it.
+        ...     buf.sample(32)["obs"].shape
+        (32, 4)
     """
 
     def __init__(
@@ -147,6 +182,7 @@ class Buffer(Writer, LocalReadable, Saving):
 
     @property
     def partition_capacity(self) -> int | dict[Name, int] | None:
+        """The limit of every partition, or the limits by name. None if there are none."""
         return self._engine.partition_capacity
 
     @property
@@ -170,10 +206,12 @@ class Buffer(Writer, LocalReadable, Saving):
 
     @property
     def evict(self) -> str:
+        """Which row a full buffer loses: `"oldest"`, `"reservoir"` or `"lowest_priority"`."""
         return self._engine.contents.options.evict or "oldest"
 
     @property
     def evict_by(self) -> str:
+        """Whether a full buffer loses a `"row"` or an `"episode"` at a time."""
         return self._engine.contents.options.evict_by or "row"
 
     @property
@@ -183,18 +221,36 @@ class Buffer(Writer, LocalReadable, Saving):
 
     @property
     def path(self) -> Path | None:
+        """The store's directory, or None for a buffer in memory."""
         return self._engine.checkpoints.path
 
     @property
     def readonly(self) -> bool:
+        """Whether it refuses changes, as after `open(path, readonly=True)`."""
         return self._engine.table.write_refusal is not None
 
     @property
     def closed(self) -> bool:
+        """Whether it has been closed."""
         return self._lock.refusal is not None
 
     def stats(self) -> dict[str, Any]:
-        """Counts and sizes. `added`, `evicted`, `episodes` and `cuts` run from the buffer's first row."""
+        """Counts and sizes, as a dict.
+
+        - `rows`, `capacity`, `partitions`, `streams` and `checkpoints` say what it has now.
+        - `added`, `evicted`, `episodes` and `cuts` count from the buffer's first row. `evicted` includes
+          removed rows.
+        - `data_bytes` is the size of the live rows as stored. `memory_bytes` and `disk_bytes` are what the
+          buffer takes in each place.
+        - With a mirror there are also `mirror_checkpoint`, `mirror_uploaded_bytes` and `mirror_error`. See
+          docs/remote.md#when-the-mirror-is-down.
+
+        Examples:
+            >>> buf = rdb.Buffer(3)
+            >>> ids = buf.extend(reward=np.zeros(5))
+            >>> [buf.stats()[name] for name in ("rows", "added", "evicted")]
+            [3, 5, 2]
+        """
         return self._engine.stats()
 
     # Changing rows.
@@ -207,56 +263,171 @@ class Buffer(Writer, LocalReadable, Saving):
         gap: bool = False,
         attrs: Mapping[str, Any] | None = None,
     ) -> None:
-        """Cuts the stream's episode without marking it terminated.
+        """Ends a stream's episode without marking it terminated. The stream's next row begins a new one.
 
-        `gap=True` also says that steps are missing, so that not even `Window(cross_episodes=True)` joins the
-        stream's next row to its last. `attrs` go to the episode of that last row, even if its flags ended it.
+        Rows with a true `terminated`, `truncated` or `done` need no such call. `Episode` has all the ways in
+        which an episode ends.
+
+        Args:
+            stream: The stream whose episode ends.
+            partition: The partition that the stream is in.
+            gap: Also says that steps are missing here. No view then joins the next row to the last one, not
+                even `Window(cross_episodes=True)`.
+            attrs: Values to store, as `Buffer.annotate` does, for the episode of the stream's last row. That
+                works even if the row's flags have already ended it.
+
+        Examples:
+            >>> buf = rdb.Buffer(100)
+            >>> ids = buf.extend(action=[0, 1, 2])
+            >>> buf.end_episode(attrs={"task": "stack"})
+            >>> [(len(episode), episode.attrs) for episode in buf.episodes()]
+            [(3, {'task': 'stack'})]
         """
         self._engine.end_episode(stream, partition, gap=gap, attrs=attrs)
 
     def annotate(self, episode: Chosen, /, **attrs: Any) -> None:
-        """Stores values once for an episode, given as an `Episode` or by any of its ids. Other attrs stay."""
+        """Stores values once for an episode, such as its task or whether it succeeded.
+
+        They come back in `Episode.attrs`, `Batch.attrs` and `Buffer.episode_table`.
+
+        Args:
+            episode: An `Episode`; or a `Subset` or some ids, which stand for their episodes.
+            **attrs: Anything that an object `Field` can hold. Attrs of other names stay.
+
+        Raises:
+            KeyError: None of those rows is in the buffer any more.
+
+        Examples:
+            >>> buf = rdb.Buffer(100)
+            >>> ids = buf.extend(action=[0, 1, 2])
+            >>> buf.annotate(ids[0], success=True)
+            >>> buf.sample(2).attrs["success"].tolist()
+            [True, True]
+        """
         self._engine.annotate(without_subset(episode, self), attrs)
 
     def update(self, ids: ArrayLike, **fields: Any) -> int:
-        """Rewrites mutable fields. Skips evicted ids and padding, and returns how many it changed.
+        """Rewrites mutable fields of rows that are already stored. It skips evicted ids and padding.
 
-        `ids` may have any shape, such as that of `batch.step_ids`; each value has that shape before its own,
-        or is one value for all.
+        Args:
+            ids: Of any shape, such as `batch.ids` or `batch.step_ids`.
+            **fields: The new values, each as `[*ids.shape, ...]`, or as one value for all the rows.
+
+        Returns:
+            How many of the ids were live, repeats included.
+
+        Raises:
+            SchemaError: A field is unknown or not mutable, or a value does not fit it.
+
+        Examples:
+            >>> buf = rdb.Buffer(100, fields={"value": rdb.Field(mutable=True)})
+            >>> ids = buf.extend(value=[0.0, 0.0, 0.0])
+            >>> buf.update(ids[:2], value=[0.5, 1.5])
+            2
+            >>> buf.get(ids)["value"].tolist()
+            [0.5, 1.5, 0.0]
         """
         return self._engine.update(ids, fields)
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:
-        """Skips evicted ids, and returns how many it changed. For a repeated id the last value wins."""
+        """Gives rows new priorities. It skips evicted ids and padding.
+
+        Args:
+            ids: Of any shape. For a repeated id, the last priority wins.
+            priorities: A finite number of at least 0 for each id, such as the size of its TD error. Give it
+                as it is: the sampler applies `alpha` and `eps`.
+
+        Returns:
+            How many of the ids were live, repeats included.
+
+        Raises:
+            ValueError: The buffer keeps no priorities, or one is negative, NaN or infinite.
+
+        Examples:
+            >>> buf = rdb.Buffer(2, sampler=rdb.Prioritized())
+            >>> ids = buf.extend(reward=[0.0, 1.0, 2.0])  # The third row evicts the first.
+            >>> buf.update_priorities(ids, [5.0, 6.0, 7.0])
+            2
+            >>> buf.priorities(buf.ids()).tolist()
+            [6.0, 7.0]
+        """
         return self._engine.update_priorities(ids, priorities)
 
     def add_field(self, name: str, default: ArrayLike) -> None:
-        """Adds a mutable field with the default's shape and dtype. Rows hold the default until it is updated.
+        """Adds a mutable field to every row. Asking again for the same field does nothing.
 
-        Later rows may leave it out. Asking again for the same field does nothing.
+        Args:
+            name: The new field's flat name.
+            default: It gives the field its shape and dtype. Every row holds it until it is updated, and later
+                rows may leave the field out.
+
+        Examples:
+            >>> buf = rdb.Buffer(100)
+            >>> ids = buf.extend(reward=[1.0, 2.0])
+            >>> buf.add_field("value", np.float32(0))
+            >>> buf.get(ids)["value"].tolist()
+            [0.0, 0.0]
         """
         self._engine.add_field(name, default)
 
     def make_mutable(self, name: str) -> None:
-        """Lets `update` change a field, or every field in a dict."""
+        """Lets `Buffer.update` change the field `name`, or every field in the dict of that name."""
         self._engine.make_mutable(name)
 
     def remove(self, rows: Chosen, /) -> int:
-        """Removes episodes, a subset or ids, and returns how many rows went. Skips those gone."""
+        """Removes rows for good. Other rows keep their ids, and no view crosses the hole.
+
+        Args:
+            rows: An `Episode`, a `Subset`, a list of those, or ids. Padding and rows that have already gone
+                are skipped.
+
+        Returns:
+            How many rows went.
+
+        Raises:
+            KeyError: No row has ever had one of the ids.
+
+        Examples:
+            >>> buf = rdb.Buffer(100)
+            >>> ids = buf.extend(done=[False, True, False, False, True])
+            >>> buf.remove(buf.episodes()[0]), len(buf)
+            (2, 3)
+        """
         return self._engine.remove(without_subset(rows, self))
 
     def clear(self, partition: Name | None = None) -> int:
-        """Removes every row, or a partition's, and returns how many. Fields stay, and ids are not reused."""
+        """Removes every row, or those of one `partition`, and returns how many went.
+
+        The fields stay, and later rows get new ids.
+        """
         return self._engine.clear(partition)
 
     def resize(
         self, capacity: float | None, *, partition_capacity: int | Mapping[Name, int] | None = None
     ) -> None:
-        """Changes the capacity, and the partitions' if given, evicting as a full buffer would."""
+        """Changes the capacity. Rows that no longer fit are evicted, as from a full buffer.
+
+        Args:
+            capacity: The most rows held from now on. None keeps everything.
+            partition_capacity: New limits for partitions, as `Buffer` takes them. None leaves them as they
+                are.
+        """
         self._engine.resize(capacity, partition_capacity)
 
     def merge(self, other: "Buffer | Subset | PathLike", *, partition: Name | None = None) -> None:
-        """Appends a buffer's, subset's or store's rows as episodes apart, to one partition or to theirs."""
+        """Appends the rows of another buffer, with their episodes and attrs, in streams of their own.
+
+        Args:
+            other: A `Buffer`, a `Subset` of one, or a store's path or URL.
+            partition: Puts all the rows in this partition. By default they keep their partitions' names.
+
+        Examples:
+            >>> demos, buf = rdb.Buffer(100), rdb.Buffer(100)
+            >>> ids = demos.extend(reward=[1.0, 2.0])
+            >>> buf.merge(demos, partition="demo")
+            >>> buf.partitions
+            {'demo': 2}
+        """
         partition = checked_partition(partition)
         subset = other if isinstance(other, Subset) else None
         other = other.buffer if isinstance(other, Subset) else other
@@ -318,44 +489,75 @@ class Buffer(Writer, LocalReadable, Saving):
     sample.__doc__ = Readable.sample.__doc__
 
     def ids(self, partition: Name | None = None) -> NDArray[np.int64]:
-        """The live ids, oldest first within each partition."""
+        """The ids of all live rows, or of one `partition`. Within each partition, the oldest comes first."""
         return self._engine.ids(partition)
 
     def priorities(self, ids: ArrayLike) -> NDArray[np.float64]:
-        """The rows' priorities, as they were given."""
+        """The priorities of the rows with these `ids`, as they were given: without `alpha` and `eps`."""
         return self._engine.priorities(ids)
 
     def loader(
         self, batch_size: int, *, prefetch: int = 2, device: Any = None, start: int = 0, **sample_options: Any
     ) -> Loader:
-        """An endless iterator that samples `prefetch` batches ahead; of torch tensors, given a `device`.
+        """Makes a `Loader`: an endless iterator that draws the next batches in a thread while you train.
 
-        An option may be a function of the batch's number, as in `beta=lambda n: min(1, 0.4 + n / 1e5)`. The
-        numbers count from `start`.
+        Args:
+            batch_size: The rows in each batch.
+            prefetch: How many batches to draw ahead. A batch does not see rows that were added in that many
+                steps before it.
+            device: A torch device. The batches are then tensors there.
+            start: The number of the first batch, for options that are functions. On resuming, pass the number
+                of batches already used.
+            **sample_options: Those of `Buffer.sample`. Each may also be a function of the batch's number.
+
+        Examples:
+            >>> buf = rdb.Buffer(100, sampler=rdb.Prioritized())
+            >>> ids = buf.extend(obs=np.zeros((10, 4)))
+            >>> with buf.loader(32, beta=lambda n: min(1, 0.4 + n / 1e5)) as batches:
+            ...     next(batches)["obs"].shape
+            (32, 4)
         """
         return Loader(self._engine, self.sample, batch_size, prefetch, device, start, sample_options)
 
     def to_device(self, device: Any, *, fields: Names = None, resize: Resize = None) -> DeviceCopy:
-        """A copy of the rows on a torch or JAX device, which gives this buffer's batches from there.
+        """Makes a `DeviceCopy`: the rows on a torch or JAX device, which gives this buffer's batches there.
 
-        It follows the buffer: each read first uploads the rows that are new or changed.
+        The copy follows the buffer. Each read first uploads the rows that are new or changed.
 
         Args:
             device: A torch device or its name, or one of `jax.devices()`.
             fields: Keep only these there. A batch's other fields are read on the host, and sent.
             resize: Keep these pictures scaled. It is the default `resize` of the copy's reads.
+
+        Raises:
+            CapacityError: The copy does not fit the device. The message says what it needs.
         """
         draw = partial(pipeline.sample, self._reader, default=self._default_sampler)
         return DeviceCopy(self._engine, self, reads_of(self, draw), device, fields, resize)
 
     def reseed(self, seed: int | None) -> None:
-        """Replaces the random state, as each of several readers of one checkpoint should."""
+        """Replaces the random state by that of `seed`. None takes a fresh one from the operating system.
+
+        Readers of one checkpoint all begin with its random state, so call this in each worker process.
+        """
         self._engine.reseed(seed)
 
     def share(self, *, rate_limit: "RateLimit | None" = None) -> "Handle":
-        """A picklable handle, whose `connect()` gives this user's other processes the buffer until `close`.
+        """Lets this user's other processes use the buffer, until it is closed. See docs/scaling.md.
 
-        A `replaydb.distributed.RateLimit` applies to every connection, and to this buffer's own calls.
+        Args:
+            rate_limit: A `RateLimit`. It applies to every connection, and to this buffer's own calls. The
+                first `share` fixes it.
+
+        Returns:
+            A `Handle`. Pass it to the other processes, and call its `connect()` in each.
+
+        Examples:
+            >>> with rdb.Buffer(100) as buf:
+            ...     with buf.share().connect() as actor:  # Usually in another process.
+            ...         actor.add(reward=1.0)
+            ...     len(buf)
+            1
         """
         from replaydb.distributed._processes.sharing import share
         from replaydb.distributed._processes.subclass import CALLS, Subclass
@@ -393,16 +595,31 @@ def open(
     verify: bool = True,
     mirror: PathLike | None = None,
 ) -> Buffer:
-    """Opens an existing store, at its newest intact checkpoint or the one with the given number.
+    """Opens a store that exists, with the capacity and settings that it was saved with.
 
     Args:
-        path: A directory, or an fsspec URL. That is downloaded to a temporary directory, and `checkpoint`
-            returns once it has been uploaded.
-        readonly: Takes no lock and writes nothing, so it works beside a live writer.
+        path: A directory, or an fsspec URL. A URL is downloaded to a temporary directory, and
+            `Buffer.checkpoint` then returns once it has been uploaded.
+        checkpoint: The number of the checkpoint to open. By default, the newest that is intact.
+        readonly: Takes no lock and writes nothing, so it works beside a live writer. The buffer stays at its
+            checkpoint whatever that writer does. It can be pickled for worker processes: call `Buffer.reseed`
+            in each.
         verify: Check every byte now. Without it, only the manifest, the file sizes and the journals are
             checked now, and compressed and variable values as they are read.
-        mirror: As for `Buffer`; the store must exist in one of the two places. A reader takes the checkpoint
-            from whichever has it, and changes neither.
+        mirror: As for `Buffer`. The store may exist only there. A read-only buffer reads whichever copy has
+            the newest checkpoint, or the one asked for, and changes neither.
+
+    Raises:
+        StoreError: There is no store at `path`, or it lacks that checkpoint.
+        LockedError: Another writer has it open, and `readonly` is false.
+        CorruptionError: No checkpoint is intact.
+
+    Examples:
+        >>> with rdb.Buffer(1000, "runs/replay") as buf:
+        ...     row_id = buf.add(reward=1.0)
+        >>> with rdb.open("runs/replay", readonly=True) as buf:
+        ...     len(buf), buf.capacity
+        (1, 1000)
     """
     engine = opening.reopen(path, checkpoint=checkpoint, readonly=readonly, verify=verify, mirror=mirror)
     buffer = Buffer.__new__(Buffer)

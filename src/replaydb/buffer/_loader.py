@@ -61,11 +61,13 @@ class _Ahead:
 
 
 class Loader:
-    """An endless iterator of batches, made by `Buffer.loader`.
+    """An endless iterator of batches, made by `Buffer.loader`. Leaving a `with` block closes it.
 
-    `next` returns only once the background thread holds the buffer's lock, so the batches drawn ahead come
-    before any later call, whatever the timing. A checkpoint drops them and takes their random numbers back;
-    from there on this loader and a new one on the reopened store give the same batches.
+    It draws ahead in a thread, and yet seeded runs repeat. That is because `next` returns only once the
+    thread holds the buffer's lock, so those draws come before any later call, whatever the timing.
+
+    A checkpoint drops the batches drawn ahead, and takes their random numbers back. From there on, this
+    loader and a new one on the reopened store give the same batches.
     """
 
     def __init__(

@@ -42,6 +42,7 @@ class ArrayRing(Ring):
 
     @property
     def capacity(self) -> int:
+        """The most rows held."""
         return self._capacity
 
     @property
@@ -51,6 +52,7 @@ class ArrayRing(Ring):
 
     @property
     def full(self) -> bool:
+        """Whether every slot has a row."""
         return 0 < len(self._buffer) == self._capacity
 
     def _adopt(self, buffer: Buffer, first_slot: int = 0) -> None:

@@ -31,7 +31,7 @@ class ReplayBuffer:
     """A ring of `max_length` items on disk, addressed by slot. It starts empty.
 
     Items go to a scratch store inside `root_dir`, so nothing that was dumped there changes until the next
-    `dump`. It stores whatever `tensor_keys` and `scalar_keys` list.
+    `dump`. It stores whatever `tensor_keys` and `scalar_keys` list. See docs/migration.md#hdf5_items.
     """
 
     def __init__(self, root_dir: str | os.PathLike[str], max_length: int) -> None:
@@ -60,10 +60,12 @@ class ReplayBuffer:
 
     @property
     def length(self) -> int:
+        """How many items it holds."""
         return self._items.length
 
     @property
     def max_length(self) -> int:
+        """The most items that it holds."""
         return self._items.max_length
 
     @property
@@ -77,13 +79,13 @@ class ReplayBuffer:
         return self._items.scalar_data
 
     def save_data(self, data_dict: Mapping[str, Any]) -> None:
-        """Copies in one item, which needs every tensor key and scalar key."""
+        """Copies in the item `data_dict`, which needs every tensor key and scalar key."""
         tensors = {key: packed_tensor(key, data_dict[key]) for key in self.tensor_keys}
         scalars = {key: own_scalar(key, data_dict[key]) for key in self.scalar_keys}
         self._in_turn(lambda: self._items.add(tensors, scalars))
 
     def fetch_data(self, indexes: Iterable[int]) -> tuple[list[dict[str, Any]], dict[str, NDArray[Any]]]:
-        """A dict of tensors per slot, and an array per scalar key."""
+        """Reads the slots in `indexes`: a dict of tensors for each slot, and an array for each scalar key."""
         slots = _as_slots(indexes)
 
         def fetch() -> tuple[list[dict[str, Any]], dict[str, NDArray[Any]]]:
@@ -95,7 +97,7 @@ class ReplayBuffer:
         return self._in_turn(fetch) if os.getpid() == self._process else fetch()
 
     def update_data(self, key: str, indexes: Iterable[int], data: Iterable[Any]) -> None:
-        """Overwrites one scalar field at those slots. The next `dump` makes it durable."""
+        """Sets the scalar `key` to `data` at the slots in `indexes`. The next `dump` makes it durable."""
         if key not in self.scalar_keys:
             raise KeyError(f"{key!r} is not a scalar key. They are: {', '.join(self.scalar_keys)}.")
         slots, values = _as_slots(indexes), [own_scalar(key, value) for value in data]
@@ -114,7 +116,7 @@ class ReplayBuffer:
             items.publish(self._root / STORE)
 
     def load(self, other_root_dir: str | os.PathLike[str], *, convert: bool = False) -> None:
-        """Replaces the contents with a folder's last dump, or else the original's files there.
+        """Replaces the contents with the last dump in `other_root_dir`, or else the original's files there.
 
         What comes from another folder is dumped to this one at once. `convert` rewrites the original's items
         as rows, which is slow, so that `replaydb.open` can read their tensors from the next dump.

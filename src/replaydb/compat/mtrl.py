@@ -29,7 +29,17 @@ _ZERO, _ONE = np.zeros(1, np.float32), np.ones(1, np.float32)
 
 @dataclass(slots=True)
 class ReplayBufferSample:
-    """A batch. All tensors are float32, except the int64 `task_obs`; `buffer_index` holds the slots."""
+    """A batch of float32 tensors, with the rows on the first axis.
+
+    Attributes:
+        env_obs: The observations.
+        action: The actions.
+        reward: The rewards.
+        next_env_obs: The next observations.
+        not_done: 0 where the episode ended, and otherwise 1.
+        task_obs: The tasks, as int64.
+        buffer_index: The rows' slots.
+    """
 
     env_obs: "Tensor"
     action: "Tensor"
@@ -41,11 +51,16 @@ class ReplayBufferSample:
 
 
 class ReplayBuffer(ArrayRing):
-    """A ring of transitions, each with its task.
+    """A ring of transitions, each with its task. See docs/migration.md#mtrl.
 
-    Observations are float32 if they have one dimension and uint8 otherwise, unless `obs_dtype` is given.
-    `env_obses`, `next_env_obses`, `actions`, `rewards`, `not_dones` and `task_obs` are read-only copies,
-    made on each access.
+    Args:
+        env_obs_shape: The shape of one observation.
+        task_obs_shape: The shape of one task's description.
+        action_shape: The shape of one action.
+        capacity: The most rows held.
+        batch_size: The rows in each sample.
+        device: The torch device of the samples.
+        obs_dtype: By default, observations are float32 if they have one dimension, and otherwise uint8.
     """
 
     _LARGE = ("env_obs", "action", "next_env_obs")
@@ -77,29 +92,36 @@ class ReplayBuffer(ArrayRing):
 
     @property
     def env_obses(self) -> NDArray[Any]:
+        """A read-only copy of the observations by slot, made on each access."""
         return self._by_slot("env_obs")
 
     @property
     def next_env_obses(self) -> NDArray[Any]:
+        """A read-only copy of the next observations by slot, made on each access."""
         return self._by_slot("next_env_obs")
 
     @property
     def actions(self) -> NDArray[np.float32]:
+        """A read-only copy of the actions by slot, made on each access."""
         return self._by_slot("action")
 
     @property
     def rewards(self) -> NDArray[np.float32]:
+        """A read-only copy of the rewards by slot, made on each access."""
         return self._by_slot("reward")
 
     @property
     def not_dones(self) -> NDArray[np.float32]:
+        """A read-only copy of the `not_done` flags by slot, made on each access."""
         return self._by_slot("not_done")
 
     @property
     def task_obs(self) -> NDArray[np.int64]:
+        """A read-only copy of the tasks by slot, made on each access."""
         return self._by_slot("task_obs")
 
     def is_empty(self) -> bool:
+        """Whether it has no rows."""
         return len(self._buffer) == 0
 
     def reset(self) -> None:
@@ -116,7 +138,10 @@ class ReplayBuffer(ArrayRing):
         done: Any,
         task_obs: ArrayLike,
     ) -> None:
-        """Copies one row in, with broadcasting and same-kind casting."""
+        """Copies in a row of `env_obs`, `action`, `reward`, `next_env_obs`, `done` and `task_obs`.
+
+        Values are broadcast to their field's shape, and cast within their kind.
+        """
         if self._direct:
             reward_cell, task_cell = self._cells["reward"], self._cells["task_obs"]
             try:
@@ -143,7 +168,10 @@ class ReplayBuffer(ArrayRing):
         return self._batch(self._at_slots(slots), slots)
 
     def sample_an_index(self, index: int, total_number_of_environments: int) -> ReplayBufferSample:
-        """`batch_size` rows, with replacement, of the task whose `task_obs` starts with `index`."""
+        """`batch_size` rows, with replacement, of the task whose `task_obs` starts with `index`.
+
+        `total_number_of_environments` sets how many slots are tried first, as in the original.
+        """
         draws = self._draw_slots(4 * self.batch_size * total_number_of_environments)
         tasks, index = self._task_by_slot(), from_tensor(index).item()
         slots = draws[tasks[draws] == index][: self.batch_size]
@@ -156,10 +184,11 @@ class ReplayBuffer(ArrayRing):
         return self._batch(self._at_slots(slots), slots)
 
     def save(self, save_dir: str | os.PathLike[str], size_per_chunk: int, num_samples_to_save: int) -> None:
-        """Checkpoints into `save_dir/replaydb`: all rows with -1, or else that many, chosen by `np.random`.
+        """Checkpoints into the folder `replaydb` in `save_dir`.
 
-        Saving all rows writes only those that the folder lacks, and saving none writes nothing.
-        `size_per_chunk` has no effect.
+        `num_samples_to_save` is -1 for all rows, or else how many to choose by `np.random`. Saving all rows
+        writes only those that the folder lacks, and saving none writes nothing. `size_per_chunk` has no
+        effect.
         """
         if num_samples_to_save < -1:
             raise ValueError(
@@ -180,7 +209,7 @@ class ReplayBuffer(ArrayRing):
         print(f"Saved {rows} rows of the replay buffer to {store}")
 
     def load(self, save_dir: str | os.PathLike[str]) -> None:
-        """Replaces the contents with the newest rows that fit, from a save or else the original's chunks."""
+        """Replaces the contents with the newest rows that fit, from a save or old chunks in `save_dir`."""
         folder = Path(save_dir).expanduser()
         if not folder.is_dir():
             raise FileNotFoundError(f"There is no folder {folder} to load from.")
@@ -203,7 +232,7 @@ class ReplayBuffer(ArrayRing):
                 self._replace(source, self._capacity)
 
     def delete_from_filesystem(self, dir_to_delete_from: str | os.PathLike[str]) -> None:
-        """Removes everything inside the folder, whoever wrote it. Failures are printed."""
+        """Removes everything inside `dir_to_delete_from`, whoever wrote it. Failures are printed."""
         # Unlike `Path.iterdir`, `listdir` does not take "" for the working directory.
         for path in [Path(dir_to_delete_from, name) for name in os.listdir(dir_to_delete_from)]:
             try:

@@ -28,10 +28,16 @@ __all__ = ["ReplayBuffer"]
 
 
 class ReplayBuffer(ArrayRing):
-    """A ring of float32 rows. Every shape includes the agent axis.
+    """A ring of float32 rows, in which every shape has the agents first. See docs/migration.md#multi_agent.
 
-    With `capacity=0`, `load` takes the snapshot's capacity and `append_data` grows it to hold every row.
-    `obses`, `next_obses`, `actions`, `rewards` and `dones` are read-only copies, made on each access.
+    Args:
+        obs_shape: The shape of one row's observations.
+        action_shape: The shape of its actions.
+        reward_shape: The shape of its rewards.
+        dones_shape: The shape of its flags.
+        capacity: The most rows held. With 0, `load` takes the snapshot's capacity, and `append_data` grows it
+            to hold every row.
+        device: The torch device of the samples.
     """
 
     _LARGE = ("obs", "action", "next_obs")
@@ -58,22 +64,27 @@ class ReplayBuffer(ArrayRing):
 
     @property
     def obses(self) -> NDArray[np.float32]:
+        """A read-only copy of the observations by slot, made on each access."""
         return self._by_slot("obs")
 
     @property
     def next_obses(self) -> NDArray[np.float32]:
+        """A read-only copy of the next observations by slot, made on each access."""
         return self._by_slot("next_obs")
 
     @property
     def actions(self) -> NDArray[np.float32]:
+        """A read-only copy of the actions by slot, made on each access."""
         return self._by_slot("action")
 
     @property
     def rewards(self) -> NDArray[np.float32]:
+        """A read-only copy of the rewards by slot, made on each access."""
         return self._by_slot("reward")
 
     @property
     def dones(self) -> NDArray[np.float32]:
+        """A read-only copy of the flags by slot, made on each access."""
         return self._by_slot("done")
 
     def __len__(self) -> int:
@@ -82,7 +93,7 @@ class ReplayBuffer(ArrayRing):
     def add(
         self, obs: ArrayLike, action: ArrayLike, reward: ArrayLike, next_obs: ArrayLike, dones: ArrayLike
     ) -> None:
-        """Copies one row in, with broadcasting."""
+        """Copies in a row of `obs`, `action`, `reward`, `next_obs` and `dones`, with broadcasting."""
         if self._direct:
             reward_cell, done_cell = self._cells["reward"], self._cells["done"]
             try:
@@ -97,10 +108,10 @@ class ReplayBuffer(ArrayRing):
         self._add_checked(obs, action, reward, next_obs, dones)
 
     def sample(self, batch_size: int, nth: Any = None) -> tuple[Any, ...]:
-        """Tensors of observations, actions, rewards, next observations and dones.
+        """Draws `batch_size` rows, as tensors of observations, actions, rewards, next observations and dones.
 
-        `nth` indexes the agent axis: an integer drops it, a sequence or a slice keeps it, and None or an
-        empty sequence takes every agent.
+        `nth` indexes the agent axis. An integer drops that axis, and a sequence or a slice keeps it. None or
+        an empty sequence takes every agent.
         """
         arrays = self._at_slots(self._draw_slots(batch_size))
         if _picks_agents(nth):
@@ -109,7 +120,7 @@ class ReplayBuffer(ArrayRing):
         return tuple(self._tensors(arrays))
 
     def save(self, root_dir: str | os.PathLike[str], step: float | str) -> None:
-        """Writes a compressed snapshot to `root_dir/buffer/<step>/replaydb`."""
+        """Writes a compressed snapshot of this `step` under `root_dir`, to `buffer/<step>/replaydb`."""
         try:
             label = str(operator.index(step))  # type: ignore[arg-type]
         except TypeError:
@@ -121,9 +132,10 @@ class ReplayBuffer(ArrayRing):
             self._save(folder / STORE)
 
     def load(self, root_dir: str | os.PathLike[str], step: float | str | None = None) -> None:
-        """Replaces the contents with the newest rows that fit, from `step` or the highest complete one.
+        """Replaces the contents with the newest rows that fit, from a snapshot under `root_dir`.
 
-        An empty snapshot is taken only if no other has rows.
+        That is the snapshot of `step`, or else the highest complete one. An empty snapshot is taken only if
+        no other has rows.
         """
         folders = [
             folder

@@ -37,8 +37,8 @@ _Sample = tuple[NDArray[Any], NDArray[Any], NDArray[Any], NDArray[Any], NDArray[
 class MultiEnvReplayBuffer:
     """Holds the newest `buffer_size_per_env` transitions of each integer environment id.
 
-    With `preload=True` it reads the folder `path_preload`, passing `allow_pickle` on. `buffers` and
-    `elem_for_buffer` are copies, made on each access.
+    Of the `kwargs`, `preload=True` makes it read the folder `path_preload`, and `allow_pickle` is passed on
+    to that read. See docs/migration.md#multi_env.
     """
 
     def __init__(self, buffer_size_per_env: int, **kwargs: Any) -> None:
@@ -55,16 +55,21 @@ class MultiEnvReplayBuffer:
 
     @property
     def buffers(self) -> defaultdict[int, deque[tuple[Any, ...]]]:
+        """A copy of each environment's transitions, by its id, made on each access."""
         new_deque = partial(deque[tuple[Any, ...]], maxlen=self._rows.capacity)
         filled = self._rows.filled().items()
         return defaultdict(new_deque, {env_id: new_deque(copies(q.since(0)[1])) for env_id, q in filled})
 
     @property
     def elem_for_buffer(self) -> defaultdict[int, int]:
+        """A copy of each environment's count of transitions, by its id, made on each access."""
         return defaultdict(int, {env_id: len(queue) for env_id, queue in self._rows.filled().items()})
 
     def add(self, state: Any, action: Any, reward: Any, next_state: Any, done: Any, env_id: int) -> None:
-        """Copies one transition in. A full queue drops its oldest."""
+        """Copies in `state`, `action`, `reward`, `next_state` and `done`, for the environment `env_id`.
+
+        A full queue drops its oldest transition.
+        """
         row = state, action, reward, next_state, done
         if not all_numbers(row):
             row = _checked(row)
@@ -81,7 +86,10 @@ class MultiEnvReplayBuffer:
         return self._rows.queue(env_id)
 
     def sample_env(self, env_id: int, batch_size: int) -> _Sample:
-        """States, actions, rewards, next states and dones of one environment, without replacement."""
+        """Draws `batch_size` transitions of the environment `env_id`, without replacement.
+
+        They come as states, actions, rewards, next states and dones.
+        """
         queue = self._rows.queues.get(env_id if isinstance(env_id, float) else _as_id(env_id), Queue(0))
         if len(queue) < batch_size:
             raise NotEnoughRows(
@@ -90,7 +98,7 @@ class MultiEnvReplayBuffer:
         return _stacked(queue.drawn(batch_size))
 
     def sample_all_envs(self, batch_size: int) -> _Sample:
-        """The same, with replacement. Each row picks an environment uniformly, then a row in it."""
+        """Draws `batch_size` transitions with replacement. Each picks an environment evenly, then a row."""
         count = max(operator.index(batch_size), 0)
         if not count:
             return _stacked([])
@@ -103,7 +111,7 @@ class MultiEnvReplayBuffer:
         return _stacked([queues[env][at] for env, at in zip(envs.tolist(), positions.tolist(), strict=True)])
 
     def write_buffer(self, path: str | os.PathLike[str]) -> None:
-        """Checkpoints every environment, together, into `path/replaydb`. With no rows it writes nothing."""
+        """Checkpoints all environments into `replaydb` under `path`. With no rows it writes nothing."""
         folder = Path(path).expanduser()
         with one_at_a_time(self._files_lock):
             if not self._rows.filled():
@@ -116,9 +124,10 @@ class MultiEnvReplayBuffer:
     def read_buffers(
         self, path: str | os.PathLike[str], from_scratch: bool = False, allow_pickle: bool = False
     ) -> None:
-        """Appends what `write_buffer` saved, or else the original's files. `from_scratch` replaces.
+        """Appends what `write_buffer` saved in `path`, or else the original's files there.
 
-        Values that are not plain data or tensors need `allow_pickle`, which can run any code.
+        With `from_scratch`, they replace the contents. Values that are not plain data or tensors need
+        `allow_pickle`, which can run any code.
         """
         folder = Path(path).expanduser()
         if not folder.is_dir():

@@ -39,7 +39,8 @@ _LEAST_SHARED_BYTES = 64 << 10
 class ReplayMemory:
     """Holds the newest `capacity` rows, or all with None. A row is anything that can be copied.
 
-    Rows are copied on the way in and out. Every method is safe from several threads and in signal handlers.
+    `name` goes into the names of its checkpoints. Rows are copied on the way in and out. Every method is safe
+    from several threads and in signal handlers. See docs/migration.md#replay_memory.
     """
 
     def __init__(self, name: str, capacity: int | None) -> None:
@@ -58,10 +59,12 @@ class ReplayMemory:
 
     @property
     def size(self) -> int:
+        """How many rows it holds."""
         return len(self._queue)
 
     @property
     def capacity(self) -> int | None:
+        """The most rows held, or None."""
         return self._capacity
 
     def extend(self, experience: Iterable[Any]) -> None:
@@ -69,10 +72,10 @@ class ReplayMemory:
         self._queue.extend(experience)
 
     def batch_extend(self, batch_experience: Iterable[Any], include_init_state: bool = False) -> None:
-        """Appends a list per row of seven parallel sequences, without the first unless `include_init_state`.
+        """Appends a list for each row of the seven parallel sequences in `batch_experience`.
 
-        The sequences are init state, state, action, reward, next state, done and info. One that is a dict
-        of columns is split into a dict per row.
+        The sequences are init state, state, action, reward, next state, done and info. The first is left out
+        unless `include_init_state`. One that is a dict of columns is split into a dict for each row.
         """
         columns = list(batch_experience)
         if len(columns) != len(FIELDS):
@@ -81,6 +84,7 @@ class ReplayMemory:
         self._queue.adopt(rows_of(dict(zip(FIELDS[first:], columns[first:], strict=True))))
 
     def clear(self) -> None:
+        """Removes every row."""
         self._rows = self._no_rows()
 
     def sample(self, size: int) -> list[Any]:
@@ -102,10 +106,12 @@ class ReplayMemory:
         return deque(copies(self._queue.since(0)[1]), self._capacity)
 
     def save(self, checkpoint_dir_path: str | os.PathLike[str], delete_old: bool = False) -> None:
-        """Writes the store `replay_memory-<name>.replaydb-<n>`, with the next n, in a folder or fsspec URL.
+        """Writes the store `replay_memory-<name>.replaydb-<n>`, with the next n.
 
-        `delete_old` then removes this name's older stores. The original's files are never removed, and an
-        empty memory writes nothing where there is a checkpoint.
+        Args:
+            checkpoint_dir_path: A folder or an fsspec URL. An empty memory writes nothing where there is a
+                checkpoint.
+            delete_old: Then removes this name's older stores. The original's files are never removed.
         """
         folder = folder_at(checkpoint_dir_path)
         with one_at_a_time(self._files_lock):
@@ -130,7 +136,9 @@ class ReplayMemory:
     def restore(self, checkpoint_dir_path: str | os.PathLike[str] | None, allow_pickle: bool = False) -> None:
         """Replaces the rows with the newest that fit from the highest readable checkpoint, if there is any.
 
-        Objects that only their own code can rebuild need `allow_pickle`, which can run any code.
+        Args:
+            checkpoint_dir_path: The folder or fsspec URL to look in.
+            allow_pickle: Reads objects that only their own code can rebuild. That can run any code.
         """
         if not checkpoint_dir_path:
             return

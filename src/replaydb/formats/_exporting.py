@@ -37,23 +37,47 @@ def export_to(
     overwrite: bool = False,
     **options: Any,
 ) -> int:
-    """Writes rows as a dataset, one whole episode after another, and returns how many.
+    """Writes rows as a dataset for other programs, one whole episode after another.
 
-    An episode with rows missing from its middle is written as several, so that no reader joins them.
-    `dest` appears only if the export succeeds. Other threads' calls on the buffer wait until it is done.
+    An episode with rows missing from its middle is written as several, so that no reader joins them. `dest`
+    appears only if the export succeeds. Other threads' calls on the buffer wait until it is done.
+    docs/datasets.md#exporting says what each field becomes.
 
     Args:
-        source: A buffer, a subset, or the path or URL of a store, which is opened read-only.
+        source: A `Buffer`, a `Subset`, or the path or URL of a store, which may have a live writer.
         dest: The local file to write, or for LeRobot and Minari the dataset's folder.
-        format: "d4rl", "lerobot", "minari", "mp4", "npz" or "robomimic". By default it follows from how
-            `dest` ends: `.hdf5` or `.h5` (d4rl), a version such as `-v0` (minari), `.mp4` or `.npz`.
+        format: `"d4rl"`, `"lerobot"`, `"minari"`, `"mp4"`, `"npz"` or `"robomimic"`. By default it follows
+            from how `dest` ends: `.hdf5` or `.h5` (D4RL), a version such as `-v0` (Minari), `.mp4` or `.npz`.
         partition: Exports only this one.
         fields: Exports only these, by top-level or flat name.
         exclude: Leaves these fields out.
         overwrite: Replaces an existing file. A folder is never replaced.
-        options: For Minari, `env` (an environment or its id, for the spaces and the spec) and `dataset_id`.
-            For LeRobot, `fps`, `task` (for episodes that have none), `robot_type`, and `video` (encode every
-            camera as video). For robomimic, `env_args`. For MP4, `fps`.
+        **options: Those below, each for its format.
+
+    Keyword Args:
+        fps (float): For LeRobot and MP4, the steps a second. By default that of the imported dataset, or what
+            a `timestamp` field in seconds tells, or else 30 with a warning.
+        task (str): For LeRobot, the task of episodes that have none.
+        robot_type (str): For LeRobot. By default that of the imported dataset.
+        video (bool): For LeRobot, encodes JPEG and lossless cameras as H.264 too. That is smaller, and loses
+            a little.
+        env_args (dict): For robomimic, how it makes the environment for rollouts. By default the imported
+            file's.
+        env (Env | str): For Minari, an environment, a vector environment or an id. The spaces and spec of a
+            single environment are recorded, without `Record` or `RecordVector`, so that
+            `recover_environment()` works. A warning names anything that Gymnasium cannot make again. Without
+            it the spaces are those of the imported dataset, or else unbounded ones, with `Discrete` for
+            integer actions.
+        dataset_id (str): For Minari. By default `dest` relative to Minari's root, or else its last part.
+
+    Returns:
+        How many rows were written.
+
+    Examples:
+        >>> buf = rdb.Buffer(100)
+        >>> ids = buf.extend(obs=np.zeros((6, 3)), done=np.arange(6) % 3 == 2)
+        >>> rdb.export_to(buf, "demos.npz")
+        6
     """
     if remote_url(dest):
         raise ValueError(f"Cannot export straight to {shown(dest)}. Export to a local path, then copy that.")

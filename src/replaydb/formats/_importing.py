@@ -41,24 +41,51 @@ def import_from(
     quiet: bool = False,
     **options: Any,
 ) -> Buffer:
-    """Reads another program's replay files or dataset into a new buffer, oldest row first.
+    """Reads another program's dataset or replay files into a new `Buffer`, oldest row first.
 
     The source is never changed. What was understood is printed to standard error. What looks wrong gives a
-    `SourceWarning`, and each file or episode that is left out a `SkippedFileWarning`.
+    `SourceWarning`, which names the options to try. docs/datasets.md lists the formats, and the options that
+    only one of them has.
 
     Args:
         source: A file, folder, archive or glob, or a list of them. Files are read in natural order.
-        path: A new or empty directory for the store, which is checkpointed and returned open. It appears
-            only if the import succeeds. Without it the buffer is in memory.
-        format: One of `replaydb.formats.FORMATS`. By default it is detected.
+        path: A new or empty directory for the store, which is checkpointed and returned open. It appears only
+            if the import succeeds. Without it the buffer is in memory.
+        format: One of `FORMATS`. By default it is detected.
         name: Picks among several buffers in one folder.
-        fields: Declarations such as `Field(compress="jpeg")`, by the buffer's names. One with a shape or
-            dtype replaces the importer's own; any other adds to it.
+        fields: A `Field` by the name that it will have in the buffer. One with a shape or dtype replaces the
+            importer's own; any other adds to it.
         roles: Which field means what, as for `Buffer`, by the names in the source.
         quiet: Print no summary.
-        options: For every format, `standard_names`, `rename`, `exclude`, `partition`, `rows`, `skip_bad` and
-            `compress`. For home-made files, `episodes`, `episode_ends`, `axes`, `num_envs` and `reset_row`.
-            docs/datasets.md has these and the rest.
+        **options: Those below. docs/datasets.md#other-shapes has more for files of your own: `episodes`,
+            `episode_ends`, `axes`, `num_envs` and `reset_row`.
+
+    Keyword Args:
+        standard_names (bool): Renames the fields to `obs`, `next_obs`, `action`, `reward`, `terminated`,
+            `truncated` and `done`. Without it they keep the file's names.
+        rename (dict): Renames fields or groups, as in `{"r": "reward"}`. A field keeps its role, unless its
+            new name has another.
+        exclude (list): Leaves out fields, groups or patterns such as `"obs/*_depth"`, by the file's names. A
+            flag that is left out ends no episode.
+        compress (bool | str): How to keep every image, as for `Field`. By default, frames that were encoded
+            stay as they are, and others are compressed losslessly.
+        partition (int | str): Puts every row in this partition.
+        rows (int): Reads only this many first rows, as of an array that was never filled. With `axes`, it
+            counts entries of the first axis. Of several flat files, it reads that many from each.
+        skip_bad (bool): Leaves out each episode or file that cannot be read, with a `SkippedFileWarning`.
+        max_episode_steps (int): Truncates each episode after this many steps, and sets `timeouts` there.
+        add_next (bool): Takes missing next observations from the following rows.
+
+    Raises:
+        FormatError: The source is in no known format, or is damaged. The message names the file and the
+            cause.
+        ImportError: The format needs a library that is missing. The message gives the install command.
+
+    Examples:
+        >>> np.savez("demos.npz", observations=np.zeros((6, 3)), terminals=np.arange(6) % 3 == 2)
+        >>> buf = rdb.import_from("demos.npz", standard_names=True, quiet=True)
+        >>> list(buf.fields), len(buf.episodes())
+        (['obs', 'terminated'], 2)
     """
     quiet = as_flag(quiet, "quiet")
     buffer, summary = imported(source, path, format=format, name=name, fields=fields, roles=roles, **options)
@@ -93,9 +120,10 @@ def imported(
 
 
 def preview_import(source: Sources, **options: Any) -> ImportSummary:
-    """What `import_from` would make of `source` with these keywords. It gives the same warnings and errors.
+    """What `import_from` would make of `source` with these `options`, as an `ImportSummary`.
 
-    The whole source is read, but only a few bytes of each row are kept, and no store is written.
+    It gives the same warnings and errors. The whole source is read, but only a few bytes of each row are
+    kept, and no store is written.
     """
     options.pop("quiet", None)
     with _opened(source, Scratch, **options) as opened:

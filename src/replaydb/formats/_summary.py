@@ -27,14 +27,20 @@ _FEWEST_BLANK = 3
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ImportSummary:
-    """What an import understood. `str()` of it is what `import_from` prints.
+    """What an import understood, as `preview_import` returns it. `str()` of it is what `import_from` prints.
 
     Attributes:
-        lengths: Of each episode.
+        format: The format's name.
+        files: How many files were read.
+        rows: How many rows they gave.
+        lengths: The length of each episode.
         endings: How many episodes ended in each way, such as `"terminated"`, `"truncated"` or `"not ended"`.
         roles: The field that took each role, as in `Buffer.roles`; also `obs` and `action`.
-        partitions: The rows of each.
+        fields: Each `Field`, by flat name.
+        partitions: How many rows each partition has.
+        streams: How many streams there are.
         attrs: The names of the episodes' attrs.
+        notes: Sentences on what else is worth knowing, or looks wrong.
     """
 
     format: str

@@ -35,7 +35,27 @@ _RESET_NEEDED = "Call reset() on the recording wrapper before step(): it has not
 
 
 class Record(gym.Wrapper[Any, Any, Any, Any]):
-    """Adds each step of `env` to `buf`, in the given stream and partition. A reset ends the episode."""
+    """A Gymnasium wrapper that adds every step to a buffer.
+
+    It stores `obs`, `action`, `reward`, `next_obs`, `terminated` and `truncated`. A reset ends the episode.
+    Closing the wrapper leaves the buffer open. See docs/integrations.md#gymnasium.
+
+    Args:
+        env: The environment, with any wrappers whose effect should be stored.
+        buf: A `Buffer`, a `Connection`, a `ShardedBuffer` or a torch `DeviceBuffer`.
+        stream: Give each environment that shares a partition its own.
+        partition: The partition that the rows go to.
+
+    Examples:
+        >>> import gymnasium as gym
+        >>> from replaydb.integrations.gymnasium import Record
+        >>> buf = rdb.Buffer(1000)
+        >>> env = Record(gym.make("CartPole-v1"), buf)
+        >>> obs, info = env.reset(seed=0)
+        >>> result = env.step(0)
+        >>> buf.sample(8)["next_obs"].shape
+        (8, 4)
+    """
 
     def __init__(
         self, env: gym.Env[Any, Any], buf: Target, *, stream: int | str = 0, partition: int | str = 0
@@ -60,6 +80,7 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        """Resets the environment with `seed` and `options`. An episode that was running ends there."""
         obs, info = self.env.reset(seed=seed, options=options)
         if not self._ended:
             self.buffer.end_episode(*(() if self._device else (self._stream, self._partition)))
@@ -68,6 +89,7 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        """Takes `action` in the environment, stores the step, and returns what the environment did."""
         if self._obs is None:
             raise gym.error.ResetNeeded(_RESET_NEEDED)
         taken = encode(self.action_space, action)  # Before the step, which may clip it in place.
@@ -101,16 +123,29 @@ def _steps_a_batch(env: gym.Env[Any, Any]) -> bool:
 
 
 class RecordVector(VectorWrapper):
-    """Adds each step of `envs` to `buf`: only real transitions, each with its true next observation.
+    """A wrapper for vector environments that adds every real step, with its true next observation.
+
+    The fields are those of `Record`. A step that only resets an environment is not stored.
 
     Args:
         envs: A vector environment in any autoreset mode, or a batched one of Isaac Lab or ManiSkill.
-        buf: With a torch `DeviceBuffer`, tensors stay on their device.
-        stream: A name for each environment, by default 0, 1, 2...
+        buf: As for `Record`. With a torch `DeviceBuffer`, tensors stay on their device.
+        stream: A name for each environment, by default 0, 1, 2 and so on.
         partition: One name for all, or one for each.
         final_obs: The `next_obs` of a step that also resets. `"info"` is the one that the environment gives.
             `"compute"` has Isaac Lab compute observations once more before each reset. `"repeat"` is the
-            step's own `obs`, for an environment that cannot give the true one.
+            step's own `obs`, for an environment that cannot give the true one. See
+            docs/integrations.md#isaac-lab-and-maniskill.
+
+    Examples:
+        >>> import gymnasium as gym
+        >>> from replaydb.integrations.gymnasium import RecordVector
+        >>> buf = rdb.Buffer(1000)
+        >>> envs = RecordVector(gym.vector.SyncVectorEnv([lambda: gym.make("CartPole-v1")] * 4), buf)
+        >>> obs, info = envs.reset(seed=0)
+        >>> result = envs.step(envs.action_space.sample())
+        >>> len(buf)
+        4
     """
 
     def __init__(
@@ -147,6 +182,7 @@ class RecordVector(VectorWrapper):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        """Resets the environments with `seed` and `options`. The episodes of those that are reset end."""
         chosen = self._resets.chosen_by(options or {})  # Before the reset, which may take it out of them.
         obs, info = self.env.reset(seed=seed, options=options)
         self._resets.note_reset(info)
@@ -156,6 +192,7 @@ class RecordVector(VectorWrapper):
         return obs, info
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """Takes `actions` in the environments, stores their steps, and returns what the environments did."""
         if self._obs is None:
             raise gym.error.ResetNeeded(_RESET_NEEDED)
         writer, mode = self._writer, self._resets.mode

@@ -80,14 +80,25 @@ class DeviceBuffer(OnDevice):
     """Holds the steps of environments that step together, in a state that is a pytree of JAX arrays.
 
     Every call that takes a state and returns a value is pure, and works under `jit`, `scan` and `vmap`.
-    Donate the state, or carry it through a `scan`: otherwise each `extend` copies all of it.
+    Donate the state, or carry it through a `scan`: otherwise each `extend` copies all of it. It cannot be
+    pickled or copied. See docs/accelerators.md#with-jax.
+
+    `roles`, `keep`, `mirror` and `checkpoint` are as for `Buffer`.
 
     Args:
         capacity: In rows. It is rounded down to whole steps.
         path: The directory of an ordinary store, which gets the new steps at each checkpoint.
         num_envs: The first axis of every value given to `extend`.
         sampler: `Prioritized`, or None for uniform. A store remembers it.
-        roles, keep, mirror, checkpoint: As for `Buffer`.
+
+    Examples:
+        >>> import jax
+        >>> from replaydb.integrations.jax import DeviceBuffer
+        >>> buf = DeviceBuffer(1000, num_envs=8)
+        >>> state = buf.init({"obs": np.zeros(4, np.float32)})
+        >>> state = jax.jit(buf.extend, donate_argnums=0)(state, {"obs": np.ones((8, 4), np.float32)})
+        >>> jax.jit(buf.sample, static_argnums=2)(state, jax.random.key(0), 32)["obs"].shape
+        (32, 4)
     """
 
     _packs = True
@@ -138,9 +149,10 @@ class DeviceBuffer(OnDevice):
         return loaded
 
     def extend(self, state: Any, rows: Any, *, priority: Any = None, skip: Any = None) -> Any:
-        """The state with one more step of every environment. Each value is `[num_envs, ...]`.
+        """Returns the `state` with one more step of every environment.
 
         Args:
+            rows: The step, in the form of the example row, with each value as `[num_envs, ...]`.
             priority: One number, or one for each environment. By default the highest that a row now has.
             skip: True for the environments whose step is no transition, as when it only resets them. Those
                 rows take room, but are never read. It needs `init(..., skips=True)`.
@@ -162,13 +174,14 @@ class DeviceBuffer(OnDevice):
         return _State(_extended(state.ring, values, priority, skip), state.nesting)
 
     def end_episode(self, state: Any, envs: Any = True) -> Any:
-        """Cuts the episodes of all environments, or of those where the mask `envs` is true, as at a reset."""
+        """Returns the `state` with all episodes cut, or those where the mask `envs` is true."""
         return _State(_ended(state.ring, _mask(_ring_of(state).layout, envs, "envs")), state.nesting)
 
     def update_priorities(self, state: Any, ids: Any, priorities: Any) -> Any:
-        """Passes over rows that have gone, and padding. For a repeated id the last value wins.
+        """Returns the `state` with new `priorities` for these `ids`. For a repeated id the last value wins.
 
-        A negative priority counts by its size. NaN and infinity are passed over, and a checkpoint warns.
+        It passes over rows that have gone, and padding. A negative priority counts by its size. NaN and
+        infinity are passed over, and the next checkpoint warns of them.
         """
         check_prioritized(_ring_of(state).layout.sampler, "update_priorities")
         ids, priorities = _ids(ids), _on_device(priorities)
@@ -182,9 +195,16 @@ class DeviceBuffer(OnDevice):
         return reading
 
     def sample(self, state: Any, key: Any, batch_size: int, *, view: Views = None, beta: Any = None) -> Batch:
-        """A batch of JAX arrays, ids included. `beta` may be traced.
+        """Draws from the `state`, with replacement, a `Batch` of JAX arrays. That includes its ids.
 
-        It cannot raise if no row is a valid start: then every id is -1 and every weight 0. See `can_sample`.
+        It cannot raise if no row is a valid start: every id is then -1, and every weight 0. Ask `can_sample`,
+        or wait for enough steps.
+
+        Args:
+            key: A JAX random key.
+            batch_size: How many rows to draw.
+            view: `NStep`, `Window`, or a list of both.
+            beta: In place of the sampler's. It may be traced.
         """
         size, reading = as_count(batch_size, "batch_size"), self._reading(state, view)
         if isinstance(beta, jax.Array):
@@ -194,29 +214,32 @@ class DeviceBuffer(OnDevice):
         return _batch(state, _sample(state.ring, key, beta, size, reading))
 
     def get(self, state: Any, ids: Any, *, view: Views = None) -> Batch:
-        """Those rows, or a view at them. An id whose row has gone becomes -1, and reads as zeros."""
+        """The rows of the `state` with these `ids`, or a `view` at them.
+
+        An id whose row has gone becomes -1, and reads as zeros.
+        """
         return _batch(state, _get(_ring_of(state), _ids(ids), self._reading(state, view)))
 
     def count(self, state: Any, view: Views = None) -> Any:
-        """How many rows are valid starts, as an array."""
+        """How many rows of the `state` are valid starts for the `view`, as an array."""
         return _count(_ring_of(state), self._reading(state, view))
 
     def can_sample(self, state: Any, view: Views = None) -> Any:
-        """Whether `sample` has a row to give, as an array for `lax.cond`."""
+        """Whether the `state` has a valid start for the `view`, as an array for `lax.cond`."""
         return _can_sample(_ring_of(state), self._reading(state, view))
 
     def priorities(self, state: Any, ids: Any) -> Any:
-        """As float32; NaN for a row that has gone."""
+        """The priorities of these `ids` in the `state`, as float32. A row that has gone has NaN."""
         check_prioritized(_ring_of(state).layout.sampler, "priorities")
         return _priorities(state.ring, _ids(ids))
 
     def checkpoint(self, state: Any, meta: Any = None, *, pin: bool = False) -> Checkpoint:
-        """Saves the state's new steps and priorities, tracked objects and `meta`, durable on return."""
+        """As `Buffer.checkpoint`, for the new steps and changed priorities of one `state`, outside `jit`."""
         self._take_in(state)
         return self._store.buffer.checkpoint(meta, pin=pin)
 
     def checkpoint_async(self, state: Any, meta: Any = None, *, pin: bool = False) -> Future[Checkpoint]:
-        """Returns once the new steps are on the host, so the state may then be donated."""
+        """As `Buffer.checkpoint_async`. It returns once the `state` is read, so that may then be donated."""
         self._take_in(state)
         return self._store.buffer.checkpoint_async(meta, pin=pin)
 

@@ -26,12 +26,17 @@ _FLAGS = ("terminated", "truncated")
 
 
 class RecordParallel(BaseParallelWrapper[Any, Any, Any]):  # type: ignore[misc]
-    """Adds a row to `buf` for each step of all agents. A reset ends the episode.
+    """A PettingZoo wrapper that adds a row for each step of all agents. A reset ends the episode.
 
     `obs`, `action`, `reward`, `next_obs`, `terminated` and `truncated` are dicts by agent. A row leaves out
     the agents that are not in the game. A `DeviceBuffer` gets zeros for them, with their flag still raised.
+    See docs/integrations.md#pettingzoo.
 
     Args:
+        env: A parallel environment.
+        buf: As for `Record`.
+        stream: Give each environment that shares a partition its own.
+        partition: The partition that the rows go to.
         state: Also stores `env.state()`, as `state` and `next_state`.
     """
 
@@ -65,6 +70,7 @@ class RecordParallel(BaseParallelWrapper[Any, Any, Any]):  # type: ignore[misc]
     def reset(
         self, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[dict[Any, Any], dict[Any, dict[str, Any]]]:
+        """Resets the environment with `seed` and `options`. An episode that was running ends there."""
         obs, info = self.env.reset(seed=seed, options=options)
         self.buffer.end_episode(*(() if self._device else (self._stream, self._partition)))
         self._obs, self._state = self._observations(obs, self.env.agents), self._copied_state()
@@ -72,6 +78,7 @@ class RecordParallel(BaseParallelWrapper[Any, Any, Any]):  # type: ignore[misc]
         return obs, info
 
     def step(self, actions: dict[Any, Any]) -> Any:
+        """Takes the agents' `actions`, stores the step, and returns what the environment did."""
         if self._obs is None:
             raise gym.error.ResetNeeded("Call reset() on the recording wrapper before step().")
         acting = list(self.env.agents)

@@ -38,13 +38,27 @@ class _TensorBatch(dict[str, Any]):
 
 
 class ReplayDataset(IterableDataset[dict[str, Any]]):
-    """Yields whole batches of tensors from one checkpoint: use it with `DataLoader(batch_size=None)`.
+    """An `IterableDataset` over one checkpoint, for offline training. It works beside a live writer.
 
-    `source` is a store's path or URL, which is opened read-only at its newest checkpoint, or a read-only
-    `Buffer`, or a `Subset` of one. One pass yields `batches` batches over all workers together; `None` never
-    ends. `sample_options` go to `Buffer.sample`.
+    It yields whole batches of tensors, so use it with `DataLoader(batch_size=None)`. Draws follow
+    `torch.manual_seed`, and differ between workers, passes and distributed ranks. See
+    docs/integrations.md#dataloader-workers.
 
-    Draws follow `torch.manual_seed`, and differ between workers, passes and distributed ranks.
+    Args:
+        source: A store's path or URL, which is opened read-only at its newest checkpoint; or a read-only
+            `Buffer`, or a `Subset` of one.
+        batch_size: The rows in each batch.
+        batches: The length of one pass, over all workers together. None never ends.
+        **sample_options: Those of `Buffer.sample`.
+
+    Examples:
+        >>> from torch.utils.data import DataLoader
+        >>> from replaydb.integrations.torch import ReplayDataset
+        >>> with rdb.Buffer(100, "demos") as buf:
+        ...     ids = buf.extend(obs=np.zeros((10, 4)))
+        >>> dataset = ReplayDataset("demos", 32, batches=2)
+        >>> [batch["obs"].shape for batch in DataLoader(dataset, batch_size=None)]
+        [torch.Size([32, 4]), torch.Size([32, 4])]
     """
 
     def __init__(

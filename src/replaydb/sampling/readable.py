@@ -99,19 +99,40 @@ class Readable:
         sampler: Sampler | None = None,
         resize: Resize = None,
     ) -> Batch:
-        """Draws exactly `batch_size` rows, or raises `NotEnoughRows`. A failure uses no random numbers.
+        """Draws a `Batch` of exactly `batch_size` rows.
 
         Args:
+            batch_size: How many rows to draw.
             replace: Whether a row may be drawn twice.
             partition: Draw from this partition only.
-            mix: `"equal"`, or shares by partition. Each gets its exact share of the batch.
-            view: What to build around each row, such as `NStep` or `Window`; or a list of views.
-            agent: An index on each array's first axis, a key of each dict field, or a list of either. Only
-                rows that have such an agent are drawn.
-            fields: Read only these.
-            beta: Overrides the sampler's, for annealing.
-            sampler: Chooses the rows in place of the buffer's own, such as `Recent(1000)`.
-            resize: A height and width for pictures, by field or dict, as in `{"obs/wrist": (224, 224)}`.
+            mix: `"equal"`, or shares by partition such as `{"demo": 1, "online": 3}`. Each partition gets its
+                exact share, any remainder is drawn without bias, and the batch is shuffled. `"equal"` passes
+                over partitions with nothing to draw; naming such a partition is an error.
+            view: A `View` to read around each row, such as `NStep` or `Window`; or a list of views.
+            agent: Read one agent's part. An int is an index on the first axis of each array that is not
+                `Field(shared=True)`. A string is a key of each dict field, and so is an int where the keys
+                are ints. A list of agents keeps the axis or the dicts. Only rows that have the agent, or any
+                of a list, are drawn.
+            fields: Read only these, by top-level or flat name.
+            beta: The exponent of `Batch.weights` for this call, in place of the sampler's.
+            sampler: A `Sampler` for this call, in place of the buffer's own.
+            resize: A height and width for pictures, by field or dict, such as `{"obs/wrist": (224, 224)}`.
+                See docs/robots.md#scale-while-reading.
+
+        Returns:
+            Each field as `[batch_size, ...]`. A view of several steps adds an axis of steps after the first.
+
+        Raises:
+            NotEnoughRows: The buffer or partition is empty or unknown, or has too few valid starts.
+            SchemaError: The view, agent or fields do not fit the buffer's fields.
+
+        Examples:
+            >>> buf = rdb.Buffer(1000, seed=0)
+            >>> ids = buf.extend(obs=np.zeros((10, 4)), partition="demo")
+            >>> ids = buf.extend(obs=np.ones((90, 4)), partition="online")
+            >>> batch = buf.sample(32, mix="equal")
+            >>> batch["obs"].shape, int((batch.partitions == "demo").sum())
+            ((32, 4), 16)
         """
         return self._sample(
             Request(batch_size, replace, partition, mix, view, agent, fields, beta, sampler, resize)
@@ -126,7 +147,24 @@ class Readable:
         agent: Agents = None,
         resize: Resize = None,
     ) -> Batch:
-        """The rows with these ids, or a view at them. An evicted id is a `KeyError`."""
+        """Reads the rows that you choose, or a view at them, as a `Batch`.
+
+        `fields`, `view`, `agent` and `resize` are as in `Buffer.sample`. But the `stride` of a `Window` is
+        ignored, and `Episodes` reads from each id to the end of its episode.
+
+        Args:
+            ids: Of any shape. Each field comes as `[*ids.shape, ...]`.
+
+        Raises:
+            KeyError: An id has been evicted, or is -1.
+            ValueError: A row lacks a step that the view needs and may not pad.
+
+        Examples:
+            >>> buf = rdb.Buffer(100)
+            >>> ids = buf.extend(obs=[10, 11, 12, 13])
+            >>> buf.get(ids[:2], view=rdb.Window(3))["obs"].tolist()
+            [[10, 11, 12], [11, 12, 13]]
+        """
         return self._get_shaped(Shape(view, fields, agent, resize), ids)
 
     def _get_shaped(self, shape: Shape, ids: ArrayLike) -> Batch:
@@ -134,27 +172,55 @@ class Readable:
             return pipeline.get(source, shape, as_ids(ids, source.id_ends))
 
     def steps(self, ids: ArrayLike, offsets: ArrayLike) -> NDArray[np.int64]:
-        """The ids that many steps along each row's episode, as `[*ids.shape, len(offsets)]`; -1 outside it.
+        """Finds the neighbours of rows in their episodes.
 
-        `offsets` may also be `[*ids.shape, k]`, which gives each row its own.
+        Args:
+            ids: Of any shape.
+            offsets: How many steps to go on from each row, or back if negative. A list of k applies to every
+                row, and the shape `[*ids.shape, k]` gives each row its own.
+
+        Returns:
+            Ids, as `[*ids.shape, k]`. They are -1 where the buffer has no such step, and for an id of -1.
+
+        Examples:
+            >>> buf = rdb.Buffer(100)
+            >>> ids = buf.extend(obs=np.zeros(4), stream=["a", "b", "a", "b"])
+            >>> buf.steps([0], [-1, 0, 1]).tolist()
+            [[-1, 0, 2]]
         """
         with self._source() as source:
             return building.steps(source, ids, offsets)
 
     def step_numbers(self, ids: ArrayLike) -> NDArray[np.int64]:
-        """Each row's position in its episode, from 0, also if its first rows were evicted. -1 for padding."""
+        """For each of the `ids`, its row's number in its episode, from 0. An id of -1 gives -1.
+
+        The count begins at the episode's true start, even once that has been evicted.
+        """
         with self._source() as source:
             return building.places(source, ids)[0]
 
     def steps_left(self, ids: ArrayLike) -> NDArray[np.int64]:
-        """How many steps follow each row in its episode, so far. -1 for padding."""
+        """For each of the `ids`, how many rows of its episode are held after it. An id of -1 gives -1."""
         with self._source() as source:
             return building.places(source, ids)[1]
 
     def count(
         self, view: Views = None, *, partition: Name | None = None, queued: bool = False, agent: Agents = None
     ) -> int:
-        """How many rows could be drawn now: the valid starts, or those that `Queue` has yet to give."""
+        """How many rows could be drawn now: the number of valid starts.
+
+        Args:
+            view: Count the rows at which this `View` can start. Without one, every row counts.
+            partition: Count in this partition only. An unknown one has 0.
+            queued: Count only those that `Queue` has yet to give.
+            agent: Count only the rows that have this agent, or any of a list.
+
+        Examples:
+            >>> buf = rdb.Buffer(100)
+            >>> ids = buf.extend(obs=np.zeros(10))
+            >>> buf.count(), buf.count(rdb.Window(4))
+            (10, 7)
+        """
         shape, partition = Shape(view, None, agent), checked_partition(partition)
         with self._source() as source:
             return pipeline.count(source, shape, partition, as_flag(queued, "queued"))
@@ -169,7 +235,17 @@ class Readable:
         agent: Agents = None,
         resize: Resize = None,
     ) -> Iterator[Batch]:
-        """Every valid start once, shuffled; the last batch may be short. Evicted rows are left out."""
+        """Iterates over every valid start once, shuffled, in batches of `batch_size`.
+
+        The last batch may be short. Rows that stop being valid meanwhile, as by eviction, are left out.
+        `fields`, `view`, `partition`, `agent` and `resize` are as in `Buffer.sample`.
+
+        Examples:
+            >>> buf = rdb.Buffer(100)
+            >>> ids = buf.extend(obs=np.zeros(10))
+            >>> [len(batch.ids) for batch in buf.epoch(4)]
+            [4, 4, 2]
+        """
         size, shape = as_count(batch_size, "batch_size"), Shape(view, fields, agent, resize)
         with self._source() as source:
             ids = pipeline.shuffled_starts(source, shape, checked_partition(partition))
@@ -185,25 +261,49 @@ class Readable:
     # Episodes as data.
 
     def episodes(self, partition: Name | None = None) -> list[Episode]:
-        """The episodes that have live rows, by partition and then by first row."""
+        """Lists each `Episode` that has live rows, in the whole buffer or in one `partition`.
+
+        They come by partition, and then in the order of their first rows.
+        """
         with self._source() as source:
             return source.episodes(checked_partition(partition)).listed()
 
     def episode_table(self, partition: Name | None = None) -> dict[str, NDArray[Any]]:
-        """Columns with an entry for each of `episodes()`, as `pandas.DataFrame` takes them.
+        """A table of the episodes, in the whole buffer or in one `partition`.
 
-        They are `first_id`, `partition`, `stream`, `length`, `return`, `terminated`, `complete` and the
-        attrs. `return` is the undiscounted sum over the live rows and all agents, or NaN without a reward.
-        Several agents also get `return/<agent>` each. An attr named like a column becomes `attrs/<name>`.
+        It is a dict of 1-D columns, as `pandas.DataFrame` takes it, in the order of `Buffer.episodes`:
+
+        - `first_id` is the first live row, and `length` is how many live rows there are.
+        - `partition`, `stream`, `terminated` and `complete` are as on `Episode`.
+        - `return` is the undiscounted sum of the reward over the live rows and all agents, or NaN without a
+          reward. The placeholders of finished agents do not count. With several agents, each also gets a
+          column `return/<agent>`.
+        - Each attr has a column. Numbers make an ordinary array, with NaN for a missing float. Anything else,
+          arrays too, makes an array of objects, with None for a missing one. An attr that is named like a
+          column above becomes `attrs/<name>`.
+
+        Examples:
+            >>> buf = rdb.Buffer(100)
+            >>> ids = buf.extend(reward=[1.0, 2.0, 5.0], terminated=[False, True, True])
+            >>> table = buf.episode_table()
+            >>> table["length"].tolist(), table["return"].tolist()
+            ([2, 1], [3.0, 5.0])
         """
         with self._source() as source:
             return scanning.steadily(source, partial(table_of, source, checked_partition(partition)))
 
     def where(self, fn: Callable[[Batch], ArrayLike], fields: Names = None) -> NDArray[np.int64]:
-        """The ids of the rows for which `fn(batch)` is true, in the order of `ids()`.
+        """The ids of the rows that pass a test, in the order of `Buffer.ids`.
 
-        `fn` is given a few megabytes of rows at a time, and returns a bool for each. Naming the `fields` that
-        it looks at spares reading the others.
+        Args:
+            fn: It is called with a `Batch` of a few megabytes at a time, and returns a bool for each row.
+            fields: The fields that `fn` looks at. Naming them spares reading the others.
+
+        Examples:
+            >>> buf = rdb.Buffer(100)
+            >>> ids = buf.extend(reward=[0.0, 1.0, 0.0, 2.0])
+            >>> buf.where(lambda batch: batch["reward"] > 0).tolist()
+            [1, 3]
         """
         if not callable(fn):
             raise TypeError(f'where takes a function, such as lambda batch: batch["reward"] > 0, not {fn!r}')
@@ -213,11 +313,30 @@ class Readable:
         return np.concatenate([np.empty(0, np.int64), *found])
 
     def field_stats(self, fields: Names = None) -> dict[str, dict[str, NDArray[np.float64]]]:
-        """By flat name: `mean`, `std`, `min`, `max`, `q01` and `q99`, for each element or image channel.
+        """Statistics for normalising the `fields`, by default all of them. They take bounded memory.
 
-        Memory is bounded. The quantiles are NumPy's for a field of up to 100 million values, and for 8-bit
-        images; beyond that they come from a random share of that size. Object fields are left out, and so
-        are the zeros of a missing agent and the placeholders of a finished one.
+        There is a value for each element of a field, pooled over any axis whose length varies. An image has a
+        value for each channel instead, on the scale of its dtype, such as 0 to 255. These count as images:
+
+        - a uint8 field with three axes or more, or with two that are both at least 16 long;
+        - any field with up to 4 channels and sides of at least 16.
+
+        Object fields are left out. So are the zeros of a missing agent, and the placeholders of a finished
+        one. The quantiles equal NumPy's for a field of up to 100 million values, and for every uint8 image.
+        Beyond that, they come from a random share of that size.
+
+        Returns:
+            By flat name, a dict of float64 arrays `mean`, `std`, `min`, `max`, `q01` and `q99`.
+
+        Raises:
+            NotEnoughRows: There are no rows.
+            SchemaError: A field that you named does not hold real numbers.
+
+        Examples:
+            >>> buf = rdb.Buffer(100)
+            >>> ids = buf.extend(action=[[0.0, 10.0], [2.0, 30.0]])
+            >>> buf.field_stats()["action"]["mean"].tolist()
+            [1.0, 20.0]
         """
         plan = Shape(None, fields, None).plan
         described, ids = self._fields_in(plan), self.ids()
@@ -254,9 +373,22 @@ class Readable:
                 yield batch
 
     def select(self, episodes_or_ids: Chosen, /, *, whole_episodes: bool = False) -> "Subset":
-        """A `Subset` of episodes, of other subsets, or of ids. An id that is not live is a `KeyError`.
+        """Makes a `Subset`, which is read like a buffer that has only these rows. Nothing is copied.
 
-        With `whole_episodes`, an id stands for its episode, as those in `episode_table()["first_id"]` can.
+        Args:
+            episodes_or_ids: Episodes, ids of any shape, or other subsets of this buffer.
+            whole_episodes: Lets an id stand for its whole episode, as those in `episode_table()["first_id"]`
+                can.
+
+        Raises:
+            KeyError: An id is not live.
+
+        Examples:
+            >>> buf = rdb.Buffer(100)
+            >>> ids = buf.extend(reward=[0.0, 0.0, 0.0, 1.0], done=[False, True, False, True])
+            >>> rewarded = buf.where(lambda batch: batch["reward"] > 0)
+            >>> buf.select(rewarded, whole_episodes=True).ids().tolist()
+            [2, 3]
         """
         given, is_whole = without_subset(episodes_or_ids, self), as_flag(whole_episodes, "whole_episodes")
         with self._source() as source:
@@ -265,9 +397,19 @@ class Readable:
             return self._subset(source, rows_of_episodes(source.episodes(None), ids) if is_whole else ids)
 
     def split(self, fraction: float, *, seed: int | None = 0) -> tuple["Subset", "Subset"]:
-        """Two subsets of whole episodes. The second has that fraction of them, and at least one.
+        """Deals whole episodes at random into two subsets, such as for training and validation.
 
-        The same episodes and `seed` give the same split. The buffer's random state is not used.
+        Args:
+            fraction: The second subset's share of the episodes, which is rounded. Unless it is 0 or 1,
+                neither subset is empty.
+            seed: The same episodes and seed give the same split. The buffer's random state is not used.
+
+        Examples:
+            >>> buf = rdb.Buffer(100)
+            >>> ids = buf.extend(done=np.arange(50) % 5 == 4)
+            >>> train, held_out = buf.split(0.2)
+            >>> len(train.episodes()), len(held_out.episodes())
+            (8, 2)
         """
         fraction, seed = as_real(fraction, "fraction", 1), None if seed is None else as_count(seed, "seed", 0)
         with self._source() as source:
@@ -291,10 +433,24 @@ class Readable:
 
 
 class Subset(Readable):
-    """Some of a buffer's rows, made by `select` or `split`. Nothing is copied, and rows that go drop out.
+    """A fixed list of a buffer's rows, made by `Buffer.select` or `Buffer.split`.
 
-    It draws with the buffer's default sampler and random state. A view starts at a row of the subset, and
-    reads the steps around it whether or not those were chosen.
+    It is read like a buffer, and `len(subset)` is its number of rows. No row is copied. Rows that are evicted
+    or removed drop out, and new ones never join. `Buffer.remove`, `Buffer.annotate`, `Buffer.merge`,
+    `export_to` and `ReplayDataset` take a subset. It can be pickled if its buffer can.
+
+    - It draws with the buffer's default sampler and random state, and counts under the buffer's rate limit.
+      Probabilities and weights are those within the subset. Change priorities through the buffer.
+    - A view starts at a row of the subset, and reads the steps around it whether or not those were chosen. So
+      `Window(cross_episodes=True)` can read into the other half of a split.
+    - `episodes()` gives what the subset holds of each episode.
+    - `Queue` is refused, since its position belongs to the buffer's streams. `epoch` gives every row once.
+    - A draw costs about what the buffer's does. But after one of the subset's rows is evicted, the next call
+      visits all of them once. The loss of any row has that effect in a partition that has attrs, removed
+      rows, or another eviction than oldest-first. Through a connection or shards, any change has.
+    - A subset of a `Connection` or a `ShardedBuffer` has no `to_device` or `save`, and one of a
+      `ShardedBuffer` has no `loader`. `export_to` takes them, but does not stop others from changing the rows
+      meanwhile.
     """
 
     def __init__(self, buffer: Readable, chosen: Listing) -> None:
@@ -323,10 +479,12 @@ class Subset(Readable):
 
     @property
     def fields(self) -> dict[str, Field]:
+        """As `Buffer.fields`."""
         return dict(self.buffer.fields)
 
     @property
     def roles(self) -> dict[str, Any]:
+        """As `Buffer.roles`."""
         return dict(self.buffer.roles)
 
     @property
@@ -347,7 +505,7 @@ class Subset(Readable):
             return source.sample(request, self._buffer._default_sampler)
 
     def ids(self, partition: Name | None = None) -> NDArray[np.int64]:
-        """The live ids, oldest first within each partition."""
+        """As `Buffer.ids`, for the subset's rows."""
         with self._source() as source:
             return source.listing().of(checked_partition(partition)).copy()
 
@@ -360,7 +518,7 @@ class Subset(Readable):
         agent: Agents = None,
         resize: Resize = None,
     ) -> Batch:
-        """The rows with these ids, or a view at them. An id outside the subset is a `KeyError`."""
+        """As `Buffer.get`. An id outside the subset is a `KeyError`."""
         return self._get_shaped(Shape(view, fields, agent, resize), ids)
 
     def _get_shaped(self, shape: Shape, ids: ArrayLike) -> Batch:
@@ -375,7 +533,7 @@ class Subset(Readable):
             yield batch
 
     def priorities(self, ids: ArrayLike) -> NDArray[np.float64]:
-        """The rows' priorities, as they were given. The buffer's `update_priorities` changes them."""
+        """As `Buffer.priorities`. The buffer's `update_priorities` changes them."""
         with self._source() as source:
             return source.priorities(source.own(as_ids(ids, source.id_ends)))
 
@@ -389,13 +547,13 @@ class Subset(Readable):
     def loader(
         self, batch_size: int, *, prefetch: int = 2, device: Any = None, start: int = 0, **sample_options: Any
     ) -> Any:
-        """A `Loader` of the subset's rows, as `Buffer.loader` describes."""
+        """As `Buffer.loader`, for the subset's rows."""
         return self._buffer._loader_for_subset(
             self.sample, batch_size, prefetch, device, start, sample_options
         )
 
     def to_device(self, device: Any, *, fields: Names = None, resize: Resize = None) -> Any:
-        """A `DeviceCopy` of the subset's rows, as `Buffer.to_device` describes.
+        """As `Buffer.to_device`, for the subset's rows.
 
         A step outside the subset is uploaded when a view first reads it.
         """
@@ -410,7 +568,7 @@ class Subset(Readable):
         overwrite: bool = False,
         pin: bool = False,
     ) -> Checkpoint:
-        """Copies the rows, with their episodes, attrs and priorities, to a store, as `Buffer.save` does."""
+        """As `Buffer.save`: copies the subset's rows, with their episodes, attrs and priorities."""
         return self._buffer._save_subset(self.ids, path, rows, meta, overwrite, pin)
 
 

@@ -15,10 +15,11 @@ from replaydb.errors import CorruptionError
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """One durable state of a buffer.
+    """One durable state of a buffer, as `Buffer.checkpoint` returns it and `Buffer.checkpoints` lists it.
 
     Attributes:
-        number: Rises with every checkpoint of the store, from 1.
+        number: Rises with every checkpoint of the store, from 1. `open(path, checkpoint=number)` goes back to
+            it.
         rows: How many rows it holds.
         time: When it was written, in Unix seconds.
         pinned: It is kept whatever `keep` says.

@@ -37,7 +37,15 @@ class DeviceCopy:
     """A buffer's rows on a device, made by `Buffer.to_device` or `Subset.to_device`.
 
     Its reads give what the buffer's would, followed by `.torch(device)` or `.jax()`, and they use the
-    buffer's random state. Rows are still added to the buffer, which is also what checkpoints them.
+    buffer's random state. Rows are still added to the buffer, which is also what checkpoints them. Leaving a
+    `with` block closes the copy. See docs/accelerators.md#a-device-copy-of-an-ordinary-buffer.
+
+    Examples:
+        >>> buf = rdb.Buffer(100)
+        >>> ids = buf.extend(obs=np.zeros((10, 4)))
+        >>> with buf.to_device("cpu") as rows:  # Or "cuda".
+        ...     rows.sample(32)["obs"].shape
+        torch.Size([32, 4])
     """
 
     def __init__(
@@ -60,10 +68,12 @@ class DeviceCopy:
 
     @property
     def device(self) -> Any:
+        """The torch or JAX device that holds the rows."""
         return self._library.device
 
     @property
     def closed(self) -> bool:
+        """Whether the copy has been closed."""
         return self._held is None
 
     def stats(self) -> dict[str, Any]:

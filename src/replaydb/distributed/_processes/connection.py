@@ -43,7 +43,7 @@ from replaydb.schema import Field
 
 @dataclass(frozen=True)
 class Handle:
-    """What `Buffer.share` returns. Pickle it, or let a child inherit it; it is good until the buffer closes.
+    """What `Buffer.share` returns. Pickle it, or let a child inherit it. It works until the buffer closes.
 
     Attributes:
         pid: The owner's process id.
@@ -54,7 +54,11 @@ class Handle:
     pid: int
 
     def connect(self) -> "Connection":
-        """Opens a connection for this process, which must be the same user's, on the same machine."""
+        """Opens a `Connection`. This process must be the same user's, on the same machine as the owner.
+
+        Raises:
+            DisconnectedError: The owner has closed the buffer, or has died.
+        """
         with ExitStack() as undo:
             try:
                 line = lines.connect(self._address)
@@ -81,12 +85,14 @@ class Handle:
 
 
 class Connection(Adder, Readable):
-    """A shared buffer in another process, made by `Handle.connect`. Its calls are those of `Buffer`.
+    """A shared buffer as another process sees it, made by `Handle.connect`. Its calls are those of `Buffer`.
 
-    A row is published when `add` or `extend` returns: the owner takes it in within milliseconds, and before
+    A row is published when `add` or `extend` returns. The owner takes it in within milliseconds, and before
     any checkpoint, even if this process has died. Every other call sees all rows published before it.
-    Streams belong to the connection. Calls are safe from several threads, and raise `DisconnectedError` once
-    the owner has gone.
+
+    Streams belong to the connection, so every actor may use stream 0. Calls are safe from several threads,
+    and raise `DisconnectedError` once the owner has gone. `len()` counts the whole buffer's rows, and leaving
+    a `with` block closes the connection. See docs/scaling.md#processes-on-one-machine.
     """
 
     def __init__(self, address: str, channel: Channel, ring: Area, counts: Area | None = None) -> None:
@@ -108,33 +114,40 @@ class Connection(Adder, Readable):
 
     @property
     def closed(self) -> bool:
+        """Whether this connection has been closed."""
         return self._lock.refusal is not None
 
     @property
     def capacity(self) -> int | None:
+        """As `Buffer.capacity`."""
         capacity: int | None = msgspec.json.decode(self._client.call("describe")["options"])["capacity"]
         return capacity
 
     @property
     def fields(self) -> dict[str, Field]:
+        """As `Buffer.fields`."""
         self._client.has_fields()
         layout = self._client.table.layout
         return layout.plan.schema.by_name() if layout else {}
 
     @property
     def roles(self) -> dict[str, Any]:
+        """As `Buffer.roles`."""
         return dict(self._client.call("roles"))
 
     @property
     def evict(self) -> str:
+        """As `Buffer.evict`."""
         return self._client.options.evict or "oldest"
 
     @property
     def evict_by(self) -> str:
+        """As `Buffer.evict_by`."""
         return self._client.options.evict_by or "row"
 
     @property
     def partitions(self) -> dict[Name, int]:
+        """As `Buffer.partitions`."""
         return dict(self._client.call("partitions"))
 
     def end_episode(
@@ -228,6 +241,7 @@ class Connection(Adder, Readable):
         agent: Agents = None,
         resize: Resize = None,
     ) -> Batch:
+        """As `Buffer.get`."""
         if "get" in self._client.overridden:
             shape = Shape(view, fields, agent, resize)
             if (batch := self._by_subclass("get", copied_ids(ids), shape)) is not None:
@@ -235,32 +249,32 @@ class Connection(Adder, Readable):
             fields = shape.plan.fields  # It may have been an iterator.
         return self._run.note_steps(super().get(ids, fields=fields, view=view, agent=agent, resize=resize))
 
-    get.__doc__ = Readable.get.__doc__
-
     def _batches(self, shape: Shape, ids: NDArray[np.int64], size: int) -> Iterator[Batch]:
         yield from map(self._run.note, super()._batches(shape, ids, size))
 
     def ids(self, partition: Name | None = None) -> NDArray[np.int64]:
+        """As `Buffer.ids`."""
         return self._run.listed(self._client.call("ids", checked_partition(partition)))
 
     def episodes(self, partition: Name | None = None) -> list[Episode]:
+        """As `Buffer.episodes`. Streams have the names that the owner sees."""
         with self._source() as source:
             found = source.episodes(checked_partition(partition))
         self._run.listed(found.ids)
         return found.listed()
 
     def episode_table(self, partition: Name | None = None) -> dict[str, NDArray[Any]]:
+        """As `Buffer.episode_table`. Streams have the names that the owner sees."""
         table = super().episode_table(partition)
         self._run.listed(table["first_id"])
         return table
 
     def where(self, fn: Callable[[Batch], ArrayLike], fields: Names = None) -> NDArray[np.int64]:
+        """As `Buffer.where`."""
         return self._run.listed(super().where(fn, fields))
 
-    episodes.__doc__, where.__doc__ = Readable.episodes.__doc__, Readable.where.__doc__
-    episode_table.__doc__ = Readable.episode_table.__doc__
-
     def priorities(self, ids: ArrayLike) -> NDArray[np.float64]:
+        """As `Buffer.priorities`."""
         return np.asarray(self._client.call("priorities", copied_ids(ids)))
 
     # Changing rows.

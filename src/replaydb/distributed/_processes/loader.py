@@ -80,7 +80,10 @@ class ConnectionLoader:
         return batch if self._device is None else self._device.send(batch)()
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
-        """As the connection's, but it is published like a row: it does not wait, and so returns no count."""
+        """As `Buffer.update_priorities`, but it does not wait for the owner, and so returns no count.
+
+        The update is published as a row is. `flush` waits for it.
+        """
         self._check_open()
         self._publisher.update_priorities(self._current(ids), priorities)
 

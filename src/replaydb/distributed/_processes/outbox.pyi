@@ -23,7 +23,8 @@ class Adder:
         partition: int | str = 0,
         priority: float | None = None,
         **fields: Any,
-    ) -> None: ...
+    ) -> None:
+        """As `Buffer.add`, but it returns None: the owner gives the row its id when it takes it in."""
     def extend(
         self,
         rows: Mapping[str, Any] | None = None,
@@ -33,4 +34,5 @@ class Adder:
         partition: Any = 0,
         priority: ArrayLike | None = None,
         **fields: Any,
-    ) -> None: ...
+    ) -> None:
+        """As `Buffer.extend`, but it returns None: the owner gives the rows their ids."""

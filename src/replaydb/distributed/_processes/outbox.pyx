@@ -49,11 +49,11 @@ cdef class Adder:
         self.outbox = outbox
 
     def add(self, row=None, /, *, stream=0, partition=0, priority=None, **fields):
-        """Publishes one row, as a dict or as keywords. Returns None: the owner gives it its id later."""
+        """As `Buffer.add`, but it returns None: the owner gives the row its id when it takes it in."""
         outbox_of(self).publish(joined(row, fields), stream, partition, priority, False)
 
     def extend(self, rows=None, /, *, stream=0, partition=0, priority=None, **fields):
-        """Publishes many rows at once, as `Buffer.extend` takes them. Returns None."""
+        """As `Buffer.extend`, but it returns None: the owner gives the rows their ids."""
         outbox_of(self).publish(joined(rows, fields), stream, partition, priority, True)
 
 

@@ -19,15 +19,25 @@ class RateLimitTimeout(ReplayError, TimeoutError):
 
 @dataclass(frozen=True, kw_only=True)
 class RateLimit:
-    """For `Buffer.share` and `ShardedBuffer`. It counts rows, over all processes.
+    """Keeps learning and acting in step, by making the side that is ahead wait.
+
+    Give it to `Buffer.share` or to `ShardedBuffer`. It counts rows, over all processes. See
+    docs/scaling.md#the-rate-limit.
 
     Attributes:
         min_rows: Sampling waits until the buffer holds this many rows.
-        samples_per_insert: Rows sampled for each row inserted beyond `min_rows`. Whichever side is ahead
-            waits. With None, only `min_rows` applies.
-        tolerance: How far either side may get ahead, in sampled rows. A call larger than this still goes
-            through once the other side is waiting, so the two never wait for each other.
-        timeout: Seconds that a call waits before it raises `RateLimitTimeout`. None waits for ever.
+        samples_per_insert: Rows sampled for each row inserted beyond `min_rows`. A batch of 256 for every 4
+            steps is 64. With None, inserts never wait.
+        tolerance: How far either side may get ahead, in sampled rows. A few batches' worth lets both sides
+            work at once. A call larger than this still goes through once the other side is waiting, so the
+            two never wait for each other.
+        timeout: Seconds that a call waits before it raises `RateLimitTimeout`. The call has then changed
+            nothing. None waits for ever.
+
+    Examples:
+        >>> from replaydb.distributed import RateLimit
+        >>> with rdb.Buffer(100_000) as buf:
+        ...     handle = buf.share(rate_limit=RateLimit(min_rows=1000, samples_per_insert=64))
     """
 
     min_rows: int = 1

@@ -121,7 +121,10 @@ class ShardedLoader:
         return sum(shard.rows for shard in list(self._overviews.values()))
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
-        """As the buffer's, but they go with this loader's next call to their shard, before it draws there."""
+        """As `Buffer.update_priorities`, but it does not wait, and so returns no count.
+
+        An update goes with this loader's next call to its shard, and is applied before that call draws.
+        """
         self._check_open()
         row_ids, values = as_ids(ids, self._link.id_ends), as_priorities(priorities)
         self._link.checker().blank.update_priorities(row_ids, values)

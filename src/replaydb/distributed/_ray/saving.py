@@ -107,16 +107,18 @@ class ShardSaving:
         ]
 
     def checkpoint(self, meta: Any = None, *, pin: bool = False) -> Checkpoint:
-        """Saves all shards, this handle's tracked objects and `meta` in one commit, durable on return.
+        """As `Buffer.checkpoint`: all shards, this handle's tracked objects and `meta`, in one commit.
 
-        Other handles go on meanwhile. It holds every call that returned before this one began. If a shard
-        dies before its part is written, this raises `ReplayError`, and the previous checkpoint stands.
+        Other handles go on meanwhile. It holds every call that returned before this one began.
+
+        Raises:
+            ReplayError: A shard died before its part was written. The previous checkpoint stands.
         """
         pin, encoded = as_flag(pin, "pin"), self._prepare_checkpoint(meta)
         return with_meta(self._link.coordinate("checkpoint", encoded, pin), encoded)
 
     def checkpoint_async(self, meta: Any = None, *, pin: bool = False) -> Future[Checkpoint]:
-        """Like `checkpoint`, but it returns once every shard has taken its snapshot.
+        """As `Buffer.checkpoint_async`. It returns once every shard has taken its snapshot.
 
         It first waits for a checkpoint that is still being written. A failure is raised by the future and, if
         nobody asked it, by this handle's next checkpoint or `close`.
@@ -183,7 +185,7 @@ class ShardSaving:
         return self._tracker.encode(meta, saved, rows_changed=rows_changed)
 
     def unpin(self, number: int) -> None:
-        """Lets `keep` apply to a pinned checkpoint again."""
+        """As `Buffer.unpin`."""
         self._link.coordinate("unpin", as_count(number, "a checkpoint's number"))
 
     def _save_unsaved(self, save: bool | None, *, stopped: bool) -> None:

@@ -67,17 +67,31 @@ class ShardedBuffer(Readable, ShardSaving):
     Pass it to Ray tasks and actors as any other argument. Each copy is a handle on the same rows, with
     streams of its own. The actors last until the first handle is closed or its process ends.
 
+    Its calls give what one buffer's would, and wait for every shard that they concern. For speed, train
+    through `ShardedBuffer.writer` and `ShardedBuffer.loader`. Rows are checked in the caller's process, so a
+    bad call changes no shard. It has no `merge`. See docs/scaling.md#many-machines-ray.
+
+    The arguments that are not listed here are as for `Buffer`.
+
     Args:
         capacity: The most rows held by all shards together. Writers may overshoot it briefly.
-        path: A directory that every node sees; or, with a mirror, one that each node has for itself. None is
-            memory only, and a shard that dies comes back empty.
-        shards: How many actors hold rows. A store keeps the number that it was made with.
+        path: A directory on a file system that every node sees, and that has a working `flock`. With a
+            mirror, each node may have its own. None is memory only, and a shard that dies comes back empty.
+        shards: How many actors hold rows. A store keeps the number that it was made with, and refuses
+            another.
         mirror: A URL that every node reaches. Checkpoints are uploaded there, and resume from there alone.
-        checkpoint: Resume from the checkpoint with this number, rather than the newest.
-        ray_options: For each shard's actor, such as `{"resources": {"replay": 1}}`.
-        rate_limit: Keeps sampling and inserting in step, over all handles, writers and loaders.
+        checkpoint: Resume from the checkpoint with this number, instead of the newest.
+        ray_options: Ray's options for each shard's actor, such as `{"resources": {"replay": 1}}`. By default
+            the shards are spread over the nodes, reserve no CPU and report no task events.
+        rate_limit: A `RateLimit` for all handles, writers and loaders.
 
-    The other arguments are those of `Buffer`.
+    Examples:
+        >>> from replaydb.distributed import ShardedBuffer
+        >>> with ShardedBuffer(1000, shards=2) as buf:  # After ray.init().
+        ...     with buf.writer() as writer:
+        ...         writer.extend(obs=np.zeros((8, 4)), stream=np.arange(8))
+        ...     buf.sample(32)["obs"].shape
+        (32, 4)
     """
 
     def __init__(
@@ -181,6 +195,7 @@ class ShardedBuffer(Readable, ShardSaving):
 
     @property
     def path(self) -> Path | None:
+        """The store's directory, or None for a buffer in memory."""
         return self._path
 
     @property
@@ -190,6 +205,7 @@ class ShardedBuffer(Readable, ShardSaving):
 
     @property
     def shards(self) -> int:
+        """How many actors hold rows."""
         return self._link.shards
 
     @property
@@ -205,6 +221,7 @@ class ShardedBuffer(Readable, ShardSaving):
 
     @property
     def partition_capacity(self) -> int | dict[Name, int] | None:
+        """As `Buffer.partition_capacity`, over all shards."""
         return self._link.current_limits().partitions
 
     @property
@@ -219,10 +236,12 @@ class ShardedBuffer(Readable, ShardSaving):
 
     @property
     def evict(self) -> str:
+        """As `Buffer.evict`."""
         return self._link.address.options.evict or "oldest"
 
     @property
     def evict_by(self) -> str:
+        """As `Buffer.evict_by`."""
         return self._link.address.options.evict_by or "row"
 
     @property
@@ -261,7 +280,7 @@ class ShardedBuffer(Readable, ShardSaving):
         priority: float | None = None,
         **fields: Any,
     ) -> int:
-        """Stores one row and returns its id. It costs a round trip: `extend` spreads that over many rows."""
+        """As `Buffer.add`. It costs a round trip, which `extend` spreads over many rows."""
         return int(self._writer.write(row, fields, False, stream, partition, priority)[0])
 
     def extend(
@@ -274,9 +293,9 @@ class ShardedBuffer(Readable, ShardSaving):
         priority: ArrayLike | None = None,
         **fields: Any,
     ) -> NDArray[np.int64]:
-        """Stores many rows, each on its stream's shard, and returns their ids.
+        """As `Buffer.extend`. Each row goes to its stream's shard.
 
-        With priorities kept and no `priority`, it first asks every shard for its highest.
+        If the buffer keeps priorities and none is given, it first asks every shard for its highest.
         """
         return self._writer.write(rows, fields, True, stream, partition, priority)
 
@@ -292,7 +311,7 @@ class ShardedBuffer(Readable, ShardSaving):
         self._writer.end_episode(stream, partition, gap, attrs)
 
     def writer(self, *, timeout: float | None = 60.0) -> ShardedWriter:
-        """For an actor: its `add`, `extend` and `end_episode` batch their rows, and do not wait for a shard.
+        """Makes a `ShardedWriter` for an actor. That batches its rows, and does not wait for a shard.
 
         Args:
             timeout: Seconds that it waits for a full or dead shard before it raises a `TimeoutError`.
@@ -302,15 +321,15 @@ class ShardedBuffer(Readable, ShardSaving):
         return writer
 
     def annotate(self, episode: Chosen, /, **attrs: Any) -> None:
-        """Stores values once for an episode, given as an `Episode` or by any of its ids. Other attrs stay."""
+        """As `Buffer.annotate`."""
         self._writer.annotate(without_subset(episode, self), attrs)
 
     def update(self, ids: ArrayLike, **fields: Any) -> int:
-        """Rewrites mutable fields, and returns how many it changed. Skips as `update_priorities` does."""
+        """As `Buffer.update`. It also skips ids that were read before their shard lost rows."""
         return self._writer.update(ids, fields)
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:
-        """Returns how many it changed. Skips evicted ids, and those read before their shard lost rows."""
+        """As `Buffer.update_priorities`. It also skips ids that were read before their shard lost rows."""
         return self._writer.update_priorities(ids, priorities)
 
     def add_field(self, name: str, default: ArrayLike) -> None:
@@ -318,21 +337,21 @@ class ShardedBuffer(Readable, ShardSaving):
         self._link.change_fields(lambda engine: engine.add_field(name, default))
 
     def make_mutable(self, name: str) -> None:
-        """Lets `update` change a field, or every field in a dict."""
+        """As `Buffer.make_mutable`."""
         self._link.change_fields(lambda engine: engine.make_mutable(name))
 
     def remove(self, rows: Chosen, /) -> int:
-        """Removes episodes, or the rows with these ids, and returns how many rows went. Skips those gone."""
+        """As `Buffer.remove`."""
         return self._writer.remove(without_subset(rows, self))
 
     def clear(self, partition: Name | None = None) -> int:
-        """Removes every row, or a partition's, and returns how many. Fields stay, and ids are not reused."""
+        """As `Buffer.clear`."""
         return self._writer.clear(checked_partition(partition))
 
     def resize(
         self, capacity: float | None, *, partition_capacity: int | Mapping[Name, int] | None = None
     ) -> None:
-        """Changes the capacity, and the partitions' if given, evicting as a full buffer would."""
+        """As `Buffer.resize`."""
         given = checked_options(capacity, None, None, partition_capacity, None)
         self._link.trimmed()
         self._link.coordinate("resize", given.capacity, given.partition_capacity)
@@ -368,19 +387,19 @@ class ShardedBuffer(Readable, ShardSaving):
         return loader
 
     def ids(self, partition: Name | None = None) -> NDArray[np.int64]:
-        """The live ids, oldest first within each partition."""
+        """As `Buffer.ids`."""
         with self._source() as source:
             return source.ids(checked_partition(partition))
 
     def priorities(self, ids: ArrayLike) -> NDArray[np.float64]:
-        """The rows' priorities, as they were given."""
+        """As `Buffer.priorities`."""
         with self._source() as source:
             return source.priorities(as_ids(ids, source.id_ends))
 
     # Saving. `ShardSaving` has the rest.
 
     def close(self, *, save: bool | None = None) -> None:
-        """The first handle saves as `Buffer.close` does, and stops the actors. A copy closes only itself.
+        """As `Buffer.close` for the first handle, which also stops the actors. A copy closes only itself.
 
         If that last checkpoint fails, the buffer stays open: close it again, or pass `save=False`.
         """

@@ -65,6 +65,7 @@ class ShardedWriter:
 
     @property
     def closed(self) -> bool:
+        """Whether this writer has been closed."""
         return self._closed or self._link.closed
 
     def add(
@@ -77,7 +78,7 @@ class ShardedWriter:
         priority: float | None = None,
         **fields: Any,
     ) -> None:
-        """Takes one row, as a dict or as keywords. Returns None: its shard gives it its id later."""
+        """As `Buffer.add`, but it returns None: the row's shard gives it its id later."""
         self._write(joined_row(row, fields), False, stream, partition, priority)
 
     def extend(
@@ -90,7 +91,7 @@ class ShardedWriter:
         priority: ArrayLike | None = None,
         **fields: Any,
     ) -> None:
-        """Takes many rows at once, as `Buffer.extend` does. Returns None."""
+        """As `Buffer.extend`, but it returns None."""
         self._write(joined_row(rows, fields), True, stream, partition, priority)
 
     def end_episode(

@@ -42,11 +42,12 @@ class OnDevice:
 
     @property
     def num_envs(self) -> int:
+        """How many environments step together."""
         return self._store.num_envs
 
     @property
     def sampler(self) -> Prioritized | None:
-        """None for uniform."""
+        """The `Prioritized` sampler, or None for uniform."""
         return self._store.sampler
 
     @property
@@ -57,10 +58,12 @@ class OnDevice:
 
     @property
     def path(self) -> Path | None:
+        """The store's directory, or None."""
         return self._store.buffer.path
 
     @property
     def closed(self) -> bool:
+        """Whether it has been closed."""
         return self._store.buffer.closed
 
     @property
@@ -93,7 +96,7 @@ class OnDevice:
         return self._store.buffer.restore(template)
 
     def unpin(self, number: int) -> None:
-        """Lets `keep` apply to a pinned checkpoint again."""
+        """As `Buffer.unpin`."""
         self._store.buffer.unpin(number)
 
     def wait_for_mirror(self, timeout: float | None = None) -> None:
@@ -101,7 +104,7 @@ class OnDevice:
         self._store.buffer.wait_for_mirror(timeout)
 
     def close(self) -> None:
-        """Finishes checkpoints in flight, and frees the store."""
+        """Finishes checkpoints in flight, and frees the store. It saves nothing more."""
         self._store.buffer.close()
 
     def __enter__(self) -> Self:

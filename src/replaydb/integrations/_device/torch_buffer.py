@@ -54,7 +54,10 @@ logger = logging.getLogger("replaydb")
 class DeviceBuffer(OnDevice):
     """Holds the steps of environments that step together, on a torch device. The same line resumes it.
 
-    Adding, sampling and updating read nothing back to the host, and can be compiled. Use it from one thread.
+    Adding, sampling and updating read nothing back to the host, and can be compiled. `len(buf)` does wait for
+    the device. Use it from one thread. It cannot be pickled or copied. See docs/accelerators.md#with-torch.
+
+    `roles`, `keep`, `mirror` and `checkpoint` are as for `Buffer`.
 
     Args:
         capacity: In rows. It is rounded down to whole steps.
@@ -63,7 +66,14 @@ class DeviceBuffer(OnDevice):
         device: By default, torch's default device.
         sampler: `Prioritized`, or None for uniform. A store remembers it.
         seed: For a new buffer. A store's own random state wins over it.
-        roles, keep, mirror, checkpoint: As for `Buffer`.
+
+    Examples:
+        >>> import torch
+        >>> from replaydb.integrations.torch import DeviceBuffer
+        >>> buf = DeviceBuffer(1000, num_envs=8, device="cpu")  # Or "cuda".
+        >>> buf.extend(obs=torch.zeros(8, 4), reward=torch.ones(8))
+        >>> buf.sample(32)["obs"].shape
+        torch.Size([32, 4])
     """
 
     _packs = False  # A batch's tensors would not be contiguous.
@@ -110,6 +120,7 @@ class DeviceBuffer(OnDevice):
 
     @property
     def device(self) -> torch.device:
+        """The torch device that holds the rows."""
         return self._arrays.device
 
     # Making the ring.
@@ -153,10 +164,11 @@ class DeviceBuffer(OnDevice):
         """Adds one step of every environment. Each value is `[num_envs, ...]`, and dicts nest.
 
         Args:
-            rows: Fields as a dict or a TensorDict, beside those given as keywords.
+            rows: The fields as a dict or a TensorDict.
             priority: One number, or one for each environment. By default the highest that a row now has.
             skip: True for the environments whose step is no transition, as when it only resets them. Those
                 rows take room, but are never read.
+            **fields: The fields as keywords, instead of `rows` or beside it.
         """
         if self._refusal is not None:
             raise StateError(self._refusal)
@@ -248,9 +260,10 @@ class DeviceBuffer(OnDevice):
             ring.ended(self._arrays, self._filled(), mask)
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
-        """Passes over rows that have gone, and padding. For a repeated id the last value wins.
+        """Gives the rows with these `ids` new `priorities`. For a repeated id the last value wins.
 
-        A negative priority counts by its size. NaN and infinity are passed over, and a checkpoint warns.
+        It passes over rows that have gone, and padding. A negative priority counts by its size. NaN and
+        infinity are passed over, and the next checkpoint warns of them.
         """
         check_prioritized(self.sampler, "update_priorities")
         ids = self._ids(ids)
@@ -282,10 +295,15 @@ class DeviceBuffer(OnDevice):
         warn_of_doubts(self._store.plan)
 
     def sample(self, batch_size: int, *, view: Views = None, beta: Any = None) -> Batch:
-        """A batch of tensors on the device, ids included. `beta` may be a tensor, to anneal it when compiled.
+        """Draws, with replacement, a `Batch` of tensors on the device. That includes its ids.
 
-        It cannot tell the host that no row is a valid start: then every id is -1 and every weight 0. Ask
+        It cannot tell the host that no row is a valid start: every id is then -1, and every weight 0. Ask
         `can_sample` first, or wait for enough steps.
+
+        Args:
+            batch_size: How many rows to draw.
+            view: `NStep`, `Window`, or a list of both.
+            beta: In place of the sampler's. It may be a tensor, to anneal it in compiled code.
         """
         if type(batch_size) is not int or batch_size < 1:
             batch_size = as_count(batch_size, "batch_size")
@@ -301,7 +319,7 @@ class DeviceBuffer(OnDevice):
         return self._batch(draws.sample(self._arrays, held, random, batch_size, reading, beta))
 
     def get(self, ids: Any, *, view: Views = None) -> Batch:
-        """Those rows, or a view at them. An id whose row has gone becomes -1, and reads as zeros."""
+        """The rows with these `ids`, or a `view` at them. An id whose row has gone becomes -1, with zeros."""
         return self._batch(draws.get(self._arrays, self._filled(), self._ids(ids), self._reading(view)))
 
     def _batch(self, drawn: draws.Drawn) -> Batch:
@@ -309,31 +327,31 @@ class DeviceBuffer(OnDevice):
         return Batch(fields, drawn.ids, (0,), drawn.probabilities, drawn.weights, None, drawn.attributes)
 
     def count(self, view: Views = None) -> Tensor:
-        """How many rows are valid starts, as a tensor on the device."""
+        """How many rows are valid starts for the `view`, as a tensor on the device."""
         if self._ring is None and self._refusal is None:
             return self._arrays.full((), 0, "int64")
         return draws.count(self._arrays, self._filled(), self._reading(view))  # type: ignore[no-any-return]
 
     def can_sample(self, view: Views = None) -> Tensor:
-        """Whether `sample` has a row to give, as a tensor on the device."""
+        """Whether any row is a valid start for the `view`, as a tensor on the device."""
         if self._ring is None and self._refusal is None:
             return self._arrays.full((), False, "bool")
         return draws.can_sample(self._arrays, self._filled(), self._reading(view))  # type: ignore[no-any-return]
 
     def priorities(self, ids: Any) -> Tensor:
-        """As float32; NaN for a row that has gone."""
+        """The priorities of the rows with these `ids`, as float32. A row that has gone has NaN."""
         check_prioritized(self.sampler, "priorities")
         return draws.priorities_of(self._arrays, self._filled(), self._ids(ids))  # type: ignore[no-any-return]
 
     # Saving.
 
     def checkpoint(self, meta: Any = None, *, pin: bool = False) -> Checkpoint:
-        """Saves the new steps, priorities, random state, tracked objects and `meta`, durable on return."""
+        """As `Buffer.checkpoint`. It writes the steps that are new, and the priorities that changed."""
         self._take_in(meta)
         return self._store.buffer.checkpoint(meta, pin=pin)
 
     def checkpoint_async(self, meta: Any = None, *, pin: bool = False) -> Future[Checkpoint]:
-        """Returns once the new steps are on the host. They are written while training goes on."""
+        """As `Buffer.checkpoint_async`. It returns once the new steps are on the host."""
         self._take_in(meta)
         return self._store.buffer.checkpoint_async(meta, pin=pin)
 
@@ -345,7 +363,7 @@ class DeviceBuffer(OnDevice):
         self._was_meta_read &= meta is not None  # Without meta, the program itself saves rows alone.
 
     def close(self, *, save: bool | None = None) -> None:
-        """Frees the device's memory and the store. What it saves first follows the rule of `Buffer.close`.
+        """As `Buffer.close`, and it also frees the device's memory.
 
         A buffer that is dropped, or left open at exit, saves nothing.
         """

@@ -52,19 +52,38 @@ def _return_option(name: str) -> Any:
 
 
 class ReplayBuffer(buffers.ReplayBuffer):
-    """For `replay_buffer_class`. It takes plain and Dict observations, and the stock buffer's arguments.
+    """A `replay_buffer_class` for Stable-Baselines3's DQN, SAC and TD3, with plain or Dict observations.
 
-    More options go in `replay_buffer_kwargs`:
+    The model passes `buffer_size`, `observation_space`, `action_space`, `device` and `n_envs`, as it does to
+    the stock buffer. The other arguments go in `replay_buffer_kwargs`. See
+    docs/integrations.md#stable-baselines3.
 
-    - `path`: a store, which is resumed if it exists. `save_replay_buffer` then pins a checkpoint and writes a
-      small file that names it. Without a path, the rows are in memory and that file holds them all.
-    - `checkpoint_every`: with a path, the transitions between checkpoints, which bounds what a kill loses.
-      "auto" is about every ten seconds, in the background. None leaves only saving and closing.
-    - `n_steps`, `gamma`: n-step returns. By default they are the model's; without a model, 1 and 0.99.
-    - `fields`: declarations that replace the guessed ones. Images are compressed, and their frames shared.
-    - `seed`: for sampling; by default it follows the algorithm's `seed`.
+    Args:
+        optimize_memory_usage: Changes nothing, since a large `next_obs` is always stored once.
+        handle_timeout_termination: As in the stock buffer: a time limit is not a termination.
+        path: A local store, which is resumed if it exists. `save_replay_buffer` then pins a checkpoint, and
+            writes a small file that names it. Without a path, the rows are in memory and that file holds them
+            all.
+        n_steps: For n-step returns, with Dict observations too. By default the model's, or 1 without a model.
+        gamma: Their discount. By default the model's, or 0.99 without a model.
+        fields: Declarations that replace the guessed ones, such as
+            `{"obs": rdb.Field(stack_axis=0, compress="small")}`. See docs/integrations.md#images.
+        seed: For sampling. By default it follows the algorithm's `seed`.
+        checkpoint_every: With a path, the transitions between checkpoints, which bounds what a kill loses.
+            `"auto"` is about every ten seconds, in the background. None leaves only saving and closing.
 
-    `optimize_memory_usage` changes nothing: a large `next_obs` is always stored once.
+    Attributes:
+        observations: A read-only copy, as `[step, env, ...]`, oldest first.
+        next_observations: Likewise.
+        actions: Likewise.
+        rewards: Likewise.
+
+    Examples:
+        >>> from stable_baselines3 import DQN
+        >>> from replaydb.integrations.sb3 import ReplayBuffer
+        >>> model = DQN("MlpPolicy", "CartPole-v1", replay_buffer_class=ReplayBuffer)
+        >>> model.learn(40).replay_buffer.size()
+        40
     """
 
     observations = _stock_array("obs")
@@ -184,7 +203,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         """Adds one step of every environment, each to its own stream.
 
-        `infos` is a dict for each environment, or the one dict of a Gymnasium vector environment.
+        `obs`, `next_obs`, `action`, `reward` and `done` are each `[n_envs, ...]`. `infos` is a dict for each
+        environment, or the one dict of a Gymnasium vector environment.
         """
         if not self._returns.compared:
             self._returns.compare_with_model()
@@ -227,7 +247,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return [False] * count if timeouts is None else timeouts
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
-        """Returns the stock buffer's `ReplayBufferSamples`, or `DictReplayBufferSamples`."""
+        """Draws `batch_size` transitions, as the stock `ReplayBufferSamples` or `DictReplayBufferSamples`.
+
+        If `env` is a `VecNormalize`, it normalises the observations and rewards.
+        """
         self._returns.compare_with_model()
         if type(self)._get_samples is not ReplayBuffer._get_samples:
             return buffers.BaseBuffer.sample(self, batch_size, env)
@@ -311,6 +334,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     @property
     def full(self) -> bool:
+        """Whether it holds as many steps as it can."""
         return self.size() >= self.buffer_size
 
     @full.setter

@@ -26,10 +26,20 @@ _DRAWS_BEFORE_LISTING = 8
 
 
 class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
-    """For `replay_buffer_class`. It takes the stock class's arguments, and `ReplayBuffer`'s options.
+    """A `replay_buffer_class` in place of Stable-Baselines3's class of this name.
 
     As there, only episodes that have ended and lost no step are sampled, and a new goal changes the reward
-    but not `dones`.
+    but not `dones`. The model passes `buffer_size`, `observation_space`, `action_space`, `env`, `device` and
+    `n_envs`. See docs/integrations.md#hindsight.
+
+    Args:
+        optimize_memory_usage: Changes nothing.
+        handle_timeout_termination: As in the stock buffer: a time limit is not a termination.
+        n_sampled_goal: How many transitions with a new goal are drawn for each real one.
+        goal_selection_strategy: `"future"`, `"final"` or `"episode"`.
+        copy_info_dict: Stores the infos, and passes them to `compute_reward`. They may hold only the plain
+            data that `Field` describes.
+        **options: `path`, `n_steps`, `gamma`, `fields`, `seed` and `checkpoint_every`, as for `ReplayBuffer`.
     """
 
     def __init_subclass__(cls) -> None:
@@ -93,7 +103,10 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         return {"info": list(infos)}
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
-        """Returns `DictReplayBufferSamples`: first the real transitions, and then those with new goals."""
+        """Draws `batch_size` transitions: first the real ones, and then those with new goals.
+
+        They come as `DictReplayBufferSamples`. If `env` is a `VecNormalize`, it normalises them.
+        """
         self._returns.compare_with_model()
         batch_size, buffer = as_count(batch_size, "batch_size"), self._backing.for_reading()
         real = batch_size - int(as_real(self.her_ratio, "her_ratio", 1) * batch_size)

@@ -47,17 +47,36 @@ def _refuse_parts(*_: Any, **__: Any) -> NoReturn:
 class TensorDictReplayBuffer(stock.TensorDictReplayBuffer):  # type: ignore[misc]
     """In place of TorchRL's class of this name. A row is one step of one environment.
 
+    Rows cannot be overwritten, so `set_`, `set_at_`, `update_` and assigning to an index raise
+    `NotImplementedError`. So do `set_storage`, `set_writer`, `set_sampler`, `register_save_hook` and
+    `register_load_hook`. See docs/integrations.md#torchrl.
+
     Args:
         capacity: The most rows held. Or give `storage`.
-        storage: An empty stock storage. Only its size, device and `ndim` are used.
+        storage: An empty `LazyTensorStorage`, `LazyMemmapStorage` or `ListStorage`. Only its size, device and
+            `ndim` are used.
         device: Of the batches, if not the storage's or the CPU. The rows are in host memory or on disk.
-        sampler: A `RandomSampler`, `PrioritizedSampler`, `SliceSampler` or `SamplerWithoutReplacement`.
-        view: `NStep`, `Window`, `Episodes` or `Hindsight`, or a list of them, for every sample.
-        path: A store, which is resumed if it exists. Without one the rows are in memory.
-        checkpoint_every: With a path, the rows between checkpoints. "auto" is about every ten seconds, in the
-            background. None leaves only closing.
+        sampler: A `RandomSampler`, `PrioritizedSampler` or `SamplerWithoutReplacement`; or a `SliceSampler`
+            with `strict_length` and no `span`.
+        view: `NStep`, `Window`, `Episodes` or `Hindsight`, or a list of them, for every sample of a uniform
+            or prioritized buffer.
+        path: A store, which is resumed if it exists, and is locked until `close()`. Without one the rows are
+            in memory.
+        checkpoint_every: With a path, the rows between checkpoints. `"auto"` is about every ten seconds, in
+            the background. None leaves only closing.
         fields: Declarations by flat name, such as `{"pixels": rdb.Field(compress=True)}`.
-        options: The stock class's, such as `batch_size`, `transform`, `prefetch` and `priority_key`.
+        **options: The stock class's, such as `batch_size`, `transform`, `prefetch`, `priority_key` and
+            `generator`. Other writers, checkpointers, `sample_unit`, `dim_extend`, `consume_after_n_samples`
+            and the Ray backend are errors.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from replaydb.integrations.torchrl import TensorDictReplayBuffer
+        >>> replay = TensorDictReplayBuffer(capacity=1000, batch_size=32)
+        >>> indices = replay.extend(TensorDict({"observation": torch.zeros(10, 4)}, [10]))
+        >>> replay.sample()["observation"].shape
+        torch.Size([32, 4])
     """
 
     _storage: BufferStorage
@@ -118,7 +137,7 @@ class TensorDictReplayBuffer(stock.TensorDictReplayBuffer):  # type: ignore[misc
             self.buffer.close()
 
     def share(self, shared: bool = True) -> Self:
-        """Lets processes that are started from now on add rows. TorchRL's collectors call it."""
+        """If `shared`, lets processes that are started from now on add rows. TorchRL's collectors call it."""
         self._readiness_condition = getattr(self, "_readiness_condition", threading.Condition())
         self._write_lock = nullcontext()  # A killed worker could never release a lock between processes.
         if shared:
@@ -147,7 +166,10 @@ class TensorDictReplayBuffer(stock.TensorDictReplayBuffer):  # type: ignore[misc
     # Writing.
 
     def add(self, data: TensorDictBase, *, stream: ArrayLike | None = None) -> Any:
-        """Adds one step: of one environment, or of each in the batch. Returns the index of each row."""
+        """Adds `data`: one step of one environment, or of each in its batch. Returns each row's index.
+
+        `stream` is as for `extend`.
+        """
         data = self._transformed(data)
         index = self._write(data, stream, has_time=False, use_priorities=True)
         return index if data is None or data.ndim else int(index)
@@ -159,10 +181,13 @@ class TensorDictReplayBuffer(stock.TensorDictReplayBuffer):  # type: ignore[misc
         update_priority: bool | None = None,
         stream: ArrayLike | None = None,
     ) -> torch.Tensor:
-        """Adds `[steps]` or `[envs, steps]`, and returns the rows' indices, flattened.
+        """Adds steps, and returns the rows' indices, flattened.
 
-        Each collector's trajectory, or else each environment, is a stream. `stream` names them otherwise, in
-        a shape that broadcasts to the batch's.
+        Args:
+            tensordicts: Of shape `[steps]` or `[envs, steps]`.
+            update_priority: As in the stock buffer: whether the rows' `priority_key` gives their priorities.
+            stream: Names for the rows' streams, in a shape that broadcasts to the batch's. By default each
+                collector's trajectory is a stream, or else each environment.
         """
         data = self._transformed(tensordicts)
         if data is not None and not data.ndim:
@@ -229,7 +254,7 @@ class TensorDictReplayBuffer(stock.TensorDictReplayBuffer):  # type: ignore[misc
         return from_tensor(reduced if isinstance(reduced, torch.Tensor) else reduced.values)
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
-        """From `priority_key` of a sample. Rows that have been evicted since are skipped."""
+        """Takes new priorities from `priority_key` of the sample `data`. Skips rows evicted since."""
         if not isinstance(sampler := self.sampler, PrioritySampler):
             return
         ids, given = data.get(ROW_ID, None), data.get(self.priority_key, None)
@@ -248,7 +273,7 @@ class TensorDictReplayBuffer(stock.TensorDictReplayBuffer):  # type: ignore[misc
         return float(engine_of(self.buffer).table.highest_priority() if highest is None else highest)
 
     def update_priority(self, index: Any, priority: Any) -> None:
-        """Of the rows that are now at these indices. An index of -1 is skipped."""
+        """Sets the `priority` of the rows that are now at `index`. An index of -1 is skipped."""
         if not isinstance(sampler := self.sampler, PrioritySampler):
             super().update_priority(index, priority)  # Which warns.
             return
@@ -265,12 +290,14 @@ class TensorDictReplayBuffer(stock.TensorDictReplayBuffer):  # type: ignore[misc
         sampler.note(self._storage, priorities, ids[ids >= self._storage.end - len(self.buffer)])
 
     def mark_update(self, index: Any) -> None:
+        """Gives the rows at `index` the priority that a new row gets, if the buffer keeps priorities."""
         if isinstance(self.sampler, PrioritySampler):
             self.update_priority(index, self._default_priority())
 
     # Sampling.
 
     def can_sample(self, batch_size: int | None = None) -> bool:
+        """Whether a batch of `batch_size`, by default the buffer's own, can be drawn now."""
         size = batch_size or self.batch_size
         if size and isinstance(self.sampler, stock.SliceSampler):
             return has_slices(self.sampler, self._storage, size)
@@ -279,7 +306,10 @@ class TensorDictReplayBuffer(stock.TensorDictReplayBuffer):  # type: ignore[misc
     def wait_until_sampleable(
         self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None
     ) -> bool:
-        """With an event the stock method looks ten times a second, and so sees other processes' rows."""
+        """The stock method, with its `min_items`, `timeout` and `cancel_event`.
+
+        It looks ten times a second, and so sees the rows of other processes too.
+        """
         return bool(super().wait_until_sampleable(min_items, timeout, cancel_event or threading.Event()))
 
     @pin_memory_output  # type: ignore[untyped-decorator]
@@ -311,9 +341,17 @@ class TensorDictReplayBuffer(stock.TensorDictReplayBuffer):  # type: ignore[misc
 
 
 class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer, stock.TensorDictPrioritizedReplayBuffer):  # type: ignore[misc]
-    """In place of TorchRL's class of this name, with the options of `TensorDictReplayBuffer`.
+    """In place of TorchRL's class of this name.
 
-    `sync` and `sampler_device` change nothing: priorities are on the host, and any process may add.
+    Args:
+        alpha: As for `Prioritized`.
+        beta: As for `Prioritized`.
+        priority_key: The entry of a sample that holds its new priorities.
+        eps: As for `Prioritized`.
+        reduction: How several priorities for one row or window become one, as in the stock class.
+        sync: Changes nothing, since any process may add.
+        sampler_device: Changes nothing, since priorities are on the host.
+        **options: Those of `TensorDictReplayBuffer`.
     """
 
     _sync = True

@@ -13,7 +13,10 @@ __all__ = ["ByEpisode"]
 
 @dataclass(frozen=True)
 class ByEpisode(ChoosingSampler, Sealed):
-    """Draws an episode evenly, and then one of its valid starts. So a long episode counts as a short one."""
+    """Draws an episode evenly, and then one of its valid starts. So a long episode counts as a short one.
+
+    P(i) = 1 / (episodes with a valid start * valid starts in the episode of i)
+    """
 
     def _choose(self, scope: Scope, size: int, rng: np.random.Generator) -> Chosen:
         if scope.rule.whole_episodes:

@@ -11,10 +11,20 @@ __all__ = ["Mixture"]
 
 @dataclass(frozen=True)
 class Mixture(Sampler, Sealed):
-    """Gives each sampler its exact share of the batch, as in `Mixture({Recent(1000): 1, Uniform(): 3})`.
+    """Gives each of several samplers its exact share of the batch, and shuffles it. Mixtures may nest.
 
-    `batch.probabilities` adds up every sampler's chance of drawing the row. A row's weight is by the sampler
-    that drew it, so the weights never undo the mixture.
+    `batch.probabilities` adds up every sampler's chance of drawing the row, times its share. A row's weight
+    goes by the sampler that drew it, so the weights never undo the mixture.
+
+    Attributes:
+        shares: A number for each sampler. They need not sum to 1.
+
+    Examples:
+        >>> buf = rdb.Buffer(100)
+        >>> ids = buf.extend(step=np.arange(100))
+        >>> batch = buf.sample(64, sampler=rdb.Mixture({rdb.Recent(1): 1, rdb.Uniform(): 3}))
+        >>> int((batch["step"] == 99).sum()) >= 16
+        True
     """
 
     shares: Mapping[Sampler, float]

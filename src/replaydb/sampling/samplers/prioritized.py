@@ -15,10 +15,30 @@ __all__ = ["Prioritized"]
 
 @dataclass(frozen=True)
 class Prioritized(ByMass):
-    """Draws row i with P(i) ∝ (priority(i) + eps)^alpha.
+    """Prioritized experience replay: draws rows in proportion to their priorities.
 
-    `batch.weights` is (N·P)^-beta, divided by the batch's largest. A row added without a priority gets the
-    highest now in the buffer, or 1; when training on windows, the highest of a row that can start one.
+        P(i) = (priority[i] + eps) ** alpha / (the sum of that over the valid starts)
+
+    The buffer must keep priorities, so make it with `sampler=Prioritized()`. A single call may then use other
+    settings. Set priorities with `Buffer.update_priorities`. A window or an episode has the priority of its
+    drawn row.
+
+    A row that is added without a priority gets the highest now in the buffer, or 1. Training on windows is
+    the exception, since rows that cannot start a window are never updated, and would keep that number high.
+    So if the last update followed a draw of windows by `Prioritized` or `Ranked`, a new row gets the highest
+    priority that a valid start had then.
+
+    Attributes:
+        alpha: How much priorities matter. 0 draws evenly.
+        beta: The exponent of `Batch.weights`. 1 undoes the bias fully.
+        eps: It is added to each priority, so that a row with priority 0 can still be drawn.
+
+    Examples:
+        >>> buf = rdb.Buffer(100, sampler=rdb.Prioritized(alpha=1, beta=1, eps=0))
+        >>> ids = buf.extend(reward=[0.0, 1.0], priority=[1, 3])
+        >>> batch = buf.sample(2, replace=False)
+        >>> sorted(batch.probabilities.round(2).tolist())
+        [0.25, 0.75]
     """
 
     alpha: float = 0.6

@@ -14,10 +14,23 @@ __all__ = ["Queue"]
 
 @dataclass(frozen=True)
 class Queue(Sampler, Sealed):
-    """Gives the oldest valid starts that it has not yet given, each once, or raises `NotEnoughRows`.
+    """Gives each valid start once, oldest first. If too few are waiting, it raises `NotEnoughRows`.
 
-    Its position belongs to the buffer, and checkpoints save it. In a `Mixture`, the others fill in what it
-    lacks. Several partitions give rows in proportion to what is waiting in them.
+    `buf.count(queued=True)` says how many are waiting. Several partitions give rows in proportion to what is
+    waiting in them. Its probabilities are 1.
+
+    The buffer keeps the queue's position: one in each stream, which all views share and checkpoints save. A
+    call that fails does not move it. For `Buffer.close`, moving it counts as only sampling. A loader does not
+    draw ahead with it, and `ReplayDataset` refuses it.
+
+    In a `Mixture`, the other samplers fill in what it lacks, and each row that it gave has `1 / batch_size`
+    added to its probability.
+
+    Examples:
+        >>> buf = rdb.Buffer(100, sampler=rdb.Queue())
+        >>> ids = buf.extend(step=np.arange(5))
+        >>> buf.sample(2)["step"].tolist(), buf.sample(2)["step"].tolist(), buf.count(queued=True)
+        ([0, 1], [2, 3], 1)
     """
 
 

@@ -19,9 +19,16 @@ _SUMMED_RANKS = np.arange(1.0, 257.0)
 
 @dataclass(frozen=True)
 class Ranked(ChoosingSampler, Sealed):
-    """Draws with P ∝ rank^-alpha, where rank 1 has the highest priority, and of equals the highest id.
+    """Prioritized replay by rank, so that one huge priority cannot take over the batches.
 
-    The order never lags: it follows every add and update. `batch.weights` are as for `Prioritized`.
+        P(i) = rank[i] ** -alpha / (the sum of that over the valid starts)
+
+    Rank 1 has the highest priority, and of equals the highest id. The order never lags: it follows every add
+    and update. Priorities are kept and given as for `Prioritized`.
+
+    Attributes:
+        alpha: How much the rank matters. 0 draws evenly.
+        beta: The exponent of `Batch.weights`.
     """
 
     alpha: float = 0.7

@@ -18,9 +18,20 @@ __all__ = ["Recent"]
 
 @dataclass(frozen=True)
 class Recent(Sampler, Sealed):
-    """Draws evenly from each partition's newest `rows`; or with a chance that halves every `half_life` rows.
+    """Draws each partition's newest rows. Give it either `rows` or `half_life`.
 
-    With a view, both count valid starts.
+    With a view, both numbers count valid starts.
+
+    Attributes:
+        rows: Draw evenly from this many of the newest.
+        half_life: Draw with a chance in proportion to `0.5 ** (age / half_life)`, where a row's age is the
+            number of newer ones in its partition.
+
+    Examples:
+        >>> buf = rdb.Buffer(100)
+        >>> ids = buf.extend(step=np.arange(100))
+        >>> sorted(buf.sample(3, sampler=rdb.Recent(3), replace=False)["step"].tolist())
+        [97, 98, 99]
     """
 
     rows: int | None = None

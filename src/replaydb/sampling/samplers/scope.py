@@ -45,10 +45,12 @@ class Scope(NamedTuple):
 
 
 class Rows:
-    """One partition's valid starts, oldest first. A position is a number from 0 to `len(rows) - 1`.
+    """One partition's valid starts, oldest first, as `Sampler.draw` gets them.
+
+    A position is a number from 0 to `len(rows) - 1`. So a sampler needs to know nothing of views or eviction.
 
     Attributes:
-        partition: Its name.
+        partition: The partition's name.
     """
 
     def __init__(self, scope: Scope, partition: Name, count: int) -> None:
@@ -62,14 +64,14 @@ class Rows:
         return f"<Rows: {self._count:,} of partition {self.partition!r}>"
 
     def ids(self, positions: ArrayLike) -> Ids:
-        """For positions of any shape."""
+        """The ids of the rows at these `positions`, which may have any shape."""
         wanted = checked_positions(positions, self._count, "rows was given")
         return self._scope.source.oldest(self._scope.even_rule, self.partition, wanted.ravel()).reshape(
             wanted.shape
         )
 
     def priorities(self, positions: ArrayLike) -> Floats:
-        """As they were given."""
+        """The priorities of the rows at these `positions`, as they were given."""
         return self._scope.source.priorities(self.ids(positions))
 
 

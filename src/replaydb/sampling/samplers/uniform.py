@@ -16,10 +16,10 @@ __all__ = ["Uniform"]
 
 @dataclass(frozen=True)
 class Uniform(ByMass, Sealed):
-    """Draws evenly, even from a buffer that has priorities."""
+    """Draws each of the N valid starts with the chance 1 / N, even from a buffer that has priorities."""
 
     def draw(self, rows: Rows, size: int, rng: np.random.Generator) -> tuple[ArrayLike, ArrayLike]:
-        """For other samplers to call."""
+        """As `Sampler.draw`. A sampler of your own may call it."""
         return rng.integers(len(rows), size=size), 1 / len(rows)
 
     def chances(self, rows: Rows, positions: NDArray[np.int64]) -> ArrayLike:

@@ -11,10 +11,21 @@ __all__ = ["Episodes"]
 
 @dataclass(frozen=True)
 class Episodes(PlannedView):
-    """Episodes from their first step, zero-padded to the batch's longest. Fields are `[batch, steps, ...]`.
+    """Whole episodes. Every field becomes `[batch, steps, ...]`, padded with zeros to the batch's longest.
 
-    Only those that have ended and lost no row are drawn, and `batch.ids` are their first rows. One that is
-    longer than `max_length` gives that many steps.
+    The valid starts are the first rows of the episodes that have ended, by a flag or a cut, and have lost no
+    row. `batch.ids` has those rows. `batch.mask`, `batch.first` and `batch.step_ids` are as for `Window`.
+
+    Attributes:
+        max_length: A longer episode gives only its first `max_length` steps.
+
+    Examples:
+        >>> buf = rdb.Buffer(100)
+        >>> ids = buf.extend(obs=[1, 2, 3, 4], done=[False, True, True, False])
+        >>> buf.count(rdb.Episodes())  # The third has not ended.
+        2
+        >>> buf.get([0, 2], view=rdb.Episodes())["obs"].tolist()
+        [[1, 2], [3, 0]]
     """
 
     max_length: int | None = None

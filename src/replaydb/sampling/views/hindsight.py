@@ -13,11 +13,34 @@ __all__ = ["Hindsight"]
 
 @dataclass(frozen=True)
 class Hindsight(PlannedView):
-    """Gives each row, with probability `ratio`, a goal that its episode did achieve.
+    """Hindsight experience replay: gives rows a goal that their episode did achieve.
 
-    The goal is `next_obs["achieved_goal"]` at this step or a later one (`"future"`), the last (`"final"`), or
-    any (`"episode"`). `reward_fn` and `terminated_fn` take batches of (achieved, desired) goals, and are
-    called on the relabelled rows only. If `info` names a field, they get that as a third argument.
+    `obs` and `next_obs` must be dicts with `achieved_goal` and `desired_goal`. A relabelled row gets a step's
+    `next_obs["achieved_goal"]` as its `desired_goal`, and a new reward. Every row is a valid start. A draw's
+    cost grows with the length of its episode.
+
+    Attributes:
+        reward_fn: Takes batches of achieved and desired goals, and returns a reward for each. It is called on
+            the relabelled rows only.
+        strategy: Which step gives the goal. `"future"` is this step or a later one, `"final"` is the
+            episode's last, and `"episode"` is any.
+        ratio: Each row's chance of being relabelled.
+        terminated_fn: Takes the same arguments, and says whether the new goal ends the episode there.
+        info: The name of a field, which both functions then get as a third argument.
+
+    Examples:
+        >>> at, goal = np.arange(4.0)[:, None], np.full((3, 1), 9.0)
+        >>> buf = rdb.Buffer(100)
+        >>> ids = buf.extend(
+        ...     obs={"achieved_goal": at[:-1], "desired_goal": goal},
+        ...     next_obs={"achieved_goal": at[1:], "desired_goal": goal},
+        ...     reward=np.zeros(3),
+        ... )
+        >>> def reached(achieved, desired):
+        ...     return (achieved == desired).all(axis=1).astype(float)
+        >>> batch = buf.get(ids, view=rdb.Hindsight(reached, strategy="final", ratio=1))
+        >>> batch["obs"]["desired_goal"].tolist(), batch["reward"].tolist()
+        ([[3.0], [3.0], [3.0]], [0.0, 0.0, 1.0])
     """
 
     reward_fn: GoalFunction

@@ -13,15 +13,24 @@ __all__ = ["Offsets"]
 
 @dataclass(frozen=True)
 class Offsets(PlannedView):
-    """Each named field at these steps from the drawn row, as `[batch, len(offsets), ...]`.
+    """Chosen steps for each field, such as a short history of observations and a chunk of actions.
 
-    `Offsets({"obs": [-1, 0], "action": range(16)})` reads two observations and 16 actions, and nothing else
-    of those steps. Other fields come from the drawn row. `batch.masks[name]` is true at real steps.
+    Each named field becomes `[batch, len(its offsets), ...]`, and `batch.masks[name]` is true at its real
+    steps. Other fields come from the drawn row. Only the values asked for are read, so a long chunk of
+    actions decodes no more pictures.
 
     Attributes:
-        offsets: By top-level or flat name, as stored. A dict's name covers its leaves.
-        pad: Outside the episode, `"edge"` repeats the nearest real step and `"zero"` gives zeros. None draws
-            only rows that have every step.
+        offsets: Steps from the drawn row, by top-level or flat name as stored. A dict's name covers
+            everything in it, and the more specific name wins. Steps may repeat, and come in any order.
+        pad: Outside the episode, `"edge"` repeats the nearest real step and `"zero"` gives zeros. Every row
+            is then a valid start. With None, only the rows that have every step are.
+
+    Examples:
+        >>> buf = rdb.Buffer(100)
+        >>> ids = buf.extend(obs=[10, 11, 12], action=[0, 1, 2])
+        >>> batch = buf.get(ids[1:2], view=rdb.Offsets({"obs": [-1, 0], "action": range(3)}))
+        >>> batch["obs"].tolist(), batch["action"].tolist(), batch.masks["action"].tolist()
+        ([[10, 11]], [[1, 2, 2]], [[True, True, False]])
     """
 
     offsets: Mapping[str, Any]

@@ -12,14 +12,27 @@ __all__ = ["Window"]
 
 @dataclass(frozen=True)
 class Window(PlannedView):
-    """`length` consecutive steps of one stream, from the drawn row on, as `[batch, before + length, ...]`.
+    """Consecutive steps of one stream, for recurrent agents and world models.
+
+    Every field becomes `[batch, before + length, ...]`, with the drawn row at index `before`. For each step,
+    `batch.mask` says whether it is real, `batch.first` whether it begins an episode, and `batch.step_ids` has
+    its id.
 
     Attributes:
-        pad: False draws only rows that have all `length` steps. Otherwise any row will do, and the rest is
-            zeros (True) or repeats the nearest real step (`"edge"`).
-        cross_episodes: Lets it run on into the stream's next episode. It never crosses a gap.
-        before: Steps of history to put in front, such as a burn-in. They are padded where there are none.
-        stride: Only steps 0, stride, 2·stride... of an episode are drawn.
+        length: How many steps to read, from the drawn row on.
+        pad: With False, only rows that have all `length` steps are valid starts. Otherwise any row will do:
+            True or `"zero"` fills the missing steps with zeros, and `"edge"` repeats the nearest real step.
+        cross_episodes: Lets the window run on into the stream's other episodes. It never crosses a gap.
+        before: Steps of history to put in front, such as a burn-in. Missing history is padded whatever `pad`
+            says.
+        stride: Only steps 0, stride, 2 * stride and so on of an episode are valid starts.
+
+    Examples:
+        >>> buf = rdb.Buffer(100)
+        >>> ids = buf.extend(obs=[10, 11, 12])
+        >>> batch = buf.get(ids[:1], view=rdb.Window(2, before=1))
+        >>> batch["obs"].tolist(), batch.mask.tolist()
+        ([[0, 10, 11]], [[False, True, True]])
     """
 
     length: int
