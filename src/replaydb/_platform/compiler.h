@@ -38,7 +38,7 @@ typedef uint64_t rdb_quad __attribute__((vector_size(32), aligned(1), may_alias)
 #include <intrin.h>
 
 #define RDB_ALWAYS_INLINE __inline
-#define rdb_keep_loop() _ReadWriteBarrier()
+#define rdb_keep_loop() ((void)0)
 #ifdef _M_ARM64
 #define rdb_fetch_near(address) __prefetch(address)
 #define rdb_fetch_far(address) __prefetch(address)

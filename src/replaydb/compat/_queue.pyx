@@ -269,13 +269,13 @@ def copies(list rows not None):
     allocator.pooled = True
     for start in range(0, len(rows), 32):
         group = rows[start:start + 32]
-        prefetch(group)
+        prefetch_rows(group)
         for row in group:
             made.append(copied(row, allocator))
     return made
 
 
-cdef void prefetch(list rows) noexcept:
+cdef void prefetch_rows(list rows) noexcept:
     """Rows' parts lie all over the heap. Asking for a level of them at a time overlaps the cache misses."""
     cdef PyObject** items
     cdef PyObject* value

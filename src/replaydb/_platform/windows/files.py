@@ -39,7 +39,8 @@ _NO_LINKS = {
 _FILE_NUMBER = (1 << 64) - 1  # Some calls give 128 bits of it, and some 64.
 
 _REPLACE_EXISTING, _WRITE_THROUGH = 1, 8
-_ADD_FILE, _ADD_SUBDIRECTORY, _SHARE_ALL, _OPEN_EXISTING, _BACKUP_SEMANTICS = 2, 4, 7, 3, 0x02000000
+_GENERIC_WRITE, _ADD_SUBDIRECTORY = 0x40000000, 4
+_SHARE_ALL, _OPEN_EXISTING, _BACKUP_SEMANTICS = 7, 3, 0x02000000
 
 _T = TypeVar("_T")
 
@@ -164,23 +165,29 @@ def make_durable(place: Place) -> None:
             os.fsync(fd)
 
 
-def _flush_folder(path: Path) -> None:
-    """That takes the right to add a file or a folder to it. With neither, we have changed nothing there."""
-    for right in (_ADD_FILE, _ADD_SUBDIRECTORY):
+def _open_to_flush(folder: Path) -> int | None:
+    """None if we have no right to change it, and so have not. In C:/, users may only add folders."""
+    for rights in (_GENERIC_WRITE, _ADD_SUBDIRECTORY):
         try:
-            handle = api.create_file(
-                str(path), right, _SHARE_ALL, None, _OPEN_EXISTING, _BACKUP_SEMANTICS, None
+            return int(
+                api.create_file(str(folder), rights, _SHARE_ALL, None, _OPEN_EXISTING, _BACKUP_SEMANTICS, None)
             )
-        except PermissionError:
-            continue
-        try:
-            api.flush_file_buffers(handle)
         except OSError as error:
-            if error.winerror not in {*api.NOT_OFFERED, api.ACCESS_DENIED}:  # Network shares cannot.
+            if error.winerror != api.ACCESS_DENIED:
                 raise
-        finally:
-            api.close_handle(handle)
+    return None
+
+
+def _flush_folder(path: Path) -> None:
+    if (handle := _patiently(lambda: _open_to_flush(path))) is None:
         return
+    try:
+        api.flush_file_buffers(handle)
+    except OSError as error:
+        if error.winerror not in {*api.NOT_OFFERED, api.ACCESS_DENIED}:  # Network shares cannot.
+            raise
+    finally:
+        api.close_handle(handle)
 
 
 def rename(source: Place, target: Place) -> None:
