@@ -1,12 +1,21 @@
+import os
 from contextlib import ExitStack
 
 import pytest
 
 import replaydb as rdb
+from replaydb._platform import lines, shared_objects
 from replaydb.distributed import ShardedBuffer
 from tests.distributed.sharded import fake_ray
 from tests.distributed.sharded.support import copy_of
 from tests.distributed.twins import Twins
+
+
+@pytest.fixture(autouse="REPLAYDB_TEST_AS_ON_MACOS" in os.environ)
+def as_on_macos(monkeypatch):
+    """`share()` uses a socket file and POSIX shared memory. The variable makes it so for every test here."""
+    monkeypatch.setattr(lines, "HAS_ABSTRACT_ADDRESSES", False)
+    monkeypatch.setattr(shared_objects, "HAS_MEMFD", False)
 
 
 @pytest.fixture(params=["connection", "sharded"])

@@ -45,7 +45,8 @@ def test_share_works_in_a_python_built_for_an_old_c_library(monkeypatch):
         assert conn.sample(2)["x"].tolist() == [3, 3]
 
 
-def test_share_says_that_it_needs_linux(monkeypatch):
-    monkeypatch.setattr(sys, "platform", "darwin")
-    with rdb.Buffer(10) as buf, pytest.raises(rdb.StateError, match="needs Linux, and this is darwin"):
-        buf.share()
+def test_share_says_where_it_works(monkeypatch):
+    with rdb.Buffer(10) as buf, monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        with pytest.raises(rdb.StateError, match="needs Linux or macOS, and this is win32"):
+            buf.share()

@@ -2,10 +2,13 @@
 
 import ctypes
 import dataclasses
+import errno
 import multiprocessing
 import os
 import random
+import resource
 import signal
+import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -23,6 +26,7 @@ from tests.distributed.share_support import (
     assert_whole,
     die,
     eventually,
+    how_many,
     learn,
     row,
     rows,
@@ -31,6 +35,7 @@ from tests.distributed.share_support import (
 
 FORK = multiprocessing.get_context("fork")
 KILLS = 20 * int(os.environ.get("REPLAYDB_TEST_SCALE", "1"))
+HAS_PROC = sys.platform == "linux"
 BOTH_WAYS = pytest.mark.parametrize("method", ["fork", "spawn"])
 
 
@@ -66,12 +71,16 @@ def received(pipe):
 
 
 def shared_memory(pid="self"):
-    """The process's descriptors and mappings of replaydb's areas."""
+    """The process's descriptors and mappings of replaydb's areas. Only Linux lists them."""
     found = Path(f"/proc/{pid}/maps").read_text().splitlines()
     for descriptor in Path(f"/proc/{pid}/fd").iterdir():
         with suppress(FileNotFoundError):
             found.append(os.readlink(descriptor))
-    return [line for line in found if "memfd:replaydb" in line]
+    return [line for line in found if "memfd:replaydb" in line or "/shm/replaydb-" in line]
+
+
+def holds_areas(count, pid="self"):
+    return not HAS_PROC or len(shared_memory(pid)) == count
 
 
 @BOTH_WAYS
@@ -135,7 +144,7 @@ def test_kills_at_random_moments_tear_and_lose_nothing(start, tmp_path):
         for _, process in running:
             kill(process)
         buf.checkpoint()
-        eventually(lambda: len(shared_memory()) == 2)  # The rate limit's counts.
+        eventually(lambda: holds_areas(2))  # The rate limit's counts.
 
     with rdb.open(tmp_path) as buf:
         for batch in buf.epoch(10_000):
@@ -178,6 +187,7 @@ def run_with_two_loader_workers(path, pipe):
     time.sleep(300)
 
 
+@pytest.mark.skipif(not HAS_PROC, reason="it reads /proc")
 def test_every_process_is_killed_at_once(start, tmp_path, monkeypatch):
     (tmp_path / "tmp").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "tmp"))
@@ -195,7 +205,7 @@ def test_every_process_is_killed_at_once(start, tmp_path, monkeypatch):
 
     assert areas
     assert all(line.endswith("(deleted)") for line in areas + shared)  # So the kernel has freed them.
-    assert [*(tmp_path / "tmp").iterdir()] == []
+    assert [path for path in (tmp_path / "tmp").iterdir() if str(path) != handle._address] == []
     eventually(lambda: handle._address[1:] not in Path("/proc/net/unix").read_text())
     with rdb.Buffer(None, tmp_path / "store") as buf:
         assert len(buf) == checkpointed > 100
@@ -256,7 +266,7 @@ def test_the_owners_death_is_a_clear_error_even_if_its_child_lives_on(start, for
                 call()
         assert exit_code(waiting) == 0
         if fork is os.fork:
-            eventually(lambda: shared_memory(orphan) == [])
+            eventually(lambda: holds_areas(0, orphan))
     finally:
         os.kill(orphan, signal.SIGKILL)
         actor.close()
@@ -272,7 +282,7 @@ def test_a_forked_child_is_told_to_connect_and_cannot_disturb_its_parent(start):
                 call()
         conn.close()
         buf.close()
-        assert shared_memory() == []
+        assert holds_areas(0)
         with handle.connect() as own:
             own.add(x=2)
 
@@ -281,12 +291,34 @@ def test_a_forked_child_is_told_to_connect_and_cannot_disturb_its_parent(start):
         assert exit_code(start(child)) == 0
         conn.add(x=3)
         assert conn.get(conn.ids())["x"].tolist() == [0, 2, 3]
-    eventually(lambda: shared_memory() == [])
+    eventually(lambda: holds_areas(0))
 
 
 def test_the_address_alone_does_not_let_a_process_in():
     with rdb.Buffer(10) as buf, pytest.raises(DisconnectedError):
         dataclasses.replace(buf.share(), _secret=bytes(16)).connect()
+
+
+def test_a_process_that_is_short_of_descriptors_is_told_so_or_gets_the_whole_connection(start):
+    def child(handle):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        taken = []
+        with suppress(OSError):
+            while True:
+                taken.append(os.open(os.devnull, os.O_RDONLY))
+        while True:
+            try:
+                conn = handle.connect()
+                break
+            except OSError as error:
+                assert error.errno == errno.EMFILE
+                os.close(taken.pop())
+        assert how_many(lambda: conn.add(x=0)) == 3
+
+    limit = RateLimit(samples_per_insert=1, tolerance=3, timeout=0.01)
+    with rdb.Buffer(10) as buf:
+        buf.add(x=0)
+        assert exit_code(start(child, buf.share(rate_limit=limit))) == 0
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
@@ -296,6 +328,10 @@ def test_another_user_is_refused_even_with_the_handle(start):
             os.setuid(65534)
         except OSError:
             os._exit(77)
+        if not handle._address.startswith("\0"):
+            with pytest.raises(PermissionError, match="only the user who made"):
+                handle.connect()
+            return
         with pytest.raises(PermissionError, match="shared by user 0"):
             handle.connect()
         os.geteuid = lambda: 0  # The owner makes its own check.

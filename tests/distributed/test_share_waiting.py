@@ -88,6 +88,7 @@ def run_out_of_memory():
         assert large.get(large.ids())["x"][:, 0].tolist() == [1, 2, *range(1, 31), 3, *range(1, 31)]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc, and limits the address space")
 def test_rows_wait_for_memory_and_do_not_hold_up_other_connections():
     code = f"from {__name__} import run_out_of_memory; run_out_of_memory()"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)

@@ -1,4 +1,4 @@
-/* Memory with no name, which processes share by its descriptor. Only Linux can make it so far. */
+/* Memory with no name, which processes share by its descriptor. */
 #pragma once
 #include <errno.h>
 #ifdef _WIN32
@@ -17,9 +17,11 @@ static inline int rdb_process_id(void) { return _getpid(); }
 #include <unistd.h>
 #ifdef __linux__
 #include <sys/syscall.h>
+#elif defined(__APPLE__)
+#include <mach/vm_inherit.h>
 #endif
 
-/* Returns a descriptor that only this user can open again; or -1, and sets errno. */
+/* Returns a memfd that only this user can open again; or -1, and sets errno. See also shared_objects.py. */
 static inline int rdb_create_shared(void) {
 #ifdef __linux__
     /* Straight to the kernel, since an old C library has no memfd_create. 1 is MFD_CLOEXEC. */
@@ -42,14 +44,18 @@ static inline void *rdb_map_shared(int fd, size_t size) {
     if (data == MAP_FAILED) return NULL;
 #ifdef __linux__
     madvise(data, size, MADV_DONTFORK);  /* An orphaned child would keep the memory in use. */
+#elif defined(__APPLE__)
+    minherit(data, size, VM_INHERIT_NONE);
 #endif
     return data;
 }
 
-/* Frees whole pages for every process. They stay mapped. */
+/* Frees whole pages for every process. They stay mapped, and hold anything until they are written. */
 static inline void rdb_discard_shared(void *start, size_t size) {
 #ifdef __linux__
     madvise(start, size, MADV_REMOVE);
+#elif defined(__APPLE__)
+    madvise(start, size, MADV_FREE);
 #endif
 }
 

@@ -16,6 +16,7 @@ from replaydb._platform.shared_pages cimport (
     unmap_shared,
 )
 
+from replaydb._platform import shared_objects
 from replaydb.errors import StateError
 
 cdef Py_ssize_t GRAIN = 1 << 20  # A multiple of every page size. Pages take memory only once written.
@@ -34,7 +35,7 @@ cdef class Area:
         """Takes over a descriptor, or makes a new area."""
         self.fd, self.process = fd, process_id()
         if fd < 0:
-            self.fd = create_shared()
+            self.fd = create_shared() if shared_objects.HAS_MEMFD else shared_objects.create()
             if self.fd < 0:
                 raise_errno()
         self.span(0, 0)

@@ -40,6 +40,8 @@ from replaydb.sampling.views.combining import Shape
 from replaydb.sampling.views.view import Agents, Names, Resize, Views
 from replaydb.schema import Field
 
+_UNREACHABLE = "has closed it, has died, has too many open files, or cannot be reached from here"
+
 
 @dataclass(frozen=True)
 class Handle:
@@ -77,7 +79,7 @@ class Handle:
             for area in areas:
                 undo.callback(area.close)
             if len(areas) < 2:
-                raise owner_gone(self.pid, "has closed it, has died, or cannot be reached from here")
+                raise owner_gone(self.pid, _UNREACHABLE)
             channel.area = areas[0]
             connection = Connection(self._address, channel, *areas[1:])
             undo.pop_all()
