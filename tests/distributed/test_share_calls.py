@@ -5,12 +5,14 @@ import errno
 import pickle
 import signal
 import threading
+import time
 from functools import partial
 
 import numpy as np
 import pytest
 
 import replaydb as rdb
+from replaydb.buffer import engine_of
 from replaydb.distributed import DisconnectedError
 from replaydb.distributed._processes import messages, publisher
 from replaydb.distributed._processes.session import Session
@@ -432,6 +434,35 @@ def test_a_signal_handler_may_close_a_connection_in_mid_call(buf, conn):
     finally:
         signal.signal(signal.SIGUSR1, previous)
     eventually(lambda: len(buf) == 3)
+
+
+@pytest.mark.timeout(60)
+def test_a_signal_handler_that_writes_does_not_take_the_wake_up_of_the_call_it_interrupted(buf, conn):
+    conn.add(x=0)
+    held, handling = threading.Event(), threading.Event()
+
+    def delay_the_answer(caller):
+        with engine_of(buf).lock:
+            held.set()
+            eventually(lambda: conn._client.in_call and not conn._client.channel.has_turn)
+            time.sleep(0.05)
+            signal.pthread_kill(caller, signal.SIGUSR1)
+            handling.wait()
+
+    def handler(*_):
+        handling.set()
+        eventually(lambda: conn._client.channel.has_turn)
+        time.sleep(0.05)
+        conn.add(x=1)
+
+    previous = signal.signal(signal.SIGUSR1, handler)
+    try:
+        threading.Thread(target=delay_the_answer, args=(threading.get_ident(),)).start()
+        held.wait()
+        assert len(conn) == 1
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert len(conn) == 2
 
 
 def test_updates_for_rows_sampled_before_a_rollback_are_dropped(tmp_path):

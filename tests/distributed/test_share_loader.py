@@ -1,5 +1,6 @@
 """A connection's loader: what it draws ahead, what it must not, and its updates that do not wait."""
 
+import linecache
 import multiprocessing
 import pickle
 import sys
@@ -7,7 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ import pytest
 import replaydb as rdb
 from replaydb.buffer import engine_of
 from replaydb.distributed import DisconnectedError, RateLimit
+from replaydb.distributed._processes import lots
 from replaydb.distributed._processes.orders import order_of
 from replaydb.distributed._processes.session import Session
 from replaydb.sampling.request import Request
@@ -37,9 +39,9 @@ def shared():
     """Makes a prioritized buffer in which each row's `x` is its id, and a connection to it."""
     with ExitStack() as stack:
 
-        def make(count=10, capacity=1000, path=None, limit=None, kind=rdb.Buffer):
+        def make(length=10, capacity=1000, path=None, limit=None, kind=rdb.Buffer):
             buf = stack.enter_context(kind(capacity, path, sampler=rdb.Prioritized(1, 1, 0), seed=0))
-            buf.extend(x=np.arange(count))
+            buf.extend(x=np.arange(length))
             return buf, stack.enter_context(buf.share(rate_limit=limit).connect())
 
         yield make
@@ -343,3 +345,88 @@ def test_it_waits_for_the_rate_limit_without_keeping_its_connections_rows_out(sh
     timer.start()
     assert next(conn.loader(2))["x"].tolist() == [5, 5]
     timer.join()
+
+
+ALLOWANCE = RateLimit(min_rows=10, samples_per_insert=4, tolerance=400, timeout=0.02)
+
+
+def test_loaders_that_were_never_closed_keep_no_share_of_the_rate_limit(shared):
+    buf, conn = shared(limit=ALLOWANCE)
+    for _ in range(10):
+        assert len([*islice(conn.loader(4, prefetch=8), 2)]) == 2
+    conn.flush()
+    assert how_many(lambda: buf.sample(4)) == 100 - 20
+
+
+def test_a_learner_that_only_sampled_closes_quietly_after_the_owner(shared):
+    buf, conn = shared(limit=ALLOWANCE)
+    with conn.loader(4, prefetch=8) as loader:
+        next(loader), conn.flush()
+        with engine_of(buf).lock:
+            next(loader)
+            sessions(buf).pop().hang_up()  # As a death does, it takes nothing in.
+    conn.close()
+
+
+def test_an_update_that_the_owner_never_took_is_reported_by_close(shared):
+    buf, conn = shared(limit=ALLOWANCE)
+    loader = conn.loader(4, prefetch=8)
+    next(loader), conn.flush()
+    with engine_of(buf).lock:
+        loader.update_priorities(next(loader).ids, 2.0)
+        next(loader)
+        sessions(buf).pop().hang_up()
+    with pytest.raises(DisconnectedError):
+        conn.close()
+
+
+@pytest.mark.parametrize("options", [{}, {"beta": lambda n: 0.5}])
+@pytest.mark.parametrize("field", ["small", "large", "ragged"])
+def test_a_huge_prefetch_takes_bounded_memory(field, options, monkeypatch):
+    monkeypatch.setattr(lots, "_FULL_BYTES", 100_000)
+    fields = {"small": rdb.Field(), "large": rdb.Field(), "ragged": rdb.Field(shape=(None,))}
+    with rdb.Buffer(10, fields=fields, sampler=rdb.Prioritized()) as buf, buf.share().connect() as conn:
+        buf.add(small=0, large=np.zeros(1000), ragged=np.zeros(1000))
+        loader = conn.loader(2, prefetch=10**12, fields=[field], **options)
+        next(loader), next(loader)
+        assert len(loader._ready.batches) + 1 == (256 if field == "small" else 7)
+
+
+def interrupted_at(line, call):
+    """Whether the call got as far as its `line`-th line in the connection's files, where Ctrl-C came."""
+    lines = count()
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.endswith(("loader.py", "client.py", "channel.py", "publisher.py")):
+            return None
+        # Python takes no signal on its way out of a `with`, or at the start of a `finally`.
+        text = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+        is_safe = text.startswith(("with ", "self.in_call = False"))
+        if event == "line" and not is_safe and next(lines) == line:
+            raise KeyboardInterrupt
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(before)
+    return False
+
+
+def test_ctrl_c_anywhere_costs_at_most_the_batch_in_hand(shared):
+    buf, conn = shared(limit=RateLimit(min_rows=10, samples_per_insert=1, tolerance=10**6))
+    pacing = engine_of(buf).checkpoints.publishers.owner.pacing
+    for line in count():
+        with conn.loader(4, prefetch=4) as loader:
+            next(loader)
+            was_interrupted = interrupted_at(line, lambda: loader.update_priorities(next(loader).ids, 2.0))
+            for batch in islice(loader, 4):
+                assert batch["x"].tolist() == batch.ids.tolist() and len(batch.ids) == 4
+        assert len(conn) == 10 and pacing._set_aside == 0
+        if not was_interrupted:
+            break
+    assert line > 50

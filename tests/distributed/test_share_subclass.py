@@ -144,3 +144,18 @@ def test_a_subclass_may_wait_for_another_thread_that_uses_the_buffer():
         assert len(buf) == 2
         conn.sample(1)
         assert len(buf) == 3
+
+
+def test_an_error_in_a_subclasss_end_episode_reaches_the_connection_and_holds_nothing_up(tmp_path):
+    class Fussy(rdb.Buffer):
+        def end_episode(self, *arguments, **options):
+            raise ValueError("too short")
+
+    with Fussy(10, tmp_path) as buf, buf.share().connect() as conn:
+        conn.extend(x=[0, 1])
+        conn.end_episode()
+        assert buf.checkpoint().rows == 2
+        with pytest.raises(ValueError, match="too short"):
+            conn.add(x=2)
+        conn.add(x=2)
+        assert [len(episode) for episode in conn.episodes()] == [2, 1]

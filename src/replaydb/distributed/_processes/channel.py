@@ -13,7 +13,7 @@ from replaydb.distributed._processes.area import Area
 from replaydb.errors import StateError
 
 CONNECTION, OWNER = 0, 1
-_TURN, _CLOSED, _DROPS = 8, 9, 10  # Header words.
+_TURN, _CLOSED, _DROPS, _AHEAD = 8, 9, 10, 11  # Header words.
 
 _WAY_OUT = "Once the buffer is open again, connect with a handle from its share()"
 
@@ -35,10 +35,10 @@ class Channel:
         closed = hasattr(self, "area") and self.area.load(_CLOSED)
         return owner_gone(self.pid, "has closed it" if closed else "has died")
 
-    def _hear(self, milliseconds: int | None) -> bool:
+    def _hear(self, milliseconds: int = -1, wake: bool = False) -> bool:
         """Returns whether there was a wake-up call."""
         try:
-            return self._line.wait(milliseconds) and bool(self._line.receive(1))
+            return self._line.listen(milliseconds, wake=wake)
         except ConnectionError:
             raise self._gone() from None
 
@@ -59,24 +59,33 @@ class Channel:
     def count_drop(self) -> None:
         self.area.add(_DROPS, 1)
 
+    @property
+    def rows_ahead(self) -> int:
+        """How many drawn rows the connection's loaders still held when it made its latest call."""
+        return self.area.load(_AHEAD)
+
+    def tell_rows_ahead(self, rows: int) -> None:
+        self.area.store(_AHEAD, rows)
+
+    def put(self, message: Any) -> None:
+        """Gives the other side the turn. It has yet to be woken."""
+        messages.write(self.area, message)
+        self.area.store(_TURN, 1 - self._side)
+
     def wake(self) -> None:
         self._line.wake()
 
-    def send(self, message: Any) -> None:
-        messages.write(self.area, message)
-        self.area.store(_TURN, 1 - self._side)
-        self._line.wake()
-
-    def wait_for_turn(self) -> None:
-        while not self.has_turn:
+    def wait_for_turn(self, *, wake: bool) -> None:
+        while wake or not self.has_turn:
             try:
-                self._hear(None)
+                self._hear(wake=wake)
             except DisconnectedError:
                 if not self.has_turn:
                     raise
+            wake = False
 
-    def receive(self) -> Any:
-        self.wait_for_turn()
+    def read(self) -> Any:
+        """On this side's turn."""
         return messages.read(self.area)
 
     def hang_up(self) -> None:

@@ -1,5 +1,7 @@
 """A connection's calls to the owner, and what it remembers of the answers."""
 
+import weakref
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,11 +26,12 @@ _FORKED = (
 )
 
 
-@dataclass
+@dataclass(eq=False)
 class Lot:
     """Batches that the owner was asked to draw ahead. There are none if it could not, or they were lost."""
 
-    batches: list[Batch] = field(default_factory=list)
+    batch_size: int = 0
+    batches: deque[Batch] = field(default_factory=deque)
     drops: int = 0  # The channel's, when they were drawn.
 
 
@@ -44,10 +47,12 @@ class Client:
     def __init__(self, channel: Channel, ring: Area) -> None:
         self.channel, self.in_call = channel, False
         self._awaited: Lot | None = None  # The answer that is on its way.
+        self._counted: weakref.WeakSet[Lot] | None = None  # Under a rate limit, the lots that are held.
         self._ring, self._field_changes = ring, ring.load(FIELD_CHANGES)
         described = self._exchange(("describe",))
         self.options = msgspec.json.decode(described["options"], type=Options)
         self.rate_limit: RateLimit | None = described["rate_limit"] and RateLimit(**described["rate_limit"])
+        self._counted = weakref.WeakSet() if self.rate_limit else None
         self.overridden: tuple[str, ...] = described["overridden"]
         contents = Contents(self.options)
         contents.configure(self.options)
@@ -70,14 +75,18 @@ class Client:
             self._partition_names += new_names or ()
             return messages.batch_of(parts, self._partition_names) if parts else None, rest
 
-    def ask_for_lot(self, orders: tuple[Order, ...], times: int) -> Lot:
+    def ask_for_lot(self, orders: tuple[Order, ...], times: int, batch_size: int) -> Lot:
         """It does not wait: `wait_for` or the next call puts the answer in the lot. Hold the lock."""
         self._refuse_in_call()
         try:
             self.in_call = True
             self._take_turn()
-            self.channel.send(("lot", orders, times, len(self._partition_names)))
-            lot = self._awaited = Lot()
+            lot = Lot(batch_size)
+            if self._counted is not None:
+                self._counted.add(lot)
+            self._put(("lot", orders, times, len(self._partition_names)))
+            self.channel.wake()
+            self._awaited = lot
         finally:
             self.in_call = False
         return lot
@@ -92,6 +101,12 @@ class Client:
             finally:
                 self.in_call = False
 
+    def drop(self, lot: Lot) -> None:
+        """Under a rate limit, the next call frees its share. Hold the lock."""
+        lot.batches.clear()
+        if self._counted is not None:
+            self._counted.discard(lot)
+
     def check(self) -> None:
         """Raises if the owner has gone. Hold the lock."""
         self._refuse_in_call()  # Or it could take the wake-up that the call is waiting for.
@@ -103,17 +118,20 @@ class Client:
 
     def _take_turn(self) -> None:
         """Sees out a request for a lot, or a call that Ctrl-C or an error broke off."""
-        if not self.channel.has_turn:
-            if self._awaited is None:  # The break may have come before the owner was woken.
-                self.channel.wake()
-            self.channel.wait_for_turn()
+        if not self.channel.has_turn:  # A break may have come before the owner was woken.
+            self.channel.wait_for_turn(wake=self._awaited is None)
         lot, self._awaited = self._awaited, None
         if lot is not None:
-            succeeded, content = self.channel.receive()
+            succeeded, content = self.channel.read()
             if succeeded:
                 new_names, lot.drops, *each = content
                 self._partition_names += new_names or ()
-                lot.batches = [messages.batch_of(parts, self._partition_names) for parts in each]
+                lot.batches = deque([messages.batch_of(parts, self._partition_names) for parts in each])
+
+    def _put(self, request: tuple[Any, ...]) -> None:
+        if self._counted is not None:  # The whole count, so that a loader that was never closed is forgotten.
+            self.channel.tell_rows_ahead(sum(len(lot.batches) * lot.batch_size for lot in self._counted))
+        self.channel.put(request)
 
     def _exchange(self, request: tuple[Any, ...]) -> Any:
         self._refuse_in_call()
@@ -121,8 +139,9 @@ class Client:
         try:
             self.in_call = True
             self._take_turn()
-            channel.send(request)
-            succeeded, content = channel.receive()
+            self._put(request)
+            channel.wait_for_turn(wake=True)
+            succeeded, content = channel.read()
         finally:
             self.in_call = False
         if not succeeded:

@@ -1,7 +1,6 @@
 """`ConnectionLoader`: a learner's batches and priority updates, without a round trip for each."""
 
 import inspect
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -20,6 +19,8 @@ from replaydb.distributed._processes.rollbacks import Run
 from replaydb.errors import StateError
 from replaydb.sampling.device import Device
 from replaydb.sampling.request import Request, schedules_in
+
+_LARGEST_LOT = 256  # More would save nothing, and the connection's other calls wait for a lot.
 
 
 class ConnectionLoader:
@@ -48,8 +49,7 @@ class ConnectionLoader:
         self._device = None if device is None else Device(device)
         with client.lock:  # It guards these.
             self._number = as_count(start, "start", 0)  # Of the next batch to hand out.
-            self._ready: deque[Batch] = deque()
-            self._drops = 0  # The channel's, when those were drawn.
+            self._ready = Lot()
             self._awaited: Lot | None = None  # Its batches come after those.
             self._closed = False
 
@@ -96,7 +96,10 @@ class ConnectionLoader:
         """Ends the iteration, and drops the batches drawn ahead. Its updates stay published."""
         self._closed = True
         with suppress(StateError), self._client.lock:  # The connection or its owner may have gone.
+            had_share = self._client.rate_limit and (self._ready.batches or self._awaited)
             self._drop_ahead()
+            if had_share:
+                self._client.call("release")
 
     def __enter__(self) -> Self:
         return self
@@ -113,35 +116,28 @@ class ConnectionLoader:
 
     def _take_ready(self) -> Batch | None:
         self._client.check()
-        if not self._ready:
-            self._collect()
-        if self._ready and self._drops != self._client.channel.drops:
-            self._drop_ahead()
-        if not self._ready:
-            return None
-        self._publisher.settle(self._size, True)
-        return self._run.note(self._ready.popleft())
-
-    def _collect(self) -> None:
-        if (lot := self._awaited) is not None:
+        if not self._ready.batches and (lot := self._awaited) is not None:
             self._client.wait_for(lot)
-            self._awaited, self._drops = None, lot.drops
-            self._ready.extend(lot.batches)
+            self._ready, self._awaited = lot, None
+        if self._ready.batches and self._ready.drops != self._client.channel.drops:
+            self._drop_ahead()
+        if not self._ready.batches:
+            return None
+        self._publisher.count_used(self._size)
+        return self._run.note(self._ready.batches.popleft())
 
     def _drop_ahead(self) -> None:
-        if self._client.rate_limit:  # Only then does it matter how many are on their way.
-            self._collect()
-        rows, self._awaited = len(self._ready) * self._size, None
-        self._ready.clear()
-        if rows:
-            self._publisher.settle(rows, False)
+        awaited, self._awaited = self._awaited, None
+        for lot in filter(None, (self._ready, awaited)):
+            self._client.drop(lot)
 
     def _ask_ahead(self) -> None:
         with self._client.lock:
-            count = min(self._prefetch - len(self._ready), self._prefetch // 2 + 1)
+            ready = len(self._ready.batches)
+            count = min(self._prefetch - ready, self._prefetch // 2 + 1, _LARGEST_LOT)
             if self._closed or self._awaited is not None or count < 1:
                 return
-            first = self._number + len(self._ready)
+            first = self._number + ready
             orders: list[Order] = []
             for number in range(first, first + (count if self._schedules else 1)):
                 request = Request(self._size, **self._options_for(number))
@@ -149,4 +145,5 @@ class ConnectionLoader:
                     break
                 orders.append(order_of(request))
             if orders:
-                self._awaited = self._client.ask_for_lot(tuple(orders), 1 if self._schedules else count)
+                times = 1 if self._schedules else count
+                self._awaited = self._client.ask_for_lot(tuple(orders), times, self._size)

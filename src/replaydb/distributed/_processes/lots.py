@@ -3,7 +3,11 @@
 A call may wait milliseconds for the owner's interpreter lock, and a lot pays that once for all its batches.
 """
 
+import sys
 from contextlib import suppress
+from typing import Any
+
+import numpy as np
 
 from replaydb._kernels import gil
 from replaydb.batch import Batch
@@ -14,6 +18,7 @@ from replaydb.errors import StateError
 from replaydb.sampling import pipeline
 
 _QUICK_COPY_BYTES = 8 << 20  # Done in less than Python's switch interval.
+_FULL_BYTES = 32 << 20  # A lot ends here, so that no learner's `prefetch` can use up the owner's memory.
 
 
 class Lots:
@@ -40,26 +45,32 @@ class Lots:
         with self._engine.lock:
             self._engine.checkpoints.ahead.prefetchers.add(self)
             drops = self._channel.drops
+        room = _FULL_BYTES
         with suppress(Exception):
             for order in orders:
-                request = request_of(order)[0]
+                request, each = request_of(order)[0], 0
                 for _ in range(times):
                     with reader.tentatively():
-                        if not owner.pacing.may_set_aside(request.size):
+                        if room <= 0 or not owner.pacing.may_set_aside(request.size):
                             return drops, batches
-                        batches.append(pipeline.sample(reader, request, owner.sampler))
+                        batch = pipeline.sample(reader, request, owner.sampler)
+                        batches.append(batch)
                         self._set_aside += owner.pacing.set_aside(request.size)
+                    each = each or batch.ids.nbytes + sum(map(_bytes_in, batch.values()))
+                    room -= each
         return drops, batches
 
-    def settle(self, rows: int, were_used: bool) -> None:
-        """For rows that a loader has handed out, or dropped. Hold the lock."""
-        rows = min(rows, self._set_aside)
-        self._set_aside -= rows
-        self._owner.pacing.settle(rows, were_used)
+    def count_used(self, rows: int) -> None:
+        """For rows that a loader has handed out. Hold the lock."""
+        released = min(rows, self._set_aside)
+        self._set_aside -= released
+        self._owner.pacing.settle(released, rows)
 
-    def abandon(self) -> None:
-        """For a connection that has gone. Hold the lock."""
-        self.settle(self._set_aside, False)
+    def release_beyond(self, held: int) -> None:
+        """Frees the share of rows that were dropped, or lost on the way. Hold the lock."""
+        if self._set_aside > held:
+            released, self._set_aside = self._set_aside - held, held
+            self._owner.pacing.settle(released, 0)
 
     def rewind(self) -> bool:
         """The connection may have handed out any of them, so their random numbers stay used."""
@@ -68,3 +79,11 @@ class Lots:
     def drop(self) -> None:
         with suppress(StateError):  # The connection has gone.
             self._channel.count_drop()
+
+
+def _bytes_in(value: Any) -> int:
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return value.nbytes
+    if isinstance(value, dict | np.ndarray):
+        return sum(map(_bytes_in, value.values() if isinstance(value, dict) else value.flat))
+    return sum(map(_bytes_in, value)) if isinstance(value, list | tuple) else sys.getsizeof(value)

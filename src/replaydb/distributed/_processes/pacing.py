@@ -95,7 +95,7 @@ class Pacing:
         self._set_aside += rows
         return rows
 
-    def settle(self, rows: int, were_used: bool) -> None:
+    def settle(self, released: int, used: int) -> None:
         if self._balance is not None:
-            self._set_aside -= rows
-            self._balance.count_sampled(rows if were_used else 0, len(self._engine))
+            self._set_aside -= released
+            self._balance.count_sampled(used, len(self._engine))

@@ -41,6 +41,7 @@ class Publisher(Outbox):
         self._lane_count, self._may_lack_room = 0, False
         self._sure_of_room = _sure_of_room(client.options)
         self._last_lanes: tuple[object, Any] = (None, None)
+        self._only_counts = 0, 0  # The latest stretch of the ring with nothing but `count_used`'s notes.
         self._resize_ring(_RING_BYTES)
 
     def flush(self) -> None:
@@ -63,13 +64,20 @@ class Publisher(Outbox):
             self._check_owner()
             self._note(msgspec.msgpack.encode(("priorities", ids.tobytes(), values.tobytes())))
 
-    def settle(self, rows: int, were_used: bool) -> None:
-        """Tells the rate limit what became of rows that were drawn ahead. Hold the lock."""
+    def count_used(self, rows: int) -> None:
+        """Tells the rate limit of rows that were drawn ahead, and are now handed out. Hold the lock."""
         if self._counts is not None:
-            self._note(msgspec.msgpack.encode(("settle", rows, were_used)))
+            start = self._end_of_writes()
+            self._note(msgspec.msgpack.encode(("used", rows)))
+            self._only_counts = start, self._ring.load(HEAD)
+
+    def _end_of_writes(self) -> int:
+        """Where the last record ends that the user would miss."""
+        head, (start, end) = self._ring.load(HEAD), self._only_counts
+        return start if head == end else head
 
     def has_unsettled_rows(self) -> bool:
-        return self._ring.load(HEAD) != self._ring.load(TAIL)
+        return self._ring.load(TAIL) < self._end_of_writes()
 
     def close(self) -> None:
         self._ring.close()
@@ -79,7 +87,8 @@ class Publisher(Outbox):
     def _check_owner(self) -> None:
         if self._ring.load(ATTENTION):
             self._client.call("attend")
-        self._client.channel.check()
+        if not self._client.in_call:  # A signal handler would take the wake-up that the call is waiting for.
+            self._client.channel.check()
 
     def _learn_fields(
         self, row: Mapping[str, Any], stream: Any, partition: Any, priority: Any, many: bool
@@ -177,7 +186,7 @@ class Publisher(Outbox):
     def _settle(self) -> None:
         """Learns whether the rows just published were refused. If they have to wait, that is no error."""
         self._client.call("len")
-        if self.has_unsettled_rows():
+        if self._ring.load(HEAD) != self._ring.load(TAIL):
             return
         if self._ring.load(RING_BYTES) > _LARGEST_KEPT_RING_BYTES:
             self._resize_ring(_RING_BYTES)

@@ -38,6 +38,8 @@ STREAM_PATTERN = r"connection-[0-9a-f]{16}[:/#]"
 _MID_READ = frozenset(("ask_more", "fetch_more", "give", "end", "uncount"))
 # These raise what keeps the connection's own rows waiting, since they would be wrong without them.
 _AFTER_OWN_ROWS = frozenset(("flush", "leave", "first_rows", "end_with_attrs", "clear"))
+# Nobody would see an error in the answers to these.
+_UNHEEDED = frozenset(("lot", "release"))
 
 _LONGEST_NAME = 200
 _GREETING_MILLISECONDS = 60_000
@@ -76,9 +78,10 @@ class Session(Inbox):
                     owner.sessions.append(session)
                     areas = [channel.area, session.ring, *([owner.balance.counts] if owner.balance else [])]
                     line.send_descriptors([area.fd for area in areas])
+                channel.wait_for_turn(wake=False)
                 while True:
-                    channel.wait_for_turn()
                     session._answer()
+                    channel.wait_for_turn(wake=True)
         except (ConnectionError, StateError):  # One of the two has gone.
             pass
         except Exception:
@@ -90,17 +93,17 @@ class Session(Inbox):
 
     def _answer(self) -> None:
         try:
-            call, *arguments = self._channel.receive()
+            call, *arguments = self._channel.read()
             if call not in _MID_READ:
                 self._catch_up(call)
             # Not under the lock: a subclass's methods may take locks of their own.
-            self._channel.send((True, getattr(self, f"_on_{call}")(*arguments)))
+            self._channel.put((True, getattr(self, f"_on_{call}")(*arguments)))
         except DisconnectedError:
             raise
         except Exception as error:
             if self._engine.lock.refusal is not None:
                 raise
-            self._channel.send((False, messages.error_parts(error)))
+            self._channel.put((False, messages.error_parts(error)))
 
     def _catch_up(self, call: str) -> None:
         """A call sees the rows published before it, and learns of any of its own that were refused."""
@@ -109,13 +112,14 @@ class Session(Inbox):
             self._owner.take_in_if_possible()
             if call in _AFTER_OWN_ROWS:
                 self.take(self._engine.checkpoints.make_room)
-            if (failure := self.failure) and call != "lot":  # Nobody may be waiting for that answer.
+            self._lots.release_beyond(self._channel.rows_ahead)
+            if (failure := self.failure) and call not in _UNHEEDED:
                 self.failure = None
                 raise failure
 
     def finish(self) -> None:
         """Once the connection has gone and its last rows are in."""
-        self._lots.abandon()
+        self._lots.release_beyond(0)
         self._end_own_streams()
         self.ring.close()
         if self.failure:
@@ -150,18 +154,27 @@ class Session(Inbox):
     def _read_note(self, note: bytes) -> None:
         kind, *parts = msgspec.msgpack.decode(note)
         if kind == "end":
-            stream, partition, gap = parts
-            self._method("end_episode")(self._stream(stream), partition, gap=gap)
+            self._end_episode(*parts)
         elif kind == "priorities":
             self._engine.update_priorities(np.frombuffer(parts[0], np.int64), np.frombuffer(parts[1]))
-        elif kind == "settle":
-            self._lots.settle(*parts)
+        elif kind == "used":
+            self._lots.count_used(*parts)
         else:
             first, pairs = parts
             self._owner.subclass.note_writer()
             self._lanes_renumbered |= first < len(self.streams)
             self.streams[first:] = [self._stream(stream) for stream, _ in pairs]
             self.partitions[first:] = [partition for _, partition in pairs]
+
+    def _end_episode(self, stream: Name, partition: Name, gap: bool) -> None:
+        try:
+            self._method("end_episode")(self._stream(stream), partition, gap=gap)
+        except (OSError, MemoryError):  # These may pass, so the note waits.
+            raise
+        except Exception as error:  # A subclass's would otherwise hold up every later row and checkpoint.
+            self._engine.end_episode(self._stream(stream), partition, gap=gap)
+            self.failure = self.failure or error
+            self.ring.store(ATTENTION, 1)
 
     def _method(self, name: str) -> Any:
         """The subclass's, or else the engine's."""
@@ -184,6 +197,8 @@ class Session(Inbox):
 
     def _on_flush(self) -> None:
         pass
+
+    _on_release = _on_flush  # `_catch_up` has done both.
 
     def _on_leave(self) -> None:
         """So that a checkpoint right after the connection's `close` has its episodes ended."""
