@@ -7,7 +7,7 @@ from cpython.buffer cimport PyBUF_READ
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport free
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from replaydb._kernels.memory.layout cimport Column, Copy, Layout, Pair, Value, is_termination, raised_in_row
 from replaydb._kernels.memory.log cimport append, claim
@@ -15,21 +15,26 @@ from replaydb._kernels.memory.arena cimport grow
 from replaydb._kernels.native cimport BEGINS, CONTINUES, ENDS, FOLLOWS, GAP, STEP_BITS, TERMINATED, copy, equal, store32, store64
 from replaydb._kernels.table.streams cimport CUT, Stream, Streams
 from replaydb._kernels.write.boundaries cimport Boundaries
+from replaydb._kernels.write.runs cimport (
+    RUN, Outflow, any_flag_bytes, any_set, are_steady, bypassing_cache_pays, can_bypass_cache, close_outflow,
+    copy_columns, flow, go_on, open_outflow, prepare_outflow,
+)
 
 from replaydb.errors import SchemaError
 
-cdef extern from "columns.h":
-    void scatter "rdb_scatter" (char* target, size_t stride, const char* source, size_t size, size_t count)
-    void compare_and_replace "rdb_compare_and_replace" (
-        uint8_t* differs, char** expected, size_t offset, const char* current, const char* following,
-        size_t size, size_t count,
-    )
-    void ask_for "rdb_ask_for" (const char* address, size_t size)
-
 cdef enum:
-    RUN = 32  # Rows staged together: few enough to stay in the first-level cache.
+    CACHE_BYTES = 64 << 20  # New rows of a smaller partition are better left in the cache, for sampling.
+    LEAST_UNCACHED_BYTES = 16 << 10
 
 cdef int64_t REFERENCE_REACH = <int64_t>8 << 32
+cdef bint may_bypass_cache = bypassing_cache_pays(), must_bypass_cache = False
+
+
+def always_bypass_cache(bint always):
+    """For tests, whose buffers are small. Returns whether this processor can."""
+    global must_bypass_cache
+    must_bypass_cache = always and can_bypass_cache()
+    return can_bypass_cache()
 
 
 cdef int stage(Table table, Intake* intake, const Placement* placement, stream, list stream_names) except -1:
@@ -131,7 +136,7 @@ cdef Py_ssize_t stage_run(
     cdef Stream* states = streams.states
     cdef const int* numbered = streams.numbered
     cdef uint64_t name, numbered_count = streams.numbered_count
-    cdef Py_ssize_t width = layout.width, pair_bytes = layout.pair_bytes, at = start, count, i, k, share
+    cdef Py_ssize_t width = layout.width, pair_bytes = layout.pair_bytes, at = start, count, i
     cdef Py_ssize_t stop = min(
         intake.rows, start + partition.rows.room // width, start + partition.steps.room // 4
     )
@@ -142,13 +147,25 @@ cdef Py_ssize_t stage_run(
     cdef char* expected[RUN]
     cdef uint32_t indexes[RUN]
     cdef uint8_t differs[RUN]
-    cdef const Copy* part
-    cdef const Pair* pair
+    cdef Outflow outflow
+    cdef bint uncached = bypasses_cache(partition, stop - start) and prepare_outflow(&outflow, layout, values)
     cdef int flags, pending
-    cdef bint may_end
+    cdef bint may_end, steady
     cdef Boundaries boundaries = <Boundaries>layout.boundaries
+    if uncached:
+        open_outflow(&outflow, partition.rows.tail)
     while at < stop and layout.copy_count and width > 1:
-        count = 0
+        count = min(RUN, stop - at)
+        steady = names != NULL and boundaries is None and are_steady(streams, names + at, count)
+        if steady:
+            index = numbered[names[at]] - 1
+            for i in range(count):
+                indexes[i] = <uint32_t>index + <uint32_t>i
+            for i in range(count):
+                expected[i] = expecteds + (index + i) * pair_bytes
+        else:
+            count = 0
+        memset(differs, 0, RUN)
         while count < min(RUN, stop - at):
             if names:
                 name = names[at + count]
@@ -159,27 +176,21 @@ cdef Py_ssize_t stage_run(
             ):
                 stop = at + count
                 break
-            indexes[count], expected[count], differs[count] = index, expecteds + index * pair_bytes, False
+            indexes[count], expected[count] = index, expecteds + index * pair_bytes
             count += 1
         if count == 0:
             break
         records, words = claim(partition.rows, count * width), claim(partition.steps, count * 4)
-        share = RUN * width // (layout.copy_count + layout.pair_count) + 1
-        for k in range(layout.copy_count):
-            part = layout.copies + k
-            ask_for(records + RUN * width + k * share, share)
-            ask_for(values[part.column].data + (at + RUN) * part.size, RUN * part.size)
-            scatter(records + part.offset, width, values[part.column].data + at * part.size, part.size, count)
-        for k in range(layout.pair_count):
-            pair = layout.pairs + k
-            ask_for(records + RUN * width + (layout.copy_count + k) * share, share)
-            compare_and_replace(
-                differs, expected, pair.offset, values[pair.current].data + at * pair.size,
-                values[pair.following].data + at * pair.size, pair.size, count,
-            )
+        if uncached:
+            flow(&outflow, at, count, expected, differs)
+        else:
+            copy_columns(layout, values, at, count, records, expected, differs)
         row = partition.end + partition.staged
         may_end = boundaries is not None or any_flag_bytes(layout, values, at, count)
-        for i in range(count):
+        steady = steady and not may_end and not any_set(differs)
+        if steady:
+            go_on(states + index, index, words, row, count)
+        for i in range(0 if steady else count):
             flags, pending = ending(layout, values, at + i) if may_end else 0, states[indexes[i]].pending
             if pending | differs[i]:
                 pending = pending or BEGINS | CUT
@@ -189,22 +200,19 @@ cdef Py_ssize_t stage_run(
             states[indexes[i]] = Stream(row + i, BEGINS if flags else 0, True, False)
         partition.staged += count
         at += count
+    if uncached:
+        close_outflow(&outflow)
     table.episodes += episodes
     table.cuts += cuts
     return at - start
 
 
-cdef inline bint any_flag_bytes(
-    Layout layout, const Value* values, Py_ssize_t start, Py_ssize_t count
-) noexcept:
-    cdef const Value* value
-    cdef Py_ssize_t k, i
-    cdef char seen = 0
-    for k in range(layout.flag_count):
-        value, seen = values + layout.flags[k].column, seen | layout.flags[k].negated
-        for i in range(start * value.size, (start + count) * value.size):
-            seen |= value.data[i]
-    return seen != 0
+cdef inline bint bypasses_cache(Partition partition, Py_ssize_t rows) noexcept:
+    cdef int64_t width = partition.layout.width
+    return rows > 0 and must_bypass_cache or (
+        may_bypass_cache and rows * width >= LEAST_UNCACHED_BYTES
+        and (partition.end - partition.first) * width > CACHE_BYTES
+    )
 
 
 @cython.boundscheck(False)

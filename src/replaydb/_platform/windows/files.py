@@ -170,7 +170,9 @@ def _open_to_flush(folder: Path) -> int | None:
     for rights in (_GENERIC_WRITE, _ADD_SUBDIRECTORY):
         try:
             return int(
-                api.create_file(str(folder), rights, _SHARE_ALL, None, _OPEN_EXISTING, _BACKUP_SEMANTICS, None)
+                api.create_file(
+                    str(folder), rights, _SHARE_ALL, None, _OPEN_EXISTING, _BACKUP_SEMANTICS, None
+                )
             )
         except OSError as error:
             if error.winerror != api.ACCESS_DENIED:
