@@ -17,19 +17,21 @@ from typing import Any
 
 import click
 
-from benchmarks.harness import BUILD, RESULTS, Bench
-from benchmarks.results import Result, markdown
+from benchmarks.harness import BUILD, RESULTS, Bench, Unavailable
+from benchmarks.results import Result, markdown, shortfalls
 
 # Each is a module here whose `run(bench)` yields results, and whose docstring gives the method.
 SECTIONS = (
     "basics",
     "sampling",
+    "reverb",
     "views",
     "samplers",
     "curation",
     "release",
     "scaling",
     "pixels",
+    "large_pixels",
     "sizes",
     "cameras",
     "device_torch",
@@ -71,26 +73,29 @@ def describe_machine() -> dict[str, Any]:
     }
 
 
-def run_section(name: str, quick: bool, only: frozenset[str], device: str) -> tuple[list[Result], bool]:
-    """Prints one section's table. Returns its results, and whether it ran to the end."""
+def run_section(name: str, bench: Bench) -> tuple[list[Result], bool]:
+    """Prints one section's table. Returns its results, and whether it did not fail."""
     results: list[Result] = []
     start = time.perf_counter()
-    finished = False
-    with tempfile.TemporaryDirectory(prefix="scratch-", dir=BUILD) as scratch:
-        try:
-            module = importlib.import_module(f"benchmarks.{name}")
-            click.echo(f"\n## {name}: {(module.__doc__ or '').strip().splitlines()[0]}\n")
-            results.extend(
-                result for result in module.run(Bench(Path(scratch), quick, only, device)) if result.values
-            )
-            finished = True
-        except Exception:
-            traceback.print_exc()
-        gc.collect()
+    finished = True
+    try:
+        module = importlib.import_module(f"benchmarks.{name}")
+        click.echo(f"\n## {name}: {(module.__doc__ or '').strip().splitlines()[0]}\n")
+        results.extend(result for result in module.run(bench) if result.values)
+    except Unavailable as error:
+        bench.skip("the rest" if results else "the whole section", error)
+    except Exception:
+        traceback.print_exc()
+        finished = False
+    gc.collect()
     if results:
         click.echo(markdown(results))
     click.echo(f"\n({name} {'took' if finished else 'FAILED after'} {time.perf_counter() - start:.0f} s)")
     return results, finished
+
+
+def print_list(heading: str, lines: list[str]) -> None:
+    click.echo(f"\n{heading}: {len(lines)}" + "".join(f"\n- {line}" for line in lines))
 
 
 @click.command()
@@ -109,9 +114,13 @@ def main(sections: tuple[str, ...], quick: bool, only: str, device: str) -> None
     output = BUILD / "partial.json" if quick or contenders else RESULTS
     machine = describe_machine()
     click.echo(", ".join(f"{key} {value}" for key, value in machine.items()))
-    failed, missed = [], []
+    failed, missed, behind, skipped = [], [], [], []
     for name in sections or SECTIONS:
-        results, finished = run_section(name, quick, contenders, device)
+        with tempfile.TemporaryDirectory(prefix="scratch-", dir=BUILD) as scratch:
+            bench = Bench(Path(scratch), quick, contenders, device)
+            results, finished = run_section(name, bench)
+        skipped += [f"{name}: {line}" for line in bench.skipped]
+        behind += [f"{name}: {line}" for result in results for line in shortfalls(result)]
         missed += [f"{name}: {r.title}" for r in results if any(v.met is False for v in r.verdicts())]
         if not finished:
             failed.append(name)
@@ -119,7 +128,9 @@ def main(sections: tuple[str, ...], quick: bool, only: str, device: str) -> None
         kept = json.loads(output.read_text())["sections"] if output.exists() else {}
         kept[name] = [result.as_json() for result in results]
         output.write_text(json.dumps({"machine": machine, "sections": kept}, indent=1))
-    click.echo(f"\nRows that missed a target: {len(missed)}" + "".join(f"\n- {title}" for title in missed))
+    print_list("Rows that missed a target", missed)
+    print_list("Rows where replaydb is behind a peer", behind)
+    print_list("Skipped", skipped)
     if quick:
         click.echo("The targets are set for the full sizes, not for --quick.")
     if failed:

@@ -12,9 +12,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import json
 import os
-import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -22,7 +20,8 @@ import av
 import numpy as np
 
 import replaydb as rdb
-from benchmarks.harness import Bench, seconds
+from benchmarks import sides
+from benchmarks.harness import Bench, Unavailable, seconds
 from benchmarks.probes import disk_bytes
 from benchmarks.results import AtMost, Ratio, Result
 
@@ -59,36 +58,17 @@ def recorded(path: Path, steps: dict[str, np.ndarray], **options: object) -> tup
     return buffer, count / seconds(record)
 
 
-@contextlib.contextmanager
-def lerobot(folder: Path, steps: dict[str, np.ndarray]) -> Iterator[Callable[..., float]]:
+def lerobot(folder: Path, steps: dict[str, np.ndarray]) -> contextlib.AbstractContextManager[sides.Ask]:
     folder.mkdir()
     np.savez(folder / "steps.npz", **steps)
     command = [os.environ["REPLAYDB_LEROBOT_PYTHON"], Path(__file__).with_name("lerobot_side.py"), folder]
-    environment = os.environ | OFFLINE | {"HF_HOME": str(folder / "home"), "PYTHONPATH": ""}
-    with (
-        open(folder / "log", "w") as log,
-        subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True, env=environment
-        ) as child,
-    ):
-
-        def answer() -> str:
-            if line := child.stdout.readline():
-                return line
-            raise RuntimeError(f"LeRobot failed:\n{(folder / 'log').read_text()[-2000:]}")
-
-        def ask(**settings: object) -> float:
-            print(json.dumps(settings), file=child.stdin, flush=True)
-            return float(answer())
-
-        answer()
-        yield ask
+    environment = OFFLINE | {"HF_HOME": str(folder / "home"), "PYTHONPATH": ""}
+    return sides.started(command, folder / "log", environment)
 
 
 def run(bench: Bench) -> Iterator[Result]:
     if missing := {"REPLAYDB_CAMERA_VIDEOS", "REPLAYDB_LEROBOT_PYTHON"} - os.environ.keys():
-        print(f"Left out, for want of {' and '.join(sorted(missing))}")
-        return
+        raise Unavailable(f"it needs {' and '.join(sorted(missing))} to be set")
     bench, count, rng = bench.for_all(), bench.size(5, 1) * EPISODE, np.random.default_rng(0)
     videos = [Path(name) for name in os.environ["REPLAYDB_CAMERA_VIDEOS"].split(os.pathsep)]
     steps = {name: frames_of(video, count) for name, video in zip(CAMERAS, videos, strict=True)}

@@ -28,6 +28,10 @@ def transitions(count: int, envs: int = 1, seed: int = 0) -> Rows:
     return {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs, "done": done}
 
 
+def priorities(count: int) -> np.ndarray:
+    return np.random.default_rng(0).exponential(size=count)
+
+
 def steps_of(rows: Rows) -> list[tuple[Any, ...]]:
     """(obs, action, reward, next_obs, done) as a training loop has them: arrays, a float and a bool."""
     reward, done = rows["reward"].tolist(), rows["done"].tolist()

@@ -14,17 +14,13 @@ from typing import Any
 import numpy as np
 import zstandard
 
-from benchmarks.harness import BUILD, in_new_process
+from benchmarks.harness import BUILD, Bench, Unavailable, in_new_process
 
 GAMES = ("Pong", "Breakout", "Seaquest", "MsPacman")
 # A 3D scene whose camera follows the body, as in DrQ-v2's tasks, and a flat 2D one.
 SCENES = ("HalfCheetah-v5", "Pendulum-v1")
 GAME_STEPS = 32_768
 SCENE_STEPS = 2_000
-
-
-class CannotRender(Exception):
-    """This machine lacks what a scene needs to be drawn."""
 
 
 @dataclass
@@ -81,15 +77,15 @@ def recorded_games(count: int | None = None) -> tuple[str, ...]:
     return GAMES[:count]
 
 
-def renderable_scenes() -> list[str]:
+def renderable_scenes(bench: Bench) -> list[str]:
     """The SCENES that can be recorded here. MuJoCo needs an OpenGL driver, such as Mesa's EGL."""
     names = []
-    for name in SCENES:
+    for name in SCENES[: bench.size(None, 1)]:
         try:
             record(name)
             names.append(name)
-        except CannotRender as error:
-            print(f"Left out: {error}\n")
+        except Unavailable as error:
+            bench.skip(name, error)
     return names
 
 
@@ -143,6 +139,6 @@ def _scene(name: str) -> Any:
             env = gymnasium.make(name, render_mode="rgb_array")
         env = wrappers.AddRenderObservation(env)
     except Exception as error:  # MuJoCo and OpenGL have no common error type for "no display driver".
-        raise CannotRender(f"{name} cannot be rendered here: {error}") from None
+        raise Unavailable(f"it cannot be rendered here: {error}") from None
     env = wrappers.ResizeObservation(env, (84, 84))
     return wrappers.TransformObservation(env, lambda frame: frame.transpose(2, 0, 1).copy(), None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import itertools
 import math
@@ -20,6 +21,17 @@ BUILD = Path(__file__).resolve().parent.parent / "build" / "benchmarks"
 RESULTS = BUILD / "results.json"
 
 
+class Unavailable(Exception):
+    """This machine lacks what a contender or a section needs. The message says what."""
+
+
+@dataclass(frozen=True)
+class Timer:
+    """A contender that times itself: `seconds(count)` is how long that many of its calls take."""
+
+    seconds: Callable[[int], float]
+
+
 @dataclass
 class Bench:
     """What a section's `run(bench)` is given. `scratch` is on disk, and is removed after the section."""
@@ -28,6 +40,7 @@ class Bench:
     quick: bool = False
     only: frozenset[str] = frozenset()
     device: str = "cpu"
+    skipped: list[str] = field(default_factory=list)
     _serial: itertools.count[int] = field(default_factory=itertools.count)
 
     def size(self, full: T, quick: T) -> T:
@@ -43,6 +56,10 @@ class Bench:
     def for_all(self) -> Bench:
         """Without the `--only` filter, for columns that are variants of a contender already chosen."""
         return replace(self, only=frozenset())
+
+    def skip(self, what: str, why: object) -> None:
+        """Records something that was left out, for the report to say so."""
+        self.skipped.append(f"{what}: {why}")
 
     def path(self) -> Path:
         """A path that does not exist yet."""
@@ -65,18 +82,19 @@ class Bench:
         return {name: statistics.median(values) for name, values in figures.items()}
 
     def per_call(
-        self, calls: Mapping[str, Callable[[], object]], rounds: int = 9, turn: float = 0.06
+        self, calls: Mapping[str, Callable[[], object] | Timer], rounds: int = 9, turn: float = 0.06
     ) -> dict[str, float]:
         """Median seconds per call, each round giving every contender about `turn` seconds."""
         time_slice = self.size(turn, 0.005)
 
-        def trial(call: Callable[[], object]) -> Callable[[], float]:
-            call()
+        def trial(call: Callable[[], object] | Timer) -> Callable[[], float]:
+            timed = call.seconds if isinstance(call, Timer) else functools.partial(seconds, call)
+            timed(1)
             count = 1
-            while (spent := seconds(call, count)) < time_slice / 4:
+            while (spent := timed(count)) < time_slice / 4:
                 count *= 4
             count = max(1, round(count * time_slice / spent))
-            return lambda: seconds(call, count) / count
+            return lambda: timed(count) / count
 
         return self.medians({name: trial(call) for name, call in self.select(calls).items()}, rounds)
 

@@ -1,7 +1,8 @@
-"""Runs commands that start Ray in namespaces of their own.
+"""Runs commands that start Ray or Reverb in namespaces of their own.
 
-Ray asks cloud metadata addresses when it starts, even with usage statistics off, so it gets a network that
-has nothing but loopback. Its processes end with their PID namespace, however the command ends.
+Ray asks cloud metadata addresses when it starts, even with usage statistics off, and Reverb listens on every
+interface. So they get a network that has nothing but loopback. Their processes end with their PID namespace,
+however the command ends.
 """
 
 from __future__ import annotations
@@ -20,24 +21,39 @@ _SET_FLAGS, _UP = 0x8914, 1  # SIOCSIFFLAGS and IFF_UP
 _SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DISABLE_IMPORT_WARNING": "1", "OMP_NUM_THREADS": "1"}
 
 
-def unavailable() -> str | None:
+def unavailable(server: str = "Ray") -> str | None:
     """Why no namespace can be made here, if none can."""
     try:
         tried = subprocess.run([*_UNSHARE, "true"], capture_output=True, text=True)
     except OSError as error:
-        return f"Ray runs only in a network namespace, and unshare cannot be run: {error}"
+        return f"{server} runs only in a network namespace, and unshare cannot be run: {error}"
     if tried.returncode:
-        return f"Ray runs only in a network namespace, and none can be made: {tried.stderr.strip()}"
+        return f"{server} runs only in a network namespace, and none can be made: {tried.stderr.strip()}"
     return None
+
+
+def isolated(command: Sequence[str]) -> list[str]:
+    """A command line that runs this one in such a namespace."""
+    settings = [f"{name}={value}" for name, value in _SETTINGS.items()]
+    return [
+        *_UNSHARE,
+        "env",
+        *settings,
+        "sh",
+        "-c",
+        '"$@"; exit $?',
+        "sh",
+        *command,
+    ]  # The shell reaps orphans.
 
 
 def run(command: Sequence[str], timeout: float, *, capture: bool = True) -> subprocess.CompletedProcess[str]:
     """Runs a command from the repository's root. It must call `enter` before it starts Ray."""
     with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as scratch:  # Socket paths must be short.
         return subprocess.run(
-            [*_UNSHARE, "sh", "-c", '"$@"; exit $?', "sh", *command],  # The shell reaps orphans.
+            isolated(command),
             cwd=Path(__file__).resolve().parent.parent,
-            env={**os.environ, **_SETTINGS, "RAY_TMPDIR": scratch},
+            env={**os.environ, "RAY_TMPDIR": scratch},
             capture_output=capture,
             text=True,
             timeout=timeout,

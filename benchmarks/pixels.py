@@ -28,7 +28,7 @@ def run(bench: Bench) -> Iterator[Result]:
     games = frames.recorded_games(bench.size(None, 1))
     targets = [Ratio(["numpy"], 1.5), Ratio(LIBRARIES, 1.5), Ratio(["views"])], [Ratio(["sb3"], 1)]
     yield from measure(bench, games, bench.size(frames.GAME_STEPS, 1000), 32, *targets)
-    scenes = frames.renderable_scenes()[: bench.size(None, 1)]
+    scenes = frames.renderable_scenes(bench)
     targets = [Ratio(["numpy"]), Ratio(LIBRARIES)], [Ratio(["sb3"])]
     yield from measure(bench, scenes, bench.size(4 * frames.SCENE_STEPS, 400), 256, *targets)
 

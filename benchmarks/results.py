@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 OURS = "replaydb"
 LIBRARIES = ("sb3", "cpprb", "tianshou", "torchrl")
+ONE_THREAD = "1 thread"
+# A column is replaydb in some setting, or is there for scale, or else is a peer.
+OUR_COLUMNS = re.compile(rf"{OURS}|{ONE_THREAD}|small|plain calls|\d+ shards?")
+FOR_SCALE = {"floor", "idle", "live rows", "first half"}
+FOR_SCALE |= {
+    "uniform",
+    "oldest first",
+    "none removed",
+    "small buffer",
+    "Window(16)",
+}  # These are replaydb too.
 LABELS = {
     "views": "NumPy (views)",
     "memmap": "np.memmap",
@@ -16,6 +28,8 @@ LABELS = {
     "sb3": "SB3",
     "tianshou": "Tianshou",
     "torchrl": "TorchRL",
+    "reverb": "Reverb",
+    "reverb_packed": "Reverb (packed)",
     "ring": "Hand-written ring",
     "flashbax": "Flashbax",
     "flashbax_once": "Flashbax (no next_obs)",
@@ -44,10 +58,7 @@ class Ratio:
         if not rivals or self.column not in result.values:
             return None
         best = (max if result.higher_is_better else min)(rivals, key=rivals.__getitem__)
-        good, bad = rivals[best], result.values[self.column]
-        if result.higher_is_better:
-            good, bad = bad, good
-        ratio = good / bad if bad else float("inf")
+        ratio = result.ratio(self.column, best)
         text = f"{self.column}: " * (self.column != OURS) + f"{number(ratio)}x {label(best)}"
         if self.at_least is None:
             return Verdict(text, None)
@@ -85,9 +96,24 @@ class Result:
     def verdicts(self) -> list[Verdict]:
         return [verdict for target in self.targets if (verdict := target.judge(self))]
 
+    def behind(self) -> dict[str, dict[str, float]]:
+        """replaydb's columns that a peer beats, target or no target, with their ratio to each such peer."""
+        ours = [name for name in self.values if OUR_COLUMNS.fullmatch(name)]
+        peers = [name for name in self.values if name not in ours and name not in FOR_SCALE]
+        ahead = {own: {peer: ratio for peer in peers if (ratio := self.ratio(own, peer)) < 1} for own in ours}
+        return {own: ratios for own, ratios in ahead.items() if ratios}
+
+    def ratio(self, column: str, rival: str) -> float:
+        """How many times as good `column` is. Below 1, it is behind."""
+        good, bad = self.values[rival], self.values[column]
+        if self.higher_is_better:
+            good, bad = bad, good
+        return good / bad if bad else float("inf") if good else 1.0
+
     def as_json(self) -> dict[str, Any]:
         values = {name: float(value) for name, value in self.values.items()}
-        return {**asdict(self), "values": values, "targets": [asdict(verdict) for verdict in self.verdicts()]}
+        targets = [asdict(verdict) for verdict in self.verdicts()]
+        return {**asdict(self), "values": values, "targets": targets, "behind": self.behind()}
 
 
 def label(name: str) -> str:
@@ -107,11 +133,18 @@ def quantity(value: float, unit: str) -> str:
     return f"{number(value / scale)} {name}".strip()
 
 
+def shortfalls(result: Result) -> Iterator[str]:
+    """A line for each of replaydb's columns that is behind, such as "add: 0.8x NumPy, 0.9x SB3"."""
+    for column, ratios in result.behind().items():
+        peers = ", ".join(f"{number(ratios[peer])}x {label(peer)}" for peer in sorted(ratios, key=ratios.get))
+        yield f"{result.title}{f' ({column})' * (column != OURS)}: {peers}"
+
+
 def markdown(results: Iterable[Result]) -> str:
     """One table with a column for each contender, followed by the rows' notes."""
     results = list(results)
     seen = dict.fromkeys(name for result in results for name in result.values)
-    known = [name for name in (OURS, "numpy", "views", *LIBRARIES) if name in seen]
+    known = [name for name in (OURS, ONE_THREAD, "numpy", "views", *LIBRARIES) if name in seen]
     names = known + sorted((name for name in seen if name not in known), key=lambda name: name == "floor")
     lines = [["", *map(label, names), "Ratio and target"], ["---", *["--:"] * len(names), "---"]]
     outcome = {True: ": met", False: ": **missed**", None: ""}

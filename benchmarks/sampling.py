@@ -2,8 +2,9 @@
 
 Episodes have 250 steps. Each library that offers a way of sampling is run with it. cpprb and Tianshou have no
 n-step figure, because the first sums rewards when rows are added and the second in its algorithms. TorchRL's
-slice sampler has its cache on and nothing is added, which is its best case. The NumPy versions handle one
-case each, and the vector step's only copies: it keeps no record of episodes.
+slice sampler has its cache on and nothing is added, which is its best case. Its prioritized sampler takes its
+turns from another process, with another PyTorch. The NumPy versions handle one case each, and the vector
+step's only copies: it keeps no record of episodes.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 import replaydb as rdb
-from benchmarks import baselines
+from benchmarks import baselines, environments, sides
 from benchmarks.contenders import (
     IN_MEMORY,
     Cpprb,
@@ -29,13 +30,13 @@ from benchmarks.contenders import (
     filled,
     with_best_threads,
 )
-from benchmarks.data import ROW_BYTES, Rows, transitions
-from benchmarks.harness import Bench
+from benchmarks.data import ROW_BYTES, Rows, priorities, transitions
+from benchmarks.harness import Bench, Timer, Unavailable
 from benchmarks.probes import plain_copy
 from benchmarks.results import Ratio, Result
 from benchmarks.vector_steps import CAPACITY, ENVS, QUICK_CAPACITY, vector_steps
 
-Calls = dict[str, Callable[[], object]]
+Calls = dict[str, Callable[[], object] | Timer]
 
 
 def run(bench: Bench) -> Iterator[Result]:
@@ -48,10 +49,9 @@ def run(bench: Bench) -> Iterator[Result]:
 
 def prioritized(bench: Bench, rows: Rows, stack: contextlib.ExitStack) -> Iterator[Result]:
     every = np.arange(len(rows["obs"]))
-    initial = np.random.default_rng(0).exponential(size=len(every))
+    initial = priorities(len(every))
     new = initial[:256].copy()
     calls: Calls = {"floor": plain_copy(256 * ROW_BYTES)}
-    note = ""
     if bench.wants("replaydb"):
         ours = stack.enter_context(filled(Replaydb, rows, bench.path(), sampler=rdb.Prioritized()).buffer)
         ours.update_priorities(ours.ids(), initial)
@@ -74,22 +74,14 @@ def prioritized(bench: Bench, rows: Rows, stack: contextlib.ExitStack) -> Iterat
         tianshou.update_weight(every, initial)
         calls["tianshou"] = lambda: tianshou.update_weight(tianshou.sample(256)[1], new)
     if bench.wants("torchrl"):
-        import torch
-        from torchrl.data import PrioritizedSampler
-
         try:
-            sampler = PrioritizedSampler(len(every), 0.6, 0.4)
-        except RuntimeError:
-            note = "TorchRL is left out: its compiled sum tree does not load with the installed PyTorch."
+            command = [environments.for_torchrl(), "-m", "benchmarks.torchrl_side", str(len(every))]
+        except Unavailable as error:
+            bench.skip("TorchRL's prioritized sampler", error)
         else:
-            torchrl, tensor = filled(Torchrl, rows, bench.path(), sampler=sampler).buffer, torch.tensor(new)
-            torchrl.update_priority(torch.tensor(every), torch.tensor(initial))
-            calls["torchrl"] = with_best_threads(
-                lambda: torchrl.update_priority(torchrl.sample(256, True)[1]["index"], tensor)
-            )
-    peers = ["cpprb", "tianshou"] + ([] if note else ["torchrl"])
-    targets = [Ratio(peers, 4), Ratio(["numpy"])]
-    yield Result("Prioritized sample and update of 256", "s", bench.per_call(calls), targets, note=note)
+            calls["torchrl"] = sides.timer(stack.enter_context(sides.started(command, bench.path(), {})))
+    targets = [Ratio(["cpprb", "tianshou", "torchrl"], 4), Ratio(["numpy"])]
+    yield Result("Prioritized sample and update of 256", "s", bench.per_call(calls), targets)
 
 
 def views(bench: Bench, rows: Rows, stack: contextlib.ExitStack) -> Iterator[Result]:

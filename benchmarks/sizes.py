@@ -29,7 +29,7 @@ def run(bench: Bench) -> Iterator[Result]:
     if not bench.wants("replaydb"):
         return
     games = frames.recorded_games(bench.size(None, 1))
-    scenes = frames.renderable_scenes()[: bench.size(None, 1)]
+    scenes = frames.renderable_scenes(bench)
     cases = [(game, streams, codec) for codec in GAME_LIMITS for game in games for streams in (1, 64)]
     cases += [(scene, 1, codec) for codec in GAME_LIMITS for scene in scenes]
     cases += [(NOISE, 1, False), (NOISE, 1, True)]
