@@ -16,6 +16,7 @@ from replaydb._kernels.read.returns import packed_returns
 Attributes = dict[str, Any]
 
 _STEPS_AT_ONCE = 1 << 16
+_CACHED_BYTES = 256 << 10  # Of rows that are still in the cache once their rewards have been summed.
 
 
 class ReturnsReader:
@@ -23,17 +24,26 @@ class ReturnsReader:
         self._n, self._gamma = returns.n, returns.gamma
         self._selection, self._sources = selection, Sources(selection, indexes)
         self._sums = Sums(selection, self._sources, returns.gamma)
+        self._most_at_once = _CACHED_BYTES // selection.layout.width if self._are_in_records() else -1
+
+    def _are_in_records(self) -> bool:
+        layout, read = self._selection.layout, self._sources.current | self._sources.following
+        placed = [layout.plan.columns[index] for index in read]
+        are_as_stored = all(column is layout.columns[index] for index, column in read.items())
+        return are_as_stored and all(not each.in_heap and each.mutable_offset < 0 for each in placed)
 
     def read(self, stored: RowAccess, ids: Ids) -> tuple[Values, Attributes]:
         """For flat, live ids. The values may be of more columns than were asked for."""
         sources, table = self._sources, stored.table
         if sources.packed_reward is not None and table is not None:
             reward = self._selection.layout.columns[sources.packed_reward]
-            last_ids, returns, discount, steps = packed_returns(
-                table, reward, ids, self._n, self._gamma, sources.stops_at_flags
+            at_once = len(ids) <= self._most_at_once and not stored.has_stand_ins
+            first, last = (sources.current, sources.following) if at_once else ({}, {})
+            values, last_ids, returns, discount, steps = packed_returns(
+                table, reward, ids, self._n, self._gamma, sources.stops_at_flags, first, last
             )
-            values = stored.gather(sources.current, ids)
-            values |= stored.gather(sources.following, last_ids)
+            if not at_once:
+                values = stored.gather(sources.current, ids) | stored.gather(sources.following, last_ids)
             values[sources.packed_reward] = returns
             return values, {"discount": discount, "steps": steps}
         if self._n * len(ids) <= _STEPS_AT_ONCE:

@@ -22,6 +22,8 @@ Values = dict[int, Any]  # By column index: arrays of the ids' shape, or flat li
 class RowAccess(Protocol):
     """The calls are the kernels' of the same names."""
 
+    has_stand_ins: bool
+
     @property
     def table(self) -> Table | None: ...
     def gather(self, columns: Columns, ids: Ids, pad: bool = False, /) -> Values: ...
@@ -33,7 +35,7 @@ class RowAccess(Protocol):
 
 class TableRows:
     def __init__(self, table: Table, gather: Callable[..., Values] = gather_named) -> None:
-        self.table = table
+        self.table, self.has_stand_ins = table, gather is not gather_named
         self.gather, self.follow = partial(gather, table), partial(follow, table)
         self.count_steps, self.walk = partial(count_steps, table), partial(walk, table)
         self.begins = partial(begins, table)
@@ -43,6 +45,7 @@ class FetchedRows:
     """Runs of consecutive steps, end to end. An id is a position in them, and the last of all is padding."""
 
     table = None
+    has_stand_ins = False
 
     def __init__(self, values: Values, first: Flags, lowest: Ids, highest: Ids) -> None:
         """`lowest` and `highest` are the furthest that each position's episode reaches."""

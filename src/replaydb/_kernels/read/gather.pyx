@@ -144,6 +144,17 @@ cpdef list gather(Table table, list columns, cnp.ndarray ids, bint pad=False, bi
         free(records)
 
 
+cdef int pick_columns(Layout layout, dict columns, cnp.ndarray ids, const char** records, dict values) except -1:
+    """Puts `gather_named` in `values`, for a caller that has just read these records, which hold the columns."""
+    cdef Column column
+    for key, column in columns.items():
+        if column is not layout.columns[column.index] or column.in_heap or column.mutable_offset >= 0:
+            raise ValueError("the column is not in this table's records")
+        values[key] = result = allocate(column, ids)
+        pick(cnp.PyArray_BYTES(result), records, column.offset, column.size, cnp.PyArray_SIZE(ids))
+    return 0
+
+
 cdef list with_pictures(list columns, list results, cnp.ndarray ids):
     cdef list positions = [k for k in range(len(columns)) if (<Column>columns[k]).form is not None]
     forms = [(<Column>columns[k]).form for k in positions]

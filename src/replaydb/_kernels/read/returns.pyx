@@ -11,6 +11,7 @@ from replaydb._kernels.index.links cimport Link, Links, distance, links_of
 from replaydb._kernels.memory.log cimport Extent, extent_of
 from replaydb._kernels.memory.arena cimport Span, grow, read_ahead
 from replaydb._kernels.native cimport prefetch, row_of
+from replaydb._kernels.read.gather cimport pick_columns
 from replaydb._kernels.table.partition cimport Partition
 from replaydb._kernels.table.table cimport Table, holder
 
@@ -20,6 +21,7 @@ cnp.import_array()
 
 cdef enum:
     MOST_FLAGS = 5  # One for each role that ends an episode.
+    AHEAD = 24  # Walks between asking for one's rows and reading them.
 
 
 cdef struct Walk:
@@ -28,14 +30,17 @@ cdef struct Walk:
     int64_t mask
     const char* record
     int64_t bytes_left  # After this row, in the same extent.
+    int64_t steps
     double total, discount
 
 
 def packed_returns(
-    Table table not None, Column reward not None, cnp.ndarray ids, int64_t n, double gamma, bint stop_at_flags
+    Table table not None, Column reward not None, cnp.ndarray ids, int64_t n, double gamma, bint stop_at_flags,
+    dict from_first not None, dict from_last not None,
 ):
-    """Last ids, returns, discounts and steps taken, read straight from the row records.
+    """Values, last ids, returns, discounts and steps taken, read straight from the row records.
 
+    The values are those of the columns in the two dicts, at each return's first and last step.
     The reward is one float32 or float64; it and the flags, which are not per agent, are in the record.
     `stop_at_flags` is for episodes that may have been recorded under other roles.
     """
@@ -50,51 +55,65 @@ def packed_returns(
     cdef cnp.ndarray lengths = vector(count, cnp.NPY_INT64)
     cdef int64_t* last = int64s(last_ids)
     cdef int64_t* taken = int64s(lengths)
-    cdef int64_t gap, step
+    cdef int64_t gap
+    cdef Py_ssize_t reward_at = reward.offset
+    cdef bint is_first_round
     cdef Walk* walks = NULL
     cdef Walk* walk
     cdef float single
     cdef double value
     cdef Py_ssize_t[MOST_FLAGS] flag_offsets
     find_flags(layout, flag_offsets)
-    grow(&walks, 0, count * (sizeof(Walk) + sizeof(Span) + sizeof(Py_ssize_t)))
+    grow(&walks, 0, count * (sizeof(Walk) + sizeof(Span) + sizeof(Py_ssize_t) + sizeof(char*)))
     cdef Span* spans = <Span*>(walks + count)
     cdef Py_ssize_t* unfinished = <Py_ssize_t*>(spans + count)
+    cdef const char** records = <const char**>(unfinished + count)
+    cdef dict values = {}
+    table.reading += 1
     try:
         for i in range(count):
             begin(table, walks + i, last[i], walks[i - 1].partition if i else NULL)
-            ask_for_steps(walks + i, n, width, reward.offset)
-            spans[i], unfinished[i] = Span(walks[i].record, width), i
+            if i < AHEAD:
+                ask_for_steps(walks + i, last[i], n, width, reward_at)
+            spans[i], unfinished[i], records[i] = Span(walks[i].record, width), i, walks[i].record
         if table.arena.has_files:
             read_ahead(spans, count)
-        step, going = 0, count
-        while going:  # A step at a time for the whole batch, so that cache misses overlap.
-            step, went, going = step + 1, going, 0
+        is_first_round, going = True, count
+        while going:  # In rounds over the whole batch, so that cache misses overlap.
+            went, going = going, 0
             for k in range(went):
-                i = unfinished[k]
+                if is_first_round and k + AHEAD < count:
+                    ask_for_steps(walks + k + AHEAD, last[k + AHEAD], n, width, reward_at)
+                i, gap = unfinished[k], 1
                 walk = walks + i
-                if kind == cnp.NPY_FLOAT32:
-                    memcpy(&single, walk.record + reward.offset, 4)
-                    value = single
-                else:
-                    memcpy(&value, walk.record + reward.offset, 8)
-                walk.total += walk.discount * value
-                walk.discount *= gamma
-                gap = distance(walk.ring[last[i] & walk.mask].after, False) if step < n else 0
-                if gap and not (stop_at_flags and raised_in(layout, flag_offsets, walk.record)):
-                    unfinished[going] = i
-                    going += 1
+                while gap == 1:  # The very next row has been asked for already, or soon is by the processor.
+                    if kind == cnp.NPY_FLOAT32:
+                        memcpy(&single, walk.record + reward_at, 4)
+                        value = single
+                    else:
+                        memcpy(&value, walk.record + reward_at, 8)
+                    walk.total += walk.discount * value
+                    walk.discount *= gamma
+                    walk.steps += 1
+                    gap = distance(walk.ring[last[i] & walk.mask].after, False) if walk.steps < n else 0
+                    if stop_at_flags and raised_in(layout, flag_offsets, walk.record):
+                        gap = 0
                     last[i] += gap
                     walk.bytes_left -= gap * width
                     if walk.bytes_left < 0:
                         locate(walk, last[i], width)
                     else:
                         walk.record += gap * width
+                if gap:
+                    unfinished[going] = i
+                    going += 1
                     prefetch(walk.ring + (last[i] & walk.mask))
-                    prefetch(walk.record + reward.offset)
-                else:
-                    taken[i] = step
+                    prefetch(walk.record + reward_at)
+                    prefetch(walk.record + width - 1)
+            is_first_round = False
+        pick_columns(layout, from_first, ids, records, values)
         for i in range(count):
+            taken[i], records[i] = walks[i].steps, walks[i].record
             if is_termination(raised_in(layout, flag_offsets, walks[i].record)):
                 walks[i].discount = 0
             if kind == cnp.NPY_FLOAT32:
@@ -103,9 +122,11 @@ def packed_returns(
             else:
                 (<double*>cnp.PyArray_DATA(sums))[i] = walks[i].total
                 (<double*>cnp.PyArray_DATA(discounts))[i] = walks[i].discount
+        pick_columns(layout, from_last, ids, records, values)
     finally:
+        table.reading -= 1
         free(walks)
-    return last_ids, sums, discounts, lengths
+    return values, last_ids, sums, discounts, lengths
 
 
 def terminations():
@@ -126,20 +147,23 @@ cdef inline int begin(Table table, Walk* walk, int64_t row_id, void* linked) exc
     walk.ring = (<Links>(<Partition>walk.partition).links).ring
     walk.mask = (<Links>(<Partition>walk.partition).links).mask
     walk.discount = 1
-    prefetch(walk.ring + (row_id & walk.mask))
     return locate(walk, row_id, table.layout.width)
 
 
-cdef inline void ask_for_steps(const Walk* walk, int64_t n, Py_ssize_t width, Py_ssize_t reward) noexcept:
+cdef inline void ask_for_steps(
+    const Walk* walk, int64_t row_id, int64_t n, Py_ssize_t width, Py_ssize_t reward
+) noexcept:
     """The first row, for the gather that follows; with one stream, the rows after it are the next steps."""
     cdef Py_ssize_t at, rows = 1
     if (<Partition>walk.partition).streams.count == 1 and n <= 8 and (n - 1) * width <= walk.bytes_left:
         rows = n
+    prefetch(walk.ring + (row_id & walk.mask))
     for at in range(0, min(reward, 256), 64):
         prefetch(walk.record + at)
     for at in range(rows):
         prefetch(walk.record + at * width + reward)
-    prefetch(walk.record + rows * width - 1)
+    for at in range(rows * width - 1, max((rows - 1) * width + reward, rows * width - 256), -64):
+        prefetch(walk.record + at)
 
 
 cdef inline int locate(Walk* walk, int64_t row_id, Py_ssize_t width) except -1:
