@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import importlib
 import importlib.metadata
@@ -60,16 +61,19 @@ PACKAGES = (
 
 
 def describe_machine() -> dict[str, Any]:
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    installed = {
-        package.name.lower().replace("_", "-"): package for package in importlib.metadata.distributions()
-    }
+    # A virtual machine may give a whole line of processors one name. The family tells them apart.
+    about = dict(re.findall(r"^(model name|cpu family)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M))
+    cpu = f"{about['model name']} (family {about['cpu family']})" if len(about) == 2 else platform.machine()
+    versions = {}
+    for name in PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
     return {
-        "cpu": model[1] if model else platform.machine(),
+        "cpu": cpu,
         "cores": len(os.sched_getaffinity(0)),
         "memory_gb": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e9),
         "python": platform.python_version(),
-        **{name: installed[name].version for name in PACKAGES if name in installed},
+        **versions,
     }
 
 

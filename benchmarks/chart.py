@@ -10,15 +10,18 @@ import click
 from matplotlib.figure import Figure
 
 from benchmarks.harness import RESULTS
-from benchmarks.results import LIBRARIES, OURS, label, quantity
+from benchmarks.results import LIBRARIES, ONE_THREAD, OUR_COLUMNS, OURS, label, quantity
 
 # (section, row, heading)
 PANELS = (
     ("basics", "add", "Add one transition"),
+    ("sampling", "One step of 1,024 environments", "Add a step of 1,024 environments"),
     ("basics", "sample(256)", "Sample 256"),
     ("sampling", "Prioritized sample and update of 256", "Prioritized: sample and update 256"),
-    ("pixels", "Pong: sample(32)", "Sample 32 Atari stacks (Pong)"),
-    ("checkpoints", "Save, blocking", "Save with 1% new rows"),
+    ("sampling", "3-step sample of 256", "Sample 256 with 3-step returns"),
+    ("large_pixels", "Pong: sample(32) of 1,000,000", "Sample 32 Atari stacks (Pong)"),
+    ("checkpoints", "First save of all rows, from memory", "First save: every row"),
+    ("checkpoints", "Save, blocking", "Later save: 1% new rows"),
     ("checkpoints", "Load, reading every byte", "Load"),
 )
 INK, MUTED, ACCENT, GREY = "#1f2328", "#59636e", "#0969da", "#c4ccd4"
@@ -27,14 +30,15 @@ INK, MUTED, ACCENT, GREY = "#1f2328", "#59636e", "#0969da", "#c4ccd4"
 def draw_panel(axes: Any, heading: str, values: dict[str, float]) -> None:
     # A library that was run in two ways is drawn at its quicker.
     values = {**values, "numpy": min(values.get(name, float("inf")) for name in ("numpy", "views"))}
-    names = sorted((name for name in (OURS, "numpy", *LIBRARIES) if name in values), key=values.__getitem__)
+    names = sorted(values.keys() & {OURS, ONE_THREAD, "numpy", *LIBRARIES}, key=values.__getitem__)
     times = [values[name] for name in names]
     # One very slow bar is cut short, so that the others can still be told apart.
     longest = min(times[-1], 3 * times[-2])
     for place, (name, time) in enumerate(zip(names, times, strict=True)):
-        style = {"color": ACCENT, "weight": "bold"} if name == OURS else {"color": INK}
+        is_ours = OUR_COLUMNS.fullmatch(name)
+        style = {"color": ACCENT, "weight": "bold"} if is_ours else {"color": INK}
         length = min(time, longest) / longest
-        axes.barh(place, length, height=0.64, color=ACCENT if name == OURS else GREY)
+        axes.barh(place, length, height=0.64, color=ACCENT if is_ours else GREY)
         axes.text(-0.03, place, label(name), ha="right", va="center", **style)
         axes.text(length + 0.025, place, quantity(time, "s"), va="center", **style)
         if time > longest:
@@ -48,11 +52,11 @@ def draw_panel(axes: Any, heading: str, values: dict[str, float]) -> None:
 @click.option("--results", type=click.Path(exists=True, path_type=Path), default=RESULTS)
 @click.option("--output", type=click.Path(path_type=Path), default="docs/images/benchmark.png")
 def main(results: Path, output: Path) -> None:
-    """Draw the chart from a run of `python -m benchmarks basics sampling pixels checkpoints`."""
+    """Draw the chart from a run of `python -m benchmarks basics sampling large_pixels checkpoints`."""
     report = json.loads(results.read_text())
-    figure = Figure(figsize=(11, 5.2), facecolor="white")
+    figure = Figure(figsize=(11, 7.4), facecolor="white")
     figure.subplots_adjust(left=0.02, right=0.99, top=0.98, bottom=0.09, wspace=0.06, hspace=0.1)
-    for axes, (section, title, heading) in zip(figure.subplots(2, 3).flat, PANELS, strict=True):
+    for axes, (section, title, heading) in zip(figure.subplots(3, 3).flat, PANELS, strict=True):
         rows = {row["title"]: row["values"] for row in report["sections"].get(section, [])}
         if title not in rows:
             raise click.ClickException(f"{results} lacks {title!r}. Run `python -m benchmarks {section}`.")
@@ -62,9 +66,11 @@ def main(results: Path, output: Path) -> None:
         draw_panel(axes, heading, values)
     machine = report["machine"]
     caption = (
-        "Median time; shorter is better. 1M transitions, or 33K Atari steps. NumPy is hand-written. "
-        "Only replaydb syncs its save; its load verifies every byte.\n"
-        f"{machine['cpu']}, {machine['cores']} cores."
+        "Median time; shorter is better. A million transitions. NumPy is the quickest hand-written ring. "
+        f"{machine['cpu']}, {machine['cores']} cores.\n"
+        "Atari: replaydb holds a million compressed steps, and decodes on every core or on 1 thread; "
+        "the others hold 500 MB of raw frames.\n"
+        "Only replaydb waits until its save is on the disk. Its load verifies every byte."
     )
     figure.text(0.02, 0.02, caption, color=MUTED, size=8.5, linespacing=1.5)
     output.parent.mkdir(parents=True, exist_ok=True)

@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks import baselines
 from benchmarks.data import ROW_BYTES, steps_of, transitions
-from benchmarks.results import AtMost, Ratio, Result, markdown
+from benchmarks.results import AtMost, Ratio, Result, markdown, shortfalls
 
 RINGS = pytest.mark.parametrize("kind", [baselines.Ring, baselines.PackedRing])
 
@@ -136,3 +136,22 @@ def test_a_target_is_judged_against_the_best_rival(target, higher_is_better, met
     result = Result("add", "s", {"replaydb": 1, "quick": 2, "slow": 10}, [target], higher_is_better)
     assert [verdict.met for verdict in result.verdicts()] == [met]
     assert ("missed" in markdown([result])) == (met is False)
+
+
+@pytest.mark.parametrize(
+    ("values", "higher_is_better", "lines"),
+    [
+        (
+            {"replaydb": 4, "numpy": 2, "a new peer": 1, "sb3": 8},
+            False,
+            ["add: 0.25x a new peer, 0.5x NumPy"],
+        ),
+        ({"replaydb": 4, "numpy": 2, "sb3": 8}, True, ["add: 0.5x SB3"]),
+        ({"replaydb": 1, "1 thread": 4, "numpy": 2}, False, ["add (1 thread): 0.5x NumPy"]),
+        ({"replaydb": 4, "floor": 1, "small": 2}, False, []),
+        ({"replaydb": 0, "numpy": 0, "sb3": 15}, False, []),
+        ({"replaydb": 1, "numpy": 0}, False, ["add: 0x NumPy"]),
+    ],
+)
+def test_a_row_is_behind_any_better_peer_though_it_has_no_target(values, higher_is_better, lines):
+    assert list(shortfalls(Result("add", "s", values, higher_is_better=higher_is_better))) == lines
