@@ -7,7 +7,7 @@ TORCH := torch==2.13.0
 EXTRAS := datasets,gymnasium,hdf5,jax,minari,ray,remote,report,s3,sb3,torch,torchrl,video
 KERNELS := $(shell find src -name "*.pyx" -o -name "*.pxd" -o -name "*.h")
 
-.PHONY: demo test lint bench fuzz cluster-check install-check lerobot-check clean
+.PHONY: demo test lint docs bench fuzz cluster-check install-check lerobot-check clean
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/kill_and_resume.py
@@ -20,6 +20,12 @@ lint: $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# It reads the source, so it needs neither the kernels nor the extras.
+DOCS_ENV ?= build/docs-env
+docs: $(DOCS_ENV)/.made
+	$(DOCS_ENV)/bin/python -m mkdocs build
+	@echo "To read it: $(PYTHON) -m http.server --bind 127.0.0.1 --directory build/site"
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(SECTIONS)
@@ -41,6 +47,12 @@ lerobot-check: $(VENV)/.test $(LEROBOT_ENV)/.made
 clean:
 	rm -rf $(VENV) build dist src/*.egg-info
 	find src -name "*.so" -delete
+
+$(DOCS_ENV)/.made: pyproject.toml
+	$(PYTHON) -m venv $(DOCS_ENV)
+	$(DOCS_ENV)/bin/python -m pip install --quiet --upgrade "pip>=25.1"
+	$(DOCS_ENV)/bin/python -m pip install --quiet --group docs
+	touch $@
 
 $(VENV)/.made:
 	$(PYTHON) -m venv $(VENV)

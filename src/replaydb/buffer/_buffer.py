@@ -610,7 +610,7 @@ def open(
             the newest checkpoint, or the one asked for, and changes neither.
 
     Raises:
-        StoreError: There is no store at `path`, or it lacks that checkpoint.
+        FileNotFoundError: There is no store at `path`, or it lacks that checkpoint.
         LockedError: Another writer has it open, and `readonly` is false.
         CorruptionError: No checkpoint is intact.
 

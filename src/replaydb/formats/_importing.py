@@ -82,10 +82,10 @@ def import_from(
         ImportError: The format needs a library that is missing. The message gives the install command.
 
     Examples:
-        >>> np.savez("demos.npz", observations=np.zeros((6, 3)), terminals=np.arange(6) % 3 == 2)
+        >>> np.savez("demos.npz", observations=np.zeros((6, 3)), timeouts=np.arange(6) % 3 == 2)
         >>> buf = rdb.import_from("demos.npz", standard_names=True, quiet=True)
         >>> list(buf.fields), len(buf.episodes())
-        (['obs', 'terminated'], 2)
+        (['obs', 'truncated'], 2)
     """
     quiet = as_flag(quiet, "quiet")
     buffer, summary = imported(source, path, format=format, name=name, fields=fields, roles=roles, **options)
