@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from xxhash import xxh3_64_hexdigest
 
@@ -140,3 +141,22 @@ def test_each_flipped_bit_of_the_envelope_is_damage(store):
         flipped[bit // 8] ^= 1 << bit % 8
         with pytest.raises(rdb.CorruptionError):
             manifest.decode(bytes(flipped), Manifest, "it")
+
+
+@pytest.mark.skipif(np.dtype(np.longdouble).itemsize != 16, reason="longdouble is float64 here")
+@pytest.mark.parametrize(("written", "read"), [(63, 112), (112, 63), (63, 52), (112, 52)])
+def test_long_doubles_of_another_platform_are_refused(written, read, tmp_path, monkeypatch):
+    monkeypatch.setattr(manifest, "LONG_FRACTION", written)
+    for dtype in ("float64", "longdouble", "clongdouble"):
+        with rdb.Buffer(5, tmp_path / dtype) as buf:
+            buf.add(x=np.ones(2, dtype))
+        with rdb.open(tmp_path / dtype) as buf:
+            assert buf.get(0)["x"].tolist() == [1, 1]
+    monkeypatch.setattr(manifest, "LONG_FRACTION", read)
+    rdb.open(tmp_path / "float64").close()
+    for dtype in ("longdouble", "clongdouble"):
+        before = files(tmp_path / dtype)
+        for what, use in USES.items():
+            with pytest.raises(rdb.StoreError, match="has a longdouble field"):
+                use(tmp_path / dtype, tmp_path / "other")
+            assert files(tmp_path / dtype) == before, what

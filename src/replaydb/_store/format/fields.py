@@ -112,6 +112,11 @@ def _has_codec(name: str, layout: LayoutRecord | None, declared: Iterable[FieldR
     return any(field.compress == name for field in (*declared, *(layout.fields if layout else ())))
 
 
+def has_long_doubles(layout: LayoutRecord | None, declared: Iterable[FieldRecord]) -> bool:
+    fields = (*declared, *(layout.fields if layout else ()))
+    return any(field.dtype in ("float128", "complex256") for field in fields)
+
+
 FIELD_FEATURES: dict[str, Callable[[LayoutRecord | None, Iterable[FieldRecord]], bool]] = {
     **{f"codec:{name}": partial(_has_codec, name) for name in CODECS},
     "defaults": _has_defaults,

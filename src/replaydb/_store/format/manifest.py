@@ -6,16 +6,20 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
+import numpy as np
 from msgspec import Meta, Struct
 from xxhash import xxh3_64_hexdigest
 
 from replaydb._store.disk import files
-from replaydb._store.format.fields import FIELD_FEATURES, Count, FieldRecord, LayoutRecord
+from replaydb._store.format.fields import FIELD_FEATURES, Count, FieldRecord, LayoutRecord, has_long_doubles
 from replaydb.errors import CapacityError, CorruptionError, StoreError
 
 FORMAT = 2
 MAX_BYTES = 128 << 20
 ATTRS_LOG = 11
+# The bits of a long double's fraction. Its 16 bytes hold an 80-bit float on x86, and a 128-bit one on Arm.
+_X86_FRACTION, _QUAD_FRACTION = 63, 112
+LONG_FRACTION = int(np.finfo(np.longdouble).nmant)
 
 Positive = Annotated[int, Meta(ge=1, le=(1 << 46) - 1)]
 _Steps = Annotated[int, Meta(ge=0, lt=1 << 62)]
@@ -174,6 +178,8 @@ def _of_checkpoints(uses: Callable[[Manifest], object]) -> _Uses:
     return lambda file: isinstance(file, Manifest) and bool(uses(file))
 
 
+_has_long_doubles = _of_fields(has_long_doubles)
+
 FEATURES: dict[str, _Uses] = {
     **{name: _of_fields(uses) for name, uses in FIELD_FEATURES.items()},
     "roles": lambda file: bool(_options(file).roles),
@@ -184,6 +190,7 @@ FEATURES: dict[str, _Uses] = {
     "attrs": _of_checkpoints(lambda file: ATTRS_LOG in file.state.logs),
     "tracked": _of_checkpoints(lambda file: "tracked" in file.meta_features),
     "tensors": _of_checkpoints(lambda file: "tensors" in file.meta_features),
+    "quad": lambda file: LONG_FRACTION == _QUAD_FRACTION and _has_long_doubles(file),
 }
 """The names that this version knows in `requires`, each with whether a file uses that feature.
 
@@ -261,6 +268,12 @@ def decode(data: bytes, kind: type[Body], where: object) -> Body:
         body = msgspec.json.decode(envelope.body, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise CorruptionError(f"{where} is damaged: {error}") from None
+    fraction = _QUAD_FRACTION if "quad" in (envelope.requires or ()) else _X86_FRACTION
+    if fraction != LONG_FRACTION and _has_long_doubles(body):
+        raise NewerFormatError(
+            f"{where} has a longdouble field, whose bytes mean other numbers on this platform: "
+            "open it where it was written, and copy the rows as float64"
+        )
     body.format = version
     return body
 
