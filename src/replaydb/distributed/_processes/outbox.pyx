@@ -1,3 +1,5 @@
+# cython: binding=True
+# That gives `add` and `extend` signatures, which users see.
 """A connection's `add` and `extend`: they check rows as a buffer does, and write them to its ring.
 
 One store publishes a whole call, so a process that dies leaves all of a call's rows or none.
