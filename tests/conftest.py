@@ -15,6 +15,7 @@ pytest.register_assert_rewrite(
     "tests.buffer.reads",
     "tests.buffer.subjects",
     "tests.model",
+    "tests.platforms.killing",
     "tests.roles.games",
 )
 
