@@ -8,6 +8,7 @@ EXTRAS := datasets,gymnasium,hdf5,jax,minari,ray,remote,report,s3,sb3,torch,torc
 KERNELS := $(shell find src -name "*.pyx" -o -name "*.pxd" -o -name "*.h")
 
 .PHONY: demo test lint docs bench fuzz cluster-check install-check lerobot-check clean
+.PHONY: wheels platforms platforms-short
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/kill_and_resume.py
@@ -37,8 +38,18 @@ fuzz: $(VENV)/.test
 cluster-check: $(VENV)/.test
 	$(BIN)/python -m tests.cluster
 
-install-check: $(VENV)/.test
-	$(BIN)/python .ci/install_check.py $(PYTHONS)
+TOOLS := build/tools
+wheels: $(TOOLS)/.made
+	$(TOOLS)/bin/python .ci/wheels.py --targets $(TARGETS) --pythons $(PYTHONS)
+
+platforms: $(TOOLS)/.made
+	$(TOOLS)/bin/python .ci/platforms.py $(PLATFORMS)
+
+platforms-short: $(TOOLS)/.made
+	$(TOOLS)/bin/python .ci/platforms.py --short $(PLATFORMS)
+
+install-check: $(TOOLS)/.made
+	$(TOOLS)/bin/python .ci/install_check.py $(PYTHON)
 
 LEROBOT_ENV ?= build/lerobot
 lerobot-check: $(VENV)/.test $(LEROBOT_ENV)/.made
@@ -72,6 +83,12 @@ $(VENV)/.test: $(VENV)/.made pyproject.toml setup.py $(KERNELS)
 
 $(VENV)/.bench: $(VENV)/.test
 	$(PIP) $(TORCH) --group bench
+	touch $@
+
+$(TOOLS)/.made: pyproject.toml
+	$(PYTHON) -m venv $(TOOLS)
+	$(TOOLS)/bin/python -m pip install --quiet --no-compile uv
+	$(TOOLS)/bin/uv pip install --quiet --python $(TOOLS) --group wheels
 	touch $@
 
 # LeRobot needs Python 3.12 and an older PyAV. conda-forge has a torchcodec without CUDA, and its FFmpeg.

@@ -1,8 +1,8 @@
-"""Installs the sdist, a wheel and the git URL outside the checkout, and runs the demo with each.
+"""Installs the sdist, a wheel and the git URL outside the checkout, by pip and by uv, and runs the demo.
 
-python .ci/install_check.py [PYTHON ...]
+python .ci/install_check.py PYTHON
 
-It tests what is committed, not the working tree.
+The git URL gives the last commit. The sdist and the wheel are made from the working tree.
 """
 
 import shutil
@@ -11,39 +11,43 @@ import sys
 import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+from targets import HOST, ROOT, run, say, tool
+from wheels import Source
 
 
-def run(*command, cwd):
-    subprocess.run([str(part) for part in command], cwd=cwd, check=True)
+def install_by_pip(python, requirement, **options):
+    run(python, "-m", "venv", "venv", **options)
+    run("venv/bin/python", "-m", "pip", "install", "--quiet", requirement, **options)
 
 
-def check(python, requirement, folder):
-    """Returns the environment's interpreter."""
-    folder.mkdir()
-    shutil.copytree(ROOT / "examples", folder / "examples")
-    run(python, "-m", "venv", "venv", cwd=folder)
-    installed = folder / "venv" / "bin" / "python"
-    run(installed, "-m", "pip", "install", "--quiet", requirement, "gymnasium", cwd=folder)
-    run(installed, "examples/kill_and_resume.py", cwd=folder)
-    run(installed.with_name("replaydb"), "verify", ROOT / "tests" / "golden" / "v1", cwd=folder)
-    print(f"ok: {requirement} on {python}", flush=True)
-    return installed
+def install_by_uv(python, requirement, **options):
+    tool("uv", "venv", "--quiet", "--python", python, "venv", **options)
+    tool("uv", "pip", "install", "--quiet", "--python", "venv", requirement, **options)
 
 
-def main(pythons):
-    with tempfile.TemporaryDirectory() as name:
-        work = Path(name)
-        run("git", "clone", "--quiet", ROOT, "clone", cwd=work)
-        run(sys.executable, "-m", "build", "--sdist", "--outdir", "dist", "clone", cwd=work)
-        (sdist,) = work.glob("dist/*.tar.gz")
-        for n, python in enumerate(pythons):
-            pip = (check(python, sdist, work / f"sdist{n}"), "-m", "pip")
-            run(*pip, "wheel", "--quiet", "--no-deps", "--wheel-dir", f"wheels{n}", sdist, cwd=work)
-            (wheel,) = work.glob(f"wheels{n}/*.whl")
-            check(python, wheel, work / f"wheel{n}")
-            check(python, f"git+{ROOT.as_uri()}", work / f"git{n}")
+def check(install, python, url, optimise):
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(ROOT / "examples", Path(folder, "examples"))
+        options = {"cwd": folder, "env": {"PYTHONPATH": ""} | ({} if optimise else {"CFLAGS": "-O0"})}
+        install(python, f"replaydb[gymnasium] @ {url}", **options)
+        run("venv/bin/python", "examples/kill_and_resume.py", **options)
+        run("venv/bin/replaydb", "verify", ROOT / "tests" / "golden" / "v1", **options)
+    say(f"ok: {install.__name__.replace('_', ' ')}, {url}")
+
+
+def main(python):
+    if HOST is None:
+        sys.exit("FAILED: this needs Linux, on x86-64 or Arm")
+    code = "import sys; print(sys.executable); print(*sys.version_info[:2], sep='.')"
+    python, version = run(python, "-c", code, stdout=subprocess.PIPE, text=True).splitlines()
+    with tempfile.TemporaryDirectory() as folder:
+        source = Source(Path(folder))
+        wheel, sdist = source.wheel(HOST, version, Path(folder)).as_uri(), source.sdist.as_uri()
+        for url in (wheel, sdist, f"git+{ROOT.as_uri()}"):
+            for install in (install_by_pip, install_by_uv):
+                # Each compiles for itself. One does it as a user would, and the rest skip the optimiser.
+                check(install, python, url, optimise=(url, install) == (sdist, install_by_pip))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["python3.11", "python3.13"])
+    main(*sys.argv[1:])

@@ -12,8 +12,9 @@ jobs:
   test:
     runs-on: ubuntu-24.04
     strategy:
+      fail-fast: false
       matrix:
-        python: ["3.11", "3.13"]
+        python: ["3.10", "3.14"]
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
@@ -22,23 +23,30 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - uses: mamba-org/setup-micromamba@v2
-      - name: Allow the namespaces that confine Ray and SeaweedFS to loopback
+      - name: Install Wine and QEMU
+        run: |
+          sudo apt-get update
+          sudo apt-get install --yes --no-install-recommends wine qemu-user libc6-arm64-cross libstdc++6-arm64-cross
+      - name: Allow the namespaces that confine Ray, SeaweedFS, Wine and QEMU to loopback
         run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - run: bash .ci/run
-      - run: make install-check PYTHONS=python
+      - run: make install-check
 
+  # The real platforms, for one Python. The release workflow does every Python.
   wheels:
     runs-on: ${{ matrix.os }}
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-15]
+        os: [ubuntu-24.04-arm, macos-15, windows-2025]
+    env:
+      CIBW_BUILD: cp313-*
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.13"
-      - run: python -m pip install cibuildwheel
+      - run: python -m pip install "cibuildwheel>=4,<5"
       - run: python -m cibuildwheel --output-dir wheelhouse
       - uses: actions/upload-artifact@v4
         with:
