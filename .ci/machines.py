@@ -155,7 +155,7 @@ class Windows(Machine):
         self.needs = {"wine": "wine"}
         self.settings |= {
             "WINEDEBUG": "-all",
-            # NumPy needs Microsoft's C library. The others would download Mono and Gecko, or wait for a click.
+            # NumPy needs Microsoft's C library. The rest would download Mono and Gecko, or show windows.
             "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winemenubuilder.exe,winedbg.exe=",
             "WINEPATH": f"{self.path(self.prefix)};{self.path(self.prefix / 'Library' / 'bin')}",
         }

@@ -105,10 +105,6 @@ def conda_environment(prefix, target, version, packages=()):
     return prefix
 
 
-def python_for(target, version):
-    return conda_environment(BUILD / "pythons" / f"{target.name}-{version}", target, version)
-
-
 def install_packages(folder, target, version, *requirements):
     """Unpacks wheels for any platform into a folder."""
     where = ["--target", folder, "--python-platform", target.uv, "--python-version", version]

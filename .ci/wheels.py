@@ -17,7 +17,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import ziglang
-from targets import BUILD, PYTHONS, ROOT, TARGETS, install_packages, python_for, run, say, tool
+from targets import (
+    BUILD,
+    LINUX_X86,
+    PYTHONS,
+    ROOT,
+    TARGETS,
+    conda_environment,
+    install_packages,
+    run,
+    say,
+    tool,
+)
 
 WORK = BUILD / "wheels"
 SOURCE = WORK / "source"
@@ -101,10 +112,12 @@ def numpy_headers(target):
 
 
 def target_flags(target, version):
-    python = python_for(target, version)
-    flags = ["-target", target.zig, f"-I{numpy_headers(target)}"]
+    # zig's own test for AVX2 and the like always says no, so GCC's is linked.
+    packages = ["libgcc-devel_linux-64"] if target == LINUX_X86 else []
+    python = conda_environment(WORK / "pythons" / f"{target.name}-{version}", target, version, packages)
+    flags = ["-target", target.zig, f"-I{numpy_headers(target)}", *python.glob("lib/gcc/*/*/libgcc.a")]
     if target.system == "windows":
-        # Before 3.12, Python's headers define MS_WIN64 only for Microsoft's compiler.
+        # Older Pythons' headers define MS_WIN64 only for Microsoft's compiler.
         library = python / "libs" / f"python{version.replace('.', '')}.lib"
         return [*flags, f"-I{python / 'include'}", "-DMS_WIN64=", library]
     flags += [f"-I{python / 'include' / f'python{version}'}", "-fPIC"]

@@ -148,10 +148,10 @@ STORES = {
 def record_of(store):
     """Goes on with a copy, so that the store stays as it was written."""
     record = Record()
-    with tempfile.TemporaryDirectory() as folder:
-        with rdb.open(shutil.copytree(store, Path(folder, "copy"))) as buf:
-            STORES[store.name][1](buf, record)
-            buf.checkpoint()
+    _, read = STORES[store.name]
+    with tempfile.TemporaryDirectory() as name, rdb.open(shutil.copytree(store, Path(name, "copy"))) as buf:
+        read(buf, record)
+        buf.checkpoint()
     return vars(record)
 
 

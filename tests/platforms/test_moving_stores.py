@@ -1,6 +1,7 @@
 """A store from any platform gives the same rows here, and the same next batches.
 
-`make platforms` names a folder in REPLAYDB_TEST_STORES, which has each platform's. Without it, this one's are used.
+`make platforms` gives the folder with each platform's stores in REPLAYDB_TEST_STORES. Without it, the stores
+are written here.
 """
 
 import functools
