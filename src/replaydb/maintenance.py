@@ -13,6 +13,7 @@ from replaydb._engine import transfer
 from replaydb._engine.engine import Engine
 from replaydb._kernels import STEP_BITS
 from replaydb._kernels.table.partition import Partition
+from replaydb._store.disk.files import is_within
 from replaydb._store.disk.layout import IDENTITY
 from replaydb._store.format.manifest import Manifest
 from replaydb._store.local import loading
@@ -145,7 +146,7 @@ def repair(
 
 
 def _repair(directory: Inventory, target: Path, progress: Progress | None) -> Repair:
-    if target.is_relative_to(directory.path.resolve()):
+    if is_within(target, directory.path.resolve()):
         raise StoreError(f"{target} must be a new or empty directory outside the damaged store")
     with staged_store(target) as staging:
         best = _best_salvage(Inspection(directory, progress))

@@ -22,6 +22,14 @@ from replaydb._store.disk import files
 _SECTOR = 512
 
 
+def path_of(fd):
+    import fcntl
+
+    if hasattr(fcntl, "F_GETPATH"):  # macOS has no /proc.
+        return os.fsdecode(fcntl.fcntl(fd, fcntl.F_GETPATH, bytes(1024)).partition(b"\0")[0])
+    return os.readlink(f"/proc/self/fd/{fd}")
+
+
 class Killed(BaseException):
     pass
 
@@ -138,7 +146,7 @@ class Disk:
 
     def _whole(self, name, dir_fd):
         """A folder may have been opened before this was installed."""
-        return Path(name) if dir_fd is None else Path(os.readlink(f"/proc/self/fd/{dir_fd}"), name)
+        return Path(name) if dir_fd is None else Path(path_of(dir_fd), name)
 
     def open(self, name, flags, mode=0o777, *, dir_fd=None):
         path = self._whole(name, dir_fd)

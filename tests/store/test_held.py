@@ -15,6 +15,7 @@ from replaydb import maintenance
 from replaydb._platform.posix import files as system_files
 from replaydb._store.disk import files as store_files
 from tests.buffer.support import TINY, files, tuned
+from tests.store.disk import path_of
 from tests.store.support import assert_tidy, assert_whole, grow, kept, meta_file, rows
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -274,7 +275,7 @@ def lockless(request, path, monkeypatch):
     """A folder under which `flock` fails."""
 
     def flock(fd, operation, real=fcntl.flock):
-        if os.readlink(f"/proc/self/fd/{fd}").startswith(str(folder)):
+        if path_of(fd).startswith(str(folder)):
             raise OSError(request.param, os.strerror(request.param))
         real(fd, operation)
 

@@ -25,6 +25,8 @@ MAPS_PAST_END = True
 """Whether a mapping can leave room for its file to grow."""
 
 _MAX_BUFFERS = 1024  # IOV_MAX on Linux and macOS.
+_MAX_WRITE_BYTES = 1 << 30  # macOS refuses a write of 2 GiB, where Linux makes it shorter.
+_NOT_WRITTEN = (errno.EIO, errno.ENOSPC, errno.EDQUOT)
 _NO_LINKS = (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS)
 _IDENTITY_ATTRIBUTE = "user.replaydb.identity"
 
@@ -102,7 +104,7 @@ def write_at(place: Place, offset: int, parts: Sequence[Bytes], *, create: bool)
     with _opened(place, os.O_WRONLY | (os.O_CREAT if create else 0)) as fd:
         done = 0
         while done < len(views):
-            written = os.pwritev(fd, views[done : done + _MAX_BUFFERS], offset)
+            written = os.pwritev(fd, _one_write(views[done : done + _MAX_BUFFERS]), offset)
             if written == 0:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             offset += written
@@ -111,6 +113,16 @@ def write_at(place: Place, offset: int, parts: Sequence[Bytes], *, create: bool)
                 done += 1
             if written:
                 views[done] = views[done][written:]
+
+
+def _one_write(views: list[memoryview]) -> list[memoryview]:
+    """As much of them as one call takes."""
+    room = _MAX_WRITE_BYTES
+    for index, view in enumerate(views):
+        if len(view) >= room:
+            return [*views[:index], view[:room]]
+        room -= len(view)
+    return views
 
 
 def truncate(place: Place, size: int) -> None:
@@ -122,9 +134,12 @@ def make_durable(place: Place) -> None:
     """A file's bytes, or a folder's entries."""
     with reading(place) as fd:
         if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync leaves data in the drive's cache.
-            with suppress(OSError):
+            try:
                 fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
                 return
+            except OSError as error:  # Some mounts have only fsync.
+                if error.errno in _NOT_WRITTEN:  # A second sync could succeed, with the data lost.
+                    raise
         try:
             os.fsync(fd)
         except OSError as error:

@@ -67,6 +67,17 @@ def make_directory(path: Path) -> None:
         sync(path.parent)
 
 
+def is_within(path: Path, folder: Path) -> bool:
+    """Also where a folder has several names, as on a file system that ignores case."""
+    if path.is_relative_to(folder):
+        return True
+    for candidate in (path, *path.parents):
+        with suppress(OSError):
+            if candidate.samefile(folder):
+                return True
+    return False
+
+
 def sync_ancestors(path: Path) -> None:
     """Whoever made the directories that lead to a store may not have made them durable."""
     device = path.stat().st_dev

@@ -59,7 +59,7 @@ def open_mirrored(path: Path, identity: Identity, store: RemoteStore) -> Directo
 
 
 def check_apart(path: Path, folder: Path | None) -> None:
-    if folder and (folder.is_relative_to(path) or path.is_relative_to(folder)):
+    if folder and (files.is_within(folder, path) or files.is_within(path, folder)):
         raise ValueError(f"the mirror {folder} and the store {path} overlap: choose separate directories")
 
 
