@@ -144,8 +144,8 @@ def test_waking_never_waits_for_room():
     ours, theirs = lines.connect(listener.address), listener.accept()
     for _ in range(10_000):  # macOS holds 8 KiB.
         ours.wake()
-    assert not ours.listen(0, wake=True)
-    assert theirs.listen(0)
+    assert not ours.wait(0) and ours.receive(1) == b""
+    assert theirs.wait(0) and theirs.receive(1) == b"!"
     ours.close(), theirs.close(), listener.close()
 
 

@@ -214,9 +214,9 @@ def test_a_failing_read_raises_what_a_buffer_would_and_changes_nothing(twins, ca
 
 @pytest.mark.parametrize("sampler", BUILT_IN)
 def test_a_built_in_sampler_takes_one_round_trip(twins, sampler, monkeypatch):
-    sent, send = [], channel.Channel.put
+    sent, send = [], channel.Channel.send
     twins[1].flush()
-    monkeypatch.setattr(channel.Channel, "put", lambda *call: (sent.append(1), send(*call)))
+    monkeypatch.setattr(channel.Channel, "send", lambda *call: (sent.append(1), send(*call)))
     twins[1].sample(4, sampler=sampler, view=[rdb.Window(2), rdb.NStep(2, 0.9)], mix="equal")
     assert len(sent) == 2
     if sampler is None:

@@ -17,7 +17,6 @@ from pathlib import Path
 from replaydb._platform import socket_files
 from replaydb._platform.peers import ProcessEnd, peer_of
 from replaydb._platform.processes import private
-from replaydb._platform.waking import wake_and_listen
 
 HAS_ABSTRACT_ADDRESSES = sys.platform == "linux"
 
@@ -110,15 +109,8 @@ class Line:
 
     def wake(self) -> None:
         """Sends a wake-up call, without waiting."""
-        with suppress(ConnectionError, BlockingIOError):  # `listen` reports the first; the second is as good.
+        with suppress(ConnectionError, BlockingIOError):  # `wait` reports the first; the second is as good.
             self.send(b"!")
-
-    def listen(self, milliseconds: int = -1, *, wake: bool = False) -> bool:
-        """Returns whether a wake-up call has come. A signal ends the wait. `wake` first sends one."""
-        if self._dead:
-            raise ConnectionResetError(f"process {self.pid} has ended")
-        process = -1 if self._process is None else self._process.fileno()
-        return wake_and_listen(self._socket.fileno(), process, wake, milliseconds)
 
     def send_descriptors(self, descriptors: Sequence[int]) -> None:
         try:

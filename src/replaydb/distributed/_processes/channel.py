@@ -35,10 +35,10 @@ class Channel:
         closed = hasattr(self, "area") and self.area.load(_CLOSED)
         return owner_gone(self.pid, "has closed it" if closed else "has died")
 
-    def _hear(self, milliseconds: int = -1, wake: bool = False) -> bool:
+    def _hear(self, milliseconds: int | None) -> bool:
         """Returns whether there was a wake-up call."""
         try:
-            return self._line.listen(milliseconds, wake=wake)
+            return self._line.wait(milliseconds) and bool(self._line.receive(1))
         except ConnectionError:
             raise self._gone() from None
 
@@ -67,25 +67,24 @@ class Channel:
     def tell_rows_ahead(self, rows: int) -> None:
         self.area.store(_AHEAD, rows)
 
-    def put(self, message: Any) -> None:
-        """Gives the other side the turn. It has yet to be woken."""
-        messages.write(self.area, message)
-        self.area.store(_TURN, 1 - self._side)
-
     def wake(self) -> None:
         self._line.wake()
 
-    def wait_for_turn(self, *, wake: bool) -> None:
-        while wake or not self.has_turn:
+    def send(self, message: Any) -> None:
+        messages.write(self.area, message)
+        self.area.store(_TURN, 1 - self._side)
+        self._line.wake()
+
+    def wait_for_turn(self) -> None:
+        while not self.has_turn:
             try:
-                self._hear(wake=wake)
+                self._hear(None)
             except DisconnectedError:
                 if not self.has_turn:
                     raise
-            wake = False
 
-    def read(self) -> Any:
-        """On this side's turn."""
+    def receive(self) -> Any:
+        self.wait_for_turn()
         return messages.read(self.area)
 
     def hang_up(self) -> None:

@@ -84,8 +84,7 @@ class Client:
             lot = Lot(batch_size)
             if self._counted is not None:
                 self._counted.add(lot)
-            self._put(("lot", orders, times, len(self._partition_names)))
-            self.channel.wake()
+            self._send(("lot", orders, times, len(self._partition_names)))
             self._awaited = lot
         finally:
             self.in_call = False
@@ -118,20 +117,22 @@ class Client:
 
     def _take_turn(self) -> None:
         """Sees out a request for a lot, or a call that Ctrl-C or an error broke off."""
-        if not self.channel.has_turn:  # A break may have come before the owner was woken.
-            self.channel.wait_for_turn(wake=self._awaited is None)
+        if not self.channel.has_turn:
+            if self._awaited is None:  # The break may have come before the owner was woken.
+                self.channel.wake()
+            self.channel.wait_for_turn()
         lot, self._awaited = self._awaited, None
         if lot is not None:
-            succeeded, content = self.channel.read()
+            succeeded, content = self.channel.receive()
             if succeeded:
                 new_names, lot.drops, *each = content
                 self._partition_names += new_names or ()
                 lot.batches = deque([messages.batch_of(parts, self._partition_names) for parts in each])
 
-    def _put(self, request: tuple[Any, ...]) -> None:
+    def _send(self, request: tuple[Any, ...]) -> None:
         if self._counted is not None:  # The whole count, so that a loader that was never closed is forgotten.
             self.channel.tell_rows_ahead(sum(len(lot.batches) * lot.batch_size for lot in self._counted))
-        self.channel.put(request)
+        self.channel.send(request)
 
     def _exchange(self, request: tuple[Any, ...]) -> Any:
         self._refuse_in_call()
@@ -139,9 +140,8 @@ class Client:
         try:
             self.in_call = True
             self._take_turn()
-            self._put(request)
-            channel.wait_for_turn(wake=True)
-            succeeded, content = channel.read()
+            self._send(request)
+            succeeded, content = channel.receive()
         finally:
             self.in_call = False
         if not succeeded:

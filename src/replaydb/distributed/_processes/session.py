@@ -78,10 +78,9 @@ class Session(Inbox):
                     owner.sessions.append(session)
                     areas = [channel.area, session.ring, *([owner.balance.counts] if owner.balance else [])]
                     line.send_descriptors([area.fd for area in areas])
-                channel.wait_for_turn(wake=False)
                 while True:
+                    channel.wait_for_turn()
                     session._answer()
-                    channel.wait_for_turn(wake=True)
         except (ConnectionError, StateError):  # One of the two has gone.
             pass
         except Exception:
@@ -93,17 +92,17 @@ class Session(Inbox):
 
     def _answer(self) -> None:
         try:
-            call, *arguments = self._channel.read()
+            call, *arguments = self._channel.receive()
             if call not in _MID_READ:
                 self._catch_up(call)
             # Not under the lock: a subclass's methods may take locks of their own.
-            self._channel.put((True, getattr(self, f"_on_{call}")(*arguments)))
+            self._channel.send((True, getattr(self, f"_on_{call}")(*arguments)))
         except DisconnectedError:
             raise
         except Exception as error:
             if self._engine.lock.refusal is not None:
                 raise
-            self._channel.put((False, messages.error_parts(error)))
+            self._channel.send((False, messages.error_parts(error)))
 
     def _catch_up(self, call: str) -> None:
         """A call sees the rows published before it, and learns of any of its own that were refused."""
