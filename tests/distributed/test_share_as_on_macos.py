@@ -37,8 +37,9 @@ from tests.distributed.test_share_processes import (  # noqa: F401 (they run aga
 
 
 @pytest.fixture(autouse=True)
-def folder(as_on_macos, monkeypatch):
+def folder(as_on_macos, monkeypatch, tmp_path_factory):
     """The temporary directory. pytest's own are too long for a socket."""
+    tmp_path_factory.getbasetemp()  # Or those would be made inside it.
     with tempfile.TemporaryDirectory(dir="/tmp") as path:
         monkeypatch.setattr(tempfile, "tempdir", path)
         monkeypatch.setattr(socket_files, "_SHORT_FOLDER", path)
