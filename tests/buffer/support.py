@@ -70,7 +70,7 @@ def contents(buf):
 
 
 def files(path):
-    return {str(file.relative_to(path)): file.read_bytes() for file in path.rglob("*") if file.is_file()}
+    return {file.relative_to(path).as_posix(): file.read_bytes() for file in path.rglob("*") if file.is_file()}
 
 
 def disk_bytes(path):
@@ -93,7 +93,7 @@ def refused(buf, error, match):
 
 def steps(start, stop, *, terminated=False, truncated=False):
     """Rows for `extend`: obs and reward are the step number, and the flags apply to the last row."""
-    obs = np.arange(start, stop)
+    obs = np.arange(start, stop, dtype=np.int64)
     last = obs == stop - 1
     return {
         "obs": obs,

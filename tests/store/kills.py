@@ -3,6 +3,8 @@
 import os
 import random
 import signal
+import subprocess
+import sys
 import time
 import traceback
 import warnings
@@ -15,6 +17,7 @@ from replaydb import maintenance
 from tests.buffer.support import tuned
 from tests.store import curating
 from tests.store.support import assert_whole, rows
+from tests.systems import WINDOWS
 
 SIZES = {"MAX_BLOCK_BYTES": 1 << 12, "SPILL_BYTES": 1 << 15, "MIN_SEGMENT_BYTES": 1 << 15}
 
@@ -31,7 +34,7 @@ def write(path, report, seed):
         added = buf.meta.get("added", 0)
         while True:
             count = chance.randint(1, 400)
-            buf.extend(rows(added, added + count), seen=np.zeros(count, int))
+            buf.extend(rows(added, added + count), seen=np.zeros(count, np.int64))
             added += count
             buf.update(buf.ids(), seen=np.full(len(buf), added))
             buf.update_priorities(buf.ids(), float(added))
@@ -54,6 +57,28 @@ def curate(path, report, seed):
 
 def kill_a_writer(write, path, seed, chance):
     """Returns what it had reported."""
+    lines, kill = (_spawned if WINDOWS else _forked)(write, path, seed)
+    with lines:
+        # A quarter are killed while opening, and the rest once they are under way.
+        returned = [int(lines.readline()) for _ in range(1 if seed % 4 == 3 else 2)]
+        time.sleep(chance.uniform(0, 0.01 if seed % 4 == 3 else 0.05))
+        kill()
+        return returned + list(map(int, lines))
+
+
+def _spawned(write, path, seed):
+    code = f"import sys; from tests.store import kills; kills.{write.__name__}(sys.argv[1], 1, {seed})"
+    writer = subprocess.Popen([sys.executable, "-c", code, str(path)], stdout=subprocess.PIPE, text=True)
+
+    def kill():
+        assert writer.poll() is None
+        writer.kill()  # TerminateProcess.
+        writer.wait()
+
+    return writer.stdout, kill
+
+
+def _forked(write, path, seed):
     reports, report = os.pipe()
     if (writer := os.fork()) == 0:
         try:
@@ -62,13 +87,12 @@ def kill_a_writer(write, path, seed, chance):
             traceback.print_exc()
         os._exit(1)
     os.close(report)
-    with open(reports) as lines:
-        # A quarter are killed while opening, and the rest once they are under way.
-        returned = [int(lines.readline()) for _ in range(1 if seed % 4 == 3 else 2)]
-        time.sleep(chance.uniform(0, 0.01 if seed % 4 == 3 else 0.05))
+
+    def kill():
         os.kill(writer, signal.SIGKILL)
         assert os.waitstatus_to_exitcode(os.waitpid(writer, 0)[1]) == -signal.SIGKILL
-        return returned + list(map(int, lines))
+
+    return open(reports), kill
 
 
 def kill_curators(path, kills):

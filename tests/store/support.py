@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def rows(start, stop, width=16):
-    step = np.arange(start, stop)
+    step = np.arange(start, stop, dtype=np.int64)
     return {"step": step, "obs": step[:, None] * 1_000_003 + np.arange(width)}
 
 

@@ -1,0 +1,18 @@
+"""What differs between operating systems, for the tests."""
+
+import sys
+
+import pytest
+
+WINDOWS = sys.platform == "win32"
+
+
+def not_on_windows(reason):
+    return pytest.mark.skipif(WINDOWS, reason=f"Windows {reason}")
+
+
+needs_fork = not_on_windows("has no fork")
+needs_signals = not_on_windows("has no timer or user signals")
+needs_share = not_on_windows("has no share()")
+needs_permissions = not_on_windows("has no permission bits")
+removes_open_files = not_on_windows("does not let a file that is open or mapped be removed or cut")
