@@ -6,6 +6,9 @@ import pytest
 
 WINDOWS = sys.platform == "win32"
 
+KILL = "os.kill(os.getpid(), 9)"  # SIGKILL, or TerminateProcess.
+KILLED = 9 if WINDOWS else -9
+
 
 def not_on_windows(reason):
     return pytest.mark.skipif(WINDOWS, reason=f"Windows {reason}")
@@ -14,5 +17,8 @@ def not_on_windows(reason):
 needs_fork = not_on_windows("has no fork")
 needs_signals = not_on_windows("has no timer or user signals")
 needs_share = not_on_windows("has no share()")
+needs_flock = not_on_windows("has no flock")
+needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+needs_links = not_on_windows("lets only administrators make symbolic links")
 needs_permissions = not_on_windows("has no permission bits")
 removes_open_files = not_on_windows("does not let a file that is open or mapped be removed or cut")

@@ -70,7 +70,9 @@ def contents(buf):
 
 
 def files(path):
-    return {file.relative_to(path).as_posix(): file.read_bytes() for file in path.rglob("*") if file.is_file()}
+    return {
+        file.relative_to(path).as_posix(): file.read_bytes() for file in path.rglob("*") if file.is_file()
+    }
 
 
 def disk_bytes(path):

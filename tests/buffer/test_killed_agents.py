@@ -1,14 +1,13 @@
 """An agent that is killed with SIGKILL, and started again, ends with the bits of one that was not."""
 
-import signal
-
 import pytest
 
 import replaydb as rdb
 from tests.buffer.support import run_python
+from tests.systems import KILLED
 
 TORCH = """
-    import copy, hashlib, os, random, signal, torch
+    import copy, hashlib, os, random, torch
     from torch import nn
 
     torch.set_num_threads(1)
@@ -46,13 +45,13 @@ TORCH = """
                 written = buf.checkpoint_async()
             if run["step"] == die_at:
                 written.result()
-                os.kill(os.getpid(), signal.SIGKILL)
+                os.kill(os.getpid(), 9)
     tensors = [*net.state_dict().values(), *target.state_dict().values(), scale.detach()]
     print(hashlib.sha256(b"".join(t.double().numpy().tobytes() for t in tensors)).hexdigest(), run["losses"])
 """
 
 JAX = """
-    import hashlib, os, signal, jax, jax.numpy as jnp, optax
+    import hashlib, os, jax, jax.numpy as jnp, optax
     from flax.training.train_state import TrainState
 
     seed, die_at = int(sys.argv[2]), int(sys.argv[3])
@@ -89,7 +88,7 @@ JAX = """
             if train.step % 10 == 0:
                 buf.checkpoint((train, target, key, obs))
             if train.step == die_at:
-                os.kill(os.getpid(), signal.SIGKILL)
+                os.kill(os.getpid(), 9)
     assert train.params["out"].any()
     arrays = map(np.asarray, jax.tree.leaves((train, target)))
     print(hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest())
@@ -103,7 +102,7 @@ def test_a_killed_agent_resumes_bit_identically(program, tmp_path):
     resumed = run_python(program, tmp_path / "killed", 1, -1)  # Whatever is not restored now differs.
 
     assert (unbroken.returncode, unbroken.stderr) == (resumed.returncode, resumed.stderr) == (0, "")
-    assert killed.returncode == -signal.SIGKILL
+    assert killed.returncode == KILLED
     assert resumed.stdout.splitlines() == ["30", unbroken.stdout.splitlines()[1]]
     with rdb.open(tmp_path / "unbroken") as first, rdb.open(tmp_path / "killed") as second:
         assert first.get(first.ids())["obs"].tobytes() == second.get(second.ids())["obs"].tobytes()

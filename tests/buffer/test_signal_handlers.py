@@ -9,6 +9,7 @@ import pytest
 import replaydb as rdb
 from replaydb._engine import draws
 from replaydb._store.format import objects
+from tests.systems import needs_signals
 
 WAITING_FOR_THE_LOCK = """
 import signal, threading, numpy as np, replaydb as rdb
@@ -33,6 +34,7 @@ print(set(handled))
 """
 
 
+@needs_signals
 def test_a_handler_can_take_the_lock_that_its_thread_is_waiting_for():
     assert (
         subprocess.check_output([sys.executable, "-c", WAITING_FOR_THE_LOCK], text=True, timeout=60)

@@ -1,9 +1,7 @@
 import errno
-import fcntl
 import gc
 import os
 import shutil
-import signal
 import subprocess
 import sys
 
@@ -19,6 +17,7 @@ from replaydb.formats import SkippedFileWarning, SourceWarning
 from tests.compat.support import failing_disk, folder_bytes, released, spellings
 from tests.formats.legacy_cases import assert_same, cases, contents, copy_case, expected
 from tests.formats.legacy_writers import ItemsWriter, item
+from tests.systems import KILLED
 
 
 def filled(folder, counters, max_length=4):
@@ -187,7 +186,7 @@ for counter in range(7):
         buffer.dump()
 os.kill(os.getpid(), 9)
 """
-    assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == -signal.SIGKILL
+    assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == KILLED
     (abandoned,) = tmp_path.glob(".*")
     assert by_slot(loaded(tmp_path)) == [4, 1, 2, 3]
     assert not abandoned.exists()
@@ -480,7 +479,7 @@ def test_a_file_system_without_locks_is_named(tmp_path, monkeypatch):
     def no_flock(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
-    monkeypatch.setattr(fcntl, "flock", no_flock)
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", no_flock)
     with pytest.raises(rdb.StoreError, match=f"{tmp_path} is on a file system that cannot lock.*local disk"):
         ReplayBuffer(tmp_path, 4)
 

@@ -258,6 +258,21 @@ def test_an_archives_names_stay_inside_its_folder(runs, tmp_path):
     assert not list(tmp_path.rglob("out.npz"))
 
 
+def test_an_archives_names_that_a_system_cannot_have_lose_no_rows(runs, tmp_path):
+    with tarfile.open(tmp_path / "odd.tar", "w") as archive:
+        archive.add(runs / "run_0.npz", "aux./nul.npz")
+        archive.add(runs / "run_1.npz", "why?.npz")
+    check(rdb.import_from(tmp_path / "odd.tar"), LENGTHS[:2])
+    with zipfile.ZipFile(tmp_path / "case.zip", "w") as archive:
+        archive.write(runs / "run_0.npz", "a/run.npz")
+        archive.write(runs / "run_1.npz", "a/RUN.npz")
+    if (tmp_path / "CASE.zip").exists():
+        with pytest.raises(FormatError, match="but for case"):
+            rdb.import_from(tmp_path / "case.zip")
+    else:
+        assert len(rdb.import_from(tmp_path / "case.zip")) == sum(LENGTHS[:2])
+
+
 def test_an_unfinished_download_among_the_files(runs):
     (runs / "run_11.npz").rename(runs / "run_11.npz.part")
     with pytest.raises(FormatError, match=r"run_11\.npz\.part is a download that has not finished"):

@@ -16,7 +16,6 @@ from pathlib import Path
 import pytest
 
 from replaydb._kernels.memory.arena import Mapping
-from replaydb._platform.posix import files as system_files
 from replaydb._store.disk import files
 
 _SECTOR = 512
@@ -90,6 +89,9 @@ class Disk:
 
     @contextlib.contextmanager
     def installed(self):
+        pytest.importorskip("fcntl", reason="it stands in for POSIX calls")
+        from replaydb._platform.posix import files as system_files
+
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(system_files, "os", self)
             patch.setattr(files, "Mapping", self._map)

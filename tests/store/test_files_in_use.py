@@ -74,7 +74,9 @@ def test_retired_files_go_by_the_next_checkpoint_and_none_is_left_at_close(tmp_p
     waiting = [set()]
     with rdb.Buffer(500, tmp_path / "a", keep=1, sampler=rdb.Prioritized()) as buf:
         for _ in range(30):
-            newest = manifest.read(tmp_path / f"a/checkpoints/{grow(buf, 150).number:09d}.json", manifest.Manifest)
+            newest = manifest.read(
+                tmp_path / f"a/checkpoints/{grow(buf, 150).number:09d}.json", manifest.Manifest
+            )
             waiting.append({path.stem for path in tmp_path.glob("a/segments/*.seg")} - {*newest.file_names()})
             assert not waiting[-1] & waiting[-2]
             batch = buf.sample(8)

@@ -1,7 +1,6 @@
 """A live writer whose folder is moved, replaced or purged, or cannot be locked."""
 
 import errno
-import fcntl
 import itertools
 import os
 import re
@@ -12,11 +11,11 @@ import pytest
 
 import replaydb as rdb
 from replaydb import maintenance
-from replaydb._platform.posix import files as system_files
 from replaydb._store.disk import files as store_files
 from tests.buffer.support import TINY, files, tuned
 from tests.store.disk import path_of
 from tests.store.support import assert_tidy, assert_whole, grow, kept, meta_file, rows
+from tests.systems import needs_links, removes_open_files
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -92,6 +91,7 @@ CALLS = {
 }
 
 
+@removes_open_files
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("mishap", MISHAPS)
 def test_the_writer_stops_harms_nothing_and_can_save_elsewhere(mishap, call, path):
@@ -111,6 +111,7 @@ def test_the_writer_stops_harms_nothing_and_can_save_elsewhere(mishap, call, pat
         assert_whole(rescued)
 
 
+@removes_open_files
 def test_a_swap_just_before_any_system_call_harms_nothing(path, monkeypatch):
     """The folder is swapped after the writer has looked, so only its descriptor can protect the copy."""
 
@@ -124,7 +125,7 @@ def test_a_swap_just_before_any_system_call_harms_nothing(path, monkeypatch):
         buf, calls, copied = started(path), itertools.count(-at), {}
         buf.extend(rows(120, 220))
         with monkeypatch.context() as patch:
-            patch.setattr(system_files, "os", Swapping())
+            patch.setattr("replaydb._platform.posix.files.os", Swapping())
             try:
                 returned = buf.checkpoint({"added": 220})
             except rdb.StoreError:
@@ -138,6 +139,7 @@ def test_a_swap_just_before_any_system_call_harms_nothing(path, monkeypatch):
     assert at > 20
 
 
+@removes_open_files
 def test_closing_without_saving_says_that_the_folder_has_gone(path, caplog):
     buf = started(path)
     shutil.rmtree(path)
@@ -146,6 +148,7 @@ def test_closing_without_saving_says_that_the_folder_has_gone(path, caplog):
     assert not path.exists()
 
 
+@removes_open_files
 @pytest.mark.parametrize("mishap", ["deleted", "deleted, and a new run", "restored from a backup"])
 def test_with_nothing_left_to_save_closing_only_says_that_the_folder_has_gone(mishap, path, caplog):
     with started(path):
@@ -155,6 +158,7 @@ def test_with_nothing_left_to_save_closing_only_says_that_the_folder_has_gone(mi
     assert (path.exists() and files(path)) == before
 
 
+@removes_open_files
 def test_a_folder_that_is_moved_back_or_linked_to_goes_on(path):
     with started(path) as buf:
         moved = move(path)
@@ -168,6 +172,7 @@ def test_a_folder_that_is_moved_back_or_linked_to_goes_on(path):
         assert_whole(buf)
 
 
+@needs_links
 def test_a_retargeted_link_and_a_new_working_directory_do_not_move_the_writer(path, monkeypatch):
     other_run(other := path.with_name("other"))
     before, link = files(other), path.with_name("latest")
@@ -183,6 +188,7 @@ def test_a_retargeted_link_and_a_new_working_directory_do_not_move_the_writer(pa
     assert (files(other), kept(path)) == (before, {4: False})
 
 
+@removes_open_files
 def test_the_uploads_of_a_replaced_folder_stop(flaky, path):
     stalled, go_on = threading.Event(), threading.Event()
     buf = started(path, mirror=flaky.url)
@@ -208,7 +214,14 @@ def purge(path, pattern):
 
 
 @pytest.mark.parametrize(
-    "pattern", ["lock", "replaydb.json", "checkpoints/latest-*", "checkpoints/*.json", "checkpoints"]
+    "pattern",
+    [
+        pytest.param("lock", marks=removes_open_files),
+        "replaydb.json",
+        "checkpoints/latest-*",
+        "checkpoints/*.json",
+        "checkpoints",
+    ],
 )
 def test_what_a_purge_takes_is_put_back(pattern, path):
     with started(path) as buf:
@@ -221,6 +234,7 @@ def test_what_a_purge_takes_is_put_back(pattern, path):
     assert_tidy(files(path))
 
 
+@removes_open_files
 @pytest.mark.parametrize("pattern", ["segments", "*"])
 def test_a_checkpoint_after_a_purge_of_whole_folders_opens(pattern, path):
     with started(path) as buf:
@@ -273,6 +287,8 @@ def test_a_pinned_checkpoint_that_has_lost_a_file_can_be_let_go(path):
 @pytest.fixture(params=[errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP], ids=errno.errorcode.get)
 def lockless(request, path, monkeypatch):
     """A folder under which `flock` fails."""
+
+    fcntl = pytest.importorskip("fcntl")
 
     def flock(fd, operation, real=fcntl.flock):
         if path_of(fd).startswith(str(folder)):

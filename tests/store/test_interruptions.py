@@ -15,6 +15,7 @@ from replaydb import maintenance
 from tests.buffer.support import TINY, tuned
 from tests.store import curating
 from tests.store.support import SCALE, assert_whole, fingerprint, finish, grow, rows, start_python
+from tests.systems import needs_signals
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -129,6 +130,7 @@ def test_ctrl_c_at_any_point_of_curation(call, ram):
     assert at
 
 
+@needs_signals
 def test_real_ctrl_c_in_a_training_loop(tmp_path):
     code = """
         import random, signal

@@ -1,10 +1,8 @@
 """Scratch folders: they go with their owner, and never before."""
 
 import errno
-import fcntl
 import gc
 import os
-import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,13 +11,14 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
+from replaydb._platform import locks
 from replaydb._store.disk import scratch as scratch_module
 from replaydb._store.disk.scratch import Scratch
+from tests.systems import KILL, KILLED, needs_flock, needs_fork, needs_links
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 
 PRELUDE = "import os, sys, pathlib; from replaydb._store.disk.scratch import Scratch\n"
-KILL = "os.kill(os.getpid(), 9)"
 
 
 def run(code, *arguments, returns=0):
@@ -59,7 +58,7 @@ def test_it_can_outlive_its_user(parent, temporary):
 def test_the_next_one_sweeps_the_dead_and_leaves_the_living(parent, temporary):
     with Scratch(parent) as living:
         code = f"s = Scratch(*map(pathlib.Path, sys.argv[1:])); (s.path / 'file').touch(); {KILL}"
-        run(PRELUDE + code, *filter(None, [parent]), returns=-signal.SIGKILL)
+        run(PRELUDE + code, *filter(None, [parent]), returns=KILLED)
         assert len(os.listdir(temporary)) == 2
         Scratch(parent).close()
         assert list(temporary.iterdir()) == [living.path.parent]
@@ -72,6 +71,7 @@ def test_one_that_was_killed_half_made_or_half_removed_is_swept(tmp_path):
     assert os.listdir(tmp_path) == []
 
 
+@needs_links
 def test_a_sweep_follows_no_link_and_takes_no_other_name(tmp_path):
     (tmp_path / "replaydb-runs" / "store").mkdir(parents=True)
     (tmp_path / ".replaydb-temporary-link").symlink_to(tmp_path / "replaydb-runs")
@@ -107,6 +107,7 @@ def test_many_at_once_never_take_each_others(tmp_path):
     assert os.listdir(tmp_path) == []
 
 
+@needs_flock
 @pytest.mark.parametrize(
     ("name", "locked"), [("replaydb-remote-x", "replaydb-remote-x/owner"), (".replaydb-scratch-x",) * 2]
 )
@@ -114,7 +115,7 @@ def test_the_first_releases_folders_are_swept_once_their_owner_has_gone(name, lo
     (tmp_path / name / "store").mkdir(parents=True)
     (tmp_path / locked).touch()
     owner = os.open(tmp_path / locked, os.O_RDONLY)
-    fcntl.flock(owner, fcntl.LOCK_EX)
+    locks.lock(owner)
     Scratch(tmp_path).close()
     assert (tmp_path / name / "store").is_dir()
     os.close(owner)
@@ -122,6 +123,7 @@ def test_the_first_releases_folders_are_swept_once_their_owner_has_gone(name, lo
     assert os.listdir(tmp_path) == []
 
 
+@needs_fork
 @pytest.mark.parametrize("ending", ["scratch.close(); os._exit(0)", "sys.exit()"])
 def test_a_forked_child_neither_removes_nor_unlocks_it(ending, temporary):
     code = f"""
@@ -136,6 +138,7 @@ print(scratch.path.is_dir())
     assert os.listdir(temporary) == []
 
 
+@needs_fork
 def test_it_stays_for_a_forked_child_whose_parent_was_killed(temporary):
     code = f"""
 scratch, (parent_gone, held) = Scratch(), os.pipe()
@@ -146,7 +149,7 @@ os.read(parent_gone, 1)
 Scratch().close()
 print(scratch.path.is_dir())
 """
-    assert run(PRELUDE + code, returns=-signal.SIGKILL) == "True\n"
+    assert run(PRELUDE + code, returns=KILLED) == "True\n"
 
 
 def test_it_serves_every_exit_handler_and_then_goes_though_it_is_still_held(temporary):
@@ -162,6 +165,7 @@ threading.Thread(target=lambda held: threading.Event().wait(), args=(scratch,), 
     assert os.listdir(temporary) == []
 
 
+@needs_flock
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EPERM], ids=errno.errorcode.get)
 def test_without_flock_an_export_works_and_no_sweep_takes_its_folder(code, tmp_path, monkeypatch):
     def no_flock(*_):
@@ -169,7 +173,7 @@ def test_without_flock_an_export_works_and_no_sweep_takes_its_folder(code, tmp_p
 
     buf = rdb.Buffer(10)
     buf.extend(reward=[1.0, 2.0])
-    monkeypatch.setattr(fcntl, "flock", no_flock)
+    monkeypatch.setattr("fcntl.flock", no_flock)
     assert rdb.export_to(buf, tmp_path / "rows.npz") == 2
     with pytest.raises(OSError, match=str(tmp_path)):
         rdb.import_from(tmp_path / "rows.npz", tmp_path / "store")
@@ -191,7 +195,7 @@ import os, sys, replaydb as rdb
 rdb.Buffer.checkpoint = lambda *_: {KILL}
 rdb.import_from(*sys.argv[1:])
 """
-    run(code, source, target, returns=-signal.SIGKILL)
+    run(code, source, target, returns=KILLED)
     assert len(list(tmp_path.rglob(".replaydb-*"))) == 1
     with rdb.import_from(source, target) as buf:
         assert buf.get(buf.ids())["reward"].tolist() == [0, 1, 2]

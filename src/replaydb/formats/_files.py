@@ -14,6 +14,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from replaydb._platform.files import file_name
 from replaydb._store.disk.layout import IDENTITY
 from replaydb._store.disk.scratch import Scratch
 from replaydb._store.remote.urls import remote_url, shown
@@ -162,12 +163,13 @@ class Files:
         (folder := self._folder / f"{len(self._unpacked)}.unpacked").mkdir()
         target = folder if is_tar or suffix == ".zip" else folder / path.stem
         self._unpacked[str(target)] = str(path)
+        members: dict[str, Path] = {}
         try:
             if is_tar:
-                _untar(path, folder)
+                members = _untar(path, folder)
             elif suffix == ".zip":
                 with zipfile.ZipFile(path) as archive:
-                    archive.extractall(folder)
+                    members = {name: Path(archive.extract(name, folder)) for name in archive.namelist()}
             else:
                 with _COMPRESSED[suffix](path) as packed, target.open("wb") as file:
                     shutil.copyfileobj(packed, file, 1 << 20)
@@ -175,6 +177,7 @@ class Files:
             if is_the_disks_fault(error):
                 raise
             raise FormatError(f"{path} is damaged or only partly downloaded: {error}.") from error
+        _check_apart(path, members)
         while target.is_dir() and len(inside := _children(target)) == 1 and inside[0].is_dir():
             target = inside[0]
         return target
@@ -205,16 +208,18 @@ def _children(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(names, key=natural) if not name.startswith((".", "__MACOSX"))]
 
 
-def _untar(path: Path, folder: Path) -> None:
-    """Only plain files, and only below `folder`."""
+def _untar(path: Path, folder: Path) -> dict[str, Path]:
+    """Only plain files, and only below `folder`. Returns where each went."""
+    unpacked = {}
     with tarfile.open(path) as archive:
         for member in archive:
             parts = [
                 part for part in member.name.replace("\\", "/").split("/") if part not in ("", ".", "..")
             ]
             if member.isfile() and parts and (content := archive.extractfile(member)):
-                target = folder.joinpath(*(part.replace(":", "_") for part in parts))
+                target = folder.joinpath(*(file_name(part.replace(":", "_")) for part in parts))
                 target.parent.mkdir(parents=True, exist_ok=True)
+                unpacked["/".join(parts)] = target
                 with target.open("wb") as file:
                     shutil.copyfileobj(content, file, 1 << 20)
         # tarfile stops quietly at a missing or damaged header. A whole archive goes on with zeros.
@@ -223,3 +228,15 @@ def _untar(path: Path, folder: Path) -> None:
             raise EOFError("it ends too early")
         while rest.read(1 << 20):  # A compressed one has its checksum at the very end.
             pass
+    return unpacked
+
+
+def _check_apart(archive: Path, unpacked: dict[str, Path]) -> None:
+    """On Windows and macOS, a file would silently replace one whose name differs only in case."""
+    seen: dict[str, Path] = {}
+    for name, file in unpacked.items():
+        other = seen.setdefault(str(file).casefold(), file)
+        if str(other) != str(file) and file.is_file() and other.samefile(file):
+            raise FormatError(
+                f"{archive} holds two files named {name!r} but for case, which this disk ignores."
+            )

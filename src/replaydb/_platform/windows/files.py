@@ -36,6 +36,8 @@ _NO_LINKS = {
     api.NOT_SAME_DEVICE,
     api.TOO_MANY_LINKS,
 }
+_NOT_IN_NAMES = re.compile(r'[\x00-\x1f<>:"|?*\\]|[. ]$')
+_DEVICE = re.compile(r"^(con|conin\$|conout\$|prn|aux|nul|(com|lpt)[0-9¹²³]) *(\.|$)", re.IGNORECASE)
 _FILE_NUMBER = (1 << 64) - 1  # Some calls give 128 bits of it, and some 64.
 
 _REPLACE_EXISTING, _WRITE_THROUGH = 1, 8
@@ -74,6 +76,10 @@ def resolved(path: Path) -> Path:
 
 def path_in_url(text: str) -> str:
     return re.sub(r"^/(?=[a-zA-Z]:)", "", text)  # As in file:///C:/runs.
+
+
+def file_name(text: str) -> str:
+    return _DEVICE.sub(r"_\g<0>", _NOT_IN_NAMES.sub("_", text))
 
 
 def is_open_on(fd: int, file: os.stat_result) -> bool:

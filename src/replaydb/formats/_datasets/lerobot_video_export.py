@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb._platform.files import file_name
 from replaydb._wording import count
 from replaydb.formats._datasets.exported_steps import Camera
+from replaydb.formats._excerpt import unfit
 from replaydb.formats._media import mp4_writing
 from replaydb.formats._media.mp4_reading import Mp4
 from replaydb.formats._media.mp4_writing import Mp4Writer, Track
@@ -30,6 +32,12 @@ class Videos:
         self._root, self._key, self._camera, self._fps = root, key, camera, fps
         self._open: dict[tuple[Track, bool], tuple[int, Mp4Writer]] = {}
         self._files = self._encoded_again = 0
+        if file_name(key) != key:
+            raise unfit(camera.name, f"its videos' folder cannot be named {key!r} on this system")
+        try:
+            (root / "videos" / key).mkdir(parents=True)
+        except FileExistsError:
+            raise unfit(camera.name, "this disk ignores case, and another camera has that name") from None
 
     def add(self, ids: NDArray[np.int64]) -> dict[str, Any]:
         """Returns the episode's columns that say where its frames are."""
