@@ -8,8 +8,10 @@ from types import SimpleNamespace
 
 import gymnasium as gym
 import torch
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
+
+from tests.integrations.gymnasium_support import AutoresetMode
 
 ENVS = 3
 

@@ -4,10 +4,20 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 import replaydb as rdb
 from replaydb.integrations.gymnasium import Record, RecordVector
+from tests.integrations.gymnasium_support import (
+    OWN_MODE,
+    VERSION,
+    AutoresetMode,
+    mode_options,
+    needs_modes,
+    transformed,
+    with_listed_info,
+    with_rewards,
+)
 
 
 class Counter(gym.Env):
@@ -67,13 +77,13 @@ def run(envs, steps):
     envs.action_space.seed(0)
     for _ in range(steps):
         _, _, terminated, truncated, _ = envs.step(envs.action_space.sample())
-        if envs.metadata["autoreset_mode"] is AutoresetMode.DISABLED and (terminated | truncated).any():
+        if envs.metadata.get("autoreset_mode") is AutoresetMode.DISABLED and (terminated | truncated).any():
             envs.reset(options={"reset_mask": terminated | truncated})
 
 
-def counters(mode=AutoresetMode.NEXT_STEP, vector=SyncVectorEnv, **options):
+def counters(mode=OWN_MODE, vector=SyncVectorEnv, **options):
     makers = [functools.partial(Counter, 2), functools.partial(Counter, 3, start=1000, truncates=True)]
-    return vector(makers, autoreset_mode=mode, **options)
+    return vector(makers, **mode_options(mode), **options)
 
 
 def nested_buffer():
@@ -124,7 +134,7 @@ def test_record_stores_the_action_as_given_when_the_env_clips_it_in_place():
 
 def test_a_reset_ends_the_episode_even_when_the_observation_stays_the_same():
     buf = rdb.Buffer(10)
-    env = Record(gym.wrappers.TransformObservation(Counter(9), np.zeros_like, None), buf)
+    env = Record(transformed(Counter(9), np.zeros_like), buf)
     for steps in (2, 3):
         env.reset()
         for _ in range(steps):
@@ -134,7 +144,8 @@ def test_a_reset_ends_the_episode_even_when_the_observation_stays_the_same():
 
 def test_record_skips_the_step_that_an_autoreset_wrapper_turns_into_a_reset():
     buf = rdb.Buffer(10)
-    env = Record(gym.wrappers.Autoreset(Counter(2)), buf)
+    wrapper = gym.wrappers.Autoreset if VERSION >= (1, 0) else gym.experimental.wrappers.AutoresetV0
+    env = Record(wrapper(Counter(2)), buf)
     env.reset()
     for _ in range(4):
         env.step([0])
@@ -167,7 +178,7 @@ def test_a_reward_declared_float64_keeps_its_precision():
     env = Record(gym.wrappers.TransformReward(Counter(5), lambda _: 0.1), single)
     env.reset()
     env.step([0])
-    run(RecordVector(gym.wrappers.vector.TransformReward(counters(), lambda r: r / 10), vector), 1)
+    run(RecordVector(with_rewards(counters(), lambda r: r / 10), vector), 1)
     assert single.get([0])["reward"].tolist() == vector.get([0])["reward"].tolist() == [0.1]
 
 
@@ -175,7 +186,7 @@ def test_a_reward_declared_float64_keeps_its_precision():
 @pytest.mark.parametrize("copy", [True, False])
 def test_next_step_autoreset_stores_no_step_from_a_final_observation_to_a_reset_one(vector, copy):
     buf = rdb.Buffer(100)
-    envs = RecordVector(counters(vector=vector, copy=copy), buf)
+    envs = RecordVector(counters(AutoresetMode.NEXT_STEP, vector, copy=copy), buf)
     run(envs, 6)
     envs.close()
     assert len(buf) == 4 + 5
@@ -187,8 +198,8 @@ def test_next_step_autoreset_stores_no_step_from_a_final_observation_to_a_reset_
 def test_same_step_autoreset_stores_the_final_observation(list_info):
     buf = rdb.Buffer(100)
     makers = [lambda: Counter(9, truncates=True), lambda: Counter(50, start=1000)]
-    envs = SyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP, copy=False)
-    run(RecordVector(gym.wrappers.vector.DictInfoToList(envs) if list_info else envs, buf), 10)
+    envs = SyncVectorEnv(makers, copy=False, **mode_options(AutoresetMode.SAME_STEP))
+    run(RecordVector(with_listed_info(envs) if list_info else envs, buf), 10)
     first, second = episodes(buf, 0)
     assert (first[-1], second) == ((8, 9), [(100, 101)])
     assert episodes(buf, 1) == [[(1000 + i, 1001 + i) for i in range(10)]]
@@ -197,12 +208,30 @@ def test_same_step_autoreset_stores_the_final_observation(list_info):
 @pytest.mark.parametrize("mode", AutoresetMode)
 def test_every_mode_stores_exactly_what_the_environments_did(mode):
     buf = nested_buffer()
-    envs = SyncVectorEnv([Nested] * 3, autoreset_mode=mode, copy=False)
+    envs = SyncVectorEnv([Nested] * 3, copy=False, **mode_options(mode))
     run(RecordVector(envs, buf), 40)
     for stream, env in enumerate(envs.envs):
         assert_holds_the_log(buf, stream, env.log)
 
 
+@pytest.mark.skipif(VERSION >= (1, 1), reason="for Gymnasium before 1.1")
+def test_a_reset_mask_that_gymnasium_ignores_ends_every_episode():
+    class Still(Counter):
+        def reset(self, *, seed=None, options=None):
+            return super().reset()[0] * 0, {}
+
+        def step(self, action):
+            return np.float32([0]), *super().step(action)[1:]
+
+    buf = rdb.Buffer(100)
+    envs = RecordVector(SyncVectorEnv([lambda: Still(9)] * 2), buf)
+    run(envs, 2)
+    envs.reset(options={"reset_mask": np.array([True, False])})
+    envs.step(envs.action_space.sample())
+    assert episodes(buf, 0) == episodes(buf, 1) == [[(0, 0), (0, 0)], [(0, 0)]]
+
+
+@needs_modes
 @pytest.mark.parametrize("vector", [SyncVectorEnv, AsyncVectorEnv])
 def test_a_masked_reset_ends_only_its_environments_and_replaces_a_pending_autoreset(vector):
     buf = rdb.Buffer(100)
@@ -216,18 +245,19 @@ def test_a_masked_reset_ends_only_its_environments_and_replaces_a_pending_autore
 
 
 def test_a_step_in_which_every_environment_resets_stores_nothing():
-    buf = rdb.Buffer(100)
-    run(RecordVector(SyncVectorEnv([lambda: Counter(1)] * 2), buf), 4)
+    buf, options = rdb.Buffer(100), mode_options(AutoresetMode.NEXT_STEP)
+    run(RecordVector(SyncVectorEnv([lambda: Counter(1)] * 2, **options), buf), 4)
     assert episodes(buf, 0) == episodes(buf, 1) == [[(0, 1)], [(100, 101)]]
 
 
 def test_streams_and_partitions_can_be_named():
     buf = rdb.Buffer(100)
     run(RecordVector(counters(), buf, stream=["a", 7], partition=["short", "long"]), 6)
-    assert buf.partitions == {"short": 4, "long": 5}
+    assert buf.partitions == ({"short": 4, "long": 5} if VERSION >= (1, 0) else {"short": 6, "long": 6})
     assert {(e.partition, e.stream) for e in buf.episodes()} == {("short", "a"), ("long", 7)}
 
 
+@needs_modes
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
 def test_native_atari_vector_environment(mode):
     from ale_py.vector_env import AtariVectorEnv
@@ -241,6 +271,19 @@ def test_native_atari_vector_environment(mode):
     assert batch["truncated"].sum() == 4
     np.testing.assert_array_equal(batch["obs"][:, 1:], batch["next_obs"][:, :-1])
     assert buf.stats()["cuts"] == 0
+
+
+@pytest.mark.filterwarnings("error:.*autoreset")
+@pytest.mark.parametrize("how", ["sync", "async"])
+def test_what_make_vec_gives_by_default(how):
+    buf = rdb.Buffer(999)
+    envs = RecordVector(gym.make_vec("CartPole-v1", 2, how), buf)
+    run(envs, 100)
+    envs.close()
+    rows = buf.get(buf.ids())
+    fallen = (np.abs(rows["next_obs"][:, 2]) > np.radians(12)) | (np.abs(rows["next_obs"][:, 0]) > 2.4)
+    np.testing.assert_array_equal(fallen, rows["terminated"])
+    assert fallen.sum() >= 4 and (rows["reward"] == 1).all() and buf.stats()["cuts"] == 0
 
 
 def test_misuse_is_refused():

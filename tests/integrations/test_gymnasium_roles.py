@@ -3,11 +3,12 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import SyncVectorEnv
 from numpy.testing import assert_array_equal
 
 import replaydb as rdb
 from replaydb.integrations.gymnasium import Record, RecordVector
+from tests.integrations.gymnasium_support import AutoresetMode, mode_options
 
 pytestmark = pytest.mark.filterwarnings("ignore::replaydb.formats.SourceWarning")
 
@@ -55,7 +56,7 @@ def play(buf, mode):
             for _ in range(3):
                 env.step(1)
         return
-    env = RecordVector(SyncVectorEnv([Counting], autoreset_mode=mode), buf, partition="online")
+    env = RecordVector(SyncVectorEnv([Counting], **mode_options(mode)), buf, partition="online")
     env.reset()
     for _ in range(6 + (mode is AutoresetMode.NEXT_STEP)):
         env.step(np.ones(1, int))

@@ -1,10 +1,8 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from mpe2 import simple_adversary_v3
 from numpy.testing import assert_array_equal
 from pettingzoo import ParallelEnv
-from pettingzoo.butterfly import knights_archers_zombies_v11
 from pettingzoo.test import parallel_api_test
 
 import replaydb as rdb
@@ -12,6 +10,11 @@ from replaydb.distributed import ShardedBuffer
 from replaydb.integrations.pettingzoo import RecordParallel
 from replaydb.integrations.torch import DeviceBuffer
 from tests.distributed.sharded import fake_ray
+
+try:
+    from mpe2 import simple_adversary_v3
+except ModuleNotFoundError:  # It needs Gymnasium 1. Older PettingZoos have the games themselves.
+    from pettingzoo.mpe import simple_adversary_v3
 
 NAMES = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 
@@ -72,7 +75,8 @@ def assert_holds(buf, log):
 
 def test_agents_that_die_in_knights_archers_zombies(tmp_path):
     host, device = rdb.Buffer(999), DeviceBuffer(999, tmp_path, num_envs=1)
-    env = knights_archers_zombies_v11.parallel_env(spawn_delay=2, max_zombies=20)
+    game = pytest.importorskip("pettingzoo.butterfly.knights_archers_zombies_v11")
+    env = game.parallel_env(spawn_delay=2, max_zombies=20)
     log = play(RecordParallel(RecordParallel(env, host), device), episodes=2)
     device.close()
     assert len({len(steps) for steps in log.values()}) > 1

@@ -4,12 +4,12 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from gymnasium.vector import AutoresetMode
 from numpy.testing import assert_array_equal
 
 import replaydb as rdb
 from replaydb.integrations.gymnasium import Record, RecordVector
 from replaydb.integrations.torch import DeviceBuffer
+from tests.integrations.gymnasium_support import AutoresetMode, mode_options, transformed
 from tests.integrations.simulators import ENVS, Counters, Direct, ManagerBased, ManiSkillBase, ManiSkillVector
 
 SIMULATORS = {
@@ -166,7 +166,7 @@ def test_isaac_lab_says_when_a_final_observation_cannot_be_right():
     def doubled(obs):
         return {key: 2 * value for key, value in obs.items()}
 
-    envs = RecordVector(gym.wrappers.TransformObservation(Direct("cpu", True), doubled, None), buf)
+    envs = RecordVector(transformed(Direct("cpu", True), doubled), buf)
     envs.reset()
     with pytest.warns(RuntimeWarning, match="A wrapper changes the observations"):
         step(envs, 2)
@@ -190,7 +190,7 @@ def test_final_observations_that_a_wrapper_has_missed_are_refused(target):
 @pytest.mark.parametrize("mode", AutoresetMode)
 def test_numpy_environments_give_a_device_buffer_the_same_rows(mode, tmp_path):
     host, device = rdb.Buffer(999), DeviceBuffer(999, tmp_path, num_envs=ENVS)
-    envs = gym.make_vec("CartPole-v1", ENVS, "sync", {"autoreset_mode": mode}, max_episode_steps=15)
+    envs = gym.make_vec("CartPole-v1", ENVS, "sync", mode_options(mode), max_episode_steps=15)
     envs = RecordVector(RecordVector(envs, host), device)
     envs.reset(seed=0)
     envs.action_space.seed(0)

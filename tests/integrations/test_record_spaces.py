@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import SyncVectorEnv
 
 import replaydb as rdb
 from replaydb.distributed import ShardedBuffer
 from replaydb.integrations.gymnasium import Record, RecordVector
 from replaydb.integrations.torch import DeviceBuffer
 from tests.distributed.sharded import fake_ray
+from tests.integrations.gymnasium_support import VERSION, AutoresetMode, mode_options
 
 POINT = spaces.Box(0, 9, (2,))
 POINTS = spaces.Sequence(POINT, stack=True)
@@ -26,9 +27,10 @@ SPACES = {
     "tokens": (spaces.Sequence(spaces.Discrete(9)), tuple),
     "records": (spaces.Sequence(spaces.Dict(at=POINT, name=spaces.Text(3))), None),
     "columns": (spaces.Sequence(spaces.Dict(at=POINT, kind=spaces.Discrete(3)), stack=True), None),
-    "one of": (spaces.OneOf([POINT, spaces.Discrete(3), spaces.Text(3)]), None),
     "text": (spaces.Text(9), None),
 }
+if VERSION >= (1, 0):
+    SPACES["one of"] = (spaces.OneOf([POINT, spaces.Discrete(3), spaces.Text(3)]), None)
 
 
 class Random(gym.Env):
@@ -64,7 +66,7 @@ def assert_holds(buf, log, member=None, stream=None):
 def test_members_come_back(name, mode):
     (space, member), buf = SPACES[name], rdb.Buffer(99)
     env = Random(space)
-    vector = mode and SyncVectorEnv([lambda: Random(space), lambda: env], autoreset_mode=mode)
+    vector = mode and SyncVectorEnv([lambda: Random(space), lambda: env], **mode_options(mode))
     play(RecordVector(vector, buf) if mode else Record(env, buf))
     assert_holds(buf, env.log, member, 1 if mode else 0)
     assert buf.stats()["cuts"] == 0

@@ -17,12 +17,17 @@ require("gymnasium", "gymnasium")
 
 import gymnasium as gym  # noqa: E402
 from gymnasium.envs.registration import EnvSpec  # noqa: E402
-from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper  # noqa: E402
+from gymnasium.vector import VectorEnv  # noqa: E402
 
 from replaydb.integrations._recording.batched import AsVector, is_batched, resets_of  # noqa: E402
+from replaydb.integrations._recording.gymnasium_versions import (  # noqa: E402
+    AutoresetMode,
+    VectorWrapper,
+    is_vector,
+)
 from replaydb.integrations._recording.host import HostWriter, plain_floats  # noqa: E402
 from replaydb.integrations._recording.naming import Naming  # noqa: E402
-from replaydb.integrations._recording.resets import has_autoreset_wrapper  # noqa: E402
+from replaydb.integrations._recording.resets import wrappers_mode  # noqa: E402
 from replaydb.integrations._recording.spaces import encode, mapped, put, to_numpy  # noqa: E402
 from replaydb.integrations._recording.targets import Target, device_writer  # noqa: E402
 
@@ -60,12 +65,12 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
     def __init__(
         self, env: gym.Env[Any, Any], buf: Target, *, stream: int | str = 0, partition: int | str = 0
     ) -> None:
-        if isinstance(env, VectorEnv) or (is_batched(env) and _steps_a_batch(env)):
+        if is_vector(env) or (is_batched(env) and _steps_a_batch(env)):
             raise TypeError("Record takes a single environment. Use RecordVector for a vector environment.")
         super().__init__(env)
         self.buffer: Any = buf
         self._stream, self._partition = stream, partition
-        self._autoresets = has_autoreset_wrapper(env)
+        self._mode = wrappers_mode(env)
         spaces = {"obs": env.observation_space, "action": env.action_space}
         self._device = device_writer(buf, 1, (stream, partition) != (0, 0), spaces.values())
         self._naming = Naming(buf, spaces)
@@ -96,15 +101,21 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         result = self.env.step(action)
         next_obs, reward, terminated, truncated, info = result
 
-        was_reset = self._ended and self._autoresets
+        was_reset = self._ended and self._mode is AutoresetMode.NEXT_STEP
         obs, self._obs = self._obs, encode(self.observation_space, next_obs)
         self._ended = bool(terminated or truncated)
         if not was_reset:
+            following = self._obs
+            if self._mode is AutoresetMode.SAME_STEP and "final_observation" in info:
+                following, info = (
+                    encode(self.observation_space, info["final_observation"]),
+                    info["final_info"],
+                )
             row = {
                 "obs": obs,
                 "action": taken,
                 "reward": plain_floats(reward),
-                "next_obs": self._obs,
+                "next_obs": following,
                 "terminated": bool(terminated),
                 "truncated": bool(truncated),
             }
@@ -157,15 +168,16 @@ class RecordVector(VectorWrapper):
         partition: int | str | Sequence[int | str] | NDArray[Any] = 0,
         final_obs: Literal["info", "compute", "repeat"] = "info",
     ) -> None:
-        if not (isinstance(envs, VectorEnv) or is_batched(envs)):
+        if not (is_vector(envs) or is_batched(envs)):
             raise TypeError(
                 f"RecordVector takes a gymnasium.vector.VectorEnv or a batched environment, not "
                 f"{type(envs).__name__}. Use Record for a single environment."
             )
         self._resets, self._repeats = resets_of(envs, final_obs), final_obs == "repeat"
-        super().__init__(envs if isinstance(envs, VectorEnv) else AsVector(envs, self._resets))
+        given: Any = envs
+        super().__init__(given if is_vector(envs) else AsVector(given, self._resets))
         count = self.num_envs
-        if isinstance(envs.unwrapped, VectorEnv) and getattr(envs.unwrapped, "batch_size", count) != count:
+        if is_vector(envs.unwrapped) and getattr(envs.unwrapped, "batch_size", count) != count:
             raise ValueError(
                 "RecordVector needs every environment in every step: set batch_size to num_envs."
             )

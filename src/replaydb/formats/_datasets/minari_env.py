@@ -22,22 +22,31 @@ def describe(env: Any) -> tuple[Any, dict[str, Any]]:
             raise ValueError(f"Gymnasium cannot make the environment {env!r}: {error}") from error
         with made:
             return describe(made)
-    if isinstance(env, gym.vector.VectorEnv):
+    if _is_vector(env):
         spec, observation, action = _member_spec(env), env.single_observation_space, env.single_action_space
     else:
         spec, observation, action = env.spec, env.observation_space, env.action_space
     return _storable(spec), {"observation": observation, "action": action}
 
 
+def _is_vector(env: Any) -> bool:
+    """In Gymnasium 0.29, neither what `make_vec` gives nor a plain wrapper around one is a `VectorEnv`."""
+    return isinstance(env, require("gymnasium", "minari").vector.VectorEnv) or _has_members(env.unwrapped)
+
+
+def _has_members(envs: Any) -> bool:
+    """True of every version's `SyncVectorEnv` and `AsyncVectorEnv`."""
+    return "env_fns" in vars(envs)
+
+
 def _member_spec(envs: Any) -> Any:
-    gym = require("gymnasium", "minari")
-    while isinstance(envs, gym.vector.VectorWrapper):
+    while "env" in vars(envs) and _is_vector(envs.env):
         if not any(kind.__module__.startswith("replaydb.") for kind in type(envs).__mro__):
             warn(f"recover_environment() will leave out {type(envs).__name__}, which wraps only vectors.")
         envs = envs.env
-    if isinstance(envs, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv) and not envs.closed:
+    if _has_members(envs) and not envs.closed:
         return envs.get_attr("spec")[0]  # Only a member's own names its wrappers.
-    if envs.spec is None:
+    if getattr(envs, "spec", None) is None:
         return None
     if envs.spec.kwargs.get("wrappers"):
         warn(

@@ -5,14 +5,30 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
+from replaydb.integrations._recording.gymnasium_versions import HAS_AUTORESET_MODES, is_vector
 from replaydb.integrations._recording.isaac import IsaacResets, is_isaac_lab
-from replaydb.integrations._recording.resets import AtariResets, ManiSkillResets, Resets, declared_mode
+from replaydb.integrations._recording.resets import (
+    AtariResets,
+    ManiSkillResets,
+    OlderResets,
+    Resets,
+    declared_mode,
+)
 
 _OF_A_BATCH = ("num_envs", "single_observation_space", "single_action_space")
 
 
 def is_batched(env: Any) -> bool:
-    return isinstance(env, gym.Env) and all(env.has_wrapper_attr(name) for name in _OF_A_BATCH)
+    return isinstance(env, gym.Env) and all(_has_wrapper_attr(env, name) for name in _OF_A_BATCH)
+
+
+def _has_wrapper_attr(env: gym.Env[Any, Any], name: str) -> bool:
+    """Gymnasium 0.29 has no such method."""
+    try:
+        env.get_wrapper_attr(name)
+    except AttributeError:
+        return False
+    return True
 
 
 def resets_of(envs: Any, final_obs: str) -> Resets:
@@ -25,7 +41,9 @@ def resets_of(envs: Any, final_obs: str) -> Resets:
         raise ValueError(f'final_obs="compute" is for Isaac Lab\'s environments, and {base} is not one.')
     if hasattr(base, "reconfiguration_freq") and hasattr(base, "elapsed_steps"):
         return ManiSkillResets(envs)
-    kind = AtariResets if isinstance(base, VectorEnv) and hasattr(base, "ale") else Resets
+    if is_vector(envs) and not HAS_AUTORESET_MODES and "autoreset_mode" not in getattr(envs, "metadata", {}):
+        return OlderResets(envs, needs_final_obs=final_obs == "info")
+    kind = AtariResets if is_vector(base) and hasattr(base, "ale") else Resets
     return kind(declared_mode(envs))
 
 
@@ -33,7 +51,7 @@ class AsVector(VectorEnv):
     """Lets a vector wrapper take a batched `gymnasium.Env`."""
 
     def __init__(self, env: gym.Env[Any, Any], resets: Resets) -> None:
-        self.env = env
+        self.env, self.closed, self.viewer = env, False, None  # Gymnasium 0.29's `close` reads the last two.
         for name in (*_OF_A_BATCH, "observation_space", "action_space", "spec", "render_mode"):
             setattr(self, name, env.get_wrapper_attr(name))
         self.metadata = {**env.metadata, "autoreset_mode": resets.mode}

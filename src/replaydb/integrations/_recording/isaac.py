@@ -4,9 +4,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from gymnasium.vector import AutoresetMode
-
 from replaydb._warnings import warn
+from replaydb.integrations._recording.gymnasium_versions import AutoresetMode
 from replaydb.integrations._recording.resets import Resets
 from replaydb.integrations._recording.spaces import leaves_of, mapped
 

@@ -5,9 +5,15 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
 
 from replaydb._warnings import warn
+from replaydb.integrations._recording.gymnasium_versions import (
+    IS_BEFORE_1,
+    NEXT_STEP_WRAPPER,
+    SAME_STEP_WRAPPER,
+    AutoresetMode,
+    is_vector,
+)
 from replaydb.integrations._recording.spaces import to_numpy
 
 
@@ -45,9 +51,45 @@ class Resets:
     def final_obs(self, obs: Any, info: Any) -> Any:
         """A batch, or a list with one for each environment. None if there is none."""
         if isinstance(info, list):
-            return [own.get("final_obs") for own in info]
+            return [own.get("final_obs", own.get("final_observation")) for own in info]
         final = info.get("final_obs", info.get("final_observation"))
         return list(final) if isinstance(final, np.ndarray) and final.dtype == object else final
+
+
+class OlderResets(Resets):
+    """Before 1.1, Gymnasium has no modes: 0.29 resets within the step, and 1.0 in the next."""
+
+    no_final_obs = Resets.no_final_obs.replace('"final_obs"', '"final_observation"')
+
+    def __init__(self, envs: Any, needs_final_obs: bool) -> None:
+        super().__init__(AutoresetMode.SAME_STEP if IS_BEFORE_1 else AutoresetMode.NEXT_STEP)
+        if IS_BEFORE_1 and needs_final_obs:
+            _check_final_obs_is_wrapped_too(list(layers(envs)), "RecordVector")
+
+    def chosen_by(self, options: Mapping[str, Any]) -> None:
+        return None  # They know no "reset_mask".
+
+    def final_obs(self, obs: Any, info: Any) -> Any:
+        each = (
+            [own.get("final_info") for own in info] if isinstance(info, list) else info.get("final_info", ())
+        )
+        if any(isinstance(own, Mapping) and "final_observation" in own for own in each):
+            raise ValueError(
+                "An environment has reset itself before the vector environment could keep its final "
+                "observation. Make it without AutoResetWrapper or autoreset=True."
+            )
+        return super().final_obs(obs, info)
+
+
+def _check_final_obs_is_wrapped_too(outer_layers: list[Any], recorder: str) -> None:
+    """Gymnasium 0.29's wrappers change the observation that is returned, but not the one in `info`."""
+    for layer in outer_layers:
+        if isinstance(layer, gym.ObservationWrapper | gym.wrappers.NormalizeObservation):
+            raise ValueError(
+                f'{type(layer).__name__} changes the observations but not info["final_observation"], so an '
+                f"ending step's next_obs would be unlike the rest. Put it directly around each environment, "
+                f"or put {recorder} inside it."
+            )
 
 
 class AtariResets(Resets):
@@ -108,14 +150,22 @@ def declared_mode(envs: Any) -> AutoresetMode:
         mode = getattr(envs.unwrapped, "autoreset_mode", mode)
     if mode is not None:
         return AutoresetMode(mode)
-    if not isinstance(envs, VectorEnv):
+    if not is_vector(envs):
         raise ValueError(
             f'{envs} does not say when it resets. Set its metadata["autoreset_mode"] to a '
-            "gymnasium.vector.AutoresetMode."
+            'gymnasium.vector.AutoresetMode, or to "NextStep", "SameStep" or "Disabled".'
         )
     warn(f'{envs} has no metadata["autoreset_mode"]; assuming next-step autoreset.', UserWarning)
     return AutoresetMode.NEXT_STEP
 
 
-def has_autoreset_wrapper(env: gym.Env[Any, Any]) -> bool:
-    return any(isinstance(layer, gym.wrappers.Autoreset) for layer in layers(env))
+def wrappers_mode(env: gym.Env[Any, Any]) -> AutoresetMode:
+    """When the wrappers of a single environment reset it."""
+    found = list(layers(env))
+    for depth, layer in enumerate(found):
+        if isinstance(layer, NEXT_STEP_WRAPPER):
+            return AutoresetMode.NEXT_STEP
+        if isinstance(layer, SAME_STEP_WRAPPER):
+            _check_final_obs_is_wrapped_too(found[:depth], "Record")
+            return AutoresetMode.SAME_STEP
+    return AutoresetMode.DISABLED

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from replaydb._values import as_array, from_tensor
 from replaydb._wide_ints import wide_array
+from replaydb.integrations._recording.gymnasium_versions import ONE_OF
 from replaydb.schema import Field, Path
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
@@ -83,9 +84,9 @@ def varying_fields(space: Space[Any] | None, path: Path = ()) -> Iterator[tuple[
         yield from varying_fields(member, (*path, str(key)))
     if isinstance(space, spaces.Sequence) and isinstance(space.feature_space, _ARRAY_SPACES):
         yield path, Field(shape=(None, *(space.feature_space.shape or ())), dtype=space.feature_space.dtype)
-    elif isinstance(space, spaces.OneOf) and all(isinstance(own, spaces.Discrete) for own in space.spaces):
+    elif isinstance(space, ONE_OF) and all(isinstance(own, spaces.Discrete) for own in space.spaces):
         return  # Always two integers.
-    elif isinstance(space, spaces.Sequence | spaces.Graph | spaces.OneOf | spaces.Text):
+    elif isinstance(space, (spaces.Sequence, spaces.Graph, ONE_OF, spaces.Text)):
         yield path, Field(dtype=object)
 
 
