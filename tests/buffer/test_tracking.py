@@ -147,8 +147,13 @@ def test_every_bit_of_every_dtype_comes_back(name, save, load):
     assert seen(new) == seen({"array": array, "tensor": tensor, "later": later})
 
 
+def spawned(generator):
+    """`generator.spawn(1)[0]`, which came in NumPy 1.25."""
+    return np.random.default_rng(generator.bit_generator._seed_seq.spawn(1)[0])
+
+
 GENERATORS = {
-    "PCG64": (np.random.default_rng, lambda g: [g.integers(9, dtype=np.uint32), g.spawn(1)[0].random()]),
+    "PCG64": (np.random.default_rng, lambda g: [g.integers(9, dtype=np.uint32), spawned(g).random()]),
     "MT19937": (lambda s: np.random.Generator(np.random.MT19937(s)), lambda g: g.random()),
     "Philox": (lambda s: np.random.Generator(np.random.Philox(s)), lambda g: g.random()),
     "RandomState": (np.random.RandomState, lambda g: g.normal()),

@@ -52,13 +52,23 @@ def _has(value: Any, method: str) -> bool:
 
 def _get_bits(bits: Any) -> dict[str, Any]:
     """`spawn` draws on the seed sequence, which the state leaves out."""
-    seeds = bits.seed_seq
+    seeds = _seeds_of(bits)
     return {"state": bits.state, "seeds": seeds.state if type(seeds) is np.random.SeedSequence else None}
 
 
 def _set_bits(bits: Any, saved: dict[str, Any]) -> None:
-    seeds = bits.seed_seq if saved["seeds"] is None else np.random.SeedSequence(**saved["seeds"])
-    bits.__setstate__((saved["state"], seeds))
+    seeds = _seeds_of(bits) if saved["seeds"] is None else np.random.SeedSequence(**saved["seeds"])
+    if not np.__version__.startswith("1."):
+        bits.__setstate__((saved["state"], seeds))
+        return
+    bits.state = saved["state"]  # First, so that a state that does not fit changes nothing.
+    if saved["seeds"] is not None:
+        bits.__init__(seeds)  # NumPy 1 has no other way to replace the seed sequence.
+        bits.state = saved["state"]
+
+
+def _seeds_of(bits: Any) -> Any:
+    return bits.seed_seq if hasattr(bits, "seed_seq") else bits._seed_seq  # Public since NumPy 1.25.
 
 
 def _get_torch(torch: Any) -> dict[str, Any]:

@@ -47,4 +47,4 @@ class StoredArray:
         return np.frombuffer(data, self.dtype).reshape(stop - start, *self.shape[1:])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.array(self[:], dtype, copy=copy or None)
+        return np.array(self[:], dtype) if copy else np.asarray(self[:], dtype)
