@@ -8,7 +8,7 @@ EXTRAS := datasets,gymnasium,hdf5,jax,minari,ray,remote,report,s3,sb3,torch,torc
 KERNELS := $(shell find src -name "*.pyx" -o -name "*.pxd" -o -name "*.h")
 
 .PHONY: demo test lint docs bench fuzz cluster-check install-check lerobot-check clean
-.PHONY: wheels platforms platforms-short
+.PHONY: wheels platforms platforms-short versions-check
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/kill_and_resume.py
@@ -50,6 +50,12 @@ platforms-short: $(TOOLS)/.made
 
 install-check: $(TOOLS)/.made
 	$(TOOLS)/bin/python .ci/install_check.py $(PYTHON)
+
+OLDEST_PYTHON ?= python3.10
+versions-check:
+	rm -rf build/stacks/wheel
+	$(OLDEST_PYTHON) -m pip wheel --quiet --no-deps --wheel-dir build/stacks/wheel .
+	$(OLDEST_PYTHON) .ci/stacks.py build/stacks/wheel/*.whl $(STACKS)
 
 LEROBOT_ENV ?= build/lerobot
 lerobot-check: $(VENV)/.test $(LEROBOT_ENV)/.made

@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 from replaydb.formats import SourceWarning
 from tests.formats.written.reading import check_partial_downloads, check_refused, endings, read
+from tests.marks import needs_tianshou
 
 pytestmark = pytest.mark.filterwarnings("error::replaydb.formats.SourceWarning")
 
@@ -114,6 +115,7 @@ def fill_tianshou(buffer, steps, envs):
 
 @pytest.mark.parametrize("how", ["hdf5", "twice", "pickle"])
 @pytest.mark.parametrize(("steps", "envs"), [(6, 1), (23, 1), (6, 3), (10, 2), (23, 3)])
+@needs_tianshou
 def test_tianshou(tmp_path, steps, envs, how):
     from tianshou.data import PrioritizedVectorReplayBuffer, ReplayBuffer, VectorReplayBuffer
 
@@ -130,6 +132,7 @@ def test_tianshou(tmp_path, steps, envs, how):
     assert list(rows["info"]["name"]) == [f"t{t - 1:.0f}" for t in rows["obs"][:, 0]]
 
 
+@needs_tianshou
 def test_tianshou_files_that_cannot_be_read(tmp_path):
     from tianshou.data import ReplayBuffer
 
@@ -284,6 +287,7 @@ def test_torchrl_buffers_of_plain_dicts(tmp_path):
     assert_array_equal(buf.get(buf.ids())["obs"]["x"][:, 0], [2, 3, 4, 5])
 
 
+@needs_tianshou
 def test_reading_imports_none_of_the_libraries(tmp_path):
     from tianshou.data import VectorReplayBuffer
 

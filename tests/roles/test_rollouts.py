@@ -7,6 +7,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import replaydb as rdb
+from tests.marks import needs_tianshou
 
 N, GAMMA = 3, 0.9
 VIEW = rdb.NStep(N, GAMMA)
@@ -95,6 +96,7 @@ def test_torchrls_groups_of_agents():
 
 
 @pytest.mark.parametrize("how", ["batch", "row by row"])
+@needs_tianshou
 def test_a_tianshou_collection(how):
     from tianshou.algorithm.algorithm_base import Policy
     from tianshou.data import Batch, Collector, VectorReplayBuffer
