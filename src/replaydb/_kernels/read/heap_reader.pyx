@@ -32,7 +32,7 @@ from replaydb._kernels.codecs.codec cimport (
     join_frames,
     patch_sparse,
 )
-from replaydb._platform.helpers cimport prepare_helpers, run_with_help, take
+from replaydb._platform.helpers cimport alert_helpers, prepare_helpers, run_with_help, take
 from replaydb._kernels.memory.layout cimport FIXED, MAX_DIMS, OBJECT, Column, align8
 from replaydb._kernels.memory.log cimport Log, find
 from replaydb._kernels.memory.arena cimport grow, read_ahead
@@ -90,6 +90,8 @@ cdef int read_heap_columns(
     cdef Column column
     cdef Py_ssize_t position = 0
     reading.plan(columns, results, count)
+    if reading.helpers:
+        alert_helpers(reading.helpers)
     reading.locate(table, columns, ids, records)
     reading.load(reading.blobs, table.arena.has_files, check)
     if reading.locate_keys():
@@ -136,6 +138,7 @@ cdef class Reading:
     cdef Span* spans
     cdef Part* parts
     cdef Py_ssize_t rows, per_row, total, part_count, row_bytes, scratch_bytes, next_row
+    cdef int helpers
     cdef bint found_damage
     cdef dict frames  # Lossy ones by address, so that each is decoded once.
     cdef list kept  # What inflated blobs point into.
@@ -159,6 +162,8 @@ cdef class Reading:
                     self.scratch_bytes = max(self.scratch_bytes, column.size)
             self.per_row += column.frames
         self.rows, self.total = rows, rows * self.per_row
+        if rows > 1 and rows * self.row_bytes >= 2 * BYTES_PER_THREAD:
+            self.helpers = min(rows * self.row_bytes // BYTES_PER_THREAD, rows, <Py_ssize_t>usable_threads()) - 1
         grow(&self.blobs, 0, 2 * self.total * sizeof(Blob))
         grow(&self.spans, 0, self.total * sizeof(Span))
         self.keys = self.blobs + self.total
@@ -296,16 +301,13 @@ cdef class Reading:
 
     cdef int assemble(self) except -1:
         cdef Py_ssize_t size = self.rows * self.row_bytes
-        cdef int helpers = min(size // BYTES_PER_THREAD, self.rows) - 1
-        if helpers > 0:
-            helpers = min(helpers, usable_threads() - 1)
         if size < RELEASE_GIL_BYTES:
             assemble_in_turns(<void*>self)
         elif size < kept_below.get():
-            run_with_help(assemble_in_turns, <void*>self, helpers)
+            run_with_help(assemble_in_turns, <void*>self, self.helpers)
         else:
             with nogil:
-                run_with_help(assemble_in_turns, <void*>self, helpers)
+                run_with_help(assemble_in_turns, <void*>self, self.helpers)
         if self.next_row < self.rows:
             raise MemoryError
         if self.found_damage:
