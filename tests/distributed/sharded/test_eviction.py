@@ -1,12 +1,16 @@
 """Reservoirs, priorities and whole episodes are evicted over all shards together."""
 
 import threading
+import time
 
 import numpy as np
 import pytest
 from scipy import stats
 
 import replaydb as rdb
+from replaydb.distributed import ShardedBuffer
+from replaydb.distributed._ray import actors as _ray
+from tests.distributed.sharded.fake_ray import run_actors_here
 from tests.distributed.sharded.support import before_each, copy_of, kill
 from tests.distributed.twins import Twins, held, resumable, steps
 
@@ -139,3 +143,22 @@ def test_a_trim_ends_though_rows_keep_coming(sharded, monkeypatch):
     buf.extend(n=[0], priority=1.0)
     before_each(monkeypatch, "victims", write)
     assert len(buf) == 6401
+
+
+def test_closing_waits_for_the_coordinators_trim(monkeypatch):
+    """Ray prints an error for a call that is under way when its actor is stopped."""
+    run_actors_here(monkeypatch)
+    began, outcomes, results = threading.Event(), _ray.outcomes, []
+
+    def slow_trim(calls):
+        if calls[0][1] != "report":
+            return outcomes(calls)
+        began.set()
+        time.sleep(0.1)
+        results.extend(found := outcomes(calls))
+        return found
+
+    with ShardedBuffer(10, shards=1):
+        monkeypatch.setattr(_ray, "outcomes", slow_trim)
+        assert began.wait(30)
+    assert results and not any(isinstance(result, Exception) for result in results)

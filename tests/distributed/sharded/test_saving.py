@@ -7,9 +7,10 @@ import pytest
 
 import replaydb as rdb
 from replaydb._store.local.catalog import Catalog
+from replaydb.distributed._ray import parts
 from tests.distributed.sharded import fake_ray
 from tests.distributed.sharded.nodes import Nodes, files_in
-from tests.distributed.sharded.support import assert_drawn_with, copy_of, held, kill, steps
+from tests.distributed.sharded.support import assert_drawn_with, copy_of, held, inside, kill, steps
 from tests.distributed.sharded.test_checkpoints import train
 from tests.store.conftest import flaky, quick_retries, temporary  # noqa: F401
 
@@ -187,6 +188,30 @@ def test_another_buffers_store_needs_overwrite(sharded, tmp_path, server, target
     assert other.save(where, overwrite=True).number == 2
     copy = sharded(100, server.folder, shards=2)
     assert copy.get(copy.ids())["x"].tolist() == [5, 6, 7]
+
+
+def test_a_save_can_be_repeated_after_a_shard_has_died_in_it(sharded, tmp_path, monkeypatch):
+    buf, target, write = sharded(100, shards=2), tmp_path / "copy", parts.write_first_part
+    buf.extend(steps(0, 2), stream=[0, 1])
+    may_write = threading.Event()
+
+    def slowly(path):
+        if path.name == "shard-001":
+            may_write.wait(0.3)
+        write(path)
+
+    def die(shard):
+        shard.finished_copy = lambda ticket: shard.close() or shard._check_open()
+
+    monkeypatch.setattr(parts, "write_first_part", slowly)
+    inside(buf._link.address.shards[0], die)
+    with pytest.raises(rdb.ReplayError, match="shard 0 died during the save"):
+        buf.save(target)
+    may_write.set()
+    kill(buf._link.address.shards[0])
+    inside(buf._link.address.shards[1], lambda shard: shard._copies._end_latest())
+    assert not target.exists()
+    assert buf.save(target).rows == 1
 
 
 def test_a_save_that_fails_leaves_the_target_as_it_was(sharded, tmp_path, disk, server):

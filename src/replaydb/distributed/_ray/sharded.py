@@ -3,9 +3,7 @@
 import atexit
 import logging
 import os
-import secrets
 import sys
-import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -24,20 +22,17 @@ from replaydb._store.remote.urls import PathLike, local_path
 from replaydb._values import as_count, as_flag, as_ids
 from replaydb.batch import Batch
 from replaydb.distributed._processes.rate_limit import RateLimit, check_fits, check_kind
-from replaydb.distributed._ray import actors as _ray
-from replaydb.distributed._ray import pacing
-from replaydb.distributed._ray.coordinator import Arguments, Coordinator, Started
+from replaydb.distributed._ray import lifetime, pacing
 from replaydb.distributed._ray.fields import check_not_reserved
 from replaydb.distributed._ray.ledger import Ledger
 from replaydb.distributed._ray.link import Address, Link
 from replaydb.distributed._ray.loader import ShardedLoader
+from replaydb.distributed._ray.roster import Arguments
 from replaydb.distributed._ray.routing import Router, SumRouter
 from replaydb.distributed._ray.saving import InFlight, ShardSaving, checked_mirror
-from replaydb.distributed._ray.shard import Shard
 from replaydb.distributed._ray.source import ShardSource, sample
 from replaydb.distributed._ray.writer import ShardedWriter
 from replaydb.distributed._ray.writing import ShardWriter
-from replaydb.errors import StateError
 from replaydb.sampling.readable import Chosen, Readable, without_subset
 from replaydb.sampling.request import Request
 from replaydb.sampling.samplers.sampler import Sampler
@@ -47,7 +42,6 @@ from replaydb.schema import Field
 logger = logging.getLogger("replaydb")
 
 _MAX_SHARDS = 1024
-_COORDINATOR_THREADS = 16
 _SUMMED = (
     "rows",
     "added",
@@ -136,24 +130,7 @@ class ShardedBuffer(Readable, ShardSaving):
         entropy = opening.create(checked_options(1), seed=seed).contents.drawer.generator.bytes(16).hex()
         arguments = Arguments(root, mirrored_to, options, keep, entropy, number, rate_limit)
 
-        token = secrets.token_hex(6)
-        names = [f"replaydb-{token}-{index}" for index in range(count)]
-        actors = [
-            _ray.start(Shard, {**(ray_options or {}), "name": name}, index, count, root, verify)
-            for index, name in enumerate(names)
-        ]
-        # With a mirror the commits are on this node's own disk, so a restart must find them here.
-        placement = _ray.on_this_node() if mirrored_to else {}
-        coordinator = _ray.start(
-            Coordinator, {"max_concurrency": _COORDINATOR_THREADS, **placement}, names, arguments
-        )
-        try:
-            started: Started = _ray.call(coordinator, "start")
-            for warning in started.warnings:
-                warnings.warn(warning, RuntimeWarning, stacklevel=2)
-        except BaseException as error:
-            _shut_down(coordinator, actors, orderly=isinstance(error, Exception))
-            raise
+        coordinator, actors, started = lifetime.start(arguments, count, ray_options or {}, verify)
         router = SumRouter(count) if started.turns is None else Router(count, started.turns)
         address = Address(coordinator, actors, started.options, int(started.entropy, 16), rate_limit)
         self._connect(address, root, default_of(started.options, sampler), router)
@@ -414,7 +391,7 @@ class ShardedBuffer(Readable, ShardSaving):
                 self._finish_mirror()
             finally:
                 self._link.closed = True
-                _shut_down(self._link.address.coordinator, list(self._link.address.shards), orderly=True)
+                lifetime.shut_down(self._link.address.coordinator, self._link.address.shards, orderly=True)
         self._link.closed = True
         self._in_flight.raise_unobserved_failure()
 
@@ -460,12 +437,3 @@ def _warn_of_loss(path: Path | None, process: int) -> None:
             "saved. Call close() before dropping it or shutting Ray down",
             path,
         )
-
-
-def _shut_down(coordinator: _ray.Actor, shards: list[_ray.Actor], *, orderly: bool) -> None:
-    try:
-        with suppress(StateError):
-            if orderly:
-                _ray.call(coordinator, "close")
-    finally:
-        _ray.stop([coordinator, *shards])
