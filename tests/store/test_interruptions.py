@@ -3,7 +3,6 @@
 import itertools
 import shutil
 import subprocess
-import sys
 import threading
 from functools import partial
 
@@ -13,6 +12,7 @@ import pytest
 import replaydb as rdb
 from replaydb import maintenance
 from tests.buffer.support import TINY, tuned
+from tests.interrupting import interrupted
 from tests.store import curating
 from tests.store.support import SCALE, assert_whole, fingerprint, finish, grow, rows, start_python
 from tests.systems import needs_signals
@@ -27,24 +27,6 @@ def test_kills_at_random_moments(killer, tmp_path):
     out, _ = finish(start_python(code, tmp_path / "a", 20 * SCALE))
     print("\n" + out)
     assert out.startswith(f"{20 * SCALE} kills")
-
-
-def interrupted(call, at):
-    """Raises KeyboardInterrupt at the `at`th point where Python looks for signals. False if it had fewer."""
-    points = itertools.count()
-
-    def profile(frame, event, argument):
-        if event in ("call", "c_return") and frame.f_code.co_filename != __file__ and next(points) == at:
-            raise KeyboardInterrupt
-
-    sys.setprofile(profile)
-    try:
-        call()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.setprofile(None)
-    return next(points) > at  # It was raised where Python ignores exceptions.
 
 
 def add_in_step(buf, count):

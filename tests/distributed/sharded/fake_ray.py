@@ -44,6 +44,14 @@ class LocalActor:
             LocalActor.restarting = False
 
     def outcome(self, method, args):
+        profile = sys.getprofile()
+        sys.setprofile(None)  # Tests raise Ctrl-C from there, which reaches no real actor.
+        try:
+            return self._outcome(method, args)
+        finally:
+            sys.setprofile(profile)
+
+    def _outcome(self, method, args):
         args = pickle.loads(cloudpickle.dumps(args))
         with self.lock:
             if self.instance is None:
@@ -63,6 +71,12 @@ def _local_actor(key):
     return LocalActor.live[key]
 
 
+def _submit(actor, method, *args, results=1):
+    (outcome,) = pending = _ray.outcomes([(actor, method, args)])
+    assert results == 1 or isinstance(outcome, Exception) or len(outcome) == results
+    return pending
+
+
 def run_actors_here(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)  # A use of Ray that is not faked fails, and starts nothing.
     monkeypatch.setattr(_ray, "start", LocalActor)
@@ -70,6 +84,6 @@ def run_actors_here(monkeypatch):
     monkeypatch.setattr(_ray, "named", _local_actor)
     monkeypatch.setattr(_ray, "stop", lambda actors: [actor.stop() for actor in actors])
     monkeypatch.setattr(_ray, "was_restarted", lambda: LocalActor.restarting)
-    monkeypatch.setattr(_ray, "submit", lambda actor, method, *args: _ray.outcomes([(actor, method, args)]))
+    monkeypatch.setattr(_ray, "submit", _submit)
     monkeypatch.setattr(_ray, "outcome", lambda pending, seconds: pending[0])
     monkeypatch.setattr(_ray, "outcomes", lambda calls: [actor.outcome(*call) for actor, *call in calls])

@@ -218,6 +218,14 @@ def test_a_writer_and_a_loader_outlast_a_killed_shard(tmp_path):
         assert {int(step) for _ in range(40) for step in next(loader)["obs"]} >= {0, 1, 2, 3, 6, 7}
 
 
+def test_a_call_brings_a_loader_several_batches(buf):
+    buf.extend(steps(0, 8), stream=np.arange(8) % 2)
+    with buf.loader(16, prefetch=8) as loader:
+        drawn = [next(loader) for _ in range(60)]
+    assert len({batch.ids.tobytes() for batch in drawn}) == 60
+    assert all((buf.get(batch.ids)["obs"] == batch["obs"]).all() for batch in drawn)
+
+
 def test_the_apex_example_learns_under_its_rate_limit(cluster, tmp_path):
     script = Path(__file__).parents[3] / "examples" / "apex_ray.py"
     command = [sys.executable, script, tmp_path, f"--address={cluster.address}", "--updates=500"]

@@ -1,4 +1,4 @@
-"""`ShardedBuffer.loader`: one call a batch, with chances that stay true."""
+"""`ShardedBuffer.loader`: at most one call a batch, with chances that stay true."""
 
 import itertools
 
@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 
 import replaydb as rdb
+from replaydb.distributed import ShardedBuffer
 from replaydb.distributed._ray import actors as _ray
-from tests.distributed.sharded.support import assert_drawn_with, copy_of, kill, rounds_of, steps
+from tests.distributed.sharded.fake_ray import run_actors_here
+from tests.distributed.sharded.support import assert_drawn_with, copy_of, inside, kill, rounds_of, steps
+from tests.interrupting import interrupted
 
 BY_PRIORITY = rdb.Prioritized(1.0, 0.5, 0)
 
@@ -28,16 +31,20 @@ def unequal(sharded):
     return buf
 
 
-@pytest.mark.parametrize(("fanout", "size"), [(1, 4), (2, 3), (9, 2)])
-def test_draws_follow_the_global_priorities(unequal, fanout, size):
+@pytest.mark.parametrize(("fanout", "size", "prefetch"), [(1, 4, 2), (1, 4, 16), (2, 3, 2), (9, 2, 0)])
+def test_draws_follow_the_global_priorities(unequal, fanout, size, prefetch):
     priorities = np.arange(12.0, 0, -1) ** 1.5
-    with unequal.loader(size, fanout=fanout, prefetch=0) as loader:
+    with unequal.loader(size, fanout=fanout, prefetch=prefetch) as loader:
         next(loader)
         loader.update_priorities(unequal.ids(), priorities)
-        batches(loader, 40)  # Every shard has been heard from since.
+        loader.flush()
         drawn = batches(loader, 1200)
     chances = priorities / priorities.sum()
     assert_drawn_with(one_of_each(drawn), chances)
+    if fanout == 1:
+        in_first = np.array(one_of_each(drawn)) < 7  # A batch's shard tells nothing of the next one's.
+        share = np.array([chances[7:].sum(), chances[:7].sum()])
+        assert_drawn_with(2 * in_first[::2] + in_first[1::2], np.outer(share, share).ravel())
     for batch in drawn[:100]:
         own = chances[batch["obs"].astype(int)]
         np.testing.assert_allclose(batch.probabilities, own)
@@ -55,19 +62,101 @@ def test_probabilities_are_true_while_the_masses_are_out_of_date(unequal):
     np.testing.assert_allclose(sums / (1500 * 16), 1, atol=0.25)
 
 
-def test_a_batch_and_its_update_take_one_call(sharded, monkeypatch):
-    buf, calls, submit = sharded(None, shards=4, sampler=BY_PRIORITY, seed=0), [], _ray.submit
-    buf.extend(steps(0, 40), stream=np.arange(40) % 4)
-    loader = buf.loader(8)
-    next(loader)
+@pytest.mark.parametrize(
+    ("shards", "prefetch", "most"),
+    [(1, 2, 1), (8, 0, 1.05), (8, 2, 0.55), (1, 16, 0.15), (8, 16, 0.2)],
+)
+def test_a_batch_and_its_update_take_one_call_or_fewer(sharded, monkeypatch, shards, prefetch, most):
+    buf, calls, submit = sharded(None, shards=shards, sampler=BY_PRIORITY, seed=0), [], _ray.submit
+    buf.extend(steps(0, 40), stream=np.arange(40) % 8)
+    loader = buf.loader(8, prefetch=prefetch)
+    batches(loader, 50)
 
     def learn():
-        for batch in itertools.islice(loader, 100):
+        for batch in itertools.islice(loader, 200):
             loader.update_priorities(batch.ids, 1.0)
 
-    monkeypatch.setattr(_ray, "submit", lambda *call: calls.append(call) or submit(*call))
+    monkeypatch.setattr(_ray, "submit", lambda *call, **more: calls.append(call) or submit(*call, **more))
     assert {name for name, _ in rounds_of(learn)} <= {"serve"}
-    assert 100 <= len(calls) <= 105
+    assert 0 < len(calls) <= 200 * most
+
+
+@pytest.mark.parametrize(("shards", "prefetch"), [(1, 2), (4, 0), (4, 2), (4, 6)])
+def test_a_batch_misses_at_most_prefetch_updates_from_its_shard(sharded, shards, prefetch):
+    """Each shard has two rows, and the odds between them count its updates."""
+    buf = sharded(None, shards=shards, sampler=BY_PRIORITY, seed=0)
+    ids = buf.extend(steps(0, 2 * shards), stream=np.arange(2 * shards) // 2, priority=1.0).reshape(-1, 2)
+    updates, missed = np.zeros(shards, int), []
+    with buf.loader(64, prefetch=prefetch) as loader:
+        for batch in itertools.islice(loader, 150):
+            shard = int(batch["obs"][0]) // 2
+            seen = round((batch.probabilities.max() / batch.probabilities.min() - 1) * 1000)
+            missed.append(updates[shard] - seen)
+            updates[shard] += 1
+            loader.update_priorities(ids[shard], [1, 1 + updates[shard] / 1000])
+    assert (min(missed), max(missed)) == (0, prefetch)
+
+
+@pytest.mark.parametrize(("row_bytes", "most"), [(1, 8), (100_000, 2)])
+def test_a_batch_is_at_most_prefetch_batches_old_for_each_shard_unless_large(sharded, row_bytes, most):
+    buf, asked = sharded(None, shards=4, sampler=BY_PRIORITY, seed=0), []
+    buf.extend(obs=np.zeros((4, row_bytes), np.uint8), stream=range(4))
+    loader = buf.loader(4, beta=lambda number: asked.append(number) or 0.5)
+    assert max(max(asked) - number for number, _ in zip(range(30), loader, strict=False)) == most
+
+
+def test_updates_keep_their_order_when_calls_fail(sharded):
+    buf = sharded(None, shards=1, sampler=BY_PRIORITY, seed=0)
+    ids, shard = buf.extend(steps(0, 1)), buf._link.address.shards[0]
+    loader = buf.loader(4)
+    next(loader)
+
+    def fail_once(shard):
+        def serve(order, **_):
+            del shard.serve
+            raise MemoryError
+
+        shard.serve = serve
+
+    inside(shard, fail_once)
+    for priority in (2.0, 3.0):
+        loader.update_priorities(ids, priority)
+        next(loader)
+    with pytest.raises(MemoryError):
+        next(loader)
+    loader.flush()
+    assert buf.priorities(ids) == 3
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_loses_no_update_and_keeps_the_schedule(monkeypatch):
+    run_actors_here(monkeypatch)
+    with ShardedBuffer(None, shards=2, sampler=BY_PRIORITY, seed=0) as buf:
+        ids = buf.extend(steps(0, 4), stream=[0, 0, 1, 1], priority=[1, 2, 1, 2])
+        for at in itertools.count(0, 3):
+            loader = buf.loader(64, beta=lambda number: number / 8)
+            next(loader)
+            loader.update_priorities(ids, priorities := np.array([1.0, 2, 1, 2]) * (at + 2))
+            was_stopped = interrupted(loader.__next__, at)
+            betas = [round(-8 * np.log2(batch.weights.min())) for batch in batches(loader, 4)]
+            assert betas in ([1, 2, 3, 4], [2, 3, 4, 5])
+            loader.close()
+            assert (buf.priorities(ids) == priorities).all()
+            if not was_stopped:
+                break
+    assert at > 50
+
+
+def test_its_own_handles_removals_and_fields_show_at_once(unequal):
+    loader = unequal.loader(8)
+    batches(loader, 10)
+    unequal.remove(unequal.ids()[3:])
+    assert all((batch["obs"] < 3).all() for batch in batches(loader, 10))
+    unequal.add_field("score", 2.0)
+    assert (next(loader)["score"] == 2).all()
+    unequal.clear()
+    with pytest.raises(rdb.NotEnoughRows, match="is empty"):
+        next(loader)
 
 
 def test_updates_come_before_the_next_draw_and_flush_waits_for_them(unequal):

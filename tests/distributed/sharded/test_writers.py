@@ -1,9 +1,11 @@
 """`ShardedBuffer.writer`: what arrives is what one buffer would hold, whatever goes wrong on the way."""
 
 import errno
+import itertools
 import pickle
 import threading
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from replaydb.distributed._ray import actors as _ray
 from replaydb.distributed._ray import coordinator, parcels, staging
 from tests.distributed.sharded.fake_ray import run_actors_here
 from tests.distributed.sharded.support import copy_of, held, inside, kill, rounds_of, steps
+from tests.interrupting import interrupted
 
 
 @pytest.fixture
@@ -377,6 +380,47 @@ def test_a_parcel_that_comes_twice_is_stored_once(sharded, small_parcels, monkey
                 writer.end_episode(step % 2)
     assert held(buf) == list(range(20))
     assert len(buf.episodes()) == 6
+
+
+def test_a_parcel_in_a_checkpoint_is_stored_once_if_its_receipt_is_lost(sharded, no_timer, tmp_path):
+    buf, submit = sharded(None, tmp_path, shards=1), _ray.submit
+    writer = buf.writer()
+    writer.extend(steps(0, 2))
+
+    def die_before_the_receipt(*call):
+        patch.undo()
+        _ray.outcome(submit(*call), None)
+        buf.checkpoint()
+        kill(buf._link.address.shards[0])
+        return submit(*call)  # As Ray does.
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_ray, "submit", die_before_the_receipt)
+        writer.flush()
+    assert held(buf) == [0, 1]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("call", ["add", "flush"])
+def test_ctrl_c_loses_and_doubles_no_row(monkeypatch, no_timer, call):
+    run_actors_here(monkeypatch)
+    with ShardedBuffer(None, shards=2) as buf:
+        for at in itertools.count():
+            buf.clear()
+            writer = buf.writer()
+            writer.extend(n=[0, 1], stream=[0, 1])
+            was_stopped = interrupted(
+                partial(writer.add, n=2, stream=2) if call == "add" else writer.flush, at
+            )
+            writer.extend(n=[3, 4], stream=[0, 2])
+            writer.end_episode(2)
+            writer.add(n=5, stream=2)
+            writer.close()
+            episodes = sorted(buf.get(episode.ids)["n"].tolist() for episode in buf.episodes())
+            assert episodes in ([[0, 3], [1], [4], [5]], [[0, 3], [1], [2, 4], [5]])
+            if not was_stopped:
+                break
+    assert at > 20
 
 
 def test_declared_roles_and_eviction_by_episode(sharded, small_parcels):

@@ -72,10 +72,11 @@ def _check_running() -> None:
         raise StateError("Ray has been shut down, and the sharded buffer with it: open it again")
 
 
-def submit(actor: Actor, method: str, *args: Any) -> Pending:
-    """Sends a call without waiting for it."""
+def submit(actor: Actor, method: str, *args: Any, results: int = 1) -> Pending:
+    """Sends a call without waiting for it. With several `results`, it returns a list of so many."""
     _check_running()
-    return getattr(actor, method).remote(*args)
+    remote = getattr(actor, method)
+    return (remote if results == 1 else remote.options(num_returns=results)).remote(*args)
 
 
 def outcome(pending: Pending, seconds: float | None) -> Any:

@@ -49,6 +49,7 @@ class Link:
         self.address, self.shards, self.closed = address, len(address.shards), False
         self.seen: Sequence[Overview | None] = [None] * self.shards  # When this handle last read rows.
         self.untrimmed = 0  # The rows that it has written since it last trimmed.
+        self.removals = 0  # Its calls that took rows out. Its loaders then drop what they have drawn.
         self.ledgers = Ledgers(self.shards)
         self._group = Group(address.shards, lambda: actors.call(address.coordinator, "recover"))
         self._checker = Checker(address.options, Fields(address.options.declared, None))

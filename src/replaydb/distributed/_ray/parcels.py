@@ -1,6 +1,6 @@
 """What a writer sends to a shard in one call, and how the shard takes it in, once and in order."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -70,17 +70,21 @@ class Destination(Protocol):
 
 
 class _Progress:
-    def __init__(self, number: int) -> None:
-        self.number, self.steps_done = number, 0
+    def __init__(self, number: int, steps_done: int = 0) -> None:
+        self.number, self.steps_done = number, steps_done
         self.refusal: Exception | None = None
 
 
 class Receiver:
     """A parcel may come again: Ray repeats a call whose reply was lost, and a writer one that failed."""
 
-    def __init__(self, shard: Destination) -> None:
+    def __init__(self, shard: Destination, saved: Mapping[str, Sequence[int]]) -> None:
         self._shard = shard
-        self._latest: dict[str, _Progress] = {}
+        self._latest = {writer: _Progress(*progress) for writer, progress in saved.items()}
+
+    def to_save(self) -> dict[str, list[int]]:
+        """With the rows: a parcel may be in a checkpoint, and the shard die before its receipt arrives."""
+        return {writer: [progress.number, progress.steps_done] for writer, progress in self._latest.items()}
 
     def take(self, writer: str, parcel: Parcel, check_room: Callable[[], None]) -> Exception | None:
         """Returns why anything was left out. After an error, the same parcel goes on where it stopped."""

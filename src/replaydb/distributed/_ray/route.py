@@ -39,6 +39,11 @@ class Route:
         """Not after an error: only the writer's own calls try again then."""
         return self._call is not None or self._setback is not None
 
+    def add(self, parcel: Parcel) -> None:
+        """Adding it again does no harm: the shard stores it once."""
+        self.is_unconfirmed = True
+        self.parcels.append(parcel)
+
     def advance(self, deadline: float, keep: int = 0) -> bool:
         """Sends until no more than `keep` parcels are left, and returns whether that was before the deadline.
 
@@ -74,7 +79,7 @@ class Route:
         elif isinstance(outcome, BaseException):
             raise outcome
         elif isinstance(outcome, Receipt):
-            rows = self.parcels.popleft().rows
+            rows = self.parcels[0].rows
             self.highest, self.refusal = outcome.highest, self.refusal or outcome.refusal
             self.has_lost_rows |= outcome.has_lost_rows
             if rows is not None:
@@ -82,6 +87,7 @@ class Route:
                 self._link.untrimmed += len(rows.times)
             elif self._reached is not None and self._reached[0] != outcome.era:
                 self._reached = None
+            self.parcels.popleft()  # Last: after Ctrl-C it goes again, and the shard repeats its receipt.
 
     def timed_out(self, seconds: float | None) -> ShardTimeout:
         cause = (

@@ -3,7 +3,6 @@
 import pickle
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from replaydb._kernels.rule import ANY_ROW_EVENLY, StartRule
 from replaydb._store.format.fields import LayoutRecord, layout_record, plan_of
 from replaydb._store.format.manifest import Options
 from replaydb._store.local.checkpoint import Checkpoint, encode_meta
+from replaydb.batch import Parts
 from replaydb.distributed._names import Pair
 from replaydb.distributed._ray.capacity import Limits, span_of
 from replaydb.distributed._ray.commits import Part
@@ -30,7 +30,7 @@ from replaydb.distributed._ray.group import ShardLost
 from replaydb.distributed._ray.ids import Numbering, row_count
 from replaydb.distributed._ray.ledger import ChangedPartitions, Mark, Overview, Report
 from replaydb.distributed._ray.measuring import Measured, Partitions
-from replaydb.distributed._ray.orders import Order, Reply, packed
+from replaydb.distributed._ray.orders import Ask, Order, Reply, as_results, packed
 from replaydb.distributed._ray.parcels import Overshoot, Parcel, Receipt, Receiver
 from replaydb.distributed._ray.parts import Elsewhere, Wanted, empty_shard, open_part
 from replaydb.distributed._ray.routing import Turns
@@ -65,7 +65,7 @@ class Shard:
         self._committed = self._being_saved = (0, 0, 0)  # As `_progress` gives them.
         self._saving: Future[Checkpoint] | None = None
         self._deliveries, self._changes = Deliveries(), ChangedPartitions()
-        self._receiver, self._overshoot = Receiver(self), Overshoot(shards)
+        self._receiver, self._overshoot = Receiver(self, {}), Overshoot(shards)
         self._turns_taken = 0
         self._placed: dict[Pair, None] = {}
         # Kept up to date, so that a call need not visit every partition.
@@ -118,6 +118,7 @@ class Shard:
             self._numbering.begin_era(era, ends)
             for partition in table.partitions:
                 partition.streams.end_all()
+            self._receiver = Receiver(self, saved.get("parcels", {}))  # Their writers are still there.
         self._times, self._queue = WriteTimes(opened, saved), QueueMoves(opened.reader, era)
         self._reader = ShardReader(opened, self._numbering, self._times, self._queue)
         self._part_number, self._committed = number, self._progress()
@@ -149,6 +150,7 @@ class Shard:
         meta["turns"], meta["placed"] = self.turns()
         if whole:
             meta |= {"era": self._era, "eras": self._numbering.eras} | self._times.to_save()
+            meta["parcels"] = self._receiver.to_save()
         return encode_meta(meta)
 
     def begin_checkpoint(self) -> tuple[int, int]:
@@ -347,20 +349,22 @@ class Shard:
     def report_and_measure(self, since: Mark | None, *arguments: Any) -> tuple[Report, Measured]:
         return self.report(since), self.measure(*arguments)
 
-    def serve(self, pickled: bytes) -> Reply | bytes:
+    def serve(self, pickled: bytes) -> Any:
         """A loader's call."""
         order: Order = pickle.loads(pickled)
-        parts, totals = None, {}
         with self._engine.lock:
-            for ids, priorities in order.updates:
-                self.update_priorities(None, ids, priorities)
-            if order.scope is not None:
-                rule, names = order.scope
-                if order.plan is not None:
-                    with suppress(Outdated, FieldsChanged):
-                        parts = self._reader.draw(order.wanted, rule, order.plan, order.seed)
-                totals = {name: extent.totals for name, extent in self._reader.extents(rule, names).items()}
-        return packed(Reply(parts, self.overview(), totals))
+            if order.update:
+                self.update_priorities(None, *order.update)
+            parts = [self._answer(ask) for ask in order.asks]
+            extents = {} if order.scope is None else self._reader.extents(*order.scope)
+        totals = {name: extent.totals for name, extent in extents.items()}
+        return as_results(Reply(parts, self.overview(), totals))
+
+    def _answer(self, ask: Ask) -> Parts | bytes | None:
+        try:
+            return packed(self._reader.draw(*ask))
+        except (Outdated, FieldsChanged):
+            return None
 
     def undo(self, ticket: int | None, drawn_rule: StartRule | None) -> None:
         """For a read that failed. Its ticket is given out again, unless a later one has been."""

@@ -33,6 +33,7 @@ class Stage:
         self._row_bytes = 1 + sum(column.size for column in self._plan.columns if column.coder is None)
         self._arena = self.engine.table.arena
         self._calls: list[tuple[Any, Any, Any]] = []  # Ids in the engine, lanes and priorities.
+        self._ends: list[tuple[int, int, bool, Any]] = []  # Each begins with how many calls came before it.
         self.spread_over(1)
         self.clear()
 
@@ -45,19 +46,17 @@ class Stage:
         return self.size >= self._most or self._arena.log_bytes > self._most_bytes
 
     def clear(self) -> None:
-        self._ends: list[tuple[int, int, bool, Any]] = []
-        self._calls, self._rows, self.size = [], 0, 0
+        self._calls, self._ends, self.size = [], [], 0
         self.engine.clear()
         self._most_bytes = self._arena.log_bytes + _MOST_BYTES
 
     def note(self, ids: int | Ids, count: int, lanes: int | Ids, priorities: float | Floats) -> None:
         """Of rows that the engine has just taken."""
         self._calls.append((ids, lanes, priorities))
-        self._rows += count
         self.size += count
 
     def end_episode(self, lane: int, gap: bool, attrs: dict[str, Any] | None) -> None:
-        self._ends.append((self._rows, lane, gap, attrs))
+        self._ends.append((len(self._calls), lane, gap, attrs))
         self.size += 1
 
     def _by_row(self) -> Iterator[Sequence[Any]]:
@@ -68,27 +67,29 @@ class Stage:
                 yield from ([np.full(len(call[0]), values) for values in call] for call in calls)
 
     def by_shard(
-        self, lanes: Sequence[Lane], shard_of: Sequence[int], first_time: int, is_prioritized: bool
+        self, lanes: Sequence[tuple[Lane, int]], first_time: int, is_prioritized: bool
     ) -> dict[int, tuple[Rows | None, list[End]]]:
-        """`lanes` and `shard_of` are by lane. The rows' times count up from `first_time`."""
+        """`lanes` has each one's shard. The rows' times count up from `first_time`."""
         found: dict[int, tuple[Rows | None, list[End]]] = {}
         split = {}
         if self._calls:
             ids, lane_of, priorities = map(np.concatenate, zip(*self._by_row(), strict=True))
-            split = positions_by_shard(np.array(shard_of, np.int64)[lane_of])
+            split = positions_by_shard(np.array([shard for _, shard in lanes], np.int64)[lane_of])
         for shard, at in split.items():
             fields = Parts.of(self.engine.reader.read(ids[at], TO_COPY, None)).fields
             own = lane_of[at]
             is_used = np.bincount(own) > 0
             rows = Rows(
                 fields, take_families(self._plan, fields, own),
-                [lanes[lane] for lane in np.flatnonzero(is_used).tolist()],
+                [lanes[lane][0] for lane in np.flatnonzero(is_used).tolist()],
                 (is_used.cumsum(dtype=np.int32) - 1)[own], priorities[at] if is_prioritized else None,
                 first_time + at,
             )  # fmt: skip
             found[shard] = rows, []
-        for position, lane, gap, attrs in self._ends:
-            shard = shard_of[lane]
+        counts = (1 if type(call[0]) is int else len(call[0]) for call in self._calls)
+        rows_before = [0, *itertools.accumulate(counts)] if self._ends else []
+        for calls, lane, gap, attrs in self._ends:
+            shard, position = lanes[lane][1], rows_before[calls]
             after = int(split[shard].searchsorted(position)) if shard in split else 0
-            found.setdefault(shard, (None, []))[1].append(End(after, lanes[lane], gap, attrs))
+            found.setdefault(shard, (None, []))[1].append(End(after, lanes[lane][0], gap, attrs))
         return found

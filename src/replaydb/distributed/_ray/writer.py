@@ -19,10 +19,11 @@ from replaydb._kernels.write.writer import as_priorities
 from replaydb._older_python import add_note
 from replaydb._store.attrs import checked_attrs
 from replaydb._values import as_flag, as_real
-from replaydb.distributed._names import Pair, fingerprint, is_one_per_row, joined_row, names_of, paired
+from replaydb.distributed._names import joined_row
+from replaydb.distributed._ray.lanes import Lanes
 from replaydb.distributed._ray.link import Link
 from replaydb.distributed._ray.pacing import Allowance
-from replaydb.distributed._ray.parcels import End, Lane, Parcel, Rows
+from replaydb.distributed._ray.parcels import End, Parcel, Rows
 from replaydb.distributed._ray.route import Route
 from replaydb.distributed._ray.routing import CopyRouter
 from replaydb.distributed._ray.rows import Checker
@@ -52,8 +53,9 @@ class ShardedWriter:
         self._lock, self._is_in_call, self._closed = threading.RLock(), False, False
         self._stage: Stage | None = None
         self._routes: dict[int, Route] = {}
-        self._forget_lanes()
+        self._lanes = Lanes(self._router, self._add_route)
         self._parcels = self._clock = 0
+        self._sealed: dict[int, Parcel] | None = None  # By shard, on their way from the stage to the routes.
         self._waiting_since: float | None = None  # Of the oldest row on the stage.
         self._has_timer = self._has_refusal = self._may_lack_room = False
 
@@ -110,7 +112,7 @@ class ShardedWriter:
             if self._stage is None:  # It has written nothing.
                 self._link.checker().blank.end_episode(*pair, gap=gap, attrs=attrs)
                 return
-            self._stage.end_episode(self._lane_numbers([pair])[0], gap, attrs)
+            self._stage.end_episode(self._lanes.numbers([pair])[0], gap, attrs)
             self._note_waiting()
 
     def flush(self) -> None:
@@ -131,8 +133,9 @@ class ShardedWriter:
             try:
                 if self._link.closed:
                     return
+                self._hand_over()
                 if self._stage is not None:
-                    for lane in range(len(self._lanes)):
+                    for lane in range(len(self._lanes.placed)):
                         self._stage.end_episode(lane, True, None)
                 self._flush(at_once=True)
             finally:
@@ -194,12 +197,7 @@ class ShardedWriter:
     def _put(
         self, stage: Stage, row: dict[str, Any], many: bool, stream: Any, partition: Any, priority: Any
     ) -> None:
-        key = fingerprint(stream), fingerprint(partition), many
-        lanes = self._known_lanes.get(key)
-        if lanes is None:
-            lanes = self._lanes_of(stream, partition, many)
-            if None not in key:
-                self._remember(key, lanes)
+        lanes = self._lanes.of(stream, partition, many)
         if self._may_lack_room:
             self._check_room(lanes)
         priorities = math.nan if priority is None else _checked_priorities(stage.checker, priority)
@@ -225,51 +223,25 @@ class ShardedWriter:
             self._allowance.left -= len(ids)
 
     def _check_room(self, lanes: int | Ids) -> None:
-        self._link.check_room([self._lanes[lane].partition for lane in np.unique(lanes).tolist()])
+        self._link.check_room([self._lanes.placed[lane][0].partition for lane in np.unique(lanes).tolist()])
 
-    # Lanes.
-
-    def _forget_lanes(self) -> None:
-        self._lanes: list[Lane] = []
-        self._shard_of: list[int] = []
-        self._numbers: dict[Pair, int] = {}
-        self._known_lanes: dict[object, int | Ids] = {}  # By the arguments, which most callers repeat.
-        self._last_array: object = None
-
-    def _remember(self, key: object, lanes: int | Ids) -> None:
-        if not isinstance(lanes, int):
-            self._known_lanes.pop(self._last_array, None)
-            self._last_array = key
-        self._known_lanes[key] = lanes
-
-    def _lanes_of(self, stream: Any, partition: Any, many: bool) -> int | Ids:
-        lengths = [len(names) for names in (stream, partition) if many and is_one_per_row(names)]
-        rows = lengths[0] if lengths else None
-        pairs = paired(names_of(stream, "stream", rows), names_of(partition, "partition", rows))
-        numbers = self._lane_numbers(pairs)
-        return np.array(numbers, np.int64) if lengths else numbers[0]
-
-    def _lane_numbers(self, pairs: list[Pair]) -> list[int]:
-        if new := [pair for pair in pairs if pair not in self._numbers]:
-            for pair, shard in self._router.place(new).items():
-                if shard not in self._routes:
-                    self._routes[shard] = Route(self._link, shard, self._token)
-                stored: Any = self._router.renamed(pair[0])
-                self._shard_of.append(shard)
-                self._lanes.append(Lane(pair[0], stored, pair[1]))
-                self._numbers[pair] = len(self._lanes) - 1
+    def _add_route(self, shard: int) -> None:
+        if shard not in self._routes:
+            self._routes[shard] = Route(self._link, shard, self._token)
             assert self._stage is not None
             self._stage.spread_over(len(self._routes))
-        return [self._numbers[pair] for pair in pairs]
 
     # Sending.
 
     def _make_room(self) -> None:
+        if self._sealed is not None:
+            self._hand_over()
+            self._note_waiting()
         stage = self._stage
         if stage is not None and stage.is_full:
             self._send_stage()
-            if len(self._lanes) > _MOST_LANES:
-                self._forget_lanes()
+            if len(self._lanes.placed) > _MOST_LANES:
+                self._lanes = Lanes(self._router, self._add_route)
                 self._stage = Stage(stage.checker)
         if self._has_refusal:
             self._raise_refusal()
@@ -287,23 +259,27 @@ class ShardedWriter:
 
     def _seal(self, confirm: bool = False) -> None:
         """Turns the stage into parcels. With `confirm`, each shard is asked if it still has earlier ones."""
+        self._hand_over()
         stage, first_time = self._stage, max(time.time_ns(), self._clock)
         if stage is None:
             return
         contents: dict[int, tuple[Rows | None, list[End]]] = {
             shard: (None, []) for shard, route in self._routes.items() if confirm and route.is_unconfirmed
         }
-        contents |= stage.by_shard(self._lanes, self._shard_of, first_time, self._is_prioritized)
-        self._parcels, self._clock = self._parcels + 1, first_time + stage.size
-        highest = max((self._routes[shard].highest for shard in contents), default=0.0)
-        try:
-            for shard, (rows, ends) in contents.items():
-                route = self._routes[shard]
-                route.parcels.append(Parcel(self._parcels, rows, ends, highest if len(contents) > 1 else 0.0))
-                route.is_unconfirmed = True
-        finally:
-            stage.clear()
-            self._waiting_since = None
+        contents |= stage.by_shard(self._lanes.placed, first_time, self._is_prioritized)
+        times = [int(rows.times[-1]) for rows, _ in contents.values() if rows is not None]
+        self._parcels, self._clock = self._parcels + 1, max(times, default=first_time) + 1
+        highest = max(self._routes[shard].highest for shard in contents) if len(contents) > 1 else 0.0
+        self._sealed = {shard: Parcel(self._parcels, *own, highest) for shard, own in contents.items()}
+        self._hand_over()
+
+    def _hand_over(self) -> None:
+        """If Ctrl-C interrupts it, it is repeated before the stage is next used."""
+        if self._sealed is not None and self._stage is not None:
+            for shard, parcel in self._sealed.items():
+                self._routes[shard].add(parcel)
+            self._stage.clear()
+            self._sealed = self._waiting_since = None
 
     def _advance(self) -> None:
         """As far as it can without waiting. An error comes again when a call has to wait for that shard."""

@@ -98,7 +98,10 @@ class ShardWriter:
             raise no_such_row(int(ids[0]))
 
     def remove(self, rows: Any) -> int:
-        return self._change_known("remove", ids_of(rows, self._link.id_ends))
+        try:
+            return self._change_known("remove", ids_of(rows, self._link.id_ends))
+        finally:
+            self._link.removals += 1
 
     def _change_known(self, method: str, ids: Ids, *more: Any) -> int:
         """No shard changes unless all know their ids."""
@@ -111,7 +114,10 @@ class ShardWriter:
 
     def clear(self, partition: Name | None) -> int:
         self._link.trim_own_writes()
-        return sum(self._link.group.all("clear", partition))
+        try:
+            return sum(self._link.group.all("clear", partition))
+        finally:
+            self._link.removals += 1
 
     def update(self, ids: ArrayLike, fields: Mapping[str, Any]) -> int:
         row_ids = as_ids(ids, self._link.id_ends)
