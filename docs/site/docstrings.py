@@ -65,7 +65,9 @@ def gather_members(kind, members, named, homes):
     elsewhere = {}
     for name, definitions in members.items():
         documented = next(filter(text_of, definitions), None)
-        if documented is None:
+        if documented is None:  # The docstring of its class describes it.
+            if (base := definitions[0].parent) is not kind and base in named:
+                elsewhere.setdefault(named[base], []).append(f"`{name}`")
             continue
         path = f"{named[kind]}.{name}"
         home = "replaydb.Buffer" if text_of(documented) == f"As `Buffer.{name}`." else None

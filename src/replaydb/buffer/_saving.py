@@ -210,8 +210,7 @@ class Saving:
         A buffer with a `path` that is garbage-collected, or is still open when the program exits, is treated
         as if `close` had been called after an exception. A failure is then logged, since nothing could catch
         it. The exit waits for a call that another thread is making. A forked child leaves its parent's
-        buffers alone. After a kill, or an exit that skips
-        Python's clean-up, only the checkpoints remain.
+        buffers alone. After a kill, or an exit that skips Python's clean-up, only the checkpoints remain.
 
         Args:
             save: Overrides the cases above, as the buffer's `save_on_close` does. True saves any change, that
