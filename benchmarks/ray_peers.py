@@ -20,7 +20,6 @@ ADD, EXTEND, LEARN = "add", f"extend({BLOCK:,})", f"A batch of {BATCH} and its p
 OPTIONS: dict[str, Any] = {"num_cpus": 0, "enable_task_events": False}  # As the shards have.
 DEPTH = 16
 DEEP = f"The same, {DEPTH} batches ahead"
-UNIFORM = "is uniform"
 
 
 class Case(NamedTuple):
@@ -108,20 +107,6 @@ def eight_bare_actors(work: Workload) -> Iterator[dict[str, Case]]:
         ray.kill(actor)
 
 
-def _torchrl_sampler() -> Any:
-    from torchrl.data import PrioritizedSampler
-
-    try:
-        PrioritizedSampler(1, 0.6, 0.4)
-    except RuntimeError:
-        return None
-    return partial(PrioritizedSampler, CAPACITY, 0.6, 0.4)
-
-
-def torchrl_remarks() -> dict[str, float]:
-    return {UNIFORM: _torchrl_sampler() is None}
-
-
 def torchrl(work: Workload) -> Iterator[dict[str, Case]]:
     """With each of its transports: Ray's own calls, and `torch.distributed`."""
     import torch
@@ -129,21 +114,22 @@ def torchrl(work: Workload) -> Iterator[dict[str, Case]]:
     from torchrl import data
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    sampler, errors = _torchrl_sampler(), torch.tensor(work.errors, dtype=torch.float32)
+    sampler = partial(data.PrioritizedSampler, CAPACITY, 0.6, 0.4)
+    errors = torch.tensor(work.errors, dtype=torch.float32)
     block = TensorDict(work.block, [BLOCK])
 
     def cases(buffer: Any) -> dict[str, Case]:
         def learn() -> None:
             batch = buffer.sample()
-            if sampler and buffer.transport_kind == "ray":
+            if buffer.transport_kind == "ray":
                 buffer.update_priority(batch["index"], errors)
-            elif sampler:
+            else:
                 buffer.update_tensordict_priority(batch.select("index").set("td_error", errors))
 
         return {EXTEND: Case(partial(buffer.extend, block), BLOCK), LEARN: Case(learn, BATCH)}
 
     for transport in ("ray", "distributed"):
-        options = {"batch_size": BATCH, "transport": transport} | ({"sampler": sampler} if sampler else {})
+        options = {"batch_size": BATCH, "transport": transport, "sampler": sampler}
         buffer = data.RayReplayBuffer(
             replay_buffer_cls=data.TensorDictReplayBuffer,
             storage=partial(data.LazyTensorStorage, CAPACITY),

@@ -21,8 +21,8 @@ from unittest import mock
 import numpy as np
 
 import replaydb as rdb
-from benchmarks import frames, isolation, ray_peers
-from benchmarks.harness import Bench
+from benchmarks import environments, frames, isolation, ray_peers
+from benchmarks.harness import Bench, Unavailable
 from benchmarks.ray_peers import ADD, BATCH, BLOCK, CAPACITY, DEEP, ENVS, EXTEND, LEARN, Case, Workload
 from benchmarks.results import AtMost, Ratio, Result
 from replaydb.distributed import ShardedBuffer
@@ -41,15 +41,19 @@ def run(bench: Bench) -> Iterator[Result]:
     if not bench.wants("replaydb"):
         return
     if reason := isolation.unavailable():
-        print(f"Skipped. {reason}")
-        return
-    columns = [ONE, FOUR, EIGHT, IN_TURN, PIPELINED, EIGHT_BARE, *["torchrl"] * bench.wants("torchrl")]
-    columns += frames.recorded_games(bench.size(None, 1))
-    yield from results(in_namespace(bench.size(1.0, 0.1), columns))
+        raise Unavailable(reason)
+    duration, games = bench.size(1.0, 0.1), frames.recorded_games(bench.size(None, 1))
+    by_column = in_namespace(duration, [ONE, FOUR, EIGHT, IN_TURN, PIPELINED, EIGHT_BARE, *games])
+    if bench.wants("torchrl"):
+        try:
+            by_column |= in_namespace(duration, ["torchrl"], str(environments.for_torchrl()))
+        except Unavailable as error:
+            bench.skip("TorchRL's Ray buffer", error)
+    yield from results(by_column)
 
 
-def in_namespace(duration: float, columns: list[str]) -> dict[str, Figures]:
-    done = isolation.run([sys.executable, "-m", "benchmarks.sharded", str(duration), *columns], timeout=600)
+def in_namespace(duration: float, columns: list[str], python: str = sys.executable) -> dict[str, Figures]:
+    done = isolation.run([python, "-m", "benchmarks.sharded", str(duration), *columns], timeout=600)
     if done.returncode:
         raise RuntimeError(done.stdout + done.stderr)
     figures: dict[str, Figures] = json.loads(done.stdout.splitlines()[-1])
@@ -68,12 +72,8 @@ def results(by_column: dict[str, Figures]) -> Iterator[Result]:
         LEARN: [Ratio([IN_TURN], 0.8, FOUR), eight, *peers],
         DEEP: [eight, Ratio([PIPELINED], column=FOUR)],
     }
-    is_uniform = by_column.get("torchrl", {}).get(ray_peers.UNIFORM)
-    note = "TorchRL keeps no priorities here: its sum tree does not load with this PyTorch." * bool(
-        is_uniform
-    )
     for title, own in targets.items():
-        yield Result(title, "rows/s", row(title), own, higher_is_better=True, note=note * (title == LEARN))
+        yield Result(title, "rows/s", row(title), own, higher_is_better=True)
     for title in (ADD, EXTEND, LEARN):
         yield Result(title + WAITING, "rows/s", row(title + WAITING), higher_is_better=True)
     for game, size in row(WIRE).items():
@@ -172,7 +172,7 @@ def measure(duration: float, columns: list[str]) -> dict[str, Figures]:
         IN_TURN: lambda: best_of(ray_peers.bare_actor(work, is_pipelined=False), duration),
         PIPELINED: lambda: best_of(ray_peers.bare_actor(work, is_pipelined=True), duration),
         EIGHT_BARE: lambda: best_of(ray_peers.eight_bare_actors(work), duration),
-        "torchrl": lambda: best_of(ray_peers.torchrl(work), duration) | ray_peers.torchrl_remarks(),
+        "torchrl": lambda: best_of(ray_peers.torchrl(work), duration),
     } | {game: partial(wire_bytes, game) for game in frames.GAMES}
     ray.init(address="local", num_cpus=2, include_dashboard=False, object_store_memory=500 << 20)
     try:

@@ -1,6 +1,7 @@
 """Every use of Ray: starting actors, calling them and stopping them. Ray is imported on first use."""
 
 import functools
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -51,13 +52,13 @@ def named(name: str) -> Actor:
 
 
 def stop(actors: Sequence[Actor]) -> None:
-    if _ray().is_initialized():
+    if is_running():
         for actor in actors:
             _ray().kill(actor, no_restart=True)
 
 
 def is_running() -> bool:
-    return bool(_ray().is_initialized())
+    return sys.modules.get("ray") is not None and bool(_ray().is_initialized())
 
 
 def was_restarted() -> bool:
