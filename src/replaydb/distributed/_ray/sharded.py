@@ -354,8 +354,11 @@ class ShardedBuffer(Readable, ShardSaving):
         """As `Buffer.loader`, for a learner. Its `update_priorities` does not wait.
 
         Args:
-            fanout: How many shards a batch comes from, at most. Each is one call. They are chosen by mass, so
-                a row's chance is what `sample` gives it, but a batch's rows are more alike.
+            prefetch: How many batches each shard may draw ahead. One call brings several of them, so a batch
+                may be up to `prefetch` times `shards` batches old. Those over 256 kB come one at a time, and
+                `prefetch` then counts for all shards together.
+            fanout: How many shards a batch comes from, at most. They are chosen by mass, so a row's chance is
+                what `sample` gives it, but a batch's rows are more alike.
         """
         loader = ShardedLoader(
             self._link, self._default_sampler, batch_size, prefetch, fanout, device, start, sample_options
