@@ -142,10 +142,10 @@ def test_a_reset_ends_the_episode_even_when_the_observation_stays_the_same():
     assert [len(episode) for episode in buf.episodes()] == [2, 3]
 
 
+@pytest.mark.skipif(VERSION < (1, 0), reason="the wrapper came in Gymnasium 1.0")
 def test_record_skips_the_step_that_an_autoreset_wrapper_turns_into_a_reset():
     buf = rdb.Buffer(10)
-    wrapper = gym.wrappers.Autoreset if VERSION >= (1, 0) else gym.experimental.wrappers.AutoresetV0
-    env = Record(wrapper(Counter(2)), buf)
+    env = Record(gym.wrappers.Autoreset(Counter(2)), buf)
     env.reset()
     for _ in range(4):
         env.step([0])

@@ -23,6 +23,7 @@ HAS_AUTORESET_MODES = hasattr(gym.vector, "AutoresetMode")
 
 # For `isinstance`, where an empty tuple matches nothing.
 ONE_OF: Any = getattr(gym.spaces, "OneOf", ())
+NEXT_STEP_WRAPPER: Any = getattr(gym.wrappers, "Autoreset", ())
 SAME_STEP_WRAPPER: Any = getattr(gym.wrappers, "AutoResetWrapper", ()) if IS_BEFORE_1 else ()
 
 if TYPE_CHECKING or HAS_AUTORESET_MODES:
@@ -38,14 +39,10 @@ else:
 if TYPE_CHECKING or not IS_BEFORE_1:
     from gymnasium.vector import VectorWrapper
 
-    NEXT_STEP_WRAPPER = gym.wrappers.Autoreset
-
     def is_vector(env: Any) -> bool:
         return isinstance(env, gym.vector.VectorEnv)
 
 else:
-    from gymnasium.experimental.wrappers import AutoresetV0 as NEXT_STEP_WRAPPER
-
     _KINDS = (gym.vector.VectorEnv, gym.experimental.vector.VectorEnv)  # `make_vec` gives the second.
 
     def is_vector(env: Any) -> bool:
