@@ -79,7 +79,7 @@ markdown_extensions:
 
 plugins:
   - search:
-      separator: '[\s\-.,:()=`]+'
+      separator: '[\s.,:;()=`]+'
   - mkdocstrings:
       handlers:
         python:

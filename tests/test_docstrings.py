@@ -8,6 +8,7 @@ import doctest
 import inspect
 import pkgutil
 import re
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,8 @@ from tests.distributed.sharded import fake_ray
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = Path(rdb.__file__).parent
-PUBLIC = re.findall(r"(?m)^replaydb[\w.]+", (ROOT / "tests" / "public_api.txt").read_text())
+SURFACE = (ROOT / "tests" / "public_api.txt").read_text()
+PUBLIC = re.findall(r"(?m)^replaydb[\w.]+", SURFACE)
 NAMES = [name for name in PUBLIC if not name.endswith("__")]
 
 
@@ -36,10 +38,10 @@ def own_doc(value):
 def doc_of_member(kind, member):
     ours = [base for base in kind.__mro__ if base.__module__.startswith("replaydb")]
     values = [vars(base)[member] for base in ours if member in vars(base)]
-    docs = (own_doc(value) for value in values if callable(value) or isinstance(value, property))
-    return next(filter(None, docs), "") or getattr(
-        getattr(values[:1] and values[0], "func", 0), "__doc__", ""
+    described = (
+        value for value in values if callable(value) or isinstance(value, property | cached_property)
     )
+    return next(filter(None, map(own_doc, described)), "")
 
 
 def with_referred(doc):
@@ -67,14 +69,12 @@ def undocumented(name):
         if not (doc := own_doc(value)):
             return [name]
         if inspect.isclass(value):
-            made_by_users = f"\n{name}(" in (ROOT / "tests" / "public_api.txt").read_text()
+            made_by_users = f"\n{name}(" in SURFACE
             if not made_by_users or "not public" in (value.__init__.__doc__ or ""):
                 return []
             value = value.__init__ if inspect.isfunction(value.__init__) else None
-    arguments = inspect.signature(value).parameters if callable(value) else ()
-    return [
-        f"{name}({each})" for each in arguments if each != "self" and not mentions(with_referred(doc), each)
-    ]
+    arguments = set(inspect.signature(value).parameters if callable(value) else ()) - {"self", "_", "__"}
+    return [f"{name}({each})" for each in arguments if not mentions(with_referred(doc), each)]
 
 
 def test_every_public_name_and_argument_is_documented():

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import textwrap
 from pathlib import Path
 
 import griffe
@@ -13,6 +14,7 @@ PUBLIC = re.findall(r"(?m)^replaydb[\w.]+", SURFACE)
 
 class ForReaders(griffe.Extension):
     def on_package(self, *, pkg, **_):
+        griffe.DataclassesExtension().on_package(pkg=pkg)  # Now, since it needs the annotations.
         named = {}  # Each public class, function and constant, under its first name.
         for name in PUBLIC:
             if name.rpartition(".")[0] not in PUBLIC:
@@ -25,6 +27,7 @@ class ForReaders(griffe.Extension):
             inherited, key=lambda kind: (named[kind] != "replaydb.Buffer", len(public_bases(kind, named)))
         ):
             gather_members(kind, inherited[kind], named, homes)
+            name_error_bases(kind, named[kind])
             if f"\n{named[kind]}\n" in f"\n{SURFACE}" or "not public" in text_of(
                 kind.members.get("__init__")
             ):
@@ -35,7 +38,7 @@ class ForReaders(griffe.Extension):
                 drop_annotations(each)
                 if each.docstring:
                     each.docstring = griffe.Docstring(
-                        with_links(each.docstring.value, owner, named),
+                        with_links(with_plain_returns(each.docstring.value), owner, named),
                         parent=each,
                         parser=each.docstring.parser,
                         parser_options=each.docstring.parser_options,
@@ -82,11 +85,26 @@ def gather_members(kind, members, named, homes):
             kind.members.pop(name, None)
             elsewhere.setdefault(home, []).append(f"[`{name}`][{home}.{name}]")
     for home, links in elsewhere.items():
-        kind.docstring.value += f"\n\nAs on `{home.rpartition('.')[2]}`, it has {', '.join(sorted(links))}."
+        kind.docstring.value += f"\n\nThe same as on `{home.rpartition('.')[2]}`: {', '.join(sorted(links))}."
 
 
 def hide_constructor(kind):
-    kind.members.pop("__init__", None)
+    kind.decorators = []  # Or a dataclass would get one again.
+    for base in [kind, *kind.mro()]:
+        base.members.pop("__init__", None)
+
+
+def name_error_bases(kind, name):
+    if found := re.search(rf"(?m)^{name} < (.*), Exception$", SURFACE):
+        bases = ", ".join(f"`{base}`" for base in found[1].split(", "))
+        kind.docstring.value += f"\n\nIt derives from {bases}."
+
+
+def with_plain_returns(text):
+    """As a paragraph. The section would be a list whose one item has no name."""
+    return re.sub(
+        r"(?m)^Returns:\n((?:    .*\n?)+)", lambda found: f"**Returns:** {textwrap.dedent(found[1])}", text
+    )
 
 
 def drop_annotations(each):

@@ -57,7 +57,7 @@ def fenced(path):
 
 
 def on_post_build(config):
-    """Warns, and so fails the build, if a public name is missing or a page loads from another host."""
+    """Warns, and so fails the build, if a public name or argument is missing, or a page loads from another host."""
     site = Path(config.site_dir)
     pages = {path: path.read_text(encoding="utf-8") for path in site.rglob("*.html")}
     for path, html in pages.items():
@@ -66,8 +66,15 @@ def on_post_build(config):
 
     api = "".join(html for path, html in pages.items() if path.is_relative_to(site / "api"))
     entries = dict(re.findall(r'(?s)<h\d id="(replaydb[\w.]*)"(.*?)(?=<h\d|</article>)', api))
-    for name in re.findall(r"(?m)^replaydb[\w.]+", (ROOT / "tests" / "public_api.txt").read_text()):
+    surface = (ROOT / "tests" / "public_api.txt").read_text()
+    for name, signature in re.findall(r"(?m)^(replaydb[\w.]+)(\(.*)?", surface):
         owner, _, member = name.rpartition(".")
         is_listed = f">{member}<" in entries.get(owner, "") or f"replaydb.{member}" in entries
         if name not in entries and not is_listed and not member.startswith("__"):
             log.warning("%s is public, but is on no page of docs/api", name)
+        # TorchRL's metaclass lends its own signature to the classes that derive from it.
+        if "doc-signature" in entries.get(name, "") and "use_ray_service" not in signature:
+            shown = entries[name].partition("doc-contents")[0]
+            for argument in re.findall(r"(?:\(|, )\**([a-z]\w*)", signature):
+                if f">{argument}<" not in shown:
+                    log.warning("the signature of %s lacks %s", name, argument)
