@@ -11,7 +11,7 @@ from replaydb import maintenance
 from tests import every_field
 
 GOLDEN = Path(__file__).parent / "golden"
-RELEASED = [1]
+RELEASED = [1, 2]
 LIVE = {"demo": range(60, 90, 3), 7: range(16, 90, 3), "täsk": range(17, 90, 3)}
 
 
