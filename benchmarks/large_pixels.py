@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -19,11 +18,10 @@ import numpy as np
 
 import replaydb as rdb
 from benchmarks import frames
-from benchmarks.harness import Bench, Timer, seconds
-from benchmarks.pixel_contenders import declaration, for_cpprb, for_numpy, for_replaydb
+from benchmarks.harness import Bench
+from benchmarks.pixel_contenders import declaration, for_cpprb, for_numpy, for_replaydb, on_one_thread
 from benchmarks.probes import disk_bytes, plain_copy, remove
 from benchmarks.results import ONE_THREAD, Ratio, Result
-from replaydb._platform.processes import usable_threads
 
 NO_STEPS = np.arange(0)
 
@@ -43,22 +41,6 @@ def filled(recording: frames.Recording, count: int, path: Path) -> rdb.Buffer:
     for_replaydb(recording, laps(recording, count), NO_STEPS, buffer)
     buffer.checkpoint()
     return buffer
-
-
-def on_one_thread(call: Callable[[], object]) -> Timer:
-    """As in a process that was started on one core, where replaydb asks no other thread for help."""
-
-    def timed(count: int) -> float:
-        cores = os.sched_getaffinity(0)
-        os.sched_setaffinity(0, [min(cores)])
-        usable_threads.cache_clear()
-        try:
-            return seconds(call, count)
-        finally:
-            os.sched_setaffinity(0, cores)
-            usable_threads.cache_clear()
-
-    return Timer(timed)
 
 
 def peers(bench: Bench, recording: frames.Recording, batch: int) -> dict[str, Callable[[], object]]:

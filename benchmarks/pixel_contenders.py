@@ -6,6 +6,7 @@ that adds the `again` steps one at a time, with those already in the library's i
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ import replaydb as rdb
 from benchmarks.baselines import FrameRing
 from benchmarks.contenders import Torchrl, call_on_each
 from benchmarks.frames import Recording
+from benchmarks.harness import Timer, seconds
+from replaydb._platform.processes import usable_threads
 
 
 class Calls(NamedTuple):
@@ -36,6 +39,22 @@ def for_replaydb(recording: Recording, steps: np.ndarray, again: np.ndarray, buf
     for block in in_blocks(steps):
         buffer.extend(recording.rows(block))
     return Calls(buffer.sample, call_on_each(buffer.add, [recording.rows(step) for step in again]))
+
+
+def on_one_thread(call: Callable[[], object]) -> Timer:
+    """As in a process that was started on one core, where replaydb asks no other thread for help."""
+
+    def timed(count: int) -> float:
+        cores = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, [min(cores)])
+        usable_threads.cache_clear()
+        try:
+            return seconds(call, count)
+        finally:
+            os.sched_setaffinity(0, cores)
+            usable_threads.cache_clear()
+
+    return Timer(timed)
 
 
 def _step(recording: Recording, step: int) -> tuple[Any, ...]:

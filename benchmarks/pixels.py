@@ -4,7 +4,8 @@ Every library is handed whole stacks, obs and next_obs, and returns them. Only r
 what the frames show, so the others are filled once for Atari and once for RGB, and take turns with a
 replaydb buffer for each recording. "NumPy" keeps single frames, uncompressed. "NumPy (views)" is the same
 ring returning obs and next_obs as overlapping views of one array, which copies fewer bytes. `replaydb` is
-compress=True, and "small" is compress="small".
+compress=True, "1 thread" is that held to one core, and "small" is compress="small". Its rows fit in the
+processor's cache here, and do not in `large_pixels`.
 """
 
 from __future__ import annotations
@@ -19,17 +20,18 @@ import replaydb as rdb
 from benchmarks import frames
 from benchmarks.contenders import with_best_threads
 from benchmarks.harness import Bench
-from benchmarks.pixel_contenders import OTHERS, Calls, declaration, for_replaydb
+from benchmarks.pixel_contenders import OTHERS, Calls, declaration, for_replaydb, on_one_thread
 from benchmarks.probes import plain_copy
-from benchmarks.results import LIBRARIES, Ratio, Result
+from benchmarks.results import LIBRARIES, ONE_THREAD, Ratio, Result
 
 
 def run(bench: Bench) -> Iterator[Result]:
+    one_thread = Ratio(["numpy"], column=ONE_THREAD)
     games = frames.recorded_games(bench.size(None, 1))
-    targets = [Ratio(["numpy"], 1.5), Ratio(LIBRARIES, 1.5), Ratio(["views"])], [Ratio(["sb3"], 1)]
+    targets = [Ratio(["numpy"], 1.5), Ratio(LIBRARIES, 1.5), one_thread], [Ratio(["sb3"], 1)]
     yield from measure(bench, games, bench.size(frames.GAME_STEPS, 1000), 32, *targets)
     scenes = frames.renderable_scenes(bench)
-    targets = [Ratio(["numpy"]), Ratio(LIBRARIES)], [Ratio(["sb3"])]
+    targets = [Ratio(["numpy"]), Ratio(LIBRARIES), one_thread], [Ratio(["sb3"])]
     yield from measure(bench, scenes, bench.size(4 * frames.SCENE_STEPS, 400), 256, *targets)
 
 
@@ -58,6 +60,8 @@ def measure(
         samples = {key: functools.partial(call.sample, batch) for key, call in calls.items()}
         for key in samples.keys() & {"sb3", "torchrl"}:
             samples[key] = with_best_threads(samples[key])
+        for name in names if bench.wants("replaydb") else ():
+            samples[f"{name}/{ONE_THREAD}"] = on_one_thread(samples[f"{name}/replaydb"])
         if "numpy" in samples:
             samples["views"] = functools.partial(samples["numpy"], views=True)
         sample = bench.for_all().per_call({**samples, "floor": plain_copy(batch * step_bytes)}, rounds=7)
