@@ -35,7 +35,28 @@ CORE_TESTS = [
 ]
 EXTRAS_TOOLS = ["asyncssh", "cpprb", "flax", "moto[server]", "optax", "pandas", "pyftpdlib", "pygame-ce"]
 EXTRAS_TESTS = [
-    "tests/formats",
+    "tests/buffer/test_cameras.py",
+    "tests/buffer/test_restoring.py",
+    "tests/buffer/test_tracking.py",
+    "tests/cli/test_report.py",
+    "tests/distributed/sharded/test_cluster.py::test_tasks_write_their_own_streams_while_a_learner_samples",
+    "tests/formats/lerobot",
+    "tests/formats/test_d4rl.py",
+    "tests/formats/test_minari.py",
+    "tests/formats/test_rlds.py",
+    "tests/formats/test_robot_presets.py",
+    "tests/integrations/device/test_jax.py",
+    "tests/integrations/device/test_torch.py",
+    "tests/integrations/test_pettingzoo.py",
+    "tests/integrations/test_record_batched.py",
+    "tests/integrations/test_record_spaces.py",
+    "tests/integrations/test_sb3_batches.py",
+    "tests/integrations/test_sb3_her.py",
+    "tests/integrations/test_sb3_interface.py",
+    "tests/integrations/test_sb3_training.py",
+    "tests/integrations/test_tensors.py",
+    "tests/store/test_connections.py",
+    "tests/store/test_urls.py",
 ]
 
 # From requirements/requirements.txt of CleanRL's commit fe8d8a0: what CleanRL itself asks for, and then
