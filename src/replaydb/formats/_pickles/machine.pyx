@@ -18,6 +18,11 @@ from replaydb.formats._pickles.shortcuts cimport Cursor, read_numpy_value
 from replaydb.formats._pickles.values import Refusal
 
 cdef extern from "Python.h":
+    """
+    #if PY_VERSION_HEX < 0x030B0000  /* It became public in 3.11. */
+    #define PyFloat_Unpack8(data, little_endian) _PyFloat_Unpack8((const unsigned char*)(data), little_endian)
+    #endif
+    """
     double PyFloat_Unpack8(const char* data, int little_endian) except? -1
 
 cdef Py_ssize_t CHUNK_BYTES = 1 << 16
