@@ -9,11 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from replaydb._devices import torch_device
+from replaydb._tensor_rows import indexable, take_rows
 from replaydb._tensors import for_torch, to_torch
 from replaydb.buffer._copy.library import Index
-
-# Torch holds these, but cannot index them on every device.
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 class InTorch:
@@ -42,17 +40,12 @@ class InTorch:
     def put(self, arrays: Sequence[Tensor], slots: Tensor, values: Sequence[Tensor]) -> Sequence[Tensor]:
         self._follow_last_stream(arrays)
         for array, own in zip(arrays, values, strict=True):
-            _indexable(array).index_put_((slots,), _indexable(own))
+            indexable(array).index_put_((slots,), indexable(own))
         return arrays
 
     def take(self, arrays: Sequence[Tensor], indexes: Sequence[Index]) -> Sequence[Tensor]:
         self._follow_last_stream(arrays)
-        return [
-            _taken(_indexable(array), *index).view(array.dtype)
-            if array.dtype in _SIGNED
-            else _taken(array, *index)
-            for array, index in zip(arrays, indexes, strict=True)
-        ]
+        return [_taken(array, *index) for array, index in zip(arrays, indexes, strict=True)]
 
     def _follow_last_stream(self, arrays: Sequence[Tensor]) -> None:
         """Callers may be on different CUDA streams, and one must not read what another is still writing."""
@@ -65,13 +58,7 @@ class InTorch:
             array.record_stream(self._stream)
 
 
-def _indexable(tensor: Tensor) -> Tensor:
-    return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
-
-
 def _taken(array: Tensor, slots: Tensor, agents: Tensor | None) -> Tensor:
     if agents is not None:
         array, slots = array.flatten(0, 1), slots.long() * array.shape[1] + agents
-    if slots.ndim == 1:
-        return array.index_select(0, slots)
-    return array.index_select(0, slots.reshape(-1)).reshape((*slots.shape, *array.shape[1:]))
+    return take_rows(array, slots)

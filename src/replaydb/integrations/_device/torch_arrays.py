@@ -6,16 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_UNINDEXED = (torch.uint16, torch.uint32, torch.uint64)  # Torch holds these, but has few kernels for them.
+from replaydb._tensor_rows import UNINDEXED, as_bits, take_rows
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype)[len("torch.") :]
-
-
-def _as_bits(array: Tensor) -> Tensor:
-    return array.resolve_neg().view(_BITS[array.itemsize])
 
 
 class TorchArrays:
@@ -71,18 +66,14 @@ class TorchArrays:
 
     def write(self, array: Tensor, span: Any, values: Tensor, start: int | None = None) -> Tensor:
         assert start is None, "torch's fields share no tensor"
-        if array.dtype in _UNINDEXED:
-            _as_bits(array)[span] = _as_bits(values)
+        if array.dtype in UNINDEXED:
+            as_bits(array)[span] = as_bits(values)
         else:
             array[span] = values
         return array
 
     def take(self, array: Tensor, slots: Tensor) -> Tensor:
-        if array.dtype in _UNINDEXED:
-            return self.take(_as_bits(array), slots).view(array.dtype)
-        if slots.ndim == 1:
-            return array.index_select(0, slots)
-        return array.index_select(0, slots.reshape(-1)).reshape((*slots.shape, *array.shape[1:]))
+        return take_rows(array, slots)
 
     def put(self, array: Tensor, slots: Tensor, values: Tensor) -> Tensor:
         return array.index_put_((slots,), values)
@@ -103,8 +94,8 @@ class TorchArrays:
     def differ(self, these: Tensor, those: Tensor) -> Tensor:
         if these.is_complex():
             these, those = torch.view_as_real(these.resolve_conj()), torch.view_as_real(those)
-        if these.is_floating_point() or these.dtype in _UNINDEXED:
-            these, those = _as_bits(these), _as_bits(those)
+        if these.is_floating_point() or these.dtype in UNINDEXED:
+            these, those = as_bits(these), as_bits(those)
         rows, width = these.shape[0], these.numel() // these.shape[0]
         return (these != those).reshape(rows, width).any(dim=1)
 
