@@ -12,10 +12,11 @@ _BYTES = 1 << 38
 
 def create() -> int:
     """The descriptor of zeros that have no name, and so go with their last user."""
-    import _posixshmem  # `SharedMemory`, which wraps this, would start a process and map the whole object.
+    # `SharedMemory`, which wraps this, would start a process and map the whole object.
+    import _posixshmem  # type: ignore[import-not-found]
 
     name = f"/replaydb-{secrets.token_hex(10)}"  # macOS takes 31 characters.
-    descriptor = _posixshmem.shm_open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    descriptor: int = _posixshmem.shm_open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
     try:
         _posixshmem.shm_unlink(name)
         os.ftruncate(descriptor, _BYTES)
