@@ -17,6 +17,7 @@ from replaydb._engine.plans.plan import ReadPlan
 from replaydb._images import video
 from replaydb._images.frame import Frame
 from tests.buffer.support import assert_same, disk_bytes, refused, run_python
+from tests.systems import needs_share
 
 CODECS = pytest.mark.parametrize("codec", ["jpeg", "video"])
 
@@ -245,6 +246,7 @@ class Later(rdb.View):
         return {"obs": source.get(ids)["obs"]}
 
 
+@needs_share
 @CODECS
 def test_resize_works_in_every_read(codec):
     def observe(t):
@@ -272,6 +274,7 @@ def test_resize_works_in_every_read(codec):
     assert buf.sample(2)["obs"]["camera"].shape == (2, 48, 64, 3)
 
 
+@needs_share
 @CODECS
 def test_a_connection_records_with_one_lossy_pass(codec):
     buf, alone = (rdb.Buffer(None, fields={"obs": rdb.Field(compress=codec)}) for _ in range(2))

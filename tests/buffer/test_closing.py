@@ -15,6 +15,7 @@ import pytest
 
 import replaydb as rdb
 from tests.buffer.support import column, run_python, steps
+from tests.systems import needs_fork
 
 
 def held(path):
@@ -184,9 +185,12 @@ def test_the_end_of_a_program_does_what_close_would(tmp_path):
 
         plain, scratch = new("plain"), new("scratch", save_on_close=False)
         mirrored = new("mirrored", mirror=os.path.join(sys.argv[1], "mirror"))
-        child = multiprocessing.get_context("fork").Process(target=in_a_child)
-        child.start()
-        child.join()
+        if hasattr(os, "fork"):
+            child = multiprocessing.get_context("fork").Process(target=in_a_child)
+            child.start()
+            child.join()
+        else:
+            in_a_child()
 
         handled, threaded, loop = new("handled"), new("threaded"), new("loop")
         atexit.register(handled.close, save=False)
@@ -201,6 +205,7 @@ def test_the_end_of_a_program_does_what_close_would(tmp_path):
     assert f"{tmp_path / 'loop'} without the changes since its last checkpoint (2 new rows)" in line
 
 
+@needs_fork
 def test_a_forked_child_leaves_its_parents_buffers_alone(tmp_path):
     code = """
         import os, warnings

@@ -10,6 +10,7 @@ import numpy as np
 
 import replaydb as rdb
 from tests.buffer.support import TINY, tuned
+from tests.systems import needs_proc
 
 
 def anonymous_bytes():
@@ -20,6 +21,7 @@ def files_and_mappings():
     return len(os.listdir("/proc/self/fd")), len(Path("/proc/self/maps").read_text().splitlines())
 
 
+@needs_proc
 def test_rows_beyond_the_memory_budget_stay_on_disk_and_are_drawn_evenly(tmp_path):
     rows = np.random.default_rng(0).integers(256, size=(100, 10_000), dtype=np.uint8)
     with tuned({"SPILL_BYTES": 4 << 20, "MAX_BLOCK_BYTES": 1 << 20}):
@@ -36,6 +38,7 @@ def test_rows_beyond_the_memory_budget_stay_on_disk_and_are_drawn_evenly(tmp_pat
     np.testing.assert_allclose(np.bincount(tenths) / 100_000, 0.1, atol=0.01)
 
 
+@needs_proc
 def test_thousands_of_chunks_need_few_files_and_mappings(tmp_path):
     files, mappings = files_and_mappings()
     with tuned(TINY), rdb.Buffer(None, tmp_path, seed=0) as buf:
@@ -50,6 +53,7 @@ def test_thousands_of_chunks_need_few_files_and_mappings(tmp_path):
     assert files_and_mappings()[0] <= files
 
 
+@needs_proc
 def test_opening_unverified_reads_no_observation(tmp_path):
     def bytes_read_or_mapped():
         read = int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text())[1])

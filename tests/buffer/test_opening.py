@@ -13,6 +13,8 @@ import pytest
 
 import replaydb as rdb
 from tests.buffer.support import assert_same, column, contents, files, refused, run_python, steps, whole
+from tests.systems import KILLED, WINDOWS
+from tests.systems import needs_fork
 
 WRITES = {
     "add": lambda buf: buf.add(x=0),
@@ -96,14 +98,14 @@ def test_a_new_process_finds_the_same_rows(tmp_path):
 
 def test_a_killed_writer_leaves_its_checkpoint_and_no_lock(tmp_path):
     code = """
-        import os, signal
+        import os
         buf = rdb.Buffer(100, sys.argv[1])
         buf.extend(x=np.arange(30))
         buf.checkpoint()
         buf.extend(x=np.arange(30, 34))
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), 9)
     """
-    assert run_python(code, tmp_path).returncode == -signal.SIGKILL
+    assert run_python(code, tmp_path).returncode == KILLED
     with rdb.Buffer(100, tmp_path) as buf:
         assert buf.add(x=99) == 30
         assert column(buf, "x") == [*range(30), 99]
@@ -280,6 +282,8 @@ def test_a_closed_buffer_refuses_calls(call, store):
 
 
 def in_a_forked_child(work):
+    if WINDOWS:
+        pytest.skip("Windows has no fork")
     context = multiprocessing.get_context("fork")
     answers = context.SimpleQueue()
 
@@ -312,6 +316,7 @@ def test_a_forked_child_cannot_use_or_harm_a_writable_buffer(store):
             rdb.open(store)
 
 
+@needs_fork
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_does_not_keep_the_lock(store):
     context = multiprocessing.get_context("fork")

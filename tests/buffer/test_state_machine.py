@@ -34,6 +34,7 @@ from tests.buffer.worlds import OBSERVATIONS, World, nest
 from tests.model import samplers
 from tests.model.buffers import Model, Refused
 from tests.model.eviction import POLICIES, SEED, Policy
+from tests.systems import needs_share
 
 pytestmark = [pytest.mark.filterwarnings("ignore:.*cut"), pytest.mark.timeout(0)]
 
@@ -460,7 +461,7 @@ def test_a_curated_buffer_agrees_with_the_model(policy):
         assert sweeps or lives < 10, "no life has left enough holes to be swept"
 
 
-@pytest.mark.parametrize("kind", ["connection", "shards"])
+@pytest.mark.parametrize("kind", [pytest.param("connection", marks=needs_share), "shards"])
 def test_curation_from_afar_agrees_with_the_model(kind):
     observations = list(OBSERVATIONS)
     for k in range(2, 2 + examples(1).max_examples):

@@ -18,6 +18,7 @@ from tests.compat.support import failing_disk, folder_bytes, released, spellings
 from tests.formats.legacy_cases import assert_same, cases, contents, copy_case, expected
 from tests.formats.legacy_writers import ItemsWriter, item
 from tests.systems import KILLED
+from tests.systems import needs_links
 
 
 def filled(folder, counters, max_length=4):
@@ -192,6 +193,7 @@ os.kill(os.getpid(), 9)
     assert not abandoned.exists()
 
 
+@needs_links
 def test_defect_2_its_own_folder_is_recognised_in_any_spelling(tmp_path, monkeypatch):
     folder, others = spellings(tmp_path, monkeypatch)
     buffer = filled(folder, range(3))

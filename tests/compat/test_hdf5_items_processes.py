@@ -16,6 +16,7 @@ from replaydb.compat._item_store import ItemStore
 from tests.compat.support import in_forked_child
 from tests.compat.test_hdf5_items import by_slot, filled, loaded, write_old
 from tests.formats.legacy_writers import item
+from tests.systems import needs_signals
 
 
 @pytest.mark.parametrize("twin_of", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
@@ -64,6 +65,7 @@ def test_a_forked_child_reads_but_cannot_write(tmp_path):
     assert by_slot(loaded(tmp_path)) == [0, 1, 2, 3]
 
 
+@needs_signals
 @pytest.mark.parametrize("exits", [False, True])
 @pytest.mark.parametrize("during", ["save_data", "fetch_data", "dump", "load"])
 def test_a_signal_handler_can_dump_in_the_middle_of_any_call(during, exits, tmp_path, monkeypatch):

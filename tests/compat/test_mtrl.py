@@ -16,6 +16,8 @@ from replaydb.formats import SkippedFileWarning
 from tests.compat.support import failing_disk, folder_bytes, in_forked_child, released, spellings
 from tests.formats.legacy_cases import assert_same, cases, contents, copy_case, expected
 from tests.formats.legacy_writers import MakesFolder, write_chunk
+from tests.systems import needs_signals
+from tests.systems import needs_links
 
 pytestmark = pytest.mark.filterwarnings("ignore::replaydb.formats.SourceWarning")
 
@@ -121,6 +123,7 @@ def test_a_save_is_a_store_and_the_next_is_incremental(tmp_path, capsys):
         assert len(store) == 5001
 
 
+@needs_links
 def test_delete_from_filesystem_empties_the_folder_and_prints_failures(tmp_path, capsys, monkeypatch):
     filled(range(2)).save(tmp_path / "run", 0, -1)
     (tmp_path / "run" / "link").symlink_to(tmp_path)
@@ -410,6 +413,7 @@ def test_a_save_does_not_round_rows_to_the_dtype_of_the_one_it_loaded(tmp_path):
     assert buffer.env_obses[:2, 0].tolist() == [1, 0.1]
 
 
+@needs_signals
 def test_a_signal_handler_can_save_during_a_save(tmp_path, monkeypatch):
     buffer, prepare = filled(range(3)), Directory.prepare
 

@@ -8,6 +8,7 @@ from replaydb.compat._row_layout import Layout
 from replaydb.compat.multi_env import MultiEnvReplayBuffer
 from replaydb.compat.replay_memory import ReplayMemory
 from tests.formats.legacy_writers import transition
+from tests.systems import needs_signals
 
 
 class Memory:
@@ -41,6 +42,7 @@ def on_signal():
     signal.signal(signal.SIGUSR1, before)
 
 
+@needs_signals
 @pytest.mark.timeout(30)
 @pytest.mark.parametrize("interrupted", ["save", "load"])
 @pytest.mark.parametrize("kind", [Memory, Environments])
@@ -64,6 +66,7 @@ def test_a_handler_saves_during_a_save_or_a_load(kind, interrupted, on_signal, t
     assert (resumed.counters(), signal.getsignal(signal.SIGUSR1)) == ([1, 2], handler)
 
 
+@needs_signals
 def test_a_handler_that_saves_during_extend_sees_none_of_its_rows(on_signal, tmp_path):
     memory, resumed = Memory(), Memory()
     memory.add(1)

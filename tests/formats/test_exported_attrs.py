@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal, assert_equal
 
 import replaydb as rdb
 from replaydb.formats import FormatError, SourceWarning, _source
+from tests.systems import needs_share
 
 
 def demos(*each):
@@ -101,6 +102,7 @@ def test_missing_agents_are_kept_or_warned_of(tmp_path):
     assert rdb.export_to(buf.select([0, 2]), tmp_path / "whole.hdf5") == 2
 
 
+@needs_share
 def test_a_connections_subset_is_exported(tmp_path):
     with demos({"n": 0}, {"n": 1}, {"n": 2}) as buf, buf.share().connect() as connection:
         assert rdb.export_to(connection.select(connection.episodes()[::2]), tmp_path / "out.npz") == 6

@@ -11,6 +11,7 @@ import pytest
 import replaydb as rdb
 from replaydb.formats import FormatError
 from tests.buffer.support import files, refused
+from tests.systems import needs_share
 
 T, ONES = np.arange(6), np.ones(6)
 THREE_STEPS = rdb.NStep(3, 0.5)
@@ -173,6 +174,7 @@ OWN_NAMES = ("s", "s2", "r", "dead", "late")
 OWN_ROLES = {"reward": "r", "terminated": "dead", "truncated": "late", "next": {"s": "s2"}}
 
 
+@needs_share
 def test_declared_roles_are_shown_and_survive_every_copy(tmp_path):
     buf = holding(six_steps(*OWN_NAMES), roles=OWN_ROLES)
     assert "roles(reward=r, terminated=dead, truncated=late, next s=s2)" in repr(buf)

@@ -12,6 +12,7 @@ from scipy.stats import chisquare
 import replaydb as rdb
 from replaydb._engine.reader import Reader
 from replaydb.distributed import RateLimit
+from tests.systems import needs_share
 
 PRIORITIZED = rdb.Prioritized(0.7, 0.5)
 
@@ -411,6 +412,7 @@ def test_pickling_and_closing(buf, tmp_path):
         subset.sample(1)
 
 
+@needs_share
 def test_its_samples_count_under_a_rate_limit():
     with rdb.Buffer(None) as buf:
         subset = buf.select(buf.extend(x=np.arange(10)))

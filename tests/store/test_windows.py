@@ -66,9 +66,9 @@ def test_a_drive_letter_is_no_url(tmp_path):
             assert buf.path == tmp_path
 
 
-def test_a_path_longer_than_260_characters(tmp_path, monkeypatch):
+def test_files_whose_paths_are_longer_than_260_characters(tmp_path, monkeypatch):
     monkeypatch.setattr("replaydb._platform.windows.api.has_long_paths", lambda: False)
-    deep = tmp_path.joinpath(*["données " + "x" * 60] * 4)
+    deep = tmp_path / "données ".ljust(240 - len(str(tmp_path)), "x")
     monkeypatch.setattr("replaydb._store.tuning.SIDE_BYTES", 0)
     with rdb.Buffer(100, deep / "a", mirror=deep / "mirror", sampler=rdb.Prioritized(), keep=1) as buf:
         grow(buf, 100), grow(buf, 100)
