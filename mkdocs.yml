@@ -22,6 +22,7 @@ nav:
       - "Tutorial: train, kill, resume": tutorial.md
       - "Tutorial: robot data": tutorial-robots.md
       - Coming from another buffer: coming-from.md
+      - Installing, and platforms: platforms.md
       - Glossary: glossary.md
       - Troubleshooting: troubleshooting.md
   - Manual:

@@ -155,16 +155,21 @@ class Windows(Machine):
         self.needs = {"wine": "wine"}
         self.settings |= {
             "WINEDEBUG": "-all",
-            # NumPy needs Microsoft's C library. The rest would download Mono and Gecko, or show windows.
-            "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winemenubuilder.exe,winedbg.exe=",
+            # NumPy needs Microsoft's C library. The rest would download Mono and Gecko, show windows, or
+            # slow every `stat` down.
+            "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winemenubuilder.exe,winedbg.exe,mountmgr.sys=",
             "WINEPATH": f"{self.path(self.prefix)};{self.path(self.prefix / 'Library' / 'bin')}",
         }
 
     @contextlib.contextmanager
     def started(self):
         # Wine's folder has a link to the root directory, which is best kept out of a checkout.
-        with tempfile.TemporaryDirectory(prefix="replaydb-wine-") as folder:
-            self.settings["WINEPREFIX"] = folder
+        # Every process waits while Wine flushes a file, so the tests' files are in memory.
+        with (
+            tempfile.TemporaryDirectory(prefix="replaydb-wine-") as folder,
+            tempfile.TemporaryDirectory(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as files,
+        ):
+            self.settings |= {"WINEPREFIX": folder, "TMPDIR": files}
             try:
                 if not self.launch("wine", "winecfg", "-v", "win10", log=subprocess.DEVNULL):
                     sys.exit("FAILED: Wine does not start")
