@@ -57,7 +57,7 @@ def fenced(path):
 
 
 def on_post_build(config):
-    """Warns, and so fails the build, if a public name or argument is missing, or a page loads from another host."""
+    """Warns, which fails the build, of a missing public name or argument, or a load from another host."""
     site = Path(config.site_dir)
     pages = {path: path.read_text(encoding="utf-8") for path in site.rglob("*.html")}
     for path, html in pages.items():

@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import pickle
 import shutil
-import signal
 import tracemalloc
 
 import numpy as np
@@ -13,8 +12,7 @@ import pytest
 
 import replaydb as rdb
 from tests.buffer.support import assert_same, column, contents, files, refused, run_python, steps, whole
-from tests.systems import KILLED, WINDOWS
-from tests.systems import needs_fork
+from tests.systems import KILLED, WINDOWS, needs_fork
 
 WRITES = {
     "add": lambda buf: buf.add(x=0),

@@ -17,8 +17,7 @@ from replaydb.formats import SkippedFileWarning, SourceWarning
 from tests.compat.support import failing_disk, folder_bytes, released, spellings
 from tests.formats.legacy_cases import assert_same, cases, contents, copy_case, expected
 from tests.formats.legacy_writers import ItemsWriter, item
-from tests.systems import KILLED
-from tests.systems import needs_links
+from tests.systems import KILLED, needs_links
 
 
 def filled(folder, counters, max_length=4):

@@ -16,8 +16,7 @@ from replaydb.formats import SkippedFileWarning
 from tests.compat.support import failing_disk, folder_bytes, in_forked_child, released, spellings
 from tests.formats.legacy_cases import assert_same, cases, contents, copy_case, expected
 from tests.formats.legacy_writers import MakesFolder, write_chunk
-from tests.systems import needs_signals
-from tests.systems import needs_links
+from tests.systems import needs_links, needs_signals
 
 pytestmark = pytest.mark.filterwarnings("ignore::replaydb.formats.SourceWarning")
 
