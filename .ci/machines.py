@@ -49,7 +49,8 @@ def install_from_debian(needs):
         sys.exit(f"FAILED: tools are missing. On Debian or Ubuntu, run: sudo {shlex.join(command)}")
     say(f"Installing {' '.join(missing)}")
     run("apt-get", "update", "-qq")
-    run(*command, env={"DEBIAN_FRONTEND": "noninteractive"}, stdout=subprocess.DEVNULL)
+    patiently = ["-o", "DPkg::Lock::Timeout=300"]  # A new machine may be installing its updates.
+    run(*command, *patiently, env={"DEBIAN_FRONTEND": "noninteractive"}, stdout=subprocess.DEVNULL)
 
 
 class Machine:
