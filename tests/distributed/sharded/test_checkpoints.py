@@ -216,6 +216,28 @@ def test_without_a_path_a_dead_shard_comes_back_empty(sharded):
     assert (held(buf), buf.stats()["restarts"]) == ([2, 3, 9], 1)
 
 
+def test_lost_ids_are_not_given_again_when_the_coordinator_dies_with_the_shard(sharded):
+    buf = sharded(100, shards=2, sampler=rdb.Prioritized())
+    address = buf._link.address
+    kill(address.shards[0])
+    lost = buf.extend(steps(0, 2))
+    kill(address.shards[0])
+    kill(address.coordinator)
+    new = buf.extend(steps(2, 4))
+    assert buf.update_priorities(lost, 9) == 0
+    assert (buf.priorities(new).tolist(), buf.stats()["restarts"]) == ([1, 1], 2)
+
+
+def test_the_fields_outlast_the_death_of_every_actor(sharded):
+    buf = sharded(100, shards=1)
+    buf.extend(steps(0, 2))
+    fields = buf.fields
+    kill(buf._link.address.shards[0])
+    kill(buf._link.address.coordinator)
+    buf.extend(steps(2, 4))
+    assert (buf.fields, set(buf.sample(50)["obs"])) == (fields, {2, 3})
+
+
 def test_a_shard_that_cannot_see_the_store_says_so(sharded, tmp_path):
     buf = sharded(100, tmp_path / "store", shards=1)
     inside(

@@ -313,6 +313,35 @@ def test_flush_tells_if_a_dead_shard_lost_rows(sharded, tmp_path, is_saved):
     assert buf.count(view=rdb.Window(5 if is_saved else 3)) == 0
 
 
+def test_flush_does_not_blame_deaths_that_lost_nothing(sharded, tmp_path):
+    buf = sharded(None, tmp_path, shards=1)
+    writer = buf.writer()
+    writer.extend(steps(0, 2))
+    writer.flush()
+    for _ in range(2):
+        buf.checkpoint()
+        kill(buf._link.address.shards[0])
+    writer.extend(steps(2, 4))
+    writer.flush()
+    assert held(buf) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_flush_tells_of_rows_lost_together_with_the_coordinator(sharded, shards):
+    buf = sharded(None, shards=shards)
+    writer, address = buf.writer(), buf._link.address
+    kill(address.shards[-1])
+    writer.extend(steps(0, 3))
+    writer.flush()
+    kill(address.shards[-1])
+    kill(address.coordinator)
+    assert held(buf) == []
+    writer.extend(steps(3, 6))
+    with pytest.raises(rdb.ReplayError, match=f"shard {shards - 1} died, and came back without the rows"):
+        writer.flush()
+    assert held(buf) == [3, 4, 5]
+
+
 def write_until_refused(writer, error, match):
     """Returns how many rows were accepted."""
     accepted = 0

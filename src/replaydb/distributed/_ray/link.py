@@ -42,6 +42,17 @@ class Fitted(NamedTuple):
     partition: Name | list[Name]
 
 
+class Recovery:
+    """The call that brings dead shards back. It must not refer to the link, whose end frees the actors."""
+
+    def __init__(self, coordinator: actors.Actor) -> None:
+        self._coordinator = coordinator
+        self.fields: Fields | None = None  # The handle's last with a layout, in case the actors lose theirs.
+
+    def __call__(self) -> None:
+        actors.call(self._coordinator, "recover", self.fields)
+
+
 class Link:
     """A handle never sees the overshoot of its own writes, so its results do not depend on timing."""
 
@@ -51,7 +62,8 @@ class Link:
         self.untrimmed = 0  # The rows that it has written since it last trimmed.
         self.removals = 0  # Its calls that took rows out. Its loaders then drop what they have drawn.
         self.ledgers = Ledgers(self.shards)
-        self._group = Group(address.shards, lambda: actors.call(address.coordinator, "recover"))
+        self.recovery = Recovery(address.coordinator)
+        self._group = Group(address.shards, self.recovery)
         self._checker = Checker(address.options, Fields(address.options.declared, None))
         self._limits: Limits | None = None
 
@@ -87,6 +99,8 @@ class Link:
         checker = self._checker
         if fields != checker.fields:
             checker = self._checker = Checker(self.address.options, fields)
+            if fields.layout is not None:
+                self.recovery.fields = fields
         return checker
 
     def checked(self, check: Callable[[Checker], T]) -> T:

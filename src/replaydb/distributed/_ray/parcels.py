@@ -52,7 +52,7 @@ class Parcel(NamedTuple):
 
 
 class Receipt(NamedTuple):
-    era: int
+    life: str  # Of the shard's process.
     added: int
     highest: float
     has_lost_rows: bool  # The shard has died, and come back without rows of this writer's earlier parcels.

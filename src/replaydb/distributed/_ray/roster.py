@@ -187,6 +187,8 @@ class Roster:
             )
         ]
         self._adopt((resumed or kept or [self._record])[-1])
+        told = [status.eras for status in statuses if status.eras]
+        self._eras = [max(each) for each in zip(self._eras, *told, strict=True)]
         for shard, status in enumerate(statuses):
             if status.options is not None:
                 self._options, self._eras[shard] = status.options, status.era
@@ -195,23 +197,31 @@ class Roster:
         self._layout = self._stored_layout()
         self._shards.all("configure", self._options, self._layout)
 
-    def recover(self) -> None:
-        """Brings restarted shards back from the latest commit. It waits for a commit in progress."""
+    def recover(self, known: Fields | None = None) -> None:
+        """Brings restarted shards back from the latest commit. It waits for a commit in progress.
+
+        `known` are the caller's fields. No actor has any if all have died, and no commit had rows.
+        """
         with self._lock:
             self.start()
             self._reopen_lost()
+            if known is not None and self.fields().layout is None:
+                self._configure(replace(self._options, declared=known.declared), known.layout)
 
     def _reopen_lost(self) -> None:
-        lost = self._lost()
+        if not (lost := self._lost()):
+            return
         for shard in lost:
             self._eras[shard] += 1
             where = f"from checkpoint {self._record.number}" if self._record.number else "empty"
             logger.warning("shard %d died, and comes back %s", shard, where)
+        self._shards.all("note_eras", self._eras)
         try:
             self._bring_back(lost)
         except RemoteError:
             for shard in set(lost).intersection(self._lost()):
                 self._eras[shard] -= 1  # The next call tries again, and that is no further death.
+            self._shards.all("note_eras", self._eras)
             raise
 
     def _bring_back(self, lost: list[int]) -> None:

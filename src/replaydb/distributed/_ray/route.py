@@ -32,7 +32,7 @@ class Route:
         self._call: actors.Pending | None = None
         self._setback: ShardLost | ShardFull | None = None  # What the last attempt met with.
         self._retry_at = 0.0
-        self._reached: tuple[int, int] | None = None  # The shard's era and count of rows, after its last.
+        self._reached: tuple[str, int] | None = None  # The shard's life and count of rows, after its last.
 
     @property
     def is_busy(self) -> bool:
@@ -68,7 +68,7 @@ class Route:
     def _next_call(self) -> actors.Pending:
         address = self._link.address
         if isinstance(self._setback, ShardLost):
-            return actors.submit(address.coordinator, "recover")
+            return actors.submit(address.coordinator, "recover", self._link.recovery.fields)
         shard = address.shards[self._shard]
         return actors.submit(shard, "deliver", self._writer, self.parcels[0], self._reached)
 
@@ -83,9 +83,9 @@ class Route:
             self.highest, self.refusal = outcome.highest, self.refusal or outcome.refusal
             self.has_lost_rows |= outcome.has_lost_rows
             if rows is not None:
-                self._reached = outcome.era, outcome.added
+                self._reached = outcome.life, outcome.added
                 self._link.untrimmed += len(rows.times)
-            elif self._reached is not None and self._reached[0] != outcome.era:
+            elif self._reached is not None and self._reached[0] != outcome.life:
                 self._reached = None
             self.parcels.popleft()  # Last: after Ctrl-C it goes again, and the shard repeats its receipt.
 

@@ -1,7 +1,8 @@
 """The actor that holds one shard's engine. Ray runs its calls one at a time."""
 
 import pickle
-from collections.abc import Collection, Mapping
+import secrets
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -40,6 +41,8 @@ from replaydb.distributed._ray.times import WriteTimes
 from replaydb.distributed._ray.victims import Going, Victims, victims_of
 from replaydb.errors import CapacityError
 
+_REMEMBERED_LIVES = 64
+
 
 class Status(NamedTuple):
     part: int  # The checkpoint that it was opened at or last committed.
@@ -51,6 +54,7 @@ class Status(NamedTuple):
     version: int  # Rises with every change.
     tickets: int  # How many reads have taken random numbers: see `Measures`.
     drawn: bool  # Since it was last committed.
+    eras: Sequence[int]  # Every shard's, as it was last told. Empty at first.
 
 
 class Shard:
@@ -66,6 +70,10 @@ class Shard:
         self._saving: Future[Checkpoint] | None = None
         self._deliveries, self._changes = Deliveries(), ChangedPartitions()
         self._receiver, self._overshoot = Receiver(self, {}), Overshoot(shards)
+        self._eras: Sequence[int] = ()
+        # A life is one process. Its name is random, since an era comes again if all the actors die at once.
+        self._life = secrets.token_hex(8)
+        self._earlier_lives: dict[str, int] = {}  # How many rows each had added by its last checkpoint.
         self._turns_taken = 0
         self._placed: dict[Pair, None] = {}
         # Kept up to date, so that a call need not visit every partition.
@@ -86,12 +94,16 @@ class Shard:
 
     def status(self) -> Status:
         if self._opened is None:
-            return Status(0, 0, None, None, False, 0, 0, 0, False)
+            return Status(0, 0, None, None, False, 0, 0, 0, False, self._eras)
         now, saved = self._progress(), self._committed
         return Status(
             self._part_number, self._era, self._options, self._layout, now[0] != saved[0],
-            self._added, now[0], self._tickets, now[1:] != saved[1:],
+            self._added, now[0], self._tickets, now[1:] != saved[1:], self._eras,
         )  # fmt: skip
+
+    def note_eras(self, eras: Sequence[int]) -> None:
+        """For a coordinator that dies together with another shard."""
+        self._eras = eras
 
     def turns(self) -> Turns:
         return Turns(self._turns_taken, list(self._placed))
@@ -119,6 +131,7 @@ class Shard:
             for partition in table.partitions:
                 partition.streams.end_all()
             self._receiver = Receiver(self, saved.get("parcels", {}))  # Their writers are still there.
+            self._earlier_lives = dict(saved.get("lives", [])[-_REMEMBERED_LIVES:])
         self._times, self._queue = WriteTimes(opened, saved), QueueMoves(opened.reader, era)
         self._reader = ShardReader(opened, self._numbering, self._times, self._queue)
         self._part_number, self._committed = number, self._progress()
@@ -151,6 +164,7 @@ class Shard:
         if whole:
             meta |= {"era": self._era, "eras": self._numbering.eras} | self._times.to_save()
             meta["parcels"] = self._receiver.to_save()
+            meta["lives"] = [*self._earlier_lives.items(), (self._life, self._added)]
         return encode_meta(meta)
 
     def begin_checkpoint(self) -> tuple[int, int]:
@@ -267,6 +281,8 @@ class Shard:
     # Writing.
 
     def extend(self, writer: str, rows: dict[str, Any], where: dict[str, Any], turns: Turns | None) -> Ids:
+        if self._layout is None:  # All the actors have died. The handle gives them the fields again.
+            raise ShardLost(self._index)
         held, partition, time, count = self._engine, where["partition"], int(rows[TIME][0]), len(rows[TIME])
         local = self._deliveries.repeated(writer, time, partition, count)
         if local is None:
@@ -283,15 +299,15 @@ class Shard:
             self._numbered &= all(isinstance(name, int) for name in names)
         return self._numbering.public(local)
 
-    def deliver(self, writer: str, parcel: Parcel, reached: tuple[int, int] | None) -> Receipt:
-        """`reached` is the era and the count of added rows in the receipt for the writer's last rows."""
+    def deliver(self, writer: str, parcel: Parcel, reached: tuple[str, int] | None) -> Receipt:
+        """`reached` is the life and the count of added rows in the receipt for the writer's last rows."""
         check_room = partial(
             self._overshoot.check, self.limits(), self._added, self._engine.table.arena.log_bytes
         )
         refusal = self._receiver.take(writer, parcel, check_room)
-        era, added = reached or (self._era, 0)
-        has_lost_rows = era != self._era and (era + 1 != self._era or added > self._added_at_opening)
-        return Receipt(self._era, self._added, self.highest_priority(), has_lost_rows, refusal)
+        life, added = reached or (self._life, 0)
+        has_lost_rows = life != self._life and added > self._earlier_lives.get(life, 0)
+        return Receipt(self._life, self._added, self.highest_priority(), has_lost_rows, refusal)
 
     def highest_priority(self) -> float:
         return default_priority(self._engine.table) if len(self._engine) else 0.0
