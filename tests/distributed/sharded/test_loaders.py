@@ -258,6 +258,11 @@ def test_schedules_seeds_and_bad_arguments(sharded):
         next(buf.loader(4, fields=["nothing"]))
 
 
+def test_fields_may_be_an_iterator_beside_a_schedule(unequal):
+    loader = unequal.loader(4, fields=iter(["obs"]), beta=lambda number: 0.5)
+    assert [list(batch) for batch in batches(loader, 2)] == [["obs"], ["obs"]]
+
+
 def test_it_follows_new_fields_and_removals(unequal):
     loader = unequal.loader(8)
     next(loader)

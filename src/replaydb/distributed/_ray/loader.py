@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from typing_extensions import Self
 
+from replaydb._engine.selection import checked_selection
 from replaydb._kernels.write.writer import as_priorities
 from replaydb._values import as_count, as_ids
 from replaydb.batch import Batch
@@ -41,6 +42,8 @@ class ShardedLoader:
         inspect.signature(Request).bind(batch_size, **options)
         self._link, self._default, self._schedules = link, default, schedules_in(options)
         fixed = {name: value for name, value in options.items() if name not in self._schedules}
+        if "fields" in fixed:  # It may be an iterator.
+            fixed["fields"], _ = checked_selection(fixed["fields"], fixed.get("agent"))
         self._fixed, self._options = Request(batch_size, **fixed), fixed
         prefetch, fanout = as_count(prefetch, "prefetch", 0), min(as_count(fanout, "fanout"), link.shards)
         self._number = as_count(start, "start", 0)  # Of the next batch to hand out.
