@@ -252,6 +252,18 @@ def test_cameras_are_encoded_by_the_writer(sharded, small_parcels, codec):
     assert (buf.stats()["cuts"], len(buf.episodes())) == (0, 2)
 
 
+def test_a_slow_writer_with_a_stream_for_each_episode_forgets_old_ones(sharded, monkeypatch):
+    monkeypatch.setattr("replaydb.distributed._ray.writer._MOST_LANES", 4)
+    buf = sharded(None, shards=2)
+    with buf.writer() as writer:
+        for step in range(12):
+            writer.extend(obs=[step, -1], terminated=[True, False], stream=[step, "lasting"])
+            writer.flush()
+        assert len(writer._lanes.placed) <= 5
+    episodes = sorted(buf.get(episode.ids)["obs"].tolist() for episode in buf.episodes())
+    assert episodes == [[-1] * 12, *([step] for step in range(12))]
+
+
 def test_the_capacity_holds_after_a_flush(sharded, small_parcels):
     buf = sharded(10, shards=3)
     with buf.writer() as writer:

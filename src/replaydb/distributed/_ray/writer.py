@@ -189,9 +189,13 @@ class ShardedWriter:
     def _stage_for(self, checker: Checker) -> Stage:
         if self._stage is None or self._stage.checker.digest != checker.digest:
             self._send_stage()
-            self._stage = Stage(checker)
-            self._stage.spread_over(max(len(self._routes), 1))
             self._may_lack_room = self._link.limits().all_reserved
+            return self._new_stage(checker)
+        return self._stage
+
+    def _new_stage(self, checker: Checker) -> Stage:
+        self._stage = Stage(checker)
+        self._stage.spread_over(max(len(self._routes), 1))
         return self._stage
 
     def _put(
@@ -238,11 +242,11 @@ class ShardedWriter:
             self._hand_over()
             self._note_waiting()
         stage = self._stage
-        if stage is not None and stage.is_full:
+        if stage is not None and (stage.is_full or len(self._lanes.placed) > _MOST_LANES):
             self._send_stage()
             if len(self._lanes.placed) > _MOST_LANES:
                 self._lanes = Lanes(self._router, self._add_route)
-                self._stage = Stage(stage.checker)
+                self._new_stage(stage.checker)
         if self._has_refusal:
             self._raise_refusal()
 
