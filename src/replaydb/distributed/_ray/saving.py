@@ -109,7 +109,8 @@ class ShardSaving:
     def checkpoint(self, meta: Any = None, *, pin: bool = False) -> Checkpoint:
         """As `Buffer.checkpoint`: all shards, this handle's tracked objects and `meta`, in one commit.
 
-        Other handles go on meanwhile. It holds every call that returned before this one began.
+        Other handles go on meanwhile. It holds every call that returned before this one began. Flush
+        writers and loaders first, since their calls return before the shards have them.
 
         Raises:
             ReplayError: A shard died before its part was written. The previous checkpoint stands.
