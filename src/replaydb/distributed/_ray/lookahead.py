@@ -14,6 +14,7 @@ from replaydb.batch import Batch, Parts
 from replaydb.distributed._ray.exchange import Call, Exchange
 from replaydb.distributed._ray.group import ShardLost
 from replaydb.distributed._ray.link import Link
+from replaydb.distributed._ray.orders import Ask
 from replaydb.distributed._ray.planning import Drawing
 
 _CALL_BYTES = 2 << 20  # Beyond this, the bytes cost more than the call.
@@ -84,7 +85,8 @@ class Lookahead:
     def _send(self, shard: int, most: int) -> None:
         own = (entry for entry in self._entries if shard in entry.drawing.asks)
         unsent = [entry for entry in itertools.islice(own, self._prefetch + 1) if shard not in entry.sent]
-        asks, places = [], []
+        asks: list[Ask] = []
+        places: list[int] = []
         for entry in unsent[:most]:
             places.append(len(asks))
             if (ask := entry.drawing.asks[shard]) is not None:
