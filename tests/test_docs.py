@@ -22,7 +22,9 @@ import pytest
 from click.testing import CliRunner
 
 from benchmarks import isolation
+from replaydb._store.format.manifest import FEATURES
 from replaydb.cli import main
+from tests.marks import needs_tianshou
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -63,13 +65,18 @@ def test_a_pages_code_runs_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
     monkeypatch.setitem(sys.modules, "ray", None)  # A block that lacks its mark fails, and starts nothing.
-    namespace = {"__name__": "__main__"}
+    namespace, blocks = {"__name__": "__main__"}, blocks_in(text_of(page))
+    lacks_tianshou = needs_tianshou.args[0]
+    left_out = [block for block in blocks if lacks_tianshou and "from tianshou" in block.code]
     try:
-        for block in blocks_in(text_of(page)):
-            run(block, page, namespace)
+        for block in blocks:
+            if block not in left_out:
+                run(block, page, namespace)
     finally:
         namespace.clear()
         gc.collect()  # Buffers that were left open close now, in their own folder.
+    if left_out:
+        pytest.skip(f"{needs_tianshou.kwargs['reason']}. The other blocks passed")
 
 
 def run(block, page, namespace):
@@ -166,6 +173,11 @@ def test_links_lead_to_files_and_headings(page):
 def test_the_readme_lists_every_page():
     readme = text_of(PAGES[0])
     assert [page.name for page in DOCS.glob("*.md") if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_format_page_has_every_feature():
+    names = re.findall(r"(?m)^\| (`.*?`) \|", text_of(DOCS / "format.md").partition("\n## Features")[2])
+    assert [name for name in FEATURES if f"`{name}`" not in "".join(names)] == []
 
 
 def test_troubleshooting_quotes_messages_that_the_source_has():
