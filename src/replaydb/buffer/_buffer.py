@@ -552,6 +552,9 @@ class Buffer(Writer, LocalReadable, Saving):
         Returns:
             A `Handle`. Pass it to the other processes, and call its `connect()` in each.
 
+        Raises:
+            StateError: On Windows, which lacks it. See docs/platforms.md#several-processes.
+
         Examples:
             >>> with rdb.Buffer(100) as buf:
             ...     with buf.share().connect() as actor:  # Usually in another process.
