@@ -44,7 +44,7 @@ class ChoiceRecord(Struct, frozen=True, omit_defaults=True):
 
     kind: str
     arguments: dict[str, int | float | None] = {}
-    parts: list[tuple["ChoiceRecord", Real]] = []  # A mixture's, with their shares.
+    parts: "list[tuple[ChoiceRecord, Real]]" = []  # A mixture's, with their shares.
     own: bool = False  # It is the user's class, which a store cannot hold.
 
 
