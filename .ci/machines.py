@@ -106,9 +106,9 @@ class Oldest(Machine):
 
 
 class CondaForge(Machine):
-    """The newest Python, with conda-forge's build of each dependency."""
+    """With conda-forge's build of Python and of each dependency."""
 
-    name, version = "conda-forge", "3.14"
+    name, version = "conda-forge", "3.13"
 
     def install(self, wheel, packages):
         names = [{"xxhash": "python-xxhash"}.get(name, name) for name in floors(wheel, [])]
