@@ -9,7 +9,6 @@ again with the same command line. Exits non-zero unless both end with the same w
 import argparse
 import hashlib
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -53,9 +52,10 @@ def run_and_kill(store, args):
             while trainer.poll() is None and saved_step(store) < 0.4 * args.steps:
                 time.sleep(0.1)
         finally:
-            trainer.kill()
+            had_ended = trainer.poll() is not None
+            trainer.kill()  # SIGKILL, or on Windows TerminateProcess.
     step = saved_step(store)
-    if trainer.returncode != -signal.SIGKILL or step == args.steps:
+    if had_ended or step == args.steps:
         sys.exit(f"FAILED: training ended (status {trainer.returncode}) before it could be killed")
     print(f"\nKilled with SIGKILL. The last checkpoint is at step {step:,} of {args.steps:,}.")
 

@@ -8,7 +8,6 @@ kills itself in the middle of an episode, to show that.
 
 import argparse
 import os
-import signal
 
 from toy_arm import LONGEST, ToyArm
 
@@ -29,7 +28,7 @@ def record(store, episodes, kill_after=None):
                 if success:
                     break
                 if progress["episodes"] == kill_after:
-                    os.kill(os.getpid(), signal.SIGKILL)
+                    os.kill(os.getpid(), 9)  # SIGKILL, a name that Windows lacks.
             buf.end_episode(attrs={"task": "reach the red cube", "success": success})
             progress["episodes"] += 1
             buf.checkpoint()
