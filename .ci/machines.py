@@ -183,7 +183,9 @@ class Windows(Machine):
         return "Z:" + str(Path(path)).replace("/", "\\")
 
     def run_python(self, *arguments, **options):
-        return self.launch("wine", self.python, *arguments, **options)
+        # Under Wine, Python does not start if its output is a file.
+        through_a_pipe = ["bash", "-o", "pipefail", "-c", '"$@" 2>&1 | cat', "bash"]
+        return self.launch(*through_a_pipe, "wine", self.python, *arguments, **options)
 
 
 MACHINES = {machine.name: machine for machine in (Arm, Windows, Oldest, CondaForge)}  # The slowest first.
