@@ -4,8 +4,8 @@ import math
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -107,7 +107,8 @@ class ShardedWriter:
         """As `Buffer.end_episode`, for one of this writer's streams. It travels with the rows."""
         pair = plain_name(stream, "stream"), plain_name(partition, "partition")
         gap, attrs = as_flag(gap, "gap"), None if attrs is None else checked_attrs(attrs)
-        with self._call():
+
+        def end() -> None:
             self._make_room()
             if self._stage is None:  # It has written nothing.
                 self._link.checker().blank.end_episode(*pair, gap=gap, attrs=attrs)
@@ -115,31 +116,33 @@ class ShardedWriter:
             self._stage.end_episode(self._lanes.numbers([pair])[0], gap, attrs)
             self._note_waiting()
 
+        self._call(end)
+
     def flush(self) -> None:
         """Returns once the shards hold all this writer's rows, so that any later checkpoint has them.
 
         It raises what has gone wrong since the last flush. That includes a shard's dying with rows of this
         writer that no checkpoint had.
         """
-        with self._call():
-            self._flush()
+        self._call(self._flush)
 
     def close(self) -> None:
         """Ends its streams, and flushes. It is closed even if that raises."""
-        if self._closed:
-            return
-        with self._call(may_be_closed=True):
-            self._closed = True
-            try:
-                if self._link.closed:
-                    return
-                self._hand_over()
-                if self._stage is not None:
-                    for lane in range(len(self._lanes.placed)):
-                        self._stage.end_episode(lane, True, None)
-                self._flush(at_once=True)
-            finally:
-                self._stage, self._routes = None, {}
+        if not self._closed:
+            self._call(self._close, may_be_closed=True)
+
+    def _close(self) -> None:
+        self._closed = True
+        try:
+            if self._link.closed:
+                return
+            self._hand_over()
+            if self._stage is not None:
+                for lane in range(len(self._lanes.placed)):
+                    self._stage.end_episode(lane, True, None)
+            self._flush(at_once=True)
+        finally:
+            self._stage, self._routes = None, {}
 
     def __enter__(self) -> Self:
         return self
@@ -153,13 +156,13 @@ class ShardedWriter:
         if (self._closed or self._link.closed) and not may_be_closed:
             raise StateError(f"the {'sharded buffer' if self._link.closed else 'writer'} is closed")
 
-    @contextmanager
-    def _call(self, may_be_closed: bool = False) -> Iterator[None]:
+    def _call(self, work: Callable[[], None], may_be_closed: bool = False) -> None:
+        """Not a context manager: Ctrl-C at the start of its `__exit__` would leave the writer locked."""
         with self._lock:
             self._check_callable(may_be_closed)
             try:
                 self._is_in_call = True
-                yield
+                work()
             finally:
                 self._is_in_call = False
 
