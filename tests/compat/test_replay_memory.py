@@ -139,6 +139,21 @@ def test_rows_that_are_data_restore_from_old_files_and_own_saves_without_consent
         memory.save(tmp_path, delete_old=True)
 
 
+def test_a_fraction_as_python_3_10_pickles_it(tmp_path):
+    def write(text):
+        class AsText:
+            def __reduce__(self):
+                return Fraction, (text,)
+
+        write_deque(tmp_path / "replay_memory-agent.pkl-0", [AsText()])
+
+    write("-1/3")
+    assert restored(tmp_path) == [Fraction(-1, 3)]
+    write("1e999999999")
+    with pytest.raises(ValueError, match="makes a Fraction from a str"):
+        restored(tmp_path)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_any_mix_of_numbers_is_saved_exactly(seed, tmp_path):
     rng = random.Random(seed)

@@ -11,6 +11,7 @@ import enum
 import fractions
 import inspect
 import pathlib
+import re
 import sys
 import types
 from collections import Counter, defaultdict
@@ -88,6 +89,8 @@ def find(builder: Builder, module: str, name: str) -> StandIn | None:
         kind = inspect.getattr_static(kind, part, None)
     if not isinstance(kind, type):
         return None
+    if kind is fractions.Fraction:
+        return StandIn(partial(_fraction, builder))
     if kind in _VALUES:
         return StandIn(partial(_value, builder, kind))
     if kind in _FACTORIES.values():
@@ -170,6 +173,14 @@ def _value(builder: Builder, kind: type, *arguments: Any) -> Any:
         if type(argument) is str:
             builder.spend(argument, str)
     return _made(builder, kind(*arguments), None)
+
+
+def _fraction(builder: Builder, *arguments: Any) -> Any:
+    """Python 3.10 pickles one as text. Other text, such as "1e999999999", could take for ever to read."""
+    match arguments:
+        case [str(text)] if re.fullmatch(r"-?[0-9]{1,4000}(/[0-9]{1,4000})?", text):
+            arguments = tuple(map(int, builder.spend(text, str).split("/")))
+    return _value(builder, fractions.Fraction, *arguments)
 
 
 def _made(builder: Builder, value: Any, parts: Any) -> Any:
