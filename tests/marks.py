@@ -1,7 +1,23 @@
 """Skips for test dependencies that some supported Python lacks."""
 
 import sys
+from importlib.metadata import version
 
 import pytest
+from packaging.version import Version
 
 needs_tianshou = pytest.mark.skipif(sys.version_info < (3, 11), reason="Tianshou 2 needs Python 3.11")
+
+
+def has(package, least):
+    return Version(version(package)) >= Version(least)
+
+
+def needs(package, least):
+    return pytest.mark.skipif(not has(package, least), reason=f"it needs {package} {least}")
+
+
+def jax_with_64_bits():
+    import jax.experimental
+
+    return (getattr(jax, "enable_x64", None) or jax.experimental.enable_x64)(True)

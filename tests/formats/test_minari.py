@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 import replaydb as rdb
 from replaydb.formats import FormatError, SourceWarning
 from replaydb.integrations.gymnasium import Record, RecordVector
+from tests.marks import has, needs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set to None|is None, no environment):UserWarning")
 
@@ -101,6 +102,20 @@ def test_a_collected_dataset_comes_back_equal(root, tmp_path, data_format, stand
     assert "made/again-v0" in minari.list_local_datasets()
 
 
+@pytest.mark.parametrize("shape", [(5,), (32, 32), (32, 32, 3), (32, 32, 4)])
+def test_bytes_are_exported_exactly_or_refused(shape, tmp_path):
+    obs, buf = np.random.default_rng(0).integers(256, size=(4, *shape), dtype=np.uint8), rdb.Buffer(None)
+    buf.extend(obs=obs[:-1], action=[0, 1, 0], reward=np.ones(3), next_obs=obs[1:])
+    if has("minari", "0.5.4"):
+        rdb.export_to(buf, tmp_path / "out-v0")
+        assert_array_equal(minari.MinariDataset(tmp_path / "out-v0/data")[0].observations, obs)
+    else:
+        with pytest.raises(rdb.SchemaError, match=r"'obs'.*JPEG"):
+            rdb.export_to(buf, tmp_path / "out-v0")
+        assert not (tmp_path / "out-v0").exists()
+
+
+@needs("minari", "0.5.4")
 @pytest.mark.parametrize("jpeg_encoding", [False, True])
 def test_nested_spaces_images_text_and_infos_come_back_equal(root, tmp_path, jpeg_encoding):
     before = collect(Workshop(), 12, record_infos=True, jpeg_encoding=jpeg_encoding)

@@ -1,5 +1,6 @@
 """Writes Minari datasets, without JPEG encoding, an episode at a time."""
 
+import inspect
 import io
 import json
 import os
@@ -64,10 +65,10 @@ def _write(
     spec, spaces = describe(env)
     for part in ("observation", "action"):
         spaces[part] = _space(excerpt, names, f"{part}s", spaces.get(part), metadata.get(f"{part}_space"))
+    new = require("minari.dataset.minari_storage", "minari").MinariStorage.new
+    losslessly = _lossless_options(new, excerpt, names)
     target.mkdir()
-    storage = require("minari.dataset.minari_storage", "minari").MinariStorage.new(
-        target / "data", spaces["observation"], spaces["action"], spec, "hdf5", jpeg_encoding=False
-    )
+    storage = new(target / "data", spaces["observation"], spaces["action"], spec, "hdf5", **losslessly)
     for key in _REWRITTEN + (() if env is None else ("env_spec", "eval_env_spec")):
         metadata.pop(key, None)
     for key in {"author", "author_email"} & metadata.keys():
@@ -87,6 +88,16 @@ def _write(
             f"Left out the attrs {', '.join(map(repr, left_out))} of some episodes: Minari uses the name, or "
             "HDF5 cannot hold the value."
         )
+
+
+def _lossless_options(new: Any, excerpt: Excerpt, names: Mapping[str, str]) -> dict[str, bool]:
+    """Minari 0.5.3, the last for Python 3.10 and NumPy 1, takes any array of bytes for a picture."""
+    if "jpeg_encoding" in inspect.signature(new).parameters:
+        return {"jpeg_encoding": False}
+    for name in names:
+        if (field := excerpt.fields[name]).dtype == "uint8" and field.shape:
+            raise unfit(name, "Minari before 0.5.4 would store it as JPEG, which changes its values")
+    return {}
 
 
 def _minari_names(excerpt: Excerpt) -> dict[str, str]:
