@@ -19,7 +19,8 @@ test: lint
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/python -c "import sys; sys.exit(sys.version_info >= (3, 11))" \
+		&& echo "Skipping mypy: the source is typed against a NumPy that needs Python 3.11." || $(BIN)/mypy
 	$(BIN)/lint-imports
 
 # It reads the source, so it needs neither the kernels nor the extras.

@@ -16,6 +16,7 @@ from flax.training.train_state import TrainState
 
 import replaydb as rdb
 from tests.buffer.support import assert_same, run_python
+from tests.marks import has
 
 pytestmark = pytest.mark.filterwarnings("error:meta holds tensors")
 
@@ -81,6 +82,7 @@ def test_a_tracked_dict_holds_pytrees(tmp_path):
         with rdb.Buffer(9, tmp_path) as buf:
             buf.track(state=state)
             buf.checkpoint()
+    assert seen(nnx.state(new.pop("rngs"))) == seen(nnx.state(old.pop("rngs")))
     assert seen(new) == seen(old)
     assert seen(first) == seen(agent(0)["train"])
 
@@ -98,7 +100,8 @@ def test_nnx_objects_are_restored_in_place(in_a_dict, tmp_path):
 
     def train(model, optimizer, rngs):
         inputs = jax.random.normal(rngs(), (4, 2))
-        optimizer.update(model, nnx.grad(lambda own: own(inputs).sum())(model))
+        gradients = nnx.grad(lambda own: own(inputs).sum())(model)
+        optimizer.update(*([model] if has("flax", "0.11") else []), gradients)
         return seen(nnx.state((model, optimizer, rngs)))
 
     old, new, wider = learner(0), learner(1), learner(1, 4)

@@ -157,9 +157,9 @@ GENERATORS = {
     "MT19937": (lambda s: np.random.Generator(np.random.MT19937(s)), lambda g: g.random()),
     "Philox": (lambda s: np.random.Generator(np.random.Philox(s)), lambda g: g.random()),
     "RandomState": (np.random.RandomState, lambda g: g.normal()),
-    "Random": (random.Random, lambda g: g.gauss()),
+    "Random": (random.Random, lambda g: g.gauss(0, 1)),
     "torch.Generator": (lambda s: torch.Generator().manual_seed(s), lambda g: torch.randn(1, generator=g)),
-    "random": (lambda s: random.seed(s) or random, lambda g: g.gauss()),
+    "random": (lambda s: random.seed(s) or random, lambda g: g.gauss(0, 1)),
     "numpy.random": (lambda s: np.random.seed(s) or np.random, lambda g: g.normal()),
     "torch": (lambda s: torch.manual_seed(s) and torch, lambda g: g.randn(1)),
 }

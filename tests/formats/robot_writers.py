@@ -7,6 +7,8 @@ import h5py
 import numpy as np
 import zarr
 
+from tests.marks import has
+
 LENGTHS = (3, 5, 2, 4, 3, 2, 6, 3, 2, 4, 5, 3)  # More than ten, since "10" sorts before "2".
 ROWS = sum(LENGTHS)
 
@@ -99,7 +101,7 @@ def maniskill(folder):
 
 def write_zarr(path, arrays, **options):
     store = zarr.storage.ZipStore(path, mode="w") if path.suffix == ".zip" else str(path)
-    root = zarr.open_group(store, mode="w", **options)
+    root = zarr.open_group(store, mode="w", **(options if has("zarr", "3") else {}))  # 2 has one format.
     for name, values in arrays.items():
         parent, _, key = name.rpartition("/")
         group = root.require_group(parent) if parent else root

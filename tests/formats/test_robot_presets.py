@@ -17,6 +17,7 @@ from replaydb.formats import FormatError, SkippedFileWarning, SourceWarning, _so
 from replaydb.formats._columns import flatten
 from tests.formats import robot_writers as writers
 from tests.formats.robot_writers import LENGTHS, ROWS, WRITERS, frames
+from tests.marks import needs
 
 pytestmark = pytest.mark.filterwarnings(
     "error::replaydb.formats.SourceWarning", "ignore:.*(has no step|became a ragged field)"
@@ -166,6 +167,7 @@ def test_zarrs_older_format_and_a_zipped_folder(tmp_path):
         assert [own.attrs["operator"] for own in episodes(buf)] == list(range(12))
 
 
+@needs("zarr", "3")
 def test_a_sharded_zarr_lacks_nothing(tmp_path):
     root = zarr.open_group(writers.diffusion_policy(tmp_path), mode="a")
     root.create_array("data/force", data=writers.column(STEPS + 1), chunks=(4, 2), shards=(16, 2))

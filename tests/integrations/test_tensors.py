@@ -5,6 +5,7 @@ import torch
 
 import replaydb as rdb
 from replaydb._tensors import to_jax, to_torch
+from tests.marks import jax_with_64_bits
 
 DTYPES = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "Q", "f2", "f4", "f8", "c8", "c16"]
 
@@ -65,7 +66,7 @@ def test_jax_never_changes_a_number_that_does_not_fit_in_32_bits(value):
     for array in (np.array(value), np.array([1, value], value.dtype)):
         with pytest.raises(ValueError, match="jax_enable_x64"):
             to_jax(array)
-        with jax.enable_x64(True):
+        with jax_with_64_bits():
             np.testing.assert_array_equal(np.asarray(to_jax(array)), array, strict=True)
 
 

@@ -13,6 +13,7 @@ import replaydb as rdb
 from replaydb.integrations import torch as for_torch
 from replaydb.integrations.jax import DeviceBuffer
 from tests.integrations.device.drivers import EXAMPLE, steps
+from tests.marks import jax_with_64_bits
 
 VIEW = rdb.NStep(3, 0.5)
 
@@ -179,7 +180,7 @@ def test_a_store_goes_from_torch_to_jax_and_back(tmp_path):
 
 
 def test_with_x64_ids_have_64_bits():
-    with jax.enable_x64():
+    with jax_with_64_bits():
         buf = DeviceBuffer(40, num_envs=4, sampler=rdb.Prioritized())
         _, batches = train(buf, buf.init(jax.tree.map(lambda x: x[0], step(0))), jax.random.key(0), 12)
         assert batches.ids.dtype == np.int64 and batches["reward"].dtype == np.float64

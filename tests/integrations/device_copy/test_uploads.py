@@ -20,6 +20,7 @@ from tests.integrations.device_copy.support import (
     assert_as_on_host,
     assert_draws_alike,
 )
+from tests.marks import jax_with_64_bits
 
 OBS, SCORE, SLOT = 1000, 4, 4
 ROW = OBS + SCORE + SLOT
@@ -216,7 +217,7 @@ def test_jax_may_widen_its_numbers_later():
     buf = rdb.Buffer(8)
     buf.extend(x=np.array([0.1]))
     copy = buf.to_device(JAX_CPU)
-    with jax.enable_x64():
+    with jax_with_64_bits():
         assert copy.sample(1)["x"].tolist() == [0.1]
 
 
