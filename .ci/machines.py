@@ -156,11 +156,17 @@ class Windows(Machine):
         self.needs = {"wine": "wine"}
         self.settings |= {
             "WINEDEBUG": "-all",
-            # NumPy needs Microsoft's C library. The rest would download Mono and Gecko, show windows, or
-            # slow every `stat` down.
-            "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winemenubuilder.exe,winedbg.exe,mountmgr.sys=",
+            # NumPy needs Microsoft's C library. The rest would download Mono and Gecko, show windows,
+            # slow every `stat` down, or take Python's questions about the machine, which Wine cannot answer.
+            "WINEDLLOVERRIDES": "ucrtbase=n,b;"
+            "mscoree,mshtml,winemenubuilder.exe,winedbg.exe,mountmgr.sys,wbemprox=",
             "WINEPATH": f"{self.path(self.prefix)};{self.path(self.prefix / 'Library' / 'bin')}",
         }
+
+    def install(self, wheel, packages):
+        super().install(wheel, packages)
+        # Wine 8 aborts in CopyFile2. Without it, `shutil` copies as it does elsewhere.
+        (self.packages / "wine.pth").write_text("import _winapi; del _winapi.CopyFile2\n")
 
     @contextlib.contextmanager
     def started(self):
