@@ -7,6 +7,7 @@ import pytest
 from packaging.version import Version
 
 needs_tianshou = pytest.mark.skipif(sys.version_info < (3, 11), reason="Tianshou 2 needs Python 3.11")
+needs_cpprb = pytest.mark.skipif(sys.version_info >= (3, 13), reason="cpprb does not build for Python 3.13")
 
 
 def has(package, least):

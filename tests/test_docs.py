@@ -24,7 +24,7 @@ from click.testing import CliRunner
 from benchmarks import isolation
 from replaydb._store.format.manifest import FEATURES
 from replaydb.cli import main
-from tests.marks import needs_tianshou
+from tests.marks import needs_cpprb, needs_tianshou
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -66,8 +66,9 @@ def test_a_pages_code_runs_in_order(page, tmp_path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
     monkeypatch.setitem(sys.modules, "ray", None)  # A block that lacks its mark fails, and starts nothing.
     namespace, blocks = {"__name__": "__main__"}, blocks_in(text_of(page))
-    lacks_tianshou = needs_tianshou.args[0]
-    left_out = [block for block in blocks if lacks_tianshou and "from tianshou" in block.code]
+    peers = {"from tianshou": needs_tianshou, "import cpprb": needs_cpprb}
+    lacking = {line: mark.kwargs["reason"] for line, mark in peers.items() if mark.args[0]}
+    left_out = {block: reason for block in blocks for line, reason in lacking.items() if line in block.code}
     try:
         for block in blocks:
             if block not in left_out:
@@ -76,7 +77,7 @@ def test_a_pages_code_runs_in_order(page, tmp_path, monkeypatch):
         namespace.clear()
         gc.collect()  # Buffers that were left open close now, in their own folder.
     if left_out:
-        pytest.skip(f"{needs_tianshou.kwargs['reason']}. The other blocks passed")
+        pytest.skip(f"{'. '.join(left_out.values())}. The other blocks passed")
 
 
 def run(block, page, namespace):

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 from replaydb.formats import SourceWarning
 from tests.formats.written.reading import check_partial_downloads, check_refused, endings, read
-from tests.marks import needs_tianshou
+from tests.marks import needs_cpprb, needs_tianshou
 
 pytestmark = pytest.mark.filterwarnings("error::replaydb.formats.SourceWarning")
 
@@ -160,11 +160,13 @@ def save_cpprb(path, steps, envs=1, safe=True, **options):
 
 @pytest.mark.parametrize("steps", [6, 10, 13, 14, 23, 26])
 @pytest.mark.parametrize("options", [{}, {"next_of": "obs"}, {"next_of": "obs", "safe": False}])
+@needs_cpprb
 def test_cpprb(tmp_path, steps, options):
     buf = read(save_cpprb(tmp_path / "saved.npz", steps, **options), standard_names=True)
     check_steps(buf, range(steps)[-10:], 1)
 
 
+@needs_cpprb
 def test_cpprb_is_not_taken_for_wrapped_because_a_state_recurs(tmp_path):
     import cpprb
 
@@ -174,6 +176,7 @@ def test_cpprb_is_not_taken_for_wrapped_because_a_state_recurs(tmp_path):
     assert endings(read(tmp_path / "grid.npz")) == [(2, "terminated"), (2, "neither")]
 
 
+@needs_cpprb
 def test_cpprb_environments_that_take_turns(tmp_path):
     source = save_cpprb(tmp_path / "saved.npz", 40, envs=3)
     check_steps(read(source, standard_names=True, num_envs=3), range(40), 3)
