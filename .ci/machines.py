@@ -26,7 +26,17 @@ from targets import (
 
 TEST_TOOLS = ["pytest", "pytest-timeout", "hypothesis"]
 # What the core tests use beside them. The short form goes without.
-MORE_PACKAGES = ["av", "cloudpickle", "fsspec", "pillow", "scipy", "simplejpeg"]
+MORE_PACKAGES = [
+    "av",
+    "cloudpickle",
+    "fsspec",
+    "h5py",
+    "jinja2",
+    "matplotlib",
+    "pillow",
+    "scipy",
+    "simplejpeg",
+]
 ONLY_LOOPBACK = ["unshare", "-rn", "sh", "-c", 'PATH="$PATH:/usr/sbin" ip link set lo up && exec "$@"', "sh"]
 
 

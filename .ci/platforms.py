@@ -11,12 +11,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from machines import MACHINES, MORE_PACKAGES, TEST_TOOLS, install_from_debian
-from targets import BUILD, HOST, MACOS_ARM, MACOS_X86, PYTHONS, ROOT, say
+from targets import BUILD, HOST, MACOS_ARM, MACOS_X86, PYTHONS, ROOT, WINDOWS, say
 from wheels import Source
 
 WORK = BUILD / "platforms"
 STORES, LOGS = WORK / "stores", WORK / "logs"
-CORE_TESTS = (ROOT / "tests" / "platforms" / "core.txt").read_text().split()
+CORE_TESTS, SHARING_TESTS = "@tests/platforms/core.txt", "@tests/platforms/sharing.txt"
 SHORT_TESTS = ["tests/platforms", "tests/test_golden.py", "tests/kernels"]
 NAMES = [*MACHINES, "macos"]
 
@@ -36,9 +36,10 @@ def write_stores(machine):
     return attempt(machine, "stores", "-m", "tests.platforms.stores", machine.path(STORES / machine.name))
 
 
-def run_tests(machine, tests):
+def run_tests(machine, short):
+    tests = SHORT_TESTS if short else [CORE_TESTS] + [SHARING_TESTS] * (machine.target != WINDOWS)
     return attempt(
-        machine, "tests", "-m", "pytest", "-q", "-rs", "--durations=20", "-pno:cacheprovider", *tests
+        machine, "tests", "-m", "pytest", "-q", "-rfEs", "--durations=20", "-pno:cacheprovider", *tests
     )
 
 
@@ -58,7 +59,7 @@ def install(names, machines, short):
     return {target.name: "compiled and linked, NOT RUN" for target in targets}
 
 
-def check(machines, tests):
+def check(machines, short):
     """Returns each one's outcome."""
     for folder in (STORES, LOGS):
         shutil.rmtree(folder, ignore_errors=True)
@@ -70,7 +71,7 @@ def check(machines, tests):
         if None in list(pool.map(write_stores, machines)):
             sys.exit("FAILED: a platform could not write its stores")
         say(f"Running the tests. Their output goes to {LOGS.relative_to(ROOT)}")
-        outcomes = pool.map(lambda machine: run_tests(machine, tests), machines)
+        outcomes = pool.map(lambda machine: run_tests(machine, short), machines)
         return {
             machine.name: outcome or "FAILED" for machine, outcome in zip(machines, outcomes, strict=True)
         }
@@ -91,7 +92,7 @@ def main():
     outcomes = {machine.name: f"SKIPPED: {machine.why_not}" for machine in chosen if machine.why_not}
     machines = [machine for machine in chosen if not machine.why_not]
     outcomes |= install(names, machines, arguments.short)
-    outcomes |= check(machines, SHORT_TESTS if arguments.short else CORE_TESTS)
+    outcomes |= check(machines, arguments.short)
     print(*(f"{name:14}{outcome}" for name, outcome in outcomes.items()), sep="\n")
     sys.exit("FAILED" in outcomes.values())
 

@@ -18,7 +18,17 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 STACKS_FOLDER = ROOT / "build" / "stacks"
 
-TEST_TOOLS = ["cloudpickle", "hypothesis", "pytest", "pytest-timeout", "scipy"]
+TEST_TOOLS = [
+    "cloudpickle",
+    "fsspec",
+    "h5py",
+    "hypothesis",
+    "jinja2",
+    "matplotlib",
+    "pytest",
+    "pytest-timeout",
+    "scipy",
+]
 GYMNASIUM_TESTS = [
     "tests/integrations/test_gymnasium.py",
     "tests/integrations/test_gymnasium_029.py",

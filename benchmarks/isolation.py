@@ -7,7 +7,6 @@ however the command ends.
 
 from __future__ import annotations
 
-import fcntl
 import os
 import socket
 import struct
@@ -65,5 +64,7 @@ def enter() -> None:
     interfaces = [name for _, name in socket.if_nameindex()]
     if interfaces != ["lo"] or any(os.environ.get(name) != value for name, value in _SETTINGS.items()):
         raise RuntimeError(f"start this through benchmarks.isolation.run; the network has {interfaces}")
+    import fcntl  # Windows lacks it, and imports this module for its tests.
+
     with socket.socket() as control:
         fcntl.ioctl(control, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))

@@ -427,7 +427,7 @@ def _padded(
     if items and isinstance(items[0], list):  # With `Offsets`, a field has an axis of its own.
         lead, items = (*lead, len(items[0])), [item for group in items for item in group]
     shapes = np.array([item.shape for item in items], np.int64).reshape(len(items), len(shape))
-    longest = [shapes[:, axis].max(initial=0) if n is None else n for axis, n in enumerate(shape)]
+    longest = [int(shapes[:, axis].max(initial=0)) if n is None else n for axis, n in enumerate(shape)]
     padded = np.full((len(items), *longest), fill)
     for row, item in zip(padded, items, strict=True):
         starts = np.subtract(longest, item.shape) if on_left else [0] * item.ndim

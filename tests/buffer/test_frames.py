@@ -158,8 +158,7 @@ def test_depth_maps_shrink(tmp_path):
 
 @pytest.fixture(scope="module")
 def pong():
-    import ale_py
-    import gymnasium as gym
+    ale_py, gym = pytest.importorskip("ale_py"), pytest.importorskip("gymnasium")
 
     gym.register_envs(ale_py)
     with gym.wrappers.AtariPreprocessing(gym.make("ALE/Pong-v5", frameskip=1)) as env:

@@ -267,7 +267,7 @@ def test_any_memory_layout_is_accepted(layout, width):
 
 
 def test_torch_tensors_are_accepted():
-    import torch
+    torch = pytest.importorskip("torch")
 
     values = torch.arange(6.0, requires_grad=True).reshape(3, 2)
     buf = rdb.Buffer(5, sampler=rdb.Prioritized())
@@ -280,7 +280,7 @@ def test_torch_tensors_are_accepted():
 
 
 def test_jax_arrays_are_accepted():
-    import jax
+    jax = pytest.importorskip("jax")
 
     expected = np.arange(6, dtype=np.float32).reshape(3, 2)
     buf = rdb.Buffer(5)

@@ -1,9 +1,12 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
 import replaydb as rdb
 from replaydb.cli import main
+from tests.marks import has
 
 
 @pytest.fixture
@@ -11,9 +14,11 @@ def run():
     """Runs the command, and checks its exit code. Anything that would be a traceback is raised."""
 
     def run(*arguments, exit_code=0):
-        result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, color=True)
-        assert result.exit_code == exit_code, result.output
-        return result
+        runner = CliRunner() if has("click", "8.2") else CliRunner(mix_stderr=False)
+        result = runner.invoke(main, list(map(str, arguments)), catch_exceptions=False, color=True)
+        output = result.output if has("click", "8.2") else result.stdout + result.stderr
+        assert result.exit_code == exit_code, output
+        return SimpleNamespace(output=output, stdout=result.stdout, stderr=result.stderr)
 
     return run
 

@@ -65,7 +65,7 @@ class ImportSummary:
 
     def _lines(self) -> Iterator[tuple[str, str]]:
         if len(self.lengths):
-            least, most = self.lengths.min(), self.lengths.max()
+            least, most = int(self.lengths.min()), int(self.lengths.max())
             median = f" to {most:,} steps, median {int(np.median(self.lengths)):,}"
             yield "Lengths", f"{least:,}{median}" if least < most else count(least, "step")
         yield "Endings", ", ".join(f"{number:,} {how}" for how, number in self.endings.items())

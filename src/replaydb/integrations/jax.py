@@ -333,7 +333,7 @@ def _batch(state: _State, drawn: draws.Drawn) -> Batch:
 
 
 def _room_for(layout: Layout) -> AbstractContextManager[None]:
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined, unused-ignore]
     device = jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
     return room_for_ring(layout, device)
 

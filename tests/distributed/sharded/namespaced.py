@@ -4,7 +4,6 @@ Outside the namespace such a test is replaced by a stand-in. The first stand-in 
 the namespace for all that were selected, and each then gives its own test's result.
 """
 
-import fcntl
 import importlib.util
 import json
 import os
@@ -50,6 +49,8 @@ def _give_result(item):
     base = item.config._tmp_path_factory.getbasetemp()
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "namespaced"
     folder.mkdir(exist_ok=True)
+    import fcntl  # Windows lacks it, and never comes this far.
+
     with open(folder / "lock", "w") as lock:  # One run serves all of xdist's workers.
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "output").exists():
