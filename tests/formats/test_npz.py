@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 
 import replaydb as rdb
 from replaydb.formats import FormatError, SourceWarning, _source
+from replaydb.formats._zip_member import open_member
 
 
 def steps(n=6, **more):
@@ -215,6 +216,24 @@ def test_a_damaged_file_is_refused_and_leaves_no_store(tmp_path, save, damage):
     with pytest.raises(FormatError, match="damaged"):
         rdb.import_from(path, tmp_path / "store")
     assert os.listdir(tmp_path) == ["data.npz"]
+
+
+@pytest.mark.parametrize("first", [0, 100, 30_000, 70_000])
+def test_a_members_checksum_is_compared_wherever_reading_starts(first, tmp_path):
+    content, path = np.random.default_rng(0).bytes(80_000), tmp_path / "data.zip"
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("member", content)
+
+    def read():
+        with zipfile.ZipFile(path) as archive, open_member(archive, archive.getinfo("member")) as file:
+            assert (file.seek(first), len(file.read(9000))) == (first, 9000)
+            file.seek(-8000, os.SEEK_CUR)
+            return file.read()
+
+    assert read() == content[first + 1000 :]
+    path.write_bytes(path.read_bytes().replace(content[20_000:20_008], bytes(8)))
+    with pytest.raises(zipfile.BadZipFile, match="CRC"):
+        read()
 
 
 def test_a_header_that_claims_more_than_is_there_is_refused(tmp_path):

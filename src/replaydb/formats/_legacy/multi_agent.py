@@ -29,6 +29,7 @@ from replaydb.formats._source import (
     warn,
     warn_skipped,
 )
+from replaydb.formats._zip_member import open_member
 from replaydb.schema import Field
 
 _FILES = {
@@ -182,11 +183,12 @@ def _read_info(folder: Path) -> dict[str, Any]:
 def _open_array(path: Path, files: ExitStack) -> _Array:
     with _reading(path.name):
         archive = files.enter_context(zipfile.ZipFile(path))
-        file = files.enter_context(archive.open("arr_0.npy"))
+        entry = archive.getinfo("arr_0.npy")
+        file = files.enter_context(open_member(archive, entry))
         shape, dtype = _read_header(file)
         array = _Array(path.name, file, file.tell(), shape[0], shape[1:], dtype)
         size = array.start + array.length * array.row_bytes
-        if size != archive.getinfo("arr_0.npy").file_size or size > _MAX_DEFLATE_RATIO * path.stat().st_size:
+        if size != entry.file_size or size > _MAX_DEFLATE_RATIO * path.stat().st_size:
             raise ValueError("its shape does not match its data")
         return array
 

@@ -21,6 +21,7 @@ from replaydb.formats._source import BLOCK_BYTES, FormatError, is_the_disks_faul
 from replaydb.formats._trees.array import FileArray
 from replaydb.formats._trees.objects import node_of
 from replaydb.formats._trees.tree import DictTree, Node, Tree, UnusableError, natural
+from replaydb.formats._zip_member import open_member
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError)
 _BAD_HEADER = (ValueError, TypeError, SyntaxError, IndexError, OverflowError, tokenize.TokenError)
@@ -71,7 +72,7 @@ class _Archive:
         close_with(self, self.zip.close)
 
     def open(self, entry: zipfile.ZipInfo) -> IO[bytes]:
-        return self.zip.open(entry)
+        return open_member(self.zip, entry)
 
 
 def open_npz(path: Path) -> Tree:
