@@ -167,6 +167,14 @@ def test_other_codecs_keep_their_frames_there_and_back(v3, tmp_path, codec, opti
     assert_array_equal(rows_of(rdb.import_from(tmp_path / "out"))[TOP], rows_of(buf)[TOP])
 
 
+def test_a_videos_tags_need_not_be_utf_8(v3):
+    (video,) = videos_of(v3)
+    frames, content = frames_of(video), video.read_bytes()
+    assert b"VideoHandler" in content
+    video.write_bytes(content.replace(b"VideoHandler", b"Vid\xe9oHandler"))
+    assert_array_equal(rows_of(rdb.import_from(v3))[TOP], frames)
+
+
 def test_a_video_that_cannot_be_kept_is_stored_losslessly(v3):
     write_video(*videos_of(v3), ROWS, "mjpeg")
     with pytest.warns(SourceWarning, match="stored losslessly.*its codec is mjpeg"):

@@ -56,9 +56,11 @@ class Mp4:
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
+        # Before version 19, PyAV refuses a file whose tags are not UTF-8.
+        lenient = {"metadata_errors": "ignore"} if int(av().__version__.split(".")[0]) < 19 else {}
         try:
             # With the format named, FFmpeg never takes the file for a playlist of other places.
-            with self.path.open("rb") as file, av().open(file, format="mp4", metadata_errors="ignore") as box:
+            with self.path.open("rb") as file, av().open(file, format="mp4", **lenient) as box:
                 if not box.streams.video or box.streams.video[0].codec_context is None:
                     raise FormatError(f"{self.path} is cut short, or holds no video that FFmpeg can decode.")
                 yield box.streams.video[0]
