@@ -8,6 +8,7 @@ happens next, so a resumed run ends with exactly the weights of one that was nev
 
 import argparse
 import itertools
+import threading
 
 import gymnasium as gym
 import numpy as np
@@ -149,6 +150,7 @@ def train(path, steps, seed, checkpoint_every):
         if buf.track(agent=run.agent, run=run, rng=run.rng, env_rng=run.env.np_random):
             print(f"Resuming at step {run.step:,} with {len(buf):,} rows", flush=True)
 
+        tqdm.set_lock(threading.RLock())  # Its own may be a semaphore, which a kill would leak.
         bar = tqdm(range(run.step, steps), initial=run.step, total=steps, unit="step", disable=None)
         for step in bar:
             progress, episode_return = step / steps, run.episode_step + 1  # Each step pays 1.

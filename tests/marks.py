@@ -21,4 +21,4 @@ def needs(package, least):
 def jax_with_64_bits():
     import jax.experimental
 
-    return (getattr(jax, "enable_x64", None) or jax.experimental.enable_x64)(True)
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True)

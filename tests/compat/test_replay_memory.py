@@ -129,7 +129,7 @@ def test_transitions_are_saved_as_named_fields(tmp_path):
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("place", ["row", "info"])
 def test_rows_that_are_data_restore_from_old_files_and_own_saves_without_consent(place, tmp_path):
-    rows = pickle.loads(pickle.dumps([*PLAIN, *PICKLED, *OBJECTS]))  # Which makes the byte order native.
+    rows = pickle.loads(pickle.dumps([*PLAIN, *PICKLED, *OBJECTS], 4))  # Which makes the byte order native.
     rows = rows if place == "row" else [[*PLAIN[0][:5], {"held": row}] for row in rows]
     write_deque(tmp_path / "replay_memory-agent.pkl-0", rows)
     for _ in ("from the pickle", "from its own save"):

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import click
-from tqdm import tqdm
 
+from replaydb._progress import Bar
 from replaydb.cli._wording import printable
 from replaydb.errors import ReplayError
 
@@ -39,7 +39,7 @@ def table(rows: Sequence[Sequence[str]], *, right: Sequence[int] = ()) -> None:
 def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
     """Yields a `(done, total)` callback. The bar shows only on a terminal, once work takes a while."""
     layout = "{l_bar}{bar}| {elapsed}<{remaining}"
-    with tqdm(desc=title, total=1, disable=None, leave=False, delay=0.5, bar_format=layout) as bar:
+    with Bar(desc=title, total=1, disable=None, leave=False, delay=0.5, bar_format=layout) as bar:
 
         def advance(done: int, total: int) -> None:
             bar.total = total

@@ -6,8 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
+from replaydb._progress import Bar
 from replaydb._store.remote.urls import local_path, remote_url, shown
 from replaydb._values import as_flag
 from replaydb.buffer import Buffer, engine_of
@@ -95,9 +94,7 @@ def export_to(
         excerpt = Excerpt(rows, partition, fields, exclude)
         layout = "{l_bar}{bar}| {elapsed}<{remaining}"
         total = len(excerpt.ids) * len(excerpt.fields)
-        bar = stack.enter_context(
-            tqdm(None, "Exporting", total, leave=False, disable=None, bar_format=layout)
-        )
+        bar = stack.enter_context(Bar(None, "Exporting", total, leave=False, disable=None, bar_format=layout))
         excerpt.advance = bar.update
         with staged_beside(target) as staging:
             exporter.write(excerpt, staging, target, **options)

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from replaydb._kernels.write.writer import extend_marked
+from replaydb._progress import Bar
 from replaydb._roles import FIELD_ROLES
 from replaydb._store.disk.scratch import Scratch
 from replaydb._store.remote.urls import local_path, remote_url, shown
@@ -231,7 +231,7 @@ def _declarations(found: Mapping[str, Field], given: Mapping[str, Field]) -> dic
 
 def fill(buffer: Buffer, source: Source, see: Callable[[Block, Any], None] = lambda *_: None) -> None:
     """Appends the rows of `source`, with a progress bar on a terminal. `see` gets each block, and its ids."""
-    with tqdm(total=source.rows, desc="Importing", unit=" rows", disable=None, leave=False) as progress:
+    with Bar(total=source.rows, desc="Importing", unit=" rows", disable=None, leave=False) as progress:
         for block in source.blocks:
             ids = _extend(buffer, block) if block.count else None
             if block.ends_episode:

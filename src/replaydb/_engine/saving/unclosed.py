@@ -7,6 +7,8 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from types import MethodType
+from typing import cast
 
 from replaydb._engine.saving.unsaved import Unsaved
 from replaydb._store import writer_thread
@@ -22,7 +24,9 @@ class Watch:
 
     def __init__(self, owner: object, prepare: Callable[[], None], unsaved: Unsaved) -> None:
         """`owner` lasts as long as the buffer, and `prepare` is its method to call before a snapshot."""
-        self._prepare, self._unsaved = weakref.WeakMethod(prepare), unsaved
+        # Not a WeakMethod, whose callback prints a traceback as Python 3.14 exits.
+        method = cast(MethodType, prepare)
+        self._preparer, self._prepare, self._unsaved = weakref.ref(method.__self__), method.__func__, unsaved
         self._backing, self._lock = unsaved.backing, unsaved.contents.table.lock
         self._process = os.getpid()
         weakref.finalize(owner, self._dropped).atexit = False
@@ -41,8 +45,8 @@ class Watch:
             return
         with suppress(StateError), self._lock:  # It may be closed, or a parent process's.
             try:
-                if prepare := self._prepare():
-                    prepare()
+                if (preparer := self._preparer()) is not None:
+                    self._prepare(preparer)
                 self._backing.wait()
                 if not for_upload or unsaved.save_on_close or not unsaved.reason_not_to_save(stopped=True):
                     unsaved.settle(None, stopped=True)

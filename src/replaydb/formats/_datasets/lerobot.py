@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
+from replaydb._progress import Bar
 from replaydb.formats._datasets.lerobot_meta import INFO, Listed, Meta, field_name
 from replaydb.formats._datasets.lerobot_tables import Tables
 from replaydb.formats._datasets.lerobot_videos import Camera
@@ -143,7 +143,7 @@ def _absence(path: Path) -> str | None:
 
 
 def _checking(paths: Iterable[Path]) -> Iterable[Path]:
-    return tqdm(list(paths), "Checking", leave=False, disable=None, delay=0.5)
+    return Bar(list(paths), "Checking", leave=False, disable=None, delay=0.5)
 
 
 IMPORTER = Importer("lerobot", "a LeRobot dataset's folder, with meta/info.json", _detect, _open)

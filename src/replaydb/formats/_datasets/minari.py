@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from replaydb._extras import require
 from replaydb._kernels import BEGINS, GAP
+from replaydb._progress import Bar
 from replaydb.formats._columns import leaves, nest, top
 from replaydb.formats._source import SKIP_BAD, Block, FormatError, Importer, Source, warn, warn_skipped
 from replaydb.formats._steps import selected
@@ -148,7 +148,7 @@ def _survey(
     layouts: dict[str, _Layout | None] = {}
     rows, good, shortened = 0, list[int](), 0
     episodes = _episodes(folder, storage, range(len(notes)))
-    for number in tqdm(range(len(notes)), "Checking", leave=False, disable=None):
+    for number in Bar(range(len(notes)), "Checking", leave=False, disable=None):
         try:
             read = next(episodes)
             with _reading(folder):

@@ -6,8 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import IO, Any, Generic, TypeVar, cast
 
-from tqdm import tqdm
-
+from replaydb._progress import Bar
 from replaydb.formats._pickles import unpickle
 
 T = TypeVar("T")
@@ -25,14 +24,14 @@ def matching(folder: Path, pattern: re.Pattern[str]) -> list[tuple[Path, re.Matc
 
 def scanning(files: Collection[T]) -> Iterable[T]:
     """`files`, behind a progress bar on a terminal."""
-    return tqdm(files, desc="Checking", unit=" files", disable=None, leave=False)
+    return Bar(files, desc="Checking", unit=" files", disable=None, leave=False)
 
 
 def load_pickle(path: Path) -> Any:
     size = path.stat().st_size
     with (
         path.open("rb") as file,
-        tqdm.wrapattr(file, "read", size, desc="Reading", disable=None, leave=False, delay=0.5) as watched,
+        Bar.wrapattr(file, "read", size, desc="Reading", disable=None, leave=False, delay=0.5) as watched,
     ):
         return unpickle.load(cast("IO[bytes]", watched), size, path)
 

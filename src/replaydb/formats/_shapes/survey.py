@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 
+from replaydb._progress import Bar
 from replaydb._roles import Declared, holds_flags
 from replaydb.formats._columns import FLAGS, find_roles, leaves, raised, renamed, strict_roles
 from replaydb.formats._images import decoded, encoding_of, is_image
@@ -111,7 +111,7 @@ class Survey:
 
     def _look_over(self, parts: Sequence[Part]) -> Iterator[tuple[Part, dict[str, Column], int]]:
         layouts: dict[Any, dict[str, Column]] = {}  # Most parts share one.
-        for part in tqdm(parts, "Checking", leave=False, disable=None, delay=0.5):
+        for part in Bar(parts, "Checking", leave=False, disable=None, delay=0.5):
             with self.skipping_if_bad(part):
                 loaded = self.load(part)
                 if not loaded.count and (len(parts) > 1 or isinstance(loaded.run.ends, str)):
