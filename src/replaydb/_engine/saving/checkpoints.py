@@ -55,7 +55,7 @@ class Checkpoints:
             self._lock.refusal_after_fork = _FORKED
             if backing is not None:
                 self._unsaved = Unsaved(contents, backing, save_on_close)
-                Watch(self, self._prepare_to_save, self._unsaved)
+                Watch(self, type(self)._prepare_to_save, self._unsaved)
 
     @property
     def path(self) -> Path | None:

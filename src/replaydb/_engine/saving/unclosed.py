@@ -7,8 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from types import MethodType
-from typing import cast
+from typing import Any
 
 from replaydb._engine.saving.unsaved import Unsaved
 from replaydb._store import writer_thread
@@ -22,11 +21,10 @@ _watched: "weakref.WeakSet[Watch]" = weakref.WeakSet()
 class Watch:
     """Keeps a store's parts alive beyond their buffer. Or the collector would finalize them in any order."""
 
-    def __init__(self, owner: object, prepare: Callable[[], None], unsaved: Unsaved) -> None:
-        """`owner` lasts as long as the buffer, and `prepare` is its method to call before a snapshot."""
+    def __init__(self, owner: object, prepare: Callable[[Any], None], unsaved: Unsaved) -> None:
+        """`owner` lasts as long as the buffer, and `prepare(owner)` is called before a snapshot."""
         # Not a WeakMethod, whose callback prints a traceback as Python 3.14 exits.
-        method = cast(MethodType, prepare)
-        self._preparer, self._prepare, self._unsaved = weakref.ref(method.__self__), method.__func__, unsaved
+        self._owner, self._prepare, self._unsaved = weakref.ref(owner), prepare, unsaved
         self._backing, self._lock = unsaved.backing, unsaved.contents.table.lock
         self._process = os.getpid()
         weakref.finalize(owner, self._dropped).atexit = False
@@ -45,8 +43,8 @@ class Watch:
             return
         with suppress(StateError), self._lock:  # It may be closed, or a parent process's.
             try:
-                if (preparer := self._preparer()) is not None:
-                    self._prepare(preparer)
+                if (owner := self._owner()) is not None:
+                    self._prepare(owner)
                 self._backing.wait()
                 if not for_upload or unsaved.save_on_close or not unsaved.reason_not_to_save(stopped=True):
                     unsaved.settle(None, stopped=True)
