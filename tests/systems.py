@@ -9,6 +9,8 @@ WINDOWS = sys.platform == "win32"
 KILL = "os.kill(os.getpid(), 9)"  # SIGKILL, or TerminateProcess.
 KILLED = 9 if WINDOWS else -9
 
+FOLDER_SLACK = 2 if WINDOWS else 1  # There, the files of the checkpoint before are still mapped, and stay.
+
 
 def not_on_windows(reason):
     return pytest.mark.skipif(WINDOWS, reason=f"Windows {reason}")

@@ -15,7 +15,7 @@ import pytest
 
 import replaydb as rdb
 from tests.buffer.support import column, run_python, steps
-from tests.systems import needs_fork
+from tests.systems import needs_fork, removes_open_files
 
 
 def held(path):
@@ -145,6 +145,7 @@ def test_a_dropped_buffer_says_what_it_leaves_out_unless_told_to(save_on_close, 
 
 
 @pytest.mark.filterwarnings("error")
+@removes_open_files
 def test_a_dropped_buffer_that_cannot_save_says_so(tmp_path, caplog):
     buf = rdb.Buffer(100, tmp_path / "a")
     buf.extend(x=[1, 2, 3])

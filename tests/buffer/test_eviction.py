@@ -6,6 +6,7 @@ from scipy import stats
 
 import replaydb as rdb
 from tests.buffer.support import assert_same, column, contents, disk_bytes, episode_ids, steps
+from tests.systems import FOLDER_SLACK
 
 POLICIES = [
     {"evict": evict, "evict_by": by}
@@ -30,7 +31,7 @@ def test_a_reservoir_of_ten_million_rows_is_even_and_bounded(tmp_path):
         assert len(kept) == 100_000 and np.array_equal(buf.get(kept)["x"][:, 0], kept)
     for bins in (kept // 100_000, kept % 100):
         assert stats.chisquare(np.bincount(bins, minlength=100)).pvalue > 0.001
-    assert memory < 2 * live + (6 << 20) and disk < 2 * live + (1 << 20)
+    assert memory < 2 * live + (6 << 20) and disk < FOLDER_SLACK * (2 * live + (1 << 20))
 
 
 def test_each_row_is_equally_likely_to_be_held_whatever_its_partition():

@@ -10,6 +10,7 @@ import replaydb as rdb
 from replaydb._store.contents import Contents
 from replaydb._store.disk import files
 from tests.buffer.support import assert_same, contents, disk_bytes, tuned
+from tests.systems import FOLDER_SLACK
 
 MB = 1 << 20
 
@@ -42,7 +43,7 @@ def test_trimming_keeps_every_value(verify, tmp_path):
         change(buf, rng.choice([5, 200, 900]), rng)
         buf.checkpoint()
         assert_holds(tmp_path / "a", buf)
-        assert buf.stats()["disk_bytes"] < 2 * buf.stats()["data_bytes"] + MB // 2
+        assert buf.stats()["disk_bytes"] < FOLDER_SLACK * (2 * buf.stats()["data_bytes"] + MB // 2)
         if turn % 7 == 6:
             buf.close()
             buf = rdb.open(tmp_path / "a", verify=verify)

@@ -40,6 +40,7 @@ _NOT_IN_NAMES = re.compile(r'[\x00-\x1f<>:"|?*\\]|[. ]$')
 _DEVICE = re.compile(r"^(con|conin\$|conout\$|prn|aux|nul|(com|lpt)[0-9¹²³]) *(\.|$)", re.IGNORECASE)
 _FILE_NUMBER = (1 << 64) - 1  # Some calls give 128 bits of it, and some 64.
 
+_MORE_DATA = 234
 _REPLACE_EXISTING, _WRITE_THROUGH = 1, 8
 _GENERIC_WRITE, _ADD_SUBDIRECTORY = 0x40000000, 4
 _SHARE_ALL, _OPEN_EXISTING, _BACKUP_SEMANTICS = 7, 3, 0x02000000
@@ -68,7 +69,13 @@ class Place(NamedTuple):
 
 def resolved(path: Path) -> Path:
     r"""A long one gets the prefix `\\?\`, which lifts the limit on its length."""
-    text = str(path := path.resolve())
+    try:
+        path = path.resolve()
+    except OSError as error:
+        if error.winerror != _MORE_DATA:  # Wine cannot follow a long path's links.
+            raise
+        path = path.absolute()
+    text = str(path)
     if len(text) < _LONG_PATH or text.startswith("\\\\?\\") or api.has_long_paths():
         return path
     return Path("\\\\?\\UNC" + text[1:] if text.startswith("\\\\") else "\\\\?\\" + text)
