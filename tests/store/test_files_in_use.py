@@ -88,6 +88,17 @@ def test_retired_files_go_by_the_next_checkpoint_and_none_is_left_at_close(tmp_p
     assert np.array_equal(batch["step"], batch.ids)
 
 
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_closed_buffer_lets_go_of_rows_that_were_only_spilled(copied, tmp_path):
+    with rdb.Buffer(500, tmp_path / "a", sampler=rdb.Prioritized(), save_on_close=False) as buf:
+        add_singly(buf, 400)
+        if copied:
+            buf.save(tmp_path / "copy")
+        assert list(tmp_path.glob("a/segments/*.seg"))
+    assert not list(tmp_path.glob("a/segments/*.seg"))
+    assert_removable(tmp_path / "a")
+
+
 def test_a_segment_grows_while_it_is_mapped(tmp_path):
     with rdb.Buffer(None, tmp_path / "a") as buf:
         for _ in range(10):

@@ -1,6 +1,5 @@
 """Real kills, Ctrl-C, exits and full disks."""
 
-import gc
 import itertools
 import shutil
 import subprocess
@@ -16,7 +15,7 @@ from tests.buffer.support import TINY, tuned
 from tests.interrupting import interrupted
 from tests.store import curating
 from tests.store.support import SCALE, assert_whole, fingerprint, finish, grow, rows, start_python
-from tests.systems import WINDOWS, needs_signals
+from tests.systems import needs_signals
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -63,8 +62,6 @@ def test_ctrl_c_at_any_point(call, ram):
             assert buf.get(buf.ids())["value"].tolist() == list(range(meta["added"]))
             assert np.array_equal(buf.priorities(buf.ids()), buf.ids() + 1.0)
         assert maintenance.verify(path).ok
-        if WINDOWS:
-            gc.collect()  # The interrupted call's frames may still hold a file mapped.
         for path in ram.iterdir():
             shutil.rmtree(path)
         if not hit:

@@ -244,7 +244,7 @@ class Backing:
         try:
             self._thread.close()
             self._placements.clear()
-            self._catalog.segments.clear()
+            self._catalog.let_go()
             if self.mirror is not None:
                 self.mirror.finish()
             if writable and not self.directory.damaged:

@@ -41,6 +41,11 @@ class Catalog:
         self.unmapped_journal_bytes = 0
         self._open: Segment | None = None
 
+    def let_go(self) -> None:
+        """Of its segments' mappings, without which Windows cannot remove their files."""
+        self.segments.clear()
+        self._open = None
+
     def commit(self, snapshot: Snapshot, meta: bytes | None, pin: bool) -> Manifest:
         """Makes a checkpoint durable, then removes what it replaces."""
         directory, logs = self.directory, snapshot.logs
