@@ -175,6 +175,18 @@ def conform(value: Any, name: str, shape: Shape, dtype: np.dtype[Any], many: boo
     return np.require(array, requirements=["C", "A"]).view(dtype)
 
 
+def equal_numbers(these: NDArray[Any], those: NDArray[Any]) -> NDArray[np.bool_]:
+    """`==`, without the rounding with which NumPy compares a 64-bit integer and a float."""
+    whole, other = (these, those) if these.dtype.kind in "iu" else (those, these)
+    with np.errstate(all="ignore"):
+        equal = whole == other
+        if whole.dtype.kind in "iu" and other.dtype.kind in "iufc":
+            equal = equal & (other.real.astype(whole.dtype) == whole)
+            if other.dtype.kind in "fc":  # Arm casts what is just too large to the largest integer.
+                equal = equal & (other.real != float(np.iinfo(whole.dtype).max + 1))
+    return np.asarray(equal)
+
+
 def _cast(array: NDArray[Any], name: str, dtype: np.dtype[Any]) -> NDArray[Any]:
     if array.dtype.kind in "fc" and dtype.kind in (array.dtype.kind, "c"):
         return array.astype(dtype)
@@ -184,7 +196,7 @@ def _cast(array: NDArray[Any], name: str, dtype: np.dtype[Any]) -> NDArray[Any]:
         if array.dtype.kind == "c" and dtype.kind == "f":
             kept = array.imag == 0
         else:
-            kept = (cast == array) & (cast.real.astype(array.dtype) == array)
+            kept = equal_numbers(cast, array)
     if not np.all(kept):
         raise SchemaError(
             f"field {name!r} has dtype {dtype}, which cannot hold the value {array[~kept].flat[0]}. "

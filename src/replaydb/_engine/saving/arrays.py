@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from replaydb._extras import require
 from replaydb._store.format.parcel import Array, Traits
-from replaydb._values import is_foreign
+from replaydb._values import equal_numbers, is_foreign
 
 
 def is_a(value: Any, module: str, name: str) -> bool:
@@ -193,7 +193,8 @@ def converted(saved: Array, traits: Traits) -> Array | None:
         with np.errstate(all="ignore"):
             cast = values.astype(traits.carrier)
     result = Array(traits, lambda: cast)
-    return result if np.array_equal(result.numpy(), values, equal_nan=True) else None
+    held = result.numpy()
+    return result if (equal_numbers(held, values) | (np.isnan(held) & np.isnan(values))).all() else None
 
 
 def may_become(start: Traits, end: Traits) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
-from replaydb._values import as_array, from_tensor
+from replaydb._values import as_array, equal_numbers, from_tensor
 from replaydb._wide_ints import wide_array
 from replaydb.integrations._recording.gymnasium_versions import ONE_OF
 from replaydb.schema import Field, Path
@@ -33,7 +33,7 @@ def copy_array(value: Any, dtype: Any) -> NDArray[Any]:
     array = to_numpy(value)
     with np.errstate(invalid="ignore"):
         cast = array.astype(dtype)
-    if cast.dtype != array.dtype and cast.dtype.kind != "f" and not np.array_equal(cast, array):
+    if cast.dtype != array.dtype and cast.dtype.kind != "f" and not equal_numbers(cast, array).all():
         return array.copy()
     return cast
 
