@@ -137,6 +137,7 @@ class Arm(Machine):
         super().__init__()
         if self.target != HOST:
             self.emulated, self.python = self.python, self.python.with_name("python-under-qemu")
+            self.settings["REPLAYDB_TEST_QEMU"] = "1"
             self.needs = {
                 "qemu-aarch64": "qemu-user",
                 f"{self.LIBRARIES}/lib/libc.so.6": "libc6-arm64-cross",

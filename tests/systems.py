@@ -1,5 +1,6 @@
 """What differs between operating systems, for the tests."""
 
+import os
 import sys
 
 import pytest
@@ -17,6 +18,9 @@ def not_on_windows(reason):
 
 
 needs_fork = not_on_windows("has no fork")
+threads_after_fork = pytest.mark.skipif(
+    "REPLAYDB_TEST_QEMU" in os.environ, reason="QEMU 7 aborts if a forked child of threads starts one"
+)
 needs_signals = not_on_windows("has no timer or user signals")
 needs_share = not_on_windows("has no share()")
 needs_flock = not_on_windows("has no flock")

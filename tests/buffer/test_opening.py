@@ -12,7 +12,7 @@ import pytest
 
 import replaydb as rdb
 from tests.buffer.support import assert_same, column, contents, files, refused, run_python, steps, whole
-from tests.systems import KILLED, WINDOWS, needs_fork
+from tests.systems import KILLED, WINDOWS, needs_fork, threads_after_fork
 
 WRITES = {
     "add": lambda buf: buf.add(x=0),
@@ -338,6 +338,7 @@ def test_a_reader_works_in_a_forked_child(store):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@threads_after_fork
 def test_a_readers_loader_goes_on_in_a_forked_child(store):
     def five_batches():
         return [next(loader).ids for _ in range(5)]

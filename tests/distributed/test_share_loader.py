@@ -30,6 +30,7 @@ from tests.distributed.share_support import (
     rows,
     sessions,
 )
+from tests.systems import threads_after_fork
 
 FORK = multiprocessing.get_context("fork")
 
@@ -308,6 +309,7 @@ def own_and_wait(pipe):
     die()
 
 
+@threads_after_fork
 def test_it_notices_a_dead_owner_though_it_has_batches_left():
     ours, theirs = FORK.Pipe()
     owner = FORK.Process(target=own_and_wait, args=(theirs,), daemon=True)

@@ -32,11 +32,12 @@ from tests.distributed.share_support import (
     rows,
     write,
 )
+from tests.systems import threads_after_fork
 
 FORK = multiprocessing.get_context("fork")
 KILLS = 20 * int(os.environ.get("REPLAYDB_TEST_SCALE", "1"))
 HAS_PROC = sys.platform == "linux"
-BOTH_WAYS = pytest.mark.parametrize("method", ["fork", "spawn"])
+BOTH_WAYS = pytest.mark.parametrize("method", [pytest.param("fork", marks=threads_after_fork), "spawn"])
 
 
 @pytest.fixture
@@ -188,6 +189,7 @@ def run_with_two_loader_workers(path, pipe):
 
 
 @pytest.mark.skipif(not HAS_PROC, reason="it reads /proc")
+@threads_after_fork
 def test_every_process_is_killed_at_once(start, tmp_path, monkeypatch):
     (tmp_path / "tmp").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "tmp"))
@@ -213,6 +215,7 @@ def test_every_process_is_killed_at_once(start, tmp_path, monkeypatch):
         assert exit_code(start(learn, buf.share(), 0, None, 1)) == 0
 
 
+@threads_after_fork
 def test_a_resumed_run_does_not_continue_a_dead_runs_streams(start, tmp_path):
     def run(first):
         buf = rdb.Buffer(100, tmp_path, fields=FIELDS)
@@ -242,6 +245,7 @@ def fork_as_c_code_does():
 
 
 @pytest.mark.parametrize("fork", [os.fork, fork_as_c_code_does])
+@threads_after_fork
 def test_the_owners_death_is_a_clear_error_even_if_its_child_lives_on(start, fork):
     ours, theirs = FORK.Pipe()
     owner = start(own, theirs, fork)
@@ -273,6 +277,7 @@ def test_the_owners_death_is_a_clear_error_even_if_its_child_lives_on(start, for
         learner.close()
 
 
+@threads_after_fork
 def test_a_forked_child_is_told_to_connect_and_cannot_disturb_its_parent(start):
     def child():
         with pytest.raises(rdb.StateError, match=r"share\(\)"):
