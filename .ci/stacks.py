@@ -44,6 +44,7 @@ CORE_TESTS = [
     "tests/test_numpy_versions.py",
 ]
 EXTRAS_TOOLS = ["asyncssh", "cpprb", "flax", "moto[server]", "optax", "pandas", "pyftpdlib", "pygame-ce"]
+EXTRAS_TOOLS += ["opencv-python-headless"]
 EXTRAS_TESTS = [
     "tests/buffer/test_cameras.py",
     "tests/buffer/test_restoring.py",

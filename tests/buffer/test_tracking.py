@@ -85,7 +85,10 @@ LEARNERS = {
     "Adam": (torch.optim.Adam, lambda o: lr_scheduler.MultiStepLR(o, [1, 4, 4])),
     "NAdam": (torch.optim.NAdam, lambda o: lr_scheduler.LambdaLR(o, lambda n: 0.9**n)),
     "AdamW": (torch.optim.AdamW, lambda o: lr_scheduler.OneCycleLR(o, 0.1, 20)),
-    "Adafactor": (torch.optim.Adafactor, lambda o: lr_scheduler.ReduceLROnPlateau(o, patience=1)),
+    "Adafactor": (
+        getattr(torch.optim, "Adafactor", torch.optim.Adagrad),  # It came with torch 2.5.
+        lambda o: lr_scheduler.ReduceLROnPlateau(o, patience=1),
+    ),
     "RMSprop": (torch.optim.RMSprop, lambda o: torch.optim.swa_utils.SWALR(o, 0.001)),
     "LBFGS": (lambda p: torch.optim.LBFGS(p, 0.01, max_iter=2), lambda o: lr_scheduler.StepLR(o, 2)),
     "SGD": (

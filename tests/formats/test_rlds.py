@@ -24,9 +24,18 @@ from tests.formats.written.reading import (
     endings,
     read,
 )
+from tests.marks import has
 
 pytestmark = pytest.mark.filterwarnings("error::replaydb.formats.SourceWarning")
-GIVEN = pickle.loads((WRITTEN / "rlds.expected.pkl").read_bytes())
+
+
+class FromNumpy2(pickle.Unpickler):
+    def find_class(self, module, name):
+        return super().find_class(module if has("numpy", "2") else module.replace("._core", ".core"), name)
+
+
+with open(WRITTEN / "rlds.expected.pkl", "rb") as file:
+    GIVEN = FromNumpy2(file).load()
 TRAIN, VAL = (f"arm-{split}.tfrecord-00000-of-00001" for split in ("train", "val"))
 
 

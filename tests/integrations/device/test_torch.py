@@ -4,7 +4,6 @@ import sys
 import numpy as np
 import pytest
 import torch
-from tensordict import TensorDict
 
 import replaydb as rdb
 from replaydb.integrations.torch import DeviceBuffer
@@ -131,7 +130,7 @@ def test_bfloat16_and_nesting_come_back_from_a_store(device, tmp_path):
                 "next_obs": {"policy": obs[t + 1].float()},
                 "reward": obs[t, :, 0],
             }
-            buf.extend(TensorDict(rows, [2]) if t == 0 else rows)
+            buf.extend(pytest.importorskip("tensordict").TensorDict(rows, [2]) if t == 0 else rows)
     with DeviceBuffer(10, tmp_path, num_envs=2, device=device) as buf:
         batch = buf.get(torch.arange(2, device=device), view=rdb.NStep(2, 1))
     assert batch["obs/policy"].dtype == torch.bfloat16 and torch.equal(batch["obs/policy"], obs[0])
