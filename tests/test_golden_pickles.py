@@ -128,6 +128,10 @@ def check_dataset(dataset):
 def test_it_loads_and_works(name, tmp_path):
     if name == "dataset":
         pytest.importorskip("torch")
+    if np.lib.NumpyVersion(np.__version__) < "1.26.1" and b"numpy._core" in zipfile.ZipFile(ARCHIVE).read(
+        name
+    ):
+        pytest.skip("this NumPy cannot unpickle NumPy 2's arrays")
     shutil.copytree(GOLDEN / "v1", tmp_path / "store")
     command = [sys.executable, "-c", LOAD_AND_CHECK, ARCHIVE, name, __file__]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
