@@ -69,6 +69,8 @@ EXTRAS_TESTS = [
     "tests/store/test_connections.py",
     "tests/store/test_urls.py",
 ]
+# Parts of the names of those that need torch.compile, or calls that came with Gymnasium 1.
+TOO_NEW = ["compile", "wrappers2", "wrappers3", "Clip", "that_a_wrapper_has_missed"]
 
 # From requirements/requirements.txt of CleanRL's commit fe8d8a0: what CleanRL itself asks for, and then
 # what it shares with replaydb.
@@ -148,7 +150,7 @@ def oldest(wheel):
     run("micromamba", "create", "-qy", "--prefix", prefix, "-c", "conda-forge", "python=3.10", "pip", torch)
     python = prefix / "bin" / "python"
     uv_install(python, f"{wheel}[{','.join(extras)}]", *pins.values(), *TEST_TOOLS, *EXTRAS_TOOLS)
-    pytest(python, *EXTRAS_TESTS)
+    pytest(python, *EXTRAS_TESTS, "-k", f"not ({' or '.join(TOO_NEW)})")
 
 
 def gymnasium_1(wheel):

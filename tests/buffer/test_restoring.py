@@ -41,7 +41,7 @@ def seen(tree):
         if not isinstance(value, jax.Array):
             return type(value), value
         is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-        return jax.typeof(value), np.asarray(jax.random.key_data(value) if is_key else value).tobytes()
+        return value.aval, np.asarray(jax.random.key_data(value) if is_key else value).tobytes()
 
     return jax.tree.structure(tree), list(map(leaf, jax.tree.leaves(tree)))
 
@@ -62,7 +62,8 @@ def agent(seed):
 def trained():
     state = agent(1)
     state["train"] = jax.jit(lambda train: train.apply_gradients(grads=train.params))(state["train"])
-    assert state["train"].opt_state[1].inner_state[0].mu["layer"]["w"].dtype == "float32"  # Promoted.
+    moment = state["train"].opt_state[1].inner_state[0].mu["layer"]["w"]
+    assert moment.dtype == "float32" or not has("jax", "0.6")  # Promoted, by an optax that is as new.
     state["weak"] = (*state["weak"][:2], jnp.bfloat16(2))
     return state
 
@@ -208,10 +209,11 @@ def test_plain_meta_warns_once_of_tensors_and_gives_numpy_arrays(tmp_path):
 
 def test_arrays_return_to_their_devices(tmp_path):
     code = """
+        import os
+        os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
         import jax, jax.numpy as jnp
         from jax.sharding import Mesh, NamedSharding, PartitionSpec
         jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_num_cpu_devices", 2)
         split = NamedSharding(Mesh(jax.devices(), "x"), PartitionSpec("x"))
         with rdb.Buffer(9, sys.argv[1]) as buf:
             template = buf.restore([jax.device_put(jnp.zeros(4), split), None, jnp.zeros(1)])

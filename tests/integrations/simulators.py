@@ -115,6 +115,8 @@ class ManiSkillBase(Counters):
 
 
 class ManiSkillVector(VectorEnv):
+    closed, viewer = False, None  # Gymnasium 0.29's base class sets them in its `__init__`.
+
     def __init__(self, env, auto_reset=True):
         self._env, self.auto_reset, self.num_envs, self.metadata = env, auto_reset, ENVS, env.metadata
         for name in ("observation_space", "action_space", "single_observation_space", "single_action_space"):

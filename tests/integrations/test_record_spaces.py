@@ -15,6 +15,9 @@ from replaydb.integrations.gymnasium import Record, RecordVector
 from replaydb.integrations.torch import DeviceBuffer
 from tests.distributed.sharded import fake_ray
 from tests.integrations.gymnasium_support import VERSION, AutoresetMode, mode_options
+from tests.marks import has
+
+EXACTLY = {"exact": True} if has("gymnasium", "1") else {}
 
 POINT = spaces.Box(0, 9, (2,))
 POINTS = spaces.Sequence(POINT, stack=True)
@@ -58,7 +61,7 @@ def assert_holds(buf, log, member=None, stream=None):
     rows = buf.get(np.concatenate([own.ids for own in buf.episodes() if stream in (None, own.stream)]))
     for name in ("obs", "action", "next_obs"):
         found = list(map(member, rows[name])) if member else rows[name]
-        assert data_equivalence(found, [step[name] for step in log], exact=True)
+        assert data_equivalence(found, [step[name] for step in log], **EXACTLY)
 
 
 @pytest.mark.parametrize("name", SPACES)

@@ -106,7 +106,9 @@ def _of_jax(array: Any) -> Array:
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
         if not isinstance(array, jax.Array):
             array = jax.numpy.zeros(array.shape, array.dtype)
-        generator, array = str(jax.random.key_impl(array)), jax.random.key_data(array)
+        impl: Any = jax.random.key_impl(array)
+        # Older versions of JAX give an object, whose text is no name that they take back.
+        generator, array = impl if isinstance(impl, str) else impl._impl.name, jax.random.key_data(array)
     traits = Traits(
         "jax",
         array.dtype.name,

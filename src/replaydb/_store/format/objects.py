@@ -39,12 +39,19 @@ def encode(value: Any, name: str) -> bytes:
         raise SchemaError(f"{name} cannot be stored: {error}") from None
 
 
+# Before msgspec 0.21, its error is no ValueError.
+UNDECODABLE = (
+    *(msgspec.DecodeError, ValueError, TypeError),
+    *(LookupError, OverflowError, RecursionError, SyntaxError),
+)
+
+
 def decode(data: bytes | memoryview, extra: _MakeExtra = None) -> Any:
     try:
         return _untagged(msgspec.msgpack.decode(data), extra)
     except ReplayError:  # From a signal handler, and not about these bytes.
         raise
-    except (ValueError, TypeError, LookupError, OverflowError, RecursionError, SyntaxError) as error:
+    except UNDECODABLE as error:
         raise CorruptionError(f"the store is damaged: an object cannot be decoded ({error})") from error
 
 

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from replaydb._store.format.objects import UNDECODABLE
 from replaydb._values import as_count
 from replaydb._wide_ints import wide_array
 from replaydb.formats._media.parquet import arrow
@@ -60,7 +61,7 @@ def _reading(file: Path) -> Iterator[None]:
         yield
     except FormatError:
         raise
-    except (ValueError, LookupError, TypeError, SyntaxError, OverflowError, RecursionError, OSError) as error:
+    except (*UNDECODABLE, OSError) as error:
         raise FormatError(f"{file} is damaged or only partly downloaded: {error!r}.") from None
 
 

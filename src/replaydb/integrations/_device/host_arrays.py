@@ -16,7 +16,7 @@ Values = NDArray[Any]
 
 
 class HostArrays:
-    xp = np
+    xp, boolean = np, np.bool_
 
     def __init__(self) -> None:
         self._seen: tuple[Ring, Ring] | None = None  # A ring, and NumPy's views of it.

@@ -41,6 +41,13 @@ class JaxArrays:
     def span(self, start: Array, length: int) -> tuple[Array, int]:
         return start, length
 
+    @property
+    def boolean(self) -> Any:
+        return jnp.bool_
+
+    def where(self, mask: Array, these: Array, those: Array) -> Array:
+        return jnp.where(mask, these, those)
+
     def zeroed(self, array: Array, mask: Array) -> Array:
         return jnp.where(mask, 0, array)
 

@@ -76,7 +76,7 @@ def is_raised(arrays: Basics, flag: Flag, values: Array) -> Array:
     """`values` lack the flag's own axes."""
     if flag.negated:
         return values == 0
-    if values.dtype == arrays.xp.bool:
+    if values.dtype == arrays.boolean:
         return values
     return (values != 0) & (values == values)
 
@@ -201,7 +201,7 @@ def mass_of(arrays: Basics, layout: Layout, priorities: Array) -> Array:
     masses = priorities + layout.sampler.eps
     if is_steep(layout):
         return masses
-    return arrays.xp.clip(arrays.power(masses, layout.sampler.alpha), max=_MOST_MASS)
+    return arrays.xp.clip(arrays.power(masses, layout.sampler.alpha), None, _MOST_MASS)
 
 
 def with_priorities(arrays: Arrays, ring: Ring, priorities: Array) -> Ring:

@@ -15,6 +15,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 class TorchArrays:
     index, id_mask = "int64", 2**63 - 1
+    boolean = torch.bool
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -74,6 +75,11 @@ class TorchArrays:
 
     def take(self, array: Tensor, slots: Tensor) -> Tensor:
         return take_rows(array, slots)
+
+    def where(self, mask: Tensor, these: Tensor, those: Tensor) -> Tensor:
+        if these.dtype in UNINDEXED:
+            return torch.where(mask, as_bits(these), as_bits(those)).view(these.dtype)
+        return torch.where(mask, these, those)
 
     def put(self, array: Tensor, slots: Tensor, values: Tensor) -> Tensor:
         return array.index_put_((slots,), values)

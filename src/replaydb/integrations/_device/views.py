@@ -77,9 +77,7 @@ def read(
 
 
 def _only(arrays: Arrays, kept: Array, values: Array) -> Array:
-    return arrays.xp.where(
-        _widened(kept, values), values, arrays.xp.zeros_like(values[(slice(1),) * kept.ndim])
-    )
+    return arrays.where(_widened(kept, values), values, arrays.xp.zeros_like(values[(slice(1),) * kept.ndim]))
 
 
 def _widened(array: Array, like: Array) -> Array:
