@@ -69,8 +69,9 @@ EXTRAS_TESTS = [
     "tests/store/test_connections.py",
     "tests/store/test_urls.py",
 ]
-# Parts of the names of those that need torch.compile, or calls that came with Gymnasium 1.
-TOO_NEW = ["compile", "wrappers2", "wrappers3", "Clip", "that_a_wrapper_has_missed"]
+# Parts of the names of those that need torch.compile, or Gymnasium 1's calls and its plain dicts.
+TOO_NEW = ["compile", "wrappers2", "wrappers3", "Clip", "wrapper_has_missed", "numpy_environments_give"]
+TOO_NEW += ["-records", "-columns"]
 
 # From requirements/requirements.txt of CleanRL's commit fe8d8a0: what CleanRL itself asks for, and then
 # what it shares with replaydb.
