@@ -6,6 +6,7 @@ import pytest
 
 from replaydb._store.remote import location, mirror
 from tests.store.s3 import s3_server, s3_url  # noqa: F401
+from tests.systems import WINDOWS
 
 pytest.register_assert_rewrite(
     "tests.store.support", "tests.store.disk", "tests.store.scenario", "tests.store.curating"
@@ -15,7 +16,8 @@ pytest.register_assert_rewrite(
 @pytest.fixture(scope="module")
 def ram():
     """A directory for thousands of small stores; in memory, where the system offers that."""
-    with tempfile.TemporaryDirectory(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as path:
+    memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    with tempfile.TemporaryDirectory(dir=memory, ignore_cleanup_errors=WINDOWS) as path:
         yield Path(path).resolve()
 
 

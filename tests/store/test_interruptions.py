@@ -15,7 +15,7 @@ from tests.buffer.support import TINY, tuned
 from tests.interrupting import interrupted
 from tests.store import curating
 from tests.store.support import SCALE, assert_whole, fingerprint, finish, grow, rows, start_python
-from tests.systems import needs_signals
+from tests.systems import WINDOWS, needs_signals
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -24,9 +24,10 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_kills_at_random_moments(killer, tmp_path):
     """20 kills, times REPLAYDB_TEST_SCALE. A process without threads forks the writers, for speed."""
     code = f"from tests.store import kills; kills.{killer}(sys.argv[1], int(sys.argv[2]))"
-    out, _ = finish(start_python(code, tmp_path / "a", 20 * SCALE))
+    kills = (8 if WINDOWS else 20) * SCALE  # There each writer is a new Python.
+    out, _ = finish(start_python(code, tmp_path / "a", kills))
     print("\n" + out)
-    assert out.startswith(f"{20 * SCALE} kills")
+    assert out.startswith(f"{kills} kills")
 
 
 def add_in_step(buf, count):
@@ -41,14 +42,15 @@ def test_ctrl_c_at_any_point(call, ram):
     options = {"fields": {"value": rdb.Field(mutable=True)}, "sampler": rdb.Prioritized()}
     stride = 1 if SCALE > 1 else {"extend": 1, "save": 47}.get(call, 7)
     for count, at in enumerate(itertools.count(0, stride)):
-        with tuned(TINY), rdb.Buffer(50, ram / "a", save_on_close=call == "close", **options) as buf:
+        own, copy = ram / f"{call}-{at}", ram / f"{call}-{at}-copy"
+        with tuned(TINY), rdb.Buffer(50, own, save_on_close=call == "close", **options) as buf:
             add_in_step(buf, 24)()
             meta = {"added": 24}
             action = {
                 "extend": add_in_step(buf, 20),
                 "checkpoint": lambda buf=buf, meta=meta: buf.checkpoint(meta),
                 "checkpoint_async": lambda buf=buf, meta=meta: buf.checkpoint_async(meta).result(),
-                "save": lambda buf=buf, meta=meta: buf.save(ram / "copy", meta=meta),
+                "save": lambda buf=buf, meta=meta, copy=copy: buf.save(copy, meta=meta),
                 "close": buf.close,
             }[call]
             hit = interrupted(action, at)
@@ -56,14 +58,14 @@ def test_ctrl_c_at_any_point(call, ram):
                 assert len(buf) in (24, 44)
                 add_in_step(buf, 5)()
                 meta = {"added": len(buf)}
-                buf.save(ram / "copy", meta=meta) if call == "save" else buf.checkpoint(meta)
-        with rdb.open(path := ram / ("copy" if call == "save" else "a")) as buf:
+                buf.save(copy, meta=meta) if call == "save" else buf.checkpoint(meta)
+        with rdb.open(path := copy if call == "save" else own) as buf:
             assert buf.meta == ({} if call == "close" else meta)
             assert buf.get(buf.ids())["value"].tolist() == list(range(meta["added"]))
             assert np.array_equal(buf.priorities(buf.ids()), buf.ids() + 1.0)
         assert maintenance.verify(path).ok
-        for path in ram.iterdir():
-            shutil.rmtree(path)
+        for path in {own, path}:
+            shutil.rmtree(path, ignore_errors=WINDOWS)  # Ctrl-C just as `open` returns leaves that file open.
         if not hit:
             print(f"\n{call}: {count} interruptions")
             assert count > 3
