@@ -39,7 +39,16 @@ def write_stores(machine):
 def run_tests(machine, short):
     tests = SHORT_TESTS if short else [CORE_TESTS] + [SHARING_TESTS] * (machine.target != WINDOWS)
     return attempt(
-        machine, "tests", "-m", "pytest", "-q", "-rfEs", "--durations=20", "-pno:cacheprovider", *tests
+        machine,
+        "tests",
+        "-m",
+        "pytest",
+        "-q",
+        "-rfEs",
+        "--durations=20",
+        "--timeout=1200",
+        "-pno:cacheprovider",
+        *tests,
     )
 
 

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 WINDOWS = sys.platform == "win32"
+QEMU = "REPLAYDB_TEST_QEMU" in os.environ
 
 KILL = "os.kill(os.getpid(), 9)"  # SIGKILL, or TerminateProcess.
 KILLED = 9 if WINDOWS else -9
@@ -18,9 +19,7 @@ def not_on_windows(reason):
 
 
 needs_fork = not_on_windows("has no fork")
-threads_after_fork = pytest.mark.skipif(
-    "REPLAYDB_TEST_QEMU" in os.environ, reason="QEMU 7 aborts if a forked child of threads starts one"
-)
+threads_after_fork = pytest.mark.skipif(QEMU, reason="QEMU 7 aborts if a forked child of threads starts one")
 needs_signals = not_on_windows("has no timer or user signals")
 needs_share = not_on_windows("has no share()")
 needs_flock = not_on_windows("has no flock")

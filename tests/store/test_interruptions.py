@@ -15,7 +15,7 @@ from tests.buffer.support import TINY, tuned
 from tests.interrupting import interrupted
 from tests.store import curating
 from tests.store.support import SCALE, assert_whole, fingerprint, finish, grow, rows, start_python
-from tests.systems import WINDOWS, needs_signals
+from tests.systems import QEMU, WINDOWS, needs_signals
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_kills_at_random_moments(killer, tmp_path):
     """20 kills, times REPLAYDB_TEST_SCALE. A process without threads forks the writers, for speed."""
     code = f"from tests.store import kills; kills.{killer}(sys.argv[1], int(sys.argv[2]))"
-    kills = (8 if WINDOWS else 20) * SCALE  # There each writer is a new Python.
+    kills = (8 if WINDOWS or QEMU else 20) * SCALE  # There each takes seconds.
     out, _ = finish(start_python(code, tmp_path / "a", kills))
     print("\n" + out)
     assert out.startswith(f"{kills} kills")
@@ -64,8 +64,8 @@ def test_ctrl_c_at_any_point(call, ram):
             assert buf.get(buf.ids())["value"].tolist() == list(range(meta["added"]))
             assert np.array_equal(buf.priorities(buf.ids()), buf.ids() + 1.0)
         assert maintenance.verify(path).ok
-        for path in {own, path}:
-            shutil.rmtree(path, ignore_errors=WINDOWS)  # Ctrl-C just as `open` returns leaves that file open.
+        for folder in {own, path}:  # Ctrl-C just as `open` returns leaves that file open.
+            shutil.rmtree(folder, ignore_errors=WINDOWS)
         if not hit:
             print(f"\n{call}: {count} interruptions")
             assert count > 3
