@@ -38,6 +38,7 @@ def add_in_step(buf, count):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("call", ["extend", "checkpoint", "checkpoint_async", "save", "close"])
+@pytest.mark.timeout(300 * SCALE)
 def test_ctrl_c_at_any_point(call, ram):
     options = {"fields": {"value": rdb.Field(mutable=True)}, "sampler": rdb.Prioritized()}
     stride = 1 if SCALE > 1 else {"extend": 1, "save": 47}.get(call, 7)
@@ -86,6 +87,7 @@ CURATIONS = {
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("call", CURATIONS)
+@pytest.mark.timeout(300 * SCALE)
 def test_ctrl_c_at_any_point_of_curation(call, ram):
     """The call has happened or has not, and the run goes on alike either way once it has been repeated."""
     start, path = ram / f"before {call}", ram / call
