@@ -3,6 +3,7 @@
 import copy
 import io
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import av
@@ -198,7 +199,9 @@ def encoded_group(format, encoder, count, **options):
 )
 def test_groups_of_other_encoders_are_kept_as_they_are(format, encoder, options, monkeypatch):
     monkeypatch.setenv("SVT_LOG", "1")
-    frames = encoded_group(format, encoder, 9, **options)
+    # Run by root, SVT-AV1 gives its caller's thread real-time priority for good, which starves other tests.
+    with ThreadPoolExecutor(1) as thread:
+        frames = thread.submit(encoded_group, format, encoder, 9, **options).result()
     buf = rdb.Buffer(None, fields={"obs": rdb.Field(compress="video")})
     buf.extend(obs=frames)
     assert buf.stats()["data_bytes"] < len(frames[0].payload) + 500
