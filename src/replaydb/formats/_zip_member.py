@@ -1,7 +1,6 @@
 """A file in a zip archive, whose checksum is compared however it is read."""
 
 import io
-import os
 import zipfile
 import zlib
 from typing import IO, cast
@@ -31,7 +30,7 @@ class _Checked(io.BufferedIOBase):
                 raise zipfile.BadZipFile(f"Bad CRC-32 for file {self._entry.filename!r}")
         return content
 
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         place = offset + (0, self.tell(), self._entry.file_size)[whence]
         self._file.seek(min(place, self._summed))
         while self.tell() < place and self.read(min(place - self.tell(), _STEP)):
