@@ -43,7 +43,8 @@ def main(python):
     with tempfile.TemporaryDirectory() as folder:
         source = Source(Path(folder))
         wheel, sdist = source.wheel(HOST, version, Path(folder)).as_uri(), source.sdist.as_uri()
-        for url in (wheel, sdist, f"git+{ROOT.as_uri()}"):
+        # Older versions of pip want a host in it.
+        for url in (wheel, sdist, "git+" + ROOT.as_uri().replace("://", "://localhost", 1)):
             for install in (install_by_pip, install_by_uv):
                 # Each compiles for itself. One does it as a user would, and the rest skip the optimiser.
                 check(install, python, url, optimise=(url, install) == (sdist, install_by_pip))
