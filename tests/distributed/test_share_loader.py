@@ -1,6 +1,5 @@
 """A connection's loader: what it draws ahead, what it must not, and its updates that do not wait."""
 
-import linecache
 import multiprocessing
 import pickle
 import sys
@@ -30,6 +29,7 @@ from tests.distributed.share_support import (
     rows,
     sessions,
 )
+from tests.interrupting import interrupted
 from tests.systems import threads_after_fork
 
 FORK = multiprocessing.get_context("fork")
@@ -394,41 +394,16 @@ def test_a_huge_prefetch_takes_bounded_memory(field, options, monkeypatch):
         assert len(loader._ready.batches) + 1 == (256 if field == "small" else 7)
 
 
-def interrupted_at(line, call):
-    """Whether the call got as far as its `line`-th line in the connection's files, where Ctrl-C came."""
-    lines = count()
-
-    def trace(frame, event, _):
-        if not frame.f_code.co_filename.endswith(("loader.py", "client.py", "channel.py", "publisher.py")):
-            return None
-        # Python takes no signal on its way out of a `with`, or at the start of a `finally`.
-        text = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
-        is_safe = text.startswith(("with ", "self.in_call = False"))
-        if event == "line" and not is_safe and next(lines) == line:
-            raise KeyboardInterrupt
-        return trace
-
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        call()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(before)
-    return False
-
-
 def test_ctrl_c_anywhere_costs_at_most_the_batch_in_hand(shared):
     buf, conn = shared(limit=RateLimit(min_rows=10, samples_per_insert=1, tolerance=10**6))
     pacing = engine_of(buf).checkpoints.publishers.owner.pacing
-    for line in count():
+    for at in count():
         with conn.loader(4, prefetch=4) as loader:
             next(loader)
-            was_interrupted = interrupted_at(line, lambda: loader.update_priorities(next(loader).ids, 2.0))
+            was_interrupted = interrupted(lambda: loader.update_priorities(next(loader).ids, 2.0), at)
             for batch in islice(loader, 4):
                 assert batch["x"].tolist() == batch.ids.tolist() and len(batch.ids) == 4
         assert len(conn) == 10 and pacing._set_aside == 0
         if not was_interrupted:
             break
-    assert line > 50
+    assert at > 50

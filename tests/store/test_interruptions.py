@@ -81,8 +81,14 @@ CURATIONS = {
     "add_field": lambda buf: buf.add_field("cost", 2.0),
     "make_mutable": lambda buf: buf.make_mutable("frames"),
     "resize": lambda buf: buf.resize(9),
+    "resize partitions": lambda buf: buf.resize(70, partition_capacity=5),
+    "end_episode": lambda buf: buf.end_episode(gap=True, attrs={"task": "lift"}),
+    "update": lambda buf: buf.update(buf.ids(), score=3.0, reward=4.0),
+    "update_priorities": lambda buf: buf.update_priorities(buf.ids(), 5.0),
     "checkpoint": lambda buf: buf.path and buf.checkpoint(),
 }
+QUICK_STRIDES = {"remove": 11, "annotate": 7, "clear": 29, "resize": 1, "end_episode": 1}
+QUICK_STRIDES |= dict.fromkeys(["resize partitions", "update", "update_priorities"], 13)
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -98,8 +104,7 @@ def test_ctrl_c_at_any_point_of_curation(call, ram):
     CURATIONS[call](twin.buf)
     after = fingerprint(twin.buf)
     twin.play()
-    stride = 1 if SCALE > 1 else {"remove": 11, "annotate": 7, "clear": 29, "resize": 29}.get(call, 199)
-    for at in itertools.count(0, stride):
+    for at in itertools.count(0, 1 if SCALE > 1 else QUICK_STRIDES.get(call, 199)):
         with curating.open_buffer(shutil.copytree(start, path)) as buf:
             run = curating.Run(buf).play()
             hit = interrupted(partial(CURATIONS[call], buf), at)
@@ -113,6 +118,7 @@ def test_ctrl_c_at_any_point_of_curation(call, ram):
         if not hit:
             break
     shutil.rmtree(start)
+    print(f"\n{call}: {at} points")
     assert at
 
 

@@ -37,14 +37,26 @@ def annotate(contents: Contents, ids: Ids, attrs: Mapping[str, Any]) -> None:
         set_attrs(contents, dict.fromkeys(to_episodes(table, places).tolist(), attrs))
 
 
-def annotate_latest(contents: Contents, stream: Name, partition: Name, attrs: Mapping[str, Any]) -> None:
-    """The episode of a stream's last row, unless all of it has gone."""
+def end_with_attrs(
+    contents: Contents, stream: Name, partition: Name, gap: bool, attrs: Mapping[str, Any]
+) -> None:
+    """They go to the episode of the stream's last row, unless all of it has gone."""
     found = contents.table.by_name.get(partition)
     if found is None or not found.streams.has_rows(stream):
         raise ValueError(f"stream {stream!r} of partition {partition!r} has no episode to give attrs to")
     curate(contents.table, found)
-    if (key := found.streams.latest_episode(stream)) >= 0:
-        set_attrs(contents, {found.index << ROW_BITS | key: attrs})
+    key = found.streams.latest_episode(stream)
+    by_episode = {found.index << ROW_BITS | key: attrs} if key >= 0 else {}
+
+    def label_and_end() -> None:
+        set_attrs(contents, by_episode)
+        found.streams.end(stream, gap)
+
+    try:
+        label_and_end()
+    except BaseException:  # Ctrl-C must not leave one without the other, and both can be repeated.
+        label_and_end()
+        raise
 
 
 def set_attrs(contents: Contents, by_episode: Mapping[int, Mapping[str, Any]]) -> None:

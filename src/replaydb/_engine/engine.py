@@ -120,7 +120,8 @@ class Engine(Writer):
         with self.lock:
             self.table.check_writable()
             if attrs:
-                curation.annotate_latest(self.contents, stream, partition, attrs)
+                curation.end_with_attrs(self.contents, stream, partition, gap, attrs)
+                return
             for found in self.reader.chosen(partition):
                 self.table.version += found.streams.end(stream, gap)
 
@@ -207,8 +208,8 @@ class Engine(Writer):
             if partition_capacity is not None:
                 resized = replace(resized, partition_capacity=given.partition_capacity)
             options.check_reserved(resized)
-            self.contents.configure(resized, sampler_changed=False)
             self.table.version += 1
+            self.contents.configure(resized, sampler_changed=False)
 
     def reseed(self, seed: int | None) -> None:
         with self.lock:

@@ -43,10 +43,8 @@ class EpisodeAttrs:
     def __init__(self, held_keys: Callable[[], NDArray[np.int64]]) -> None:
         """`held_keys()` are those of the episodes that have rows, or may get more."""
         self.by_episode: dict[int, Mapping[str, Any]] = {}
-        self.names: tuple[str, ...] = ()
-        self._saved_names: tuple[
-            str, ...
-        ] = ()  # They outlast their episodes, so that batches keep their keys.
+        self.names: tuple[str, ...] = ()  # They outlast their episodes, so that batches keep their keys.
+        self._saved_names: tuple[str, ...] = ()
         self._held_keys = held_keys
         self._unsaved: dict[int, None] = {}
         self._prune_at = _SLACK_EPISODES

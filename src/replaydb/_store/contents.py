@@ -65,12 +65,14 @@ class Contents:
         if options.sampler and sampler_changed:
             self.table.set_sampler(options.sampler.alpha, options.sampler.eps)
         self._set_eviction(options)
-        self.table.set_limits(
-            options.capacity or UNLIMITED,
-            limits if isinstance(limits, int) else UNLIMITED,
-            dict(limits) if isinstance(limits, list) else {},
-        )
-        self.options = options
+        each = limits if isinstance(limits, int) else UNLIMITED
+        by_name = dict(limits) if isinstance(limits, list) else {}
+        before, self.options = self.options, options  # First: Ctrl-C can come as soon as the rows have gone.
+        try:
+            self.table.set_limits(options.capacity or UNLIMITED, each, by_name)
+        except ValueError:  # It has refused them.
+            self.options = before
+            raise
 
     def _set_eviction(self, options: Options) -> None:
         table, order, by_episode = self.table, options.evict or "oldest", options.evict_by == "episode"

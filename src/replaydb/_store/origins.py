@@ -32,11 +32,8 @@ def origins_of(partition: Partition, words: NDArray[np.uint32]) -> Origins:
     if partition.origins is not None:
         return stored_origins(partition)
     order = np.argsort(words >> STEP_BITS, kind="stable")
-    streams, begins, at = (
-        words[order] >> STEP_BITS,
-        words[order] & BEGINS != 0,
-        np.arange(len(words), dtype=np.int64),
-    )
+    streams, begins = words[order] >> STEP_BITS, words[order] & BEGINS != 0
+    at = np.arange(len(words), dtype=np.int64)
     heads = np.maximum.accumulate(np.where(begins | (np.diff(streams, prepend=-1) != 0), at, 0))
     evicted = np.array([*partition.streams.evicted_steps(), 0], np.int64).take(streams, mode="clip")
     episodes, steps = np.empty((2, len(words)), np.int64)

@@ -1,6 +1,3 @@
-import itertools
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -8,6 +5,7 @@ import torch
 import replaydb as rdb
 from replaydb.integrations.torch import DeviceBuffer
 from tests.integrations.device.drivers import as_arrays, steps
+from tests.interrupting import interrupted
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 VIEWS = [None, rdb.NStep(3, 0.9), [rdb.Window(2, before=1, stride=2), rdb.NStep(2, 0.9)]]
@@ -224,24 +222,6 @@ def test_unusual_dtypes_are_held_and_compared(dtype, through_numpy, device):
     batch = buf.get(torch.zeros(1, dtype=torch.int64, device=device), view=rdb.Window(3, pad=True))
     assert batch.mask.tolist() == [[True, True, False]]
     assert batch["obs"][0].tolist() == [*values[:2, 0].resolve_conj().tolist(), [0, 0, 0]]
-
-
-def interrupted(call, at):
-    """Raises Ctrl-C as the call enters its `at`th function. Returns whether it got that far."""
-    calls = itertools.count()
-
-    def trace(*_):
-        if next(calls) == at:
-            raise KeyboardInterrupt
-
-    sys.settrace(trace)
-    try:
-        call()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(None)
-    return False
 
 
 @pytest.mark.parametrize("through_numpy", [True, False])

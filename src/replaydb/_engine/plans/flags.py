@@ -87,9 +87,8 @@ def by_member(value: Any, elements: int, lead: Lead, width: int) -> tuple[NDArra
     value = value.reshape(*lead, elements)
     if elements == width:
         return value, True
-    return np.pad(value, [(0, 0)] * len(lead) + [(0, width - elements)]), np.arange(
-        width, dtype=np.int64
-    ) < elements
+    padded = np.pad(value, [(0, 0)] * len(lead) + [(0, width - elements)])
+    return padded, np.arange(width, dtype=np.int64) < elements
 
 
 def width_of(team: Team, values: Values) -> int:

@@ -58,10 +58,8 @@ class FetchedRows:
         return {index: taken(self._values[index]) for index in columns}
 
     def follow(self, ids: Ids, length: int, cross: bool, mark: bool, /) -> tuple[Ids, Ids, Ids, Any]:
-        steps, lengths = (
-            self.walk(ids, np.arange(length, dtype=np.int64), cross, False)[0],
-            self.count_steps(ids, length),
-        )
+        steps = self.walk(ids, np.arange(length, dtype=np.int64), cross, False)[0]
+        lengths = self.count_steps(ids, length)
         return steps, ids + lengths - 1, lengths, self.begins(steps)
 
     def count_steps(self, ids: Ids, most: int, /) -> Ids:

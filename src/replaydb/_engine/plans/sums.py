@@ -124,11 +124,8 @@ class Sums:
 
     def _run(self, team: Team, flags: Values, lead: tuple[int, ...], lengths: Ids) -> _Run:
         states = states_of(team, flags, lead, self._members.least_of(team))
-        rows, steps, width = (
-            np.arange(lead[0], dtype=np.int64),
-            np.arange(lead[1], dtype=np.int64),
-            states.raised.shape[-1],
-        )
+        rows, steps = np.arange(lead[0], dtype=np.int64), np.arange(lead[1], dtype=np.int64)
+        width = states.raised.shape[-1]
         follows_flags = self._plan.teams.end_apart or self._sources.stops_at_flags
         stops = (states.ended() & follows_flags) | ~states.present
         stops[:, :-1] |= ~states.present[:, 1:] | states.begins()[:, 1:]

@@ -23,7 +23,7 @@ def writer_lock(path: Path, parent: OpenFolder | None = None) -> FileLock:
     except UnlockableError as error:
         raise NoLocksError(
             error.errno,
-            f"{path.parent} is on a file system that cannot lock files (flock: {error.strerror}), so "
+            f"{path.parent} is on a file system that cannot lock files ({error.strerror}), so "
             "nothing would keep a second writer out. Keep the store on a local disk and pass "
             f"mirror={str(path.parent)!r}, which needs no lock; or have the file system mounted with "
             "locks (-o flock on Lustre; a running lock service on NFS). Opening it with readonly=True "

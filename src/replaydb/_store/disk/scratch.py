@@ -133,7 +133,7 @@ def _remove_if_abandoned(root: Path) -> None:
 
 
 def _no_locks(error: OSError, folder: Path, *, is_temporary: bool) -> NoLocksError:
-    cause = f"{folder} is on a file system that cannot lock files (flock: {error.strerror})"
+    cause = f"{folder} is on a file system that cannot lock files ({error.strerror})"
     if is_temporary:
         return NoLocksError(error.errno, f"the temporary directory {cause}: point TMPDIR at a local disk")
     return NoLocksError(

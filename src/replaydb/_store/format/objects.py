@@ -41,9 +41,8 @@ def encode(value: Any, name: str) -> bytes:
 
 # Before msgspec 0.21, its error is no ValueError.
 UNDECODABLE = (
-    *(msgspec.DecodeError, ValueError, TypeError),
-    *(LookupError, OverflowError, RecursionError, SyntaxError),
-)
+    msgspec.DecodeError, ValueError, TypeError, LookupError, OverflowError, RecursionError, SyntaxError
+)  # fmt: skip
 
 
 def decode(data: bytes | memoryview, extra: _MakeExtra = None) -> Any:

@@ -186,15 +186,12 @@ class Keeper(Roster):
             if self._record.number:
                 drawn = any(status.drawn for status in statuses)
                 changed |= self._options != self._record.options or bool(save and drawn)
-                changed |= [
-                    status.part for status in statuses
-                ] != self._record.parts  # One went further back.
+                parts = [status.part for status in statuses]
+                changed |= parts != self._record.parts  # One went further back.
             if self._commits is None or not (changed or new_meta is not None):
                 return None
-            meta, read = (
-                self._latest_meta() if new_meta is None else new_meta or None,
-                self._at_meta_read or statuses,
-            )
+            meta = self._latest_meta() if new_meta is None else new_meta or None
+            read = self._at_meta_read or statuses
             wrote = [status.version for status in read] != [status.version for status in statuses]
             use = MetaUse(meta is not None, wrote, read[0].tickets != statuses[0].tickets, tracking)
             if not save and (reason := use.reason_not_to_save(stopped)):
