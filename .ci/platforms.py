@@ -10,7 +10,7 @@ import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from machines import MACHINES, MORE_PACKAGES, TEST_TOOLS, install_from_debian
+from machines import MACHINES, MORE_PACKAGES, TEST_TOOLS, confinement, install_from_debian
 from targets import BUILD, HOST, MACOS_ARM, MACOS_X86, PYTHONS, ROOT, WINDOWS, say
 from wheels import Source
 
@@ -18,14 +18,16 @@ WORK = BUILD / "platforms"
 STORES, LOGS = WORK / "stores", WORK / "logs"
 CORE_TESTS, SHARING_TESTS = "@tests/platforms/core.txt", "@tests/platforms/sharing.txt"
 SHORT_TESTS = ["tests/platforms", "tests/test_golden.py", "tests/kernels"]
+PYTEST = ["-m", "pytest", "-q", "-rfEs", "--durations=20", "--timeout=1200", "-pno:cacheprovider"]
 NAMES = [*MACHINES, "macos"]
 
 
-def attempt(machine, step, *arguments):
+def attempt(machine, step, *arguments, env=None):
     """Returns the last line of the output. If it fails, shows all of it and returns None."""
     path = LOGS / f"{machine.name}-{step}.txt"
+    env = {"REPLAYDB_TEST_STORES": machine.path(STORES), **(env or {})}
     with path.open("w") as log:
-        passed = machine.run_python(*arguments, log=log, env={"REPLAYDB_TEST_STORES": machine.path(STORES)})
+        passed = machine.run_python(*arguments, log=log, env=env)
     output = path.read_text(errors="replace").strip()
     last_line = output.rpartition("\n")[2]
     say(f"{machine.name}: {last_line}" if passed else f"{machine.name}: FAILED\n{output}")
@@ -38,18 +40,21 @@ def write_stores(machine):
 
 def run_tests(machine, short):
     tests = SHORT_TESTS if short else [CORE_TESTS] + [SHARING_TESTS] * (machine.target != WINDOWS)
-    return attempt(
-        machine,
-        "tests",
-        "-m",
-        "pytest",
-        "-q",
-        "-rfEs",
-        "--durations=20",
-        "--timeout=1200",
-        "-pno:cacheprovider",
-        *tests,
-    )
+    return attempt(machine, "tests", *PYTEST, *tests)
+
+
+def run_ray_tests(machine):
+    """`make test` does these on Linux."""
+    if not confinement():
+        return "SKIPPED: Ray runs only in a network namespace"
+    machine.add("ray")
+    settings = {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_DISABLE_IMPORT_WARNING": "1",
+        "RAY_AUTH_MODE": "disabled",  # Under Wine, Ray aborts as it makes its token.
+        "REPLAYDB_TEST_RESULTS": "NUL",  # This tells the tests that they are in the namespace.
+    }
+    return attempt(machine, "ray", *PYTEST, "tests/distributed/sharded/test_cluster.py", env=settings)
 
 
 def install(names, machines, short):
@@ -80,10 +85,12 @@ def check(machines, short):
         if None in list(pool.map(write_stores, machines)):
             sys.exit("FAILED: a platform could not write its stores")
         say(f"Running the tests. Their output goes to {LOGS.relative_to(ROOT)}")
-        outcomes = pool.map(lambda machine: run_tests(machine, short), machines)
-        return {
-            machine.name: outcome or "FAILED" for machine, outcome in zip(machines, outcomes, strict=True)
-        }
+        tested = pool.map(lambda machine: run_tests(machine, short), machines)
+        outcomes = {machine.name: outcome for machine, outcome in zip(machines, tested, strict=True)}
+        for machine in machines:
+            if machine.target == WINDOWS and not short:
+                outcomes["windows, Ray"] = run_ray_tests(machine)
+        return {name: outcome or "FAILED" for name, outcome in outcomes.items()}
 
 
 def main():

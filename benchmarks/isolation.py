@@ -11,6 +11,7 @@ import os
 import socket
 import struct
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -62,9 +63,12 @@ def run(command: Sequence[str], timeout: float, *, capture: bool = True) -> subp
 def enter() -> None:
     """Refuses to go on outside such a namespace, and brings its loopback up."""
     interfaces = [name for _, name in socket.if_nameindex()]
-    if interfaces != ["lo"] or any(os.environ.get(name) != value for name, value in _SETTINGS.items()):
+    is_alone = interfaces == ["loopback_1" if sys.platform == "win32" else "lo"]
+    if not is_alone or any(os.environ.get(name) != value for name, value in _SETTINGS.items()):
         raise RuntimeError(f"start this through benchmarks.isolation.run; the network has {interfaces}")
-    import fcntl  # Windows lacks it, and imports this module for its tests.
+    if sys.platform == "win32":  # Under Wine, whose caller has brought it up.
+        return
+    import fcntl
 
     with socket.socket() as control:
         fcntl.ioctl(control, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))

@@ -8,8 +8,9 @@ import pytest
 WINDOWS = sys.platform == "win32"
 QEMU = "REPLAYDB_TEST_QEMU" in os.environ
 
-KILL = "os.kill(os.getpid(), 9)"  # SIGKILL, or TerminateProcess.
-KILLED = 9 if WINDOWS else -9
+SIGKILL = 9  # On Windows, `os.kill` makes it TerminateProcess.
+KILL = f"os.kill(os.getpid(), {SIGKILL})"
+KILLED = SIGKILL if WINDOWS else -SIGKILL
 
 FOLDER_SLACK = 2 if WINDOWS else 1  # There, the files of the checkpoint before are still mapped, and stay.
 

@@ -4,12 +4,15 @@ Those that use `cluster` need real Ray, and `namespaced.py` runs them. With REPL
 """
 
 import os
+import subprocess
+from types import SimpleNamespace
 
 import pytest
 
 from benchmarks import isolation
 from replaydb.distributed import ShardedBuffer
 from tests.distributed.sharded import fake_ray, namespaced
+from tests.systems import WINDOWS
 
 ALL_ON_RAY = os.environ.get("REPLAYDB_TEST_RAY") == "1"
 
@@ -31,6 +34,21 @@ def pytest_runtest_logreport(report):
 @pytest.fixture(scope="session")
 def cluster():
     isolation.enter()
+    yield from one_node() if WINDOWS else two_nodes()
+
+
+def one_node():
+    """Ray's `Cluster` does not work on Windows."""
+    import ray
+    from ray._private.services import ConsolePopen
+
+    ConsolePopen.terminate = subprocess.Popen.terminate  # Wine cannot send the Ctrl-Break that Ray would.
+    options = {"num_cpus": 2, "object_store_memory": 100 << 20, "include_dashboard": False}
+    yield SimpleNamespace(address=ray.init(_node_ip_address="127.0.0.1", **options).address_info["address"])
+    ray.shutdown()
+
+
+def two_nodes():
     import ray
     from ray.cluster_utils import Cluster
 

@@ -1,6 +1,5 @@
 import os
 import pickle
-import signal
 import threading
 
 import numpy as np
@@ -9,6 +8,7 @@ from scipy import stats
 
 from replaydb.distributed._ray import actors as _ray
 from tests.distributed.sharded.fake_ray import LocalActor
+from tests.systems import SIGKILL
 
 
 def steps(start, stop, end=False):
@@ -85,4 +85,4 @@ def kill(actor):
     if isinstance(actor, LocalActor):
         actor.restart()
     else:
-        os.kill(inside(actor, lambda _: os.getpid()), signal.SIGKILL)
+        os.kill(inside(actor, lambda _: os.getpid()), SIGKILL)

@@ -13,6 +13,7 @@ import pytest
 import replaydb as rdb
 from replaydb.distributed import ShardedBuffer
 from tests.distributed.sharded.support import assert_drawn_with, held, inside, kill, steps
+from tests.systems import SIGKILL, needs_signals, not_on_windows
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -29,6 +30,7 @@ def buf(running):
     return running
 
 
+@not_on_windows("has one node")
 def test_shards_are_spread_over_the_nodes(buf):
     import ray
 
@@ -141,7 +143,7 @@ def test_killing_a_shard_during_a_checkpoint_leaves_one_consistent_checkpoint(tm
 
         def begin_and_die(*args, **options):
             begin(*args, **options).result()
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), SIGKILL)
 
         shard._engine.checkpoints.begin = begin_and_die
 
@@ -193,6 +195,7 @@ def test_curation_and_late_agents_from_a_task_outlast_a_dead_shard(tmp_path):
         buf.episodes()[-1].attrs["goal"] += 1
 
 
+@needs_signals
 def test_a_writer_and_a_loader_outlast_a_killed_shard(tmp_path):
     with ShardedBuffer(None, tmp_path, shards=1, sampler=rdb.Prioritized()) as buf:
         writer, loader, shard = buf.writer(timeout=0.3), buf.loader(8), buf._link.address.shards[0]

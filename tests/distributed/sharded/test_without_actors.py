@@ -2,12 +2,17 @@
 
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from replaydb._kernels import ROW_BITS
+from replaydb._platform import ray_builds
+from replaydb.distributed import ShardedBuffer
+from replaydb.distributed._ray import actors
 from replaydb.distributed._ray.capacity import Limits, surplus
 from replaydb.distributed._ray.ids import Numbering, holders
 
@@ -15,6 +20,28 @@ from replaydb.distributed._ray.ids import Numbering, holders
 def test_ray_is_imported_only_when_needed():
     code = "import sys; from replaydb.distributed import ShardedBuffer; sys.exit('ray' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "build", "python", "message"),
+    [
+        ("Windows", "ARM64", "win-arm64", 12, "no build for Windows on Arm"),
+        ("Darwin", "x86_64", "macosx-11.0-universal2", 14, "no build for an Intel Mac"),
+        ("Darwin", "x86_64", "macosx-11.0-universal2", 13, "pip install"),
+        ("Darwin", "arm64", "macosx-11.0-universal2", 14, "pip install"),
+        ("Windows", "ARM64", "win-amd64", 14, "pip install"),
+    ],
+)
+def test_without_ray_the_error_says_whether_it_can_be_installed(
+    system, machine, build, python, message, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.setattr(actors, "_ray", actors._ray.__wrapped__)
+    monkeypatch.setattr(ray_builds, "platform", Mock(system=lambda: system, machine=lambda: machine))
+    monkeypatch.setattr(ray_builds, "sysconfig", Mock(get_platform=lambda: build))
+    monkeypatch.setattr(ray_builds, "sys", Mock(version_info=(3, python)))
+    with pytest.raises(ImportError, match=message):
+        ShardedBuffer(10, shards=1)
 
 
 SIZES = st.dictionaries(st.sampled_from([0, 1, 2, "a", "demo"]), st.integers(1, 30))

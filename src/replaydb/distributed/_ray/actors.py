@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from replaydb._extras import require
+from replaydb._platform.ray_builds import without_ray
 from replaydb.errors import StateError
 
 Actor: TypeAlias = Any
@@ -28,7 +29,12 @@ _DEFAULTS = {
 
 @functools.cache
 def _ray() -> Any:
-    return require("ray", "ray")
+    try:
+        return require("ray", "ray")
+    except ImportError as error:
+        if (where := without_ray()) is None:
+            raise
+        raise ImportError(f"ShardedBuffer needs Ray, which has no build for {where}") from error
 
 
 @functools.cache
