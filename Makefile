@@ -83,7 +83,7 @@ $(VENV)/.package: $(VENV)/.made pyproject.toml setup.py $(KERNELS)
 	touch $@
 
 $(VENV)/.test: $(VENV)/.made pyproject.toml setup.py $(KERNELS)
-	@echo "Installing replaydb with every extra, and the test tools..."
+	@echo "Installing replaydb with its extras, and the test tools..."
 	$(PIP) $(TORCH) --editable ".[$(EXTRAS)]" --group test
 	$(PIP) --no-deps gymnax # It would hold Gymnasium back.
 	touch $(VENV)/.package $@

@@ -35,16 +35,8 @@ def unavailable(server: str = "Ray") -> str | None:
 def isolated(command: Sequence[str]) -> list[str]:
     """A command line that runs this one in such a namespace."""
     settings = [f"{name}={value}" for name, value in _SETTINGS.items()]
-    return [
-        *_UNSHARE,
-        "env",
-        *settings,
-        "sh",
-        "-c",
-        '"$@"; exit $?',
-        "sh",
-        *command,
-    ]  # The shell reaps orphans.
+    reaping_orphans = ["sh", "-c", '"$@"; exit $?', "sh"]
+    return [*_UNSHARE, "env", *settings, *reaping_orphans, *command]
 
 
 def run(command: Sequence[str], timeout: float, *, capture: bool = True) -> subprocess.CompletedProcess[str]:

@@ -13,13 +13,7 @@ ONE_THREAD = "1 thread"
 # A column is replaydb in some setting, or is there for scale, or else is a peer.
 OUR_COLUMNS = re.compile(rf"{OURS}|{ONE_THREAD}|small|plain calls|\d+ shards?")
 FOR_SCALE = {"floor", "idle", "live rows", "first half"}
-FOR_SCALE |= {
-    "uniform",
-    "oldest first",
-    "none removed",
-    "small buffer",
-    "Window(16)",
-}  # These are replaydb too.
+FOR_SCALE |= {"uniform", "oldest first", "none removed", "small buffer", "Window(16)"}  # Also replaydb.
 LABELS = {
     "views": "NumPy (views)",
     "memmap": "np.memmap",

@@ -102,9 +102,8 @@ class Side:
         drawn_ahead = (IN_FLIGHT // BATCH * workers + PREFETCH + 1) * datasets
         warm_up = seconds(read, drawn_ahead)  # These were drawn while it was another's turn.
         spent = seconds(read, count)
-        time.sleep(
-            max(warm_up, drawn_ahead * spent / count)
-        )  # Or drawing ahead would run into the next turn.
+        # Or drawing ahead would run into the next turn.
+        time.sleep(max(warm_up, drawn_ahead * spent / count))
         return spent
 
     def write(self, count: int, what: str, packed: bool) -> float:

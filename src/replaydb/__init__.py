@@ -52,7 +52,7 @@ from replaydb.sampling.views.view import View, ViewSource
 from replaydb.sampling.views.window import Window
 from replaydb.schema import Field
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 
 _moved.register()
 batch.register_with_jax()
