@@ -37,9 +37,13 @@ NOT_MADE_BY_USERS = {
     "DeviceCopy",
     "Episode",
     "Handle",
+    "ImportSummary",
     "Loader",
     "Repair",
     "Rows",
+    "ShardedLoader",
+    "ShardedWriter",
+    "Subset",
     "Verification",
     "ViewSource",
 }

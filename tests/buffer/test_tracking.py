@@ -3,6 +3,7 @@
 import collections
 import copy
 import gc
+import itertools
 import json
 import logging
 import random
@@ -22,6 +23,7 @@ from replaydb._engine.saving.tracker import Tracker
 from replaydb._store.format import parcel
 from replaydb.maintenance import repair
 from tests.buffer.support import assert_same, run_python
+from tests.interrupting import interrupted
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:tests")
 
@@ -414,3 +416,21 @@ def test_numpy_alone_tracks_and_reads_tensors(tmp_path):
     done = run_python(code, tmp_path)
     assert done.returncode == 0, done.stderr
     assert_same(done.stdout, f"{{'step': 4}} {[('float32', [1.5, -2.0])] * 2} ['net', 'progress', 'rng']\n")
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_restores_all_or_none(tmp_path):
+    def objects(value):
+        return {"progress": {"step": value}, "weights": np.full(2, value), "returns": [value]}
+
+    with rdb.Buffer(9, tmp_path) as buf:
+        buf.track(**objects(1))
+        buf.checkpoint()
+    for at in itertools.count():
+        with rdb.open(tmp_path, readonly=True) as buf:
+            live = objects(0)
+            was_stopped = interrupted(lambda live=live: buf.track(**live), at)
+        assert repr(live) in (repr(objects(0)), repr(objects(1))), at
+        if not was_stopped:
+            break
+    assert at > 50 and live["returns"] == [1]

@@ -5,6 +5,7 @@ import pytest
 
 import replaydb as rdb
 from tests.buffer.support import refused
+from tests.systems import needs_share
 
 TWO_STEPS = rdb.NStep(2, 0.5)
 
@@ -177,6 +178,37 @@ def test_a_refused_row_brings_no_agent(change, message):
     with refused(buf, rdb.SchemaError, message):
         buf.add(row(4, "b", state=np.zeros(3)) | change)
     assert buf.roles["agents"] == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("through", ["buffer", pytest.param("connection", marks=needs_share)])
+@pytest.mark.parametrize("many", [False, True])
+@pytest.mark.parametrize("name", ["stream", "partition", "priority"])
+@pytest.mark.parametrize("value", [-1.5, [1, 2, 3]])
+def test_a_refused_option_brings_no_agent(name, value, many, through):
+    rows = row(4, "bd", state=np.zeros(3))
+    with leaving(sampler=rdb.Prioritized()) as buf:
+        target = buf if through == "buffer" else buf.share().connect()
+        with refused(buf, (TypeError, ValueError), name):
+            if many:
+                target.extend({key: [own, own] for key, own in rows.items()}, **{name: value})
+            else:
+                target.add(rows, **{name: value})
+        assert buf.roles["agents"] == ["a", "b", "c"]
+
+
+def test_a_reset_shows_though_ctrl_c_stopped_the_row_that_brought_an_agent(monkeypatch):
+    def ctrl_c_once(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    buf = rdb.Buffer(10)
+    for t in range(3):
+        buf.add(row(t, "ab"))
+    monkeypatch.setattr("replaydb._engine.layouts.running_streams", ctrl_c_once)  # Just after it has joined.
+    with pytest.raises(KeyboardInterrupt):
+        buf.add(row(50, "bc"))
+    buf.add(row(50, "bc"))
+    assert [episode.ids.tolist() for episode in buf.episodes()] == [[0, 1, 2], [3]]
 
 
 def test_a_dict_that_is_not_by_agent_needs_all_its_keys():

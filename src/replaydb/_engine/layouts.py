@@ -17,6 +17,7 @@ from replaydb._kernels.read.gather import gather
 from replaydb._kernels.table.partition import Partition
 from replaydb._kernels.table.table import Table
 from replaydb._kernels.write.intake import check_row
+from replaydb._kernels.write.writer import check_options
 from replaydb._names import ROLE_NAMES
 from replaydb._store.contents import Contents
 from replaydb._store.format.plan import Plan
@@ -31,11 +32,11 @@ class Layouts:
         # The fields, whatever the first row would suggest. A plan brings its roles too.
         self.imposed: schema.Schema | Plan | None = None
 
-    def infer(self, row: Mapping[str, Any], many: bool) -> Layout | None:
+    def infer(self, row: Mapping[str, Any], many: bool, given: tuple[Any, ...]) -> Layout | None:
         """The layout that takes these rows. A table that has one gains the fields of new agents."""
         table, options = self._contents.table, self._contents.options
         if table.partitions:
-            return self._admit_agents(row, many)
+            return self._admit_agents(row, many, given)
         plan = self.imposed or first_plan(row, many, declarations(options), options.roles or {})
         if plan is None:
             return None
@@ -45,14 +46,15 @@ class Layouts:
             layout.boundaries.were_apart = False
         return layout
 
-    def _admit_agents(self, row: Mapping[str, Any], many: bool) -> Layout | None:
+    def _admit_agents(self, row: Mapping[str, Any], many: bool, given: tuple[Any, ...]) -> Layout | None:
         table = self._contents.table
         with table.lock:
             table.check_writable()
             assert table.layout is not None
             plan = with_agents(table.layout.plan, row, many, declarations(self._contents.options))
             if plan is not table.layout.plan:
-                check_row(plan.compile(), row, many)  # So that a bad row changes nothing.
+                # So that a bad call changes nothing.
+                check_options(table, check_row(plan.compile(), row, many), many, *given)
                 self.change(plan)
             return table.layout
 
@@ -85,11 +87,19 @@ class Layouts:
         plan.warned_of_doubts = table.layout.plan.warned_of_doubts
         self._forget_readings()
         begin_to_vanish = plan.boundaries.may_vanish and not table.layout.plan.boundaries.may_vanish
-        table.change_layout(layout, groups)
-        for partition in table.partitions if begin_to_vanish else ():
-            names, places = running_streams(table, partition)
-            columns = [column.read_as(None) if column.coder else column for column in layout.columns]
-            layout.boundaries.remember(partition.streams, names, gather(table, columns, places))
+
+        def remember_last_rows() -> None:
+            for partition in table.partitions if begin_to_vanish and table.layout is layout else ():
+                names, places = running_streams(table, partition)
+                columns = [column.read_as(None) if column.coder else column for column in layout.columns]
+                layout.boundaries.remember(partition.streams, names, gather(table, columns, places))
+
+        try:
+            table.change_layout(layout, groups)
+            remember_last_rows()
+        except BaseException:  # After Ctrl-C, a reset in the next row would go unseen.
+            remember_last_rows()
+            raise
 
     def keep_quick(self, fields: Collection[str]) -> None:
         """From now on these fields are stored raw where `compress=True` would use Zstandard."""

@@ -196,17 +196,25 @@ class Restoration:
     def apply(self) -> None:
         """All or nothing. An object may refuse its state halfway, so each one's old state is copied first."""
         undo: list[tuple[str, Stateful, bytes]] = []
+        is_loaded = False
         try:
             while self._loads:
                 key, found, saved, state = self._loads.pop(0)
                 undo.append((key, found, parcel.pack(None, {key: _state_of(found, key)}, tensors=False)))
                 _load(found, state, saved, key)
+            is_loaded = True
+            self._write()
         except BaseException:
+            if is_loaded:  # Only Ctrl-C stops a write, and each can be repeated.
+                self._write()
+                raise
             for key, found, old in reversed(undo):
                 with suppress(Exception):
                     tree = parcel.tree_of(parcel.parts_of(old).tracked[key])
                     found.set(Restoration().value(found.get(), tree, key, Mode.STATE))
             raise
+
+    def _write(self) -> None:
         for write in self._writes:
             write()
 

@@ -152,11 +152,12 @@ cdef object missing_fields(str names):
 
 
 def check_row(Layout layout not None, row, bint many):
-    """Raises what `add` or `extend` would for these values."""
+    """Raises what `add` or `extend` would for these values. Returns how many rows they are."""
     cdef Intake intake
     open_intake(&intake, layout, many)
     try:
         take_dict(&intake, layout.root, row)
+        return intake.rows
     finally:
         close_intake(&intake)
 

@@ -16,7 +16,7 @@ class Writer:
     def __init__(
         self,
         table: Table,
-        infer_layout: Callable[[Mapping[str, Any], bool], Layout | None],
+        infer_layout: Callable[[Mapping[str, Any], bool, tuple[Any, ...]], Layout | None],
         make_room: Callable[[], None],
         limit: Limit[Any],
     ) -> None: ...
@@ -89,4 +89,7 @@ def extend_marked(
     priority: ArrayLike | None = None,
     marks: ArrayLike | None = None,
 ) -> NDArray[np.int64]: ...
+def check_options(
+    table: Table, rows: int, many: bool, stream: Any, partition: Any, priority: Any
+) -> None: ...
 def as_priorities(priorities: object) -> NDArray[np.float64]: ...

@@ -57,8 +57,9 @@ cdef class Writer:
     cdef object infer_layout, make_room
 
     def __init__(self, Table table not None, infer_layout, make_room, Limit limit not None):
-        """`infer_layout(row, many)` settles the fields, or adds those of new agents.
+        """`infer_layout(row, many, options)` settles the fields, or adds those of new agents.
 
+        `options` are the call's stream, partition and priority.
         `make_room()` is called when rows take too much memory.
         """
         self.table, self.infer_layout, self.make_room, self.limit = table, infer_layout, make_room, limit
@@ -157,7 +158,7 @@ cdef object write(
         written = place(table, layout, &intake, stream, partition, priority, marks)
     except NewAgents:
         written = None
-        writer.infer_layout(joined(row, values, keywords), many)
+        writer.infer_layout(joined(row, values, keywords), many, (stream, partition, priority))
     finally:
         close_intake(&intake)
     if written is None:
@@ -207,7 +208,7 @@ cdef object write_first(Writer writer, dict row, stream, partition, priority, ma
     with table.lock:
         try:
             if not table.partitions:
-                table.set_layout(writer.infer_layout(row, many))
+                table.set_layout(writer.infer_layout(row, many, (stream, partition, priority)))
             if table.layout is None:
                 return np.empty(0, np.int64)
             open_intake(&intake, table.layout, many)
@@ -227,7 +228,7 @@ cdef object place(Table table, Layout layout, Intake* intake, stream, partition,
     cdef cnp.ndarray ids = None, streams, partitions = None, priorities, marked
     cdef list stream_names = None, partition_names = None
     cdef int64_t only_id
-    cdef Py_ssize_t i, known
+    cdef Py_ssize_t known
     if intake.many:
         ids = cnp.PyArray_EMPTY(1, <cnp.npy_intp*>&intake.rows, cnp.NPY_INT64, 0)
         if is_sequence(stream):
@@ -245,13 +246,11 @@ cdef object place(Table table, Layout layout, Intake* intake, stream, partition,
         placement.priority = priority
         table.check_priority(placement.priority)
     elif priority is not None:
-        priorities = as_priorities(priority)
-        for i in range(cnp.PyArray_SIZE(priorities)):
-            table.check_priority((<double*>cnp.PyArray_DATA(priorities))[i])
+        priorities = checked_priorities(table, priority, intake.rows)
         if cnp.PyArray_NDIM(priorities) == 0:
             placement.priority = priorities.item()
         else:
-            placement.priorities = <double*>cnp.PyArray_DATA(per_row(priorities, PRIORITY, intake.rows))
+            placement.priorities = <double*>cnp.PyArray_DATA(priorities)
 
     if layout.recorder is not None:
         encode_frames(table, layout, intake, list(zip(
@@ -278,6 +277,26 @@ cdef object place(Table table, Layout layout, Intake* intake, stream, partition,
     finally:
         table.lock.release()
     return only_id if ids is None else ids
+
+
+def check_options(Table table not None, Py_ssize_t rows, bint many, stream, partition, priority):
+    """Raises what `place` would for them."""
+    for names, role in ((stream, STREAM), (partition, PARTITION)):
+        if many and is_sequence(names):
+            coded(names, role, rows)
+        else:
+            checked_name(names, role)
+    if priority is not None:
+        checked_priorities(table, priority, rows)
+
+
+cpdef cnp.ndarray checked_priorities(Table table, object priority, Py_ssize_t rows):
+    """One for each row, or one without axes."""
+    cdef cnp.ndarray priorities = as_priorities(priority)
+    cdef Py_ssize_t i
+    for i in range(cnp.PyArray_SIZE(priorities)):
+        table.check_priority((<double*>cnp.PyArray_DATA(priorities))[i])
+    return per_row(priorities, PRIORITY, rows) if cnp.PyArray_NDIM(priorities) else priorities
 
 
 cdef list names_by_row(object only, const int64_t* codes, list names, Py_ssize_t rows, str role):

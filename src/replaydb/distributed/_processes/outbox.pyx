@@ -5,8 +5,6 @@
 One store publishes a whole call, so a process that dies leaves all of a call's rows or none.
 """
 
-import numpy as np
-
 cimport numpy as cnp
 from libc.math cimport NAN
 from libc.stdint cimport int64_t
@@ -32,7 +30,7 @@ from replaydb.distributed._processes.area cimport (
     release,
 )
 
-from replaydb._kernels.write.writer import as_priorities
+from replaydb._kernels.write.writer import checked_priorities
 from replaydb.distributed._names import joined_row
 from replaydb.errors import SchemaError
 
@@ -95,7 +93,7 @@ cdef class Outbox:
             try:
                 take_dict(&intake, layout.root, row)
             except SchemaError as error:
-                if not self._learn_new_fields(layout, row, many, error):
+                if not self._learn_new_fields(layout, row, many, (stream, partition, priority), error):
                     raise
                 layout = None
             if layout is None:
@@ -106,6 +104,7 @@ cdef class Outbox:
                 table.check_priority(priority)
             elif priority is not None:
                 priority = checked_priorities(table, priority, intake.rows)
+                priority = priority if priority.ndim else priority.item()
             if not self.try_write(layout, &intake, stream, partition, priority):
                 for _ in self._insert_attempts():  # Not under the lock: another thread may need to sample.
                     if self.try_write(layout, &intake, stream, partition, priority):
@@ -182,21 +181,6 @@ cdef inline object joined(row, dict fields):
     if row is None:
         return fields
     return row if type(row) is dict and not fields else joined_row(row, fields)
-
-
-cdef object checked_priorities(Table table, priority, Py_ssize_t rows):
-    """A float, or an array with one for each row."""
-    cdef cnp.ndarray values = as_priorities(priority)
-    cdef Py_ssize_t i
-    for i in range(cnp.PyArray_SIZE(values)):
-        table.check_priority((<double*>cnp.PyArray_DATA(values))[i])
-    if cnp.PyArray_NDIM(values) == 0:
-        return values.item()
-    if cnp.PyArray_SIZE(values) != rows or cnp.PyArray_DIM(values, 0) != rows:
-        raise ValueError(
-            f"priority must be one value or one for each of the {rows} rows, but has shape {np.shape(values)}"
-        )
-    return values
 
 
 cdef int pack_frames(Layout layout, Intake* intake) except -1:

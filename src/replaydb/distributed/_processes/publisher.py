@@ -20,6 +20,7 @@ from replaydb._engine.updates import priorities_for
 from replaydb._kernels.memory.layout import Layout
 from replaydb._kernels.write import update
 from replaydb._kernels.write.intake import check_row
+from replaydb._kernels.write.writer import check_options
 from replaydb._store.format.fields import declared_records, layout_record
 from replaydb._store.format.manifest import Options
 from replaydb.batch import Parts
@@ -125,13 +126,15 @@ class Publisher(Outbox):
         self._client.has_fields()
         return False
 
-    def _learn_new_fields(self, known: Layout, row: Mapping[str, Any], many: bool, error: Exception) -> bool:
+    def _learn_new_fields(
+        self, known: Layout, row: Mapping[str, Any], many: bool, given: tuple[Any, ...], error: Exception
+    ) -> bool:
         """For rows that did not fit. Returns whether the fields have changed, perhaps for their agents."""
         client = self._client
         client.has_fields()
         if client.table.layout is known and isinstance(error, NewAgents):
             plan = with_agents(known.plan, row, many, declarations(client.options))
-            check_row(plan.compile(), row, many)
+            check_options(client.table, check_row(plan.compile(), row, many), many, *given)
             client.call("admit_agents", len(known.plan.groups), msgspec.json.encode(layout_record(plan)))
             client.has_fields()
         return client.table.layout is not known
