@@ -92,3 +92,29 @@ def test_a_device_buffer_resumes(tmp_path):
             assert values.tolist() == [
                 every_feature.device_step(i // 3)[name][i % 3] for i in batch.ids.tolist()
             ]
+
+
+def test_a_jax_device_buffer_resumes(tmp_path):
+    jax = pytest.importorskip("jax")
+    from replaydb.integrations.jax import DeviceBuffer
+
+    def check(batch):
+        ids = batch.ids.tolist()
+        for name in example:
+            assert batch[name].tolist() == [every_feature.device_step(i // 3)[name][i % 3] for i in ids]
+        return ids
+
+    store = shutil.copytree(GOLDEN / "v2-device", tmp_path / "store")
+    example = {name: values[0] for name, values in every_feature.device_step(0).items()}
+    with DeviceBuffer(18, store, num_envs=3) as buf:
+        state, held = buf.init(example), list(range(6, 24))
+        assert (buf.meta, check(buf.get(state, held))) == ({"step": 8}, held)
+        assert buf.priorities(state, held).tolist() == [3 if i in (7, 13, 16) else 1 for i in held]
+        state = buf.extend(state, every_feature.device_step(8))
+        assert set(check(buf.sample(state, jax.random.key(0), 400))) == set(range(9, 27))
+        buf.checkpoint(state)
+    with rdb.open(store, readonly=True) as buf:
+        assert check(buf.get(buf.ids())) == list(range(9, 27))
+        assert buf.priorities(buf.ids()).tolist() == [
+            3 if i in (13, 16) or i > 23 else 1 for i in range(9, 27)
+        ]

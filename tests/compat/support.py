@@ -35,9 +35,13 @@ def spellings(base, monkeypatch):
     ]
 
 
-def released(name, destination):
-    """A copy of what the first release's class saved. Its test says what that holds."""
-    return shutil.copytree(Path(__file__).parent / "released" / name, destination / name)
+each_release = pytest.mark.parametrize("release", ["1.0", "1.1"])
+
+
+def released(name, destination, release):
+    """A copy of what that release's class saved. Its test says what that holds."""
+    folder = "released" if release == "1.0" else f"released-{release}"
+    return shutil.copytree(Path(__file__).parent / folder / name, destination / name)
 
 
 def in_forked_child(function):

@@ -1,6 +1,7 @@
 import errno
 import gc
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -509,10 +510,18 @@ def test_an_old_item_that_is_not_whole_is_skipped_with_its_scalars(harm, tmp_pat
         assert by_slot(loaded(tmp_path)) == [2, 3, 4]
 
 
-def test_a_dump_of_the_first_release_loads_and_goes_on(tmp_path):
-    folder = released("hdf5_items", tmp_path)
-    buffer = loaded(folder)
+@pytest.mark.parametrize(("release", "kind"), [("1.0", "dump"), ("1.1", "dump"), ("1.1", "pickle")])
+def test_what_a_release_saved_loads_and_goes_on(release, kind, tmp_path, monkeypatch):
+    folder = released("hdf5_items", tmp_path, release)
+    monkeypatch.chdir(tmp_path)  # The pickle's paths are relative.
+    buffer = loaded(folder) if kind == "dump" else pickle.loads((folder / "buffer.pkl").read_bytes())
     assert (by_slot(buffer), buffer.point, buffer.scalar_data["score"]) == ([4, 5, 2, 3], 2, [4, 5, 2, -1])
+    tensors, scalars = buffer.fetch_data(range(4))
+    for slot, given in enumerate([item(4), item(5), item(2), item(3, score=-1.0)]):
+        for key, value in given.items():
+            assert_same(
+                np.asarray(scalars[key][slot] if key in scalars else tensors[slot][key]), np.asarray(value)
+            )
     buffer.tensor_keys.append("depth")
     buffer.save_data(item(6, depth=[6]))
     buffer.dump()

@@ -13,7 +13,14 @@ import replaydb as rdb
 from replaydb._store.local.directory import Directory
 from replaydb.compat.mtrl import ReplayBuffer, ReplayBufferSample
 from replaydb.formats import SkippedFileWarning
-from tests.compat.support import failing_disk, folder_bytes, in_forked_child, released, spellings
+from tests.compat.support import (
+    each_release,
+    failing_disk,
+    folder_bytes,
+    in_forked_child,
+    released,
+    spellings,
+)
 from tests.formats.legacy_cases import assert_same, cases, contents, copy_case, expected
 from tests.formats.legacy_writers import MakesFolder, write_chunk
 from tests.systems import needs_links, needs_signals
@@ -430,9 +437,13 @@ def test_a_signal_handler_can_save_during_a_save(tmp_path, monkeypatch):
     assert by_age(loaded(tmp_path)) == [0, 1, 2, 3]
 
 
-def test_a_save_and_a_pickle_of_the_first_release_load_and_go_on(tmp_path):
-    folder = released("mtrl", tmp_path)
+@each_release
+def test_a_releases_save_and_pickle_load_and_go_on(release, tmp_path):
+    folder = released("mtrl", tmp_path, release)
     for buffer in (loaded(folder), pickle.loads((folder / "buffer.pkl").read_bytes())):
         assert (by_age(buffer), buffer.idx) == (list(range(3, 11)), 3)
+        for name in ARRAYS.values():
+            assert_same(getattr(buffer, name), getattr(filled(range(11)), name))
         add(buffer, [11]).save(folder, 0, -1)
+        assert buffer.sample(np.array([3, 4])).reward.tolist() == [[11.25], [4.25]]
         assert (by_age(loaded(folder)), loaded(folder).idx) == (list(range(4, 12)), 4)

@@ -1,5 +1,6 @@
 import copy
 import json
+import pickle
 from collections import UserList
 from itertools import pairwise
 
@@ -311,9 +312,13 @@ def test_a_forked_child_can_sample():
     assert in_forked_child(lambda: buffer.sample(1, [1])[0].tolist()) == [[[4.5] * 3]]
 
 
-def test_a_snapshot_of_the_first_release_loads_and_goes_on(tmp_path):
-    folder = released("multi_agent", tmp_path)
-    buffer = loaded(folder)
+@pytest.mark.parametrize(("release", "kind"), [("1.0", "snapshot"), ("1.1", "snapshot"), ("1.1", "pickle")])
+def test_what_a_release_saved_loads_and_goes_on(release, kind, tmp_path):
+    folder = released("multi_agent", tmp_path, release)
+    buffer = loaded(folder) if kind == "snapshot" else pickle.loads((folder / "buffer.pkl").read_bytes())
     assert (by_age(buffer), buffer.idx) == (list(range(3, 11)), 3)
+    for name in ARRAYS.values():
+        assert_same(getattr(buffer, name), getattr(filled(range(11)), name))
     add(buffer, [11]).save(folder, 11)
+    assert set(buffer.sample(300)[0][:, 0, 0].tolist()) == set(range(4, 12))
     assert by_age(loaded(folder)) == list(range(4, 12))

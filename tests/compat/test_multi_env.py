@@ -10,7 +10,14 @@ import torch
 
 import replaydb as rdb
 from replaydb.compat.multi_env import MultiEnvReplayBuffer
-from tests.compat.support import failing_disk, folder_bytes, in_forked_child, released, spellings
+from tests.compat.support import (
+    each_release,
+    failing_disk,
+    folder_bytes,
+    in_forked_child,
+    released,
+    spellings,
+)
 from tests.formats.legacy_cases import assert_same, cases, contents, copy_case, expected
 from tests.formats.legacy_writers import MakesFolder, transition, write_deque
 
@@ -251,11 +258,14 @@ def test_a_copy_is_independent_and_a_forked_child_reads():
     assert held(buffer) == {0: [1, 2]}
 
 
-def test_the_first_releases_save_and_pickle_load(tmp_path):
-    folder = released("multi_env", tmp_path)
+@each_release
+def test_a_releases_save_and_pickle_load_and_go_on(release, tmp_path):
+    folder = released("multi_env", tmp_path, release)
     for buffer in (loaded(folder, 3), pickle.loads((folder / "buffer.pkl").read_bytes())):
         np.testing.assert_equal(list(buffer.buffers[105]), [transition(counter) for counter in (2, 3, 4)])
+        np.testing.assert_equal(list(buffer.buffers[-1]), [transition(7)])
         buffer.add(*transition(5), 105)
+        assert sorted(buffer.sample_env(105, 3)[2].ravel()) == [3.25, 4.25, 5.25]
         buffer.write_buffer(folder)
         assert held(loaded(folder)) == {105: [3, 4, 5], -1: [7]}
 

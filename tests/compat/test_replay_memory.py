@@ -34,6 +34,11 @@ PLAIN = [
     *(None, 7, "text", b"bytes", [], (), {"k": np.arange(3)}, np.ones((2, 0))),
 ]
 PICKLED = [Step(1, 2), Fraction(1, 3), {1, 2}, OrderedDict(a=1), "\ud800", [np.zeros(1).view(np.recarray)]]
+ZEROS = np.zeros(2, np.float32)
+RELEASED_ROWS = {
+    "steps": [[ZEROS + c, c, np.float64(c), ZEROS + c + 1, False, {}] for c in range(1, 5)],
+    "mixed": [(ZEROS, 1, {}), (ZEROS + 1, 2, {"a": 1}), "text", [OrderedDict(a={1})]],
+}
 
 
 def filled(rows=(), capacity=5, name="agent"):
@@ -308,14 +313,20 @@ def test_a_row_may_contain_itself():
     assert sampled[1] is sampled is not row
 
 
-def test_the_first_releases_saves_restore(tmp_path):
-    folder, s = released("replay_memory", tmp_path), np.zeros(2, np.float32)
-    wanted = {
-        "steps": [[s + c, c, np.float64(c), s + c + 1, False, {}] for c in range(1, 5)],
-        "mixed": [(s, 1, {}), (s + 1, 2, {"a": 1}), "text", [OrderedDict(a={1})]],
-    }
-    for name, rows in wanted.items():
-        assert repr(restored(folder, name=name)) == repr(rows)
+@pytest.mark.parametrize("name", RELEASED_ROWS)
+@pytest.mark.parametrize(("release", "kind"), [("1.0", "save"), ("1.1", "save"), ("1.1", "pickle")])
+def test_what_a_release_saved_loads_and_goes_on(release, kind, name, tmp_path):
+    folder, rows = released("replay_memory", tmp_path, release), RELEASED_ROWS[name]
+    if kind == "pickle":
+        memory = pickle.loads((folder / f"{name}.pkl").read_bytes())
+    else:
+        memory = ReplayMemory(name, 4)
+        memory.restore(folder)
+    assert repr(list(memory.get_buffer())) == repr(rows)
+    memory.extend(rows[:1])
+    assert sorted(map(repr, memory.sample(4))) == sorted(map(repr, rows))
+    memory.save(folder)
+    assert repr(restored(folder, name=name)) == repr([*rows[1:], rows[0]])
 
 
 def test_the_originals_foreign_rows_need_consent_too(tmp_path):

@@ -11,11 +11,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import stable_baselines3 as sb3
+from gymnasium import spaces
 
 import replaydb as rdb
-from tests.integrations.sb3_helpers import adapter, fill, filled
+from replaydb.integrations.sb3 import HerReplayBuffer, ReplayBuffer
+from tests.integrations.sb3_helpers import BOX, adapter, fill, filled
+from tests.integrations.test_sb3_her import SPACE, Rewards
 
-GOLDEN = Path(__file__).with_name("golden_sb3")
+GOLDEN = {"1.0": Path(__file__).with_name("golden_sb3"), "1.1": Path(__file__).with_name("golden_sb3-1.1")}
 
 
 @pytest.fixture
@@ -239,14 +243,50 @@ def test_a_dropped_copy_leaves_no_files(store, tmp_path, monkeypatch, caplog):
     assert caplog.text == ""
 
 
-@pytest.mark.parametrize("name", ["with_path.pkl", "without_path.pkl"])
-def test_the_first_release_s_files_load_and_go_on(name, tmp_path, monkeypatch):
-    def image(step):
-        return (np.arange(1200).reshape(1, 20, 20, 3) + 7 * step).astype(np.uint8)
+def image(step):
+    return (np.arange(1200).reshape(1, 20, 20, 3) + 7 * step).astype(np.uint8)
 
-    monkeypatch.chdir(shutil.copytree(GOLDEN, tmp_path / "run"))
+
+def goals(step):
+    """Of two environments, the second 100 ahead."""
+    at = np.full((2, 3), step, np.float32) + np.float32([[0], [100]])
+    return {"observation": at + 0.5, "achieved_goal": at, "desired_goal": np.full_like(at, -1)}
+
+
+def add_goals(buffer, step):
+    """Episodes have three steps. The second environment's end by a time limit."""
+    done = step % 3 == 2
+    infos = [{"step": step}, {"TimeLimit.truncated": done}]
+    buffer.add(goals(step), goals(step + 1), goals(step)["achieved_goal"], [-step] * 2, [done] * 2, infos)
+
+
+def write():
+    """Wrote 1.1's golden, in the working directory. Never run it again: add a folder for the next release."""
+    model = sb3.DQN("MlpPolicy", "CartPole-v1", buffer_size=1, device="cpu")
+    shapes = spaces.Box(0, 255, (20, 20, 3), np.uint8), spaces.Discrete(11)
+    for name, path in (("with_path", "store"), ("without_path", None)):
+        model.replay_buffer = ours = ReplayBuffer(8, *shapes, "cpu", path=path, n_steps=2, gamma=0.5)
+        for step in range(10):
+            ours.add(image(step), image(step + 1), [step], [step], [step == 5], [{}])
+        model.save_replay_buffer(f"{name}.pkl")
+        ours.close()
+
+        options = {"n_sampled_goal": 3, "goal_selection_strategy": "final", "copy_info_dict": True}
+        ours = HerReplayBuffer(14, SPACE, BOX, Rewards(), "cpu", 2, path=path and "her_store", **options)
+        for step in range(8):
+            add_goals(ours, step)
+        model.replay_buffer = ours
+        model.save_replay_buffer(f"her_{name}.pkl")
+        ours.close()
+
+
+@pytest.mark.parametrize("release", GOLDEN)
+@pytest.mark.parametrize("name", ["with_path.pkl", "without_path.pkl"])
+def test_a_release_s_files_load_and_go_on(name, release, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(GOLDEN[release], tmp_path / "run"))
     loaded = pickle.loads(Path(name).read_bytes())
     assert (loaded.n_steps, loaded.gamma, loaded.checkpoint_every) == (2, 0.5, "auto")
+    np.testing.assert_array_equal(loaded.observations, [image(step) for step in range(2, 10)])
     loaded.add(image(10), image(11), [10], [10], [False], [{}])
     np.testing.assert_array_equal(loaded.observations, [image(step) for step in range(3, 11)])
     np.testing.assert_array_equal(loaded.next_observations, [image(step) for step in range(4, 12)])
@@ -259,3 +299,31 @@ def test_the_first_release_s_files_load_and_go_on(name, tmp_path, monkeypatch):
     assert resumed.size() == 8
     resumed.close()
     assert pickle.loads(Path(name).read_bytes()).rewards.ravel().tolist() == list(range(2, 10))
+
+
+@pytest.mark.parametrize("name", ["her_with_path.pkl", "her_without_path.pkl"])
+def test_a_release_s_hindsight_files_load_and_go_on(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(GOLDEN["1.1"], tmp_path / "run"))
+    loaded, held = pickle.loads(Path(name).read_bytes()), range(1, 8)
+    loaded.set_env(Rewards())
+    for key in SPACE:
+        np.testing.assert_array_equal(loaded.observations[key], [goals(step)[key] for step in held])
+        np.testing.assert_array_equal(loaded.next_observations[key], [goals(step + 1)[key] for step in held])
+    np.testing.assert_array_equal(loaded.actions, loaded.observations["achieved_goal"])
+    assert loaded.rewards.tolist() == [[-step] * 2 for step in held]
+    assert loaded.infos.tolist() == [
+        [{"step": step}, {"TimeLimit.truncated": step % 3 == 2}] for step in held
+    ]
+    assert loaded.ep_length.T.tolist() == [[0, 0, 3, 3, 3, 0, 0]] * 2
+
+    add_goals(loaded, 8)  # It ends the episodes that were running.
+    batch = loaded.sample(2000)
+    columns = batch.actions, batch.observations["desired_goal"], batch.rewards, batch.dones
+    rows = list(zip(*(column[:, 0].tolist() for column in columns), strict=True))
+    steps = [(ahead + step, 2 - step % 3, ahead) for ahead in (0, 100) for step in range(3, 9)]
+    assert set(rows[:500]) == {(at, -1, ahead - at, not left and not ahead) for at, left, ahead in steps}
+    assert set(rows[500:]) == {
+        (at, at + left + 1, 3 * left + 10 * bool(ahead and not left), not left and not ahead)
+        for at, left, ahead in steps
+    }
+    loaded.close()
