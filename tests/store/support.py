@@ -52,7 +52,7 @@ def fingerprint(buf):
         buf.capacity,
         buf.evict,
         buf.evict_by,
-        repr([buf.fields, buf.partition_capacity, *((episode.attrs, episode.ended) for episode in episodes)]),
+        repr([buf.fields, buf.partition_capacity, *(episode.attrs for episode in episodes)]),
     )
     return hash((*described, *buf.partitions.items(), *((v.shape, v.tobytes()) for v in values)))
 

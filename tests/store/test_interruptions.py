@@ -96,20 +96,24 @@ QUICK_STRIDES |= dict.fromkeys(["resize partitions", "update", "update_prioritie
 @pytest.mark.timeout(300 * SCALE)
 def test_ctrl_c_at_any_point_of_curation(call, ram):
     """The call has happened or has not, and the run goes on alike either way once it has been repeated."""
+
+    def seen(buf):
+        return fingerprint(buf), [episode.ended for episode in buf.episodes()]
+
     start, path = ram / f"before {call}", ram / call
     with curating.open_buffer(start) as buf:
         curating.Run(buf).play(), buf.checkpoint()
     twin = curating.Run(curating.open_buffer()).play_to(2)
-    before = fingerprint(twin.buf)
+    before = seen(twin.buf)
     CURATIONS[call](twin.buf)
-    after = fingerprint(twin.buf)
+    after = seen(twin.buf)
     twin.play()
     for at in itertools.count(0, 1 if SCALE > 1 else QUICK_STRIDES.get(call, 199)):
         with curating.open_buffer(shutil.copytree(start, path)) as buf:
             run = curating.Run(buf).play()
             hit = interrupted(partial(CURATIONS[call], buf), at)
-            assert fingerprint(buf) in (before, after), at
-            if fingerprint(buf) == before:
+            assert seen(buf) in (before, after), at
+            if seen(buf) == before:
                 CURATIONS[call](buf)
             run.play(), buf.checkpoint()
         with rdb.open(path) as buf:
