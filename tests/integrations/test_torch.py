@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import multiprocessing
 import os
 import pickle
 import signal
@@ -15,11 +16,16 @@ from torch.utils.data import DataLoader
 
 import replaydb as rdb
 from replaydb.integrations.torch import ReplayDataset
+from tests.systems import WINDOWS
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:os.fork"),  # JAX's, when another test has loaded it.
     pytest.mark.filterwarnings("ignore:This DataLoader will create"),
 ]
+
+# A fork server is Python 3.14's default. With this, its workers need not each import torch.
+multiprocessing.set_forkserver_preload(["replaydb.integrations.torch"])
+WORKERS = {"num_workers": 2, "multiprocessing_context": "spawn" if WINDOWS else "forkserver"}
 
 
 def rows(start, stop):
@@ -75,7 +81,7 @@ def test_batches_keep_their_fields_and_attributes_through_a_dataloader(store, wo
         assert batch.mask is None
 
 
-@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}])
+@pytest.mark.parametrize("options", [{}, WORKERS, WORKERS | {"persistent_workers": True}])
 def test_workers_and_passes_draw_differently_but_follow_the_torch_seed(store, options):
     def two_passes():
         torch.manual_seed(0)
@@ -104,7 +110,7 @@ def join_group(monkeypatch, rank):
 
 
 @pytest.mark.parametrize("told_by", ["group", "RANK", "SLURM_PROCID"])
-@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}])
+@pytest.mark.parametrize("options", [{}, WORKERS, WORKERS | {"persistent_workers": True}])
 def test_ranks_differ_though_the_dataset_was_made_before_they_were_known(
     store, told_by, options, monkeypatch
 ):
@@ -120,6 +126,18 @@ def test_ranks_differ_though_the_dataset_was_made_before_they_were_known(
         return draws(loader) + draws(loader)
 
     assert len(set(two_passes(0) + two_passes(1))) == 8
+
+
+def test_a_dataset_from_another_process_goes_by_this_ones_rank(store, monkeypatch):
+    sent = pickle.dumps(ReplayDataset(store, 8, batches=2))
+
+    def drawn(rank, **options):
+        monkeypatch.setenv("RANK", str(rank))
+        torch.manual_seed(0)
+        return draws(DataLoader(pickle.loads(sent), batch_size=None, **options))
+
+    for options in ({}, WORKERS, *[{"num_workers": 1, "multiprocessing_context": "fork"}] * (not WINDOWS)):
+        assert drawn(1, **options) == drawn(1, **options) != drawn(2, **options)
 
 
 def test_a_spawned_worker_draws_as_the_rank_that_started_it(store, monkeypatch):

@@ -61,6 +61,9 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
         [torch.Size([32, 4]), torch.Size([32, 4])]
     """
 
+    _senders_rank: int | None = None
+    _unpickled_in: int | None = None  # A process id.
+
     def __init__(
         self,
         source: str | os.PathLike[str] | rdb.Buffer | rdb.Subset,
@@ -106,11 +109,13 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
             "buffer": (pickle.dumps(self.buffer if self._subset is None else self._subset), self.buffer.path),
             "_subset": None,
             "_inherited_rank": _group_rank(self._inherited_rank),  # A spawned worker joins no group.
+            "_senders_rank": _launcher_rank(),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A spawned worker opens the store again, and a live writer may have removed the checkpoint."""
         vars(self).update({"_inherited_rank": None, "_subset": None} | state)
+        self._unpickled_in = os.getpid()
         pickled, path = state["buffer"]
         try:
             self.buffer = rows = pickle.loads(pickled)
@@ -132,6 +137,8 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
         index, workers = (0, 1) if worker is None else (worker.id, worker.num_workers)
         # Every worker starts with a copy of one random state, and would draw the same batches.
         rank = _group_rank(self._inherited_rank)
+        if rank is None and worker is not None and self._unpickled_in == os.getpid():
+            rank = self._senders_rank  # A fork server's workers have the environment that it began with.
         entropy = [int(torch.randint(2**62, ())), index, _launcher_rank() if rank is None else rank]
         if worker is not None:
             entropy.append(worker.seed)  # New in each pass, even if `worker_init_fn` sets a fixed seed.
