@@ -13,8 +13,9 @@ KERNELS := $(shell find src -name "*.pyx" -o -name "*.pxd" -o -name "*.h")
 demo: $(VENV)/.package
 	$(BIN)/python examples/kill_and_resume.py
 
+# The tests start hundreds of Pythons, which would each compile the package if they could cache nothing.
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -4,7 +4,7 @@ The reservoir holds 100,000 transitions and is offered 10 million, from empty, b
 oldest. Evenness is the chi-square test of the rows kept from each hundredth of those offered. Memory is the
 highest rise in a fresh process, and disk the highest after a checkpoint, with `keep=1` and one every 100,000
 rows. Both are held to twice the live rows as they were given, plus the constants that the guarantees name.
-`episodes()` is timed as the last release has it.
+`episodes()` is timed as replaydb 1.0 has it.
 """
 
 from __future__ import annotations

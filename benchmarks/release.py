@@ -1,4 +1,4 @@
-"""The hot paths beside those of the last release, on 1M transitions.
+"""The hot paths beside those of replaydb 1.0, on 1M transitions.
 
 The release is built from this repository's history. Each version runs in a process of its own, and they take
 short turns on one core. Where memory happens to lie moves a process's times by a few percent, so nine pairs
